@@ -1,0 +1,1 @@
+"""The scoreboard: primnorm beside oneDNN, ONNX Runtime, PyTorch and a streaming copy."""

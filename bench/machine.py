@@ -1,0 +1,48 @@
+"""The hardware and the versions behind a set of figures."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import os
+import platform
+import re
+from pathlib import Path
+
+from bench.race import onednn
+
+TITLES = {
+    "primnorm": "primnorm",
+    "onednn": "oneDNN",
+    "onnxruntime": "ONNX Runtime",
+    "torch": "PyTorch",
+    "numpy": "NumPy",
+}
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def hardware() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
+    cpu = model[1] if model else platform.processor() or "unknown CPU"
+    return f"{cpu} ({platform.machine()}), {usable_cores()} cores, {platform.system()}"
+
+
+def version(library: str) -> str:
+    """A library's name and version. This loads it, so call it in that library's worker."""
+    if library == "onednn":
+        return f"oneDNN {onednn.version()}"
+    if library != "primnorm":
+        return f"{TITLES[library]} {importlib.metadata.version(library)}"
+    import numba
+
+    import primnorm as pn
+
+    config = pn.show_config(mode="dicts")
+    assert config is not None
+    return (
+        f"primnorm {getattr(pn, '__version__', 'unreleased')} "
+        f"({config['isa']}, {config['threads']} threads, Numba {numba.__version__})"
+    )

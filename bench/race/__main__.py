@@ -1,0 +1,44 @@
+"""Race primnorm against oneDNN, ONNX Runtime, PyTorch and a plain copy.
+
+Every contender has its own process, the same data and every core. They take turns, and
+all but the one being timed are suspended, so that no idle thread pool spins against it.
+A time is the median of the turns' medians. Results are compared before they are timed.
+
+speedup: the fastest peer's time over ours. A peer that writes into a given buffer meets
+our `out=` call; PyTorch's allocating calls meet our allocating call, primnorm_new.
+roof: the copy's time over ours, where the data is far larger than the cache.
+
+A peer that is not installed is left out. ONEDNN_LIB names oneDNN's libdnnl.so.
+"""
+
+from __future__ import annotations
+
+import json
+import sys
+from pathlib import Path
+
+from bench.cli import new_parser
+from bench.race import workload
+from bench.race.printed import race_table
+
+
+def main() -> int:
+    parser = new_parser(__doc__, turns=5)
+    parser.add_argument("pattern", nargs="?", default="", help="race the lines matching this regex")
+    parser.add_argument("--table", default="workloads", help="workloads, further, or a file")
+    parser.add_argument("--peers-only", action="store_true")
+    parser.add_argument("--json", type=Path, help="also write the rows here")
+    args = parser.parse_args()
+    table = workload.TABLES.get(args.table, Path(args.table))
+    if not table.is_file():
+        parser.error(f"no table {args.table!r}")
+    if not (lines := workload.read(table, args.pattern)):
+        parser.error(f"no workload matches {args.pattern!r}")
+    results = race_table(table.stem, lines, args.turns, args.peers_only)
+    if args.json:
+        args.json.write_text(json.dumps(results, indent=1))
+    return int(any(row["faults"] for row in results["rows"]))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,33 @@
+"""Race a whole table, printing each line as it finishes."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Sequence
+
+from bench.race import contenders, scoreboard, worker
+from bench.race.scoreboard import Results
+
+
+def race_table(table: str, lines: Sequence[str], turns: int, peers_only: bool = False) -> Results:
+    peers = contenders.installed()
+    if missing := [peer for peer in contenders.PEERS if peer not in peers]:
+        print("not installed, so left out:", *missing)
+    names = [*peers, "copy"] if peers_only else [*peers, "copy", "primnorm", "primnorm_new"]
+    width, rows = max(map(len, lines)), []
+    print("microseconds".ljust(width), *(f"{name:>12}" for name in names), "speedup    roof")
+    with worker.field(names) as field:
+        machine = scoreboard.describe(field)
+        for line in lines:
+            row = scoreboard.race(line, field, turns)
+            times = (_cell(row["us"].get(name), 12, 1) for name in names)
+            ratios = (_cell(ratio, 7, 2) for ratio in (row.get("speedup"), row.get("roof")))
+            print(line.ljust(width), *times, *ratios, *row["faults"], flush=True)
+            rows.append(row)
+    if speedups := [row["speedup"] for row in rows if "speedup" in row]:
+        print(f"speedup: worst {min(speedups):.2f}, median {statistics.median(speedups):.2f}")
+    return {"table": table, "machine": machine, "rows": rows}
+
+
+def _cell(value: float | None, width: int, decimals: int) -> str:
+    return ("-" if value is None else f"{value:.{decimals}f}").rjust(width)

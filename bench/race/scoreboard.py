@@ -1,0 +1,81 @@
+"""Race workloads, and turn the times into speedups."""
+
+from __future__ import annotations
+
+import platform
+from collections.abc import Mapping
+from typing import NotRequired, TypedDict
+
+from bench import machine, timing
+from bench.race.contenders import PEERS
+from bench.race.worker import Outcome, Worker, WorkerError
+from bench.race.workload import BEYOND_CACHE, Workload
+
+
+class Row(TypedDict):
+    """One raced line. Dictionaries are by contender, and lack those that did not run it."""
+
+    workload: str
+    us: dict[str, float]
+    speedups: dict[str, float]
+    faults: list[str]
+    speedup: NotRequired[float]  # over the fastest peer
+    roof: NotRequired[float]
+    onednn_impl: NotRequired[str]
+    onednn_tuned: NotRequired[bool]
+
+
+class Results(TypedDict):
+    """What `--json` saves."""
+
+    table: str
+    machine: str
+    rows: list[Row]
+
+
+def describe(field: Mapping[str, Worker]) -> str:
+    """One sentence of hardware and versions."""
+    versions = [field[name].call(machine.version, name) for name in machine.TITLES if name in field]
+    return f"{machine.hardware()}; Python {platform.python_version()}, {', '.join(versions)}."
+
+
+def race(line: str, field: Mapping[str, Worker], turns: int) -> Row:
+    w = Workload(line)
+    entered = [name for name in field if name != "copy" or w.bytes_moved() >= BEYOND_CACHE]
+    outcomes, faults = _enter(line, {name: field[name] for name in entered})
+    seconds = timing.interleave({name: field[name].turn for name in outcomes}, turns)
+    us = {name: time * 1e6 for name, time in seconds.items()}
+    row: Row = {"workload": line, "us": us, "speedups": _speedups(w, us), "faults": faults}
+    if row["speedups"]:
+        row["speedup"] = min(row["speedups"].values())
+    if "copy" in us and "primnorm" in us:
+        row["roof"] = us["copy"] / us["primnorm"]
+    if "onednn" in outcomes:
+        row["onednn_impl"] = outcomes["onednn"].impl
+        row["onednn_tuned"] = "jit" in row["onednn_impl"]  # the others are portable C++
+    return row
+
+
+def _enter(line: str, field: Mapping[str, Worker]) -> tuple[dict[str, Outcome], list[str]]:
+    """Load a workload everywhere and compare the results: who can run it, and the faults."""
+    outcomes, faults = {}, []
+    for name, worker in field.items():
+        try:
+            outcomes[name] = worker.enter(line)
+        except (NotImplementedError, WorkerError) as error:
+            if name not in PEERS or isinstance(error, WorkerError):
+                faults.append(f"{name}: {error}")
+    samples = [(name, o.sample) for name, o in outcomes.items() if o.sample is not None]
+    for name, sample in samples[1:]:
+        first, expected = samples[0]
+        if sample.shape != expected.shape or not Workload(line).agree(sample, expected):
+            faults.append(f"{name} and {first} disagree")
+    return outcomes, faults
+
+
+def _speedups(w: Workload, us: Mapping[str, float]) -> dict[str, float]:
+    """Like against like: a peer that allocates its result meets our allocating call."""
+    rival = dict.fromkeys(PEERS, "primnorm")
+    if w.op != "reorder":
+        rival["torch"] = "primnorm_new"
+    return {peer: us[peer] / us[ours] for peer, ours in rival.items() if {peer, ours} <= us.keys()}

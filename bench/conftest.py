@@ -1,0 +1,71 @@
+"""Options and fixtures of `pytest bench`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+from bench.race import contenders
+from bench.race.worker import Worker
+from bench.regression import DEFAULT_TOLERANCE, Baseline
+from bench.targets import FIGURE, Target
+
+ALL_PEERS = ("numpy", *contenders.PEERS)
+_PEERS = pytest.StashKey[list[str]]()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    add = parser.getgroup("primnorm benchmarks").addoption
+    add("--peers", help=f"'none', or some of {','.join(ALL_PEERS)} (default: those installed)")
+    add("--baseline", type=Path, help="fail where primnorm is slower than in this --benchmark-json")
+    add("--tolerance", type=float, default=DEFAULT_TOLERANCE, help="the slowdown that fails")
+    add("--slow-down", metavar="REGEX", help="do these workloads twice per call, as a drill")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    available, named = contenders.installed(ALL_PEERS), config.getoption("peers", None)
+    peers = available if named is None else [] if named == "none" else named.split(",")
+    if missing := [peer for peer in peers if peer not in available]:
+        raise pytest.UsageError(f"--peers: {missing} not among those installed, {available}")
+    config.stash[_PEERS] = peers
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if "contender" in metafunc.fixturenames:
+        metafunc.parametrize("contender", ["primnorm", *metafunc.config.stash[_PEERS]])
+
+
+def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
+    stats = terminalreporter.stats
+    reports = [r for r in stats.get("passed", []) + stats.get("failed", []) if r.when == "call"]
+    if figures := [text for r in reports for key, text in r.user_properties if key == FIGURE]:
+        terminalreporter.section("targets")
+        terminalreporter.write_line("\n".join(figures))
+
+
+@pytest.fixture(scope="session")
+def timed(pytestconfig: pytest.Config) -> bool:
+    option = pytestconfig.option
+    return bool(option.benchmark_enable or not option.benchmark_disable)
+
+
+@pytest.fixture
+def target(request: pytest.FixtureRequest, timed: bool) -> Target:
+    return Target(request.node.user_properties, timed)
+
+
+@pytest.fixture(scope="module")
+def workers() -> Iterator[Callable[[str], Worker]]:
+    """The worker for a contender, started on first use and shared by one module's tests."""
+    with ExitStack() as stack:
+        yield functools.cache(lambda name: stack.enter_context(Worker(name)))
+
+
+@pytest.fixture(scope="session")
+def baseline(pytestconfig: pytest.Config) -> Baseline | None:
+    path = pytestconfig.getoption("baseline", None)
+    return path and Baseline.load(path, pytestconfig.getoption("tolerance"))

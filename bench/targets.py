@@ -1,0 +1,34 @@
+"""Figures that primnorm promises: printed after a timed run, and asserted only in one."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from bench import timing
+
+FIGURE = "figure"  # the key among a test's user properties
+
+
+@dataclass
+class Target:
+    properties: list[tuple[str, object]]
+    timed: bool
+
+    def turns(self, when_timed: int) -> int:
+        return when_timed if self.timed else 1
+
+    def interleave(self, sides: Mapping[str, timing.Turn], turns: int = 9) -> dict[str, float]:
+        return timing.interleave(sides, self.turns(turns))
+
+    def at_least(self, bound: float, value: float, label: str) -> None:
+        self._check(value >= bound, f"{label}: {value:.2f} (target: at least {bound:g})")
+
+    def at_most(self, bound: float, value: float, label: str) -> None:
+        self._check(value <= bound, f"{label}: {value:.2f} (target: at most {bound:g})")
+
+    def _check(self, met: bool, figure: str) -> None:
+        __tracebackhide__ = True
+        if self.timed:
+            self.properties.append((FIGURE, f"{'met   ' if met else 'MISSED'} {figure}"))
+            assert met, figure

@@ -1,0 +1,1 @@
+"""The published speed table and chart."""

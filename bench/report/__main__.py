@@ -1,0 +1,40 @@
+"""Regenerate the table in docs/speed.md and the chart docs/speed.png.
+
+Races both workload tables, unless it is given files saved by `python -m bench.race --json`.
+"""
+
+from __future__ import annotations
+
+import json
+import sys
+from pathlib import Path
+
+from bench import markdown
+from bench.cli import new_parser
+from bench.race import workload
+from bench.race.printed import race_table
+from bench.race.scoreboard import Results
+
+
+def main() -> None:
+    # Imported here, since every worker process imports the main module again.
+    from bench.report import chart, tables
+
+    parser = new_parser(__doc__, turns=9)
+    parser.add_argument("saved", nargs="*", type=Path, help="use these rows, and do not race")
+    parser.add_argument("--docs", type=Path, default=markdown.DOCS, help="the folder to write in")
+    args = parser.parse_args()
+    races: list[Results] = [json.loads(path.read_text()) for path in args.saved] or [
+        race_table(name, workload.read(path), args.turns) for name, path in workload.TABLES.items()
+    ]
+    rows = [row for race in races for row in race["rows"]]
+    if faults := [f"{row['workload']}: {fault}" for row in rows for fault in row["faults"]]:
+        sys.exit("\n".join(["no report, because of these faults:", *faults]))
+    if not all(any("speedup" in row for row in race["rows"]) for race in races):
+        sys.exit("no report: a race needs primnorm and at least one peer")
+    markdown.replace_section(args.docs / "speed.md", "speed table", tables.section(races))
+    chart.draw(races, args.docs / "speed.png")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,54 @@
+"""Storing a real number in a narrower type, with and without quantization.
+
+The rounding is done here in exact float64 steps, because `astype` may round twice on its way
+from float64 to bfloat16 or float8.
+"""
+
+import ml_dtypes
+import numpy as np
+
+
+def is_integer(dtype):
+    return np.dtype(dtype).kind in "iub"
+
+
+@np.errstate(invalid="ignore")  # signalling NaNs
+def widen(values):
+    return np.asarray(values).astype(np.float64)
+
+
+@np.errstate(all="ignore")
+def narrow(values, dtype, saturate=False, zero_point=0):
+    """Round once, to nearest even. Exact for floats, and for integers of up to 32 bits."""
+    values = widen(values)
+    if is_integer(dtype):
+        limits = np.iinfo(dtype)
+        rounded = np.where(np.isnan(values), 0, np.rint(values)) + zero_point
+        return np.clip(rounded, limits.min, limits.max).astype(dtype)
+    info = ml_dtypes.finfo(dtype)
+    exponent = np.maximum(np.frexp(values)[1] - 1, info.minexp)
+    step = np.ldexp(1.0, exponent - info.nmant)
+    rounded = np.rint(values / step) * step
+    beyond = float(info.max) if saturate else np.inf  # float8_e4m3fn stores inf as NaN
+    too_large = np.abs(rounded) > float(info.max)
+    return np.where(too_large, np.copysign(beyond, values), rounded).astype(dtype)
+
+
+def along(values, axes, ndim):
+    """Make `values`, whose axes are `axes` of an `ndim`-axis array, broadcast against it."""
+    values = np.asarray(values)
+    if values.size == 1:
+        return values.reshape(())
+    values = values.reshape(values.shape + (1,) * (ndim - values.ndim))
+    return np.moveaxis(values, range(len(axes)), axes)
+
+
+@np.errstate(all="ignore")
+def dequantize(q, scale=1, zero_point=0, arithmetic=np.float64):
+    return (widen(q) - zero_point).astype(arithmetic) * np.asarray(scale).astype(arithmetic)
+
+
+@np.errstate(all="ignore")
+def quantize(real, dtype, scale=1, zero_point=0, arithmetic=np.float64):
+    quotient = np.asarray(real).astype(arithmetic) / np.asarray(scale).astype(arithmetic)
+    return narrow(quotient, dtype, saturate=True, zero_point=zero_point)

@@ -1,0 +1,109 @@
+"""Pooling as pad, window, reduce, on logical (N, C, spatial...) arrays.
+
+What is padded and windowed is the plane of flat positions. That gives a table, shaped
+(output spatial..., taps), of the position that each tap reads, or PADDING or OUTSIDE.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from tests.reference.narrowing import widen
+
+PADDING = -1  # counts in a divisor if the caller says so
+OUTSIDE = -2  # a ceil_mode overhang, or the unused taps of a short adaptive window
+
+
+class Maxima(NamedTuple):
+    y: np.ndarray
+    indices: np.ndarray
+    taps: np.ndarray
+
+
+def _padding_pairs(padding, sizes, spans, strides):
+    if not isinstance(padding, str):
+        columns = np.reshape(padding, (-1, 1)) if np.ndim(padding) < 2 else padding
+        return np.broadcast_to(columns, (len(sizes), 2))
+    needed = (-(-sizes // strides) - 1) * strides + spans - sizes
+    total = np.maximum(needed, 0) * (padding == "same")
+    return np.stack([total // 2, total - total // 2], axis=1)
+
+
+def windows(spatial, kernel, stride=None, padding=0, dilation=1, ceil_mode=False):
+    """The table of a sliding pool. Raises ValueError for no window, or one with no element."""
+    rank, sizes = len(spatial), np.array(spatial)
+    stride = kernel if stride is None else stride
+    kernel, stride, dilation = (np.broadcast_to(v, rank) for v in (kernel, stride, dilation))
+    spans = (kernel - 1) * dilation + 1
+    pairs = _padding_pairs(padding, sizes, spans, stride)
+    padded = sizes + pairs.sum(axis=1)
+    counts = (padded - spans + ceil_mode * (stride - 1)) // stride + 1
+    if ceil_mode:  # the last window has to start before the trailing padding
+        counts -= (counts - 1) * stride >= sizes + pairs[:, 0]
+    if counts.min() < 1:
+        raise ValueError("no window")
+
+    plane = np.pad(np.arange(sizes.prod()).reshape(spatial), pairs, constant_values=PADDING)
+    plane = np.pad(plane, [(0, step) for step in stride], constant_values=OUTSIDE)
+    starts = [slice(0, count * step, step) for count, step in zip(counts, stride, strict=True)]
+    taps = [slice(None, None, step) for step in dilation]
+    table = sliding_window_view(plane, spans)[(*starts, *taps)].reshape(*counts, -1)
+    if (table.max(axis=-1) < 0).any():
+        raise ValueError("a window holds no real element")
+    return table
+
+
+def adaptive_windows(spatial, output_size):
+    """The table of an adaptive pool: window i of n covers ⌊i*size/n⌋ to ⌈(i+1)*size/n⌉."""
+    counts = np.broadcast_to(output_size, len(spatial))
+    sizes, plane = np.array(spatial), np.arange(math.prod(spatial)).reshape(spatial)
+    cells = [
+        plane[tuple(map(slice, at * sizes // counts, -(-(at + 1) * sizes // counts)))].ravel()
+        for at in map(np.array, np.ndindex(*counts))
+    ]
+    table = np.full((len(cells), max(map(len, cells))), OUTSIDE)
+    for row, cell in zip(table, cells, strict=True):
+        row[: len(cell)] = cell
+    return table.reshape(*counts, -1)
+
+
+def _gather(x, table, fill):
+    planes = widen(x).reshape(*x.shape[:2], math.prod(x.shape[2:]))
+    return np.where(table >= 0, planes[:, :, np.maximum(table, 0)], fill)
+
+
+def _scatter(values, positions, shape):
+    """Add each of `values` to its position in its own plane, dropping those on padding."""
+    values, positions = np.broadcast_arrays(widen(values), positions)
+    plane_starts = np.arange(math.prod(shape[:2])) * math.prod(shape[2:])
+    targets = positions + plane_starts.reshape(*shape[:2], *[1] * (values.ndim - 2))
+    real = positions >= 0
+    return np.bincount(targets[real], values[real], math.prod(shape)).reshape(shape)
+
+
+def _divisors(table, count_include_pad, divisor):
+    return divisor or (table >= (PADDING if count_include_pad else 0)).sum(axis=-1)
+
+
+def max_pool(x, table):
+    values = _gather(x, table, -np.inf)
+    y = values.max(axis=-1)
+    taps = (((values == y[..., None]) | np.isnan(values)) & (table >= 0)).argmax(axis=-1)
+    indices = np.take_along_axis(table[None, None], taps[..., None], axis=-1)[..., 0]
+    return Maxima(y, indices, taps)
+
+
+@np.errstate(invalid="ignore")
+def avg_pool(x, table, count_include_pad=True, divisor=None):
+    return _gather(x, table, 0).sum(axis=-1) / _divisors(table, count_include_pad, divisor)
+
+
+def max_pool_backward(dy, shape, indices):
+    return _scatter(dy, indices, shape)
+
+
+def avg_pool_backward(dy, shape, table, count_include_pad=True, divisor=None):
+    shares = widen(dy) / _divisors(table, count_include_pad, divisor)
+    return _scatter(shares[..., None], table, shape)

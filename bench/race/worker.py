@@ -116,7 +116,7 @@ def _serve(pipe: Connection) -> None:
             answer = function(*args)
         except NotImplementedError as error:
             answer = NotImplementedError(str(error))
-        except Exception as error:  # noqa: BLE001  (not every library's errors can be pickled)
+        except Exception as error:  # not every library's errors can be pickled
             answer = WorkerError(f"{type(error).__name__}: {error}")
             answer.add_note(traceback.format_exc())
         pipe.send(answer)

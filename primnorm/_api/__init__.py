@@ -1,0 +1,1 @@
+"""The public functions, and the checks that turn their arguments into plans."""

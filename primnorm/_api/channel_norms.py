@@ -1,0 +1,250 @@
+"""The norms with a weight and bias for each channel: batch, instance and group norm."""
+
+from __future__ import annotations
+
+from typing import Any, Literal, Unpack, overload
+
+from numpy.typing import ArrayLike, DTypeLike
+
+from primnorm._api import keywords
+from primnorm._api.extras import PostOps
+from primnorm._api.norm_calls import forward, over_channels
+from primnorm._values.coerce import Array
+from primnorm._values.layout import Layout
+from primnorm._values.quant import Quant
+from primnorm._values.stats import Stats
+
+
+@overload
+def batch_norm(
+    x: ArrayLike, *, return_stats: Literal[False] = ..., **options: Unpack[keywords.BatchNorm]
+) -> Array: ...
+@overload
+def batch_norm(
+    x: ArrayLike, *, return_stats: Literal[True], **options: Unpack[keywords.BatchNorm]
+) -> tuple[Array, Stats]: ...
+@overload
+def batch_norm(
+    x: ArrayLike, *, return_stats: bool, **options: Unpack[keywords.BatchNorm]
+) -> Array | tuple[Array, Stats]: ...
+def batch_norm(
+    x: ArrayLike,
+    *,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    layout: Layout | str | None = None,
+    eps: float = 1e-5,
+    mean: ArrayLike | None = None,
+    var: ArrayLike | None = None,
+    return_stats: bool = False,
+    post_ops: PostOps = (),
+    src_quant: Quant | None = None,
+    dst_quant: Quant | None = None,
+    dtype: DTypeLike | None = None,
+    out: Any = None,
+) -> Any:
+    """Normalize each channel over the batch and all positions.
+
+    Parameters
+    ----------
+    x : array_like
+    weight, bias : array_like, optional
+        Of shape (C,).
+    layout : Layout or str, optional
+        Over the letters n, c, d, h and w, with at most one block, of c. By default
+        (N, C, spatial...).
+    mean, var : array_like, optional
+        Constants of shape (C,), for inference. Without them, the batch's own are used.
+    eps, return_stats, post_ops, src_quant, dst_quant, dtype, out
+        As in `layer_norm`.
+
+    Returns
+    -------
+    y : ndarray
+    stats : Stats
+        Only with `return_stats`.
+
+    Examples
+    --------
+    >>> pn.batch_norm([[1.0, 8.0]], mean=[0, 2], var=[1, 4], eps=0, post_ops="relu")
+    array([[1., 3.]])
+    """
+    return forward(
+        over_channels("batch", layout),
+        x,
+        weight,
+        bias,
+        eps,
+        mean,
+        var,
+        return_stats,
+        post_ops,
+        src_quant,
+        dst_quant,
+        dtype,
+        out,
+    )
+
+
+@overload
+def instance_norm(
+    x: ArrayLike, *, return_stats: Literal[False] = ..., **options: Unpack[keywords.BatchNorm]
+) -> Array: ...
+@overload
+def instance_norm(
+    x: ArrayLike, *, return_stats: Literal[True], **options: Unpack[keywords.BatchNorm]
+) -> tuple[Array, Stats]: ...
+@overload
+def instance_norm(
+    x: ArrayLike, *, return_stats: bool, **options: Unpack[keywords.BatchNorm]
+) -> Array | tuple[Array, Stats]: ...
+def instance_norm(
+    x: ArrayLike,
+    *,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    layout: Layout | str | None = None,
+    eps: float = 1e-5,
+    mean: ArrayLike | None = None,
+    var: ArrayLike | None = None,
+    return_stats: bool = False,
+    post_ops: PostOps = (),
+    src_quant: Quant | None = None,
+    dst_quant: Quant | None = None,
+    dtype: DTypeLike | None = None,
+    out: Any = None,
+) -> Any:
+    """Normalize each channel of each sample over its positions.
+
+    Parameters
+    ----------
+    x : array_like
+    weight, bias : array_like, optional
+        Of shape (C,).
+    layout : Layout or str, optional
+        Over the letters n, c, d, h and w, with at most one block, of c. By default
+        (N, C, spatial...).
+    mean, var : array_like, optional
+        Constants of shape (N, C), or (C,) if the layout has no n.
+    eps, return_stats, post_ops, src_quant, dst_quant, dtype, out
+        As in `layer_norm`.
+
+    Returns
+    -------
+    y : ndarray
+    stats : Stats
+        Only with `return_stats`.
+
+    Examples
+    --------
+    >>> pn.instance_norm([[1.0, 3.0], [5.0, 0.0]], layout="cw", eps=0)
+    array([[-1.,  1.],
+           [ 1., -1.]])
+    """
+    return forward(
+        over_channels("instance", layout),
+        x,
+        weight,
+        bias,
+        eps,
+        mean,
+        var,
+        return_stats,
+        post_ops,
+        src_quant,
+        dst_quant,
+        dtype,
+        out,
+    )
+
+
+@overload
+def group_norm(
+    x: ArrayLike,
+    groups: int,
+    weight: ArrayLike | None = ...,
+    bias: ArrayLike | None = ...,
+    *,
+    return_stats: Literal[False] = ...,
+    **options: Unpack[keywords.GroupNorm],
+) -> Array: ...
+@overload
+def group_norm(
+    x: ArrayLike,
+    groups: int,
+    weight: ArrayLike | None = ...,
+    bias: ArrayLike | None = ...,
+    *,
+    return_stats: Literal[True],
+    **options: Unpack[keywords.GroupNorm],
+) -> tuple[Array, Stats]: ...
+@overload
+def group_norm(
+    x: ArrayLike,
+    groups: int,
+    weight: ArrayLike | None = ...,
+    bias: ArrayLike | None = ...,
+    *,
+    return_stats: bool,
+    **options: Unpack[keywords.GroupNorm],
+) -> Array | tuple[Array, Stats]: ...
+def group_norm(
+    x: ArrayLike,
+    groups: int,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    layout: Layout | str | None = None,
+    eps: float = 1e-5,
+    mean: ArrayLike | None = None,
+    var: ArrayLike | None = None,
+    return_stats: bool = False,
+    post_ops: PostOps = (),
+    src_quant: Quant | None = None,
+    dst_quant: Quant | None = None,
+    dtype: DTypeLike | None = None,
+    out: Any = None,
+) -> Any:
+    """Normalize each group of channels of each sample over its channels and positions.
+
+    Parameters
+    ----------
+    x : array_like
+    groups : int
+        A divisor of C.
+    weight, bias : array_like, optional
+        Of shape (C,).
+    layout : Layout or str, optional
+        Over the letters n, c, d, h and w, with at most one block, of c. By default
+        (N, C, spatial...).
+    mean, var : array_like, optional
+        Constants of shape (N, groups), or (groups,) if the layout has no n.
+    eps, return_stats, post_ops, src_quant, dst_quant, dtype, out
+        As in `layer_norm`.
+
+    Returns
+    -------
+    y : ndarray
+    stats : Stats
+        Only with `return_stats`.
+
+    Examples
+    --------
+    >>> pn.group_norm([[1.0, 3.0, 50.0, 10.0]], 2, eps=0)
+    array([[-1.,  1.,  1., -1.]])
+    """
+    return forward(
+        over_channels("group", layout, groups),
+        x,
+        weight,
+        bias,
+        eps,
+        mean,
+        var,
+        return_stats,
+        post_ops,
+        src_quant,
+        dst_quant,
+        dtype,
+        out,
+    )

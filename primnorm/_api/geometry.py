@@ -1,0 +1,143 @@
+"""Checks a pool's kernel, stride, padding and the like, and turns them into windows."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from primnorm._planning.windows import Sliding, Windows, adaptive
+from primnorm._values.coerce import as_flag, as_ints
+
+# Either may be as large as its axis, too.
+LARGEST_WINDOW_ARGUMENT, LARGEST_PADDING = 1 << 24, 1 << 16
+
+
+class Geometry(NamedTuple):
+    """The arguments as given. An adaptive pool has only `kernel`, for its `output_size`."""
+
+    kernel: Any
+    stride: Any = None
+    padding: Any = 0
+    dilation: Any = 1
+    ceil_mode: bool = False
+    count_include_pad: bool | None = None
+    is_adaptive: bool = False
+
+    @property
+    def name(self) -> str:
+        return "output_size" if self.is_adaptive else "kernel"
+
+    def check_default_layout(self, shape: tuple[int, ...]) -> None:
+        ranks = (len(self.kernel) + 2,) if isinstance(self.kernel, tuple) else (4, 5)
+        if len(shape) not in ranks or not 3 <= len(shape) <= 5:
+            raise ValueError(
+                f"x has shape {shape}, but with {self.name}={self.kernel} it must have"
+                f" {' or '.join(map(str, ranks))} axes, as (N, C, 1 to 3 spatial axes);"
+                " name its axes with layout=, such as layout='hwc'"
+            )
+
+    def windows(self, sizes: dict[str, int]) -> dict[str, Windows]:
+        if not sizes:
+            raise ValueError("layout must have a spatial axis to pool: d, h or w")
+        if 0 in sizes.values():
+            raise ValueError(
+                f"x has the empty spatial shape {tuple(sizes.values())}; nothing to pool"
+            )
+        kernels = _positive(self.kernel, self.name, sizes)
+        if self.is_adaptive:
+            return {
+                a: adaptive(size, n) for (a, size), n in zip(sizes.items(), kernels, strict=True)
+            }
+        strides = kernels if self.stride is None else _positive(self.stride, "stride", sizes)
+        dilations = _positive(self.dilation, "dilation", sizes)
+        if isinstance(self.padding, str):
+            if self.padding not in ("valid", "same"):
+                raise ValueError(
+                    f"padding must be numbers, 'valid' or 'same'; got {self.padding!r}"
+                )
+            if self.ceil_mode:
+                raise ValueError(f"ceil_mode needs numbers for padding; got {self.padding!r}")
+        paddings = _per_axis(self.padding, "padding", len(sizes))
+        each = zip(sizes.values(), kernels, strides, dilations, paddings, strict=True)
+        return {
+            axis: self._sliding(*arguments) for axis, arguments in zip(sizes, each, strict=True)
+        }
+
+    def _sliding(self, size: int, taps: int, stride: int, dilation: int, padding: Any) -> Sliding:
+        span = (taps - 1) * dilation + 1
+        if padding == "same":
+            total = max((-(-size // stride) - 1) * stride + span - size, 0)
+            padding = total // 2, total - total // 2
+        pair = (
+            padding if isinstance(padding, tuple) else (0 if padding == "valid" else padding,) * 2
+        )
+        largest = max(size, LARGEST_PADDING)
+        if len(pair) != 2 or not all(type(side) is int and 0 <= side <= largest for side in pair):
+            raise ValueError(
+                f"padding must be from 0 to {largest}, or a pair of such; got {padding}"
+            )
+        before, after = pair
+        outputs = (size + before + after - span + (stride - 1) * self.ceil_mode) // stride + 1
+        if self.ceil_mode and (outputs - 1) * stride >= size + before:
+            outputs -= 1
+        described = (
+            f"kernel {taps} with dilation {dilation} and padding {pair}, on an axis of {size},"
+        )
+        if outputs < 1:
+            raise ValueError(f"{described} leaves no window")
+        counts = (
+            self.padding != "same" if self.count_include_pad is None else self.count_include_pad
+        )
+        step = dilation if taps > 1 else 1
+        windows = Sliding(size, outputs, taps, step, stride, before, after, counts)
+        # Only taps that are further apart than the axis is long can miss it between the ends.
+        suspects = np.arange(outputs) if step > size else np.array([0, outputs - 1])
+        if not windows.at(suspects).count.all():
+            raise ValueError(f"{described} leaves a window with no real element")
+        return windows
+
+
+_new: Any = tuple.__new__
+
+
+def sliding(
+    kernel: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    ceil_mode: Any,
+    count_include_pad: Any = None,
+) -> Geometry:
+    """The arguments in a form that can key a plan, where True and 1.0 do not pass for 1."""
+    if not type(kernel) is type(padding) is type(dilation) is int:
+        kernel, dilation = as_ints(kernel, "kernel"), as_ints(dilation, "dilation")
+        padding = padding if isinstance(padding, str) else as_ints(padding, "padding")
+    if stride is not None and type(stride) is not int:
+        stride = as_ints(stride, "stride")
+    if ceil_mode is not False:
+        ceil_mode = as_flag(ceil_mode, "ceil_mode")
+    if count_include_pad is not None:
+        count_include_pad = as_flag(count_include_pad, "count_include_pad")
+    return _new(Geometry, (kernel, stride, padding, dilation, ceil_mode, count_include_pad, False))  # type: ignore[no-any-return]
+
+
+def adapting(output_size: Any) -> Geometry:
+    return Geometry(as_ints(output_size, "output_size"), is_adaptive=True)
+
+
+def _per_axis(value: Any, name: str, rank: int) -> tuple[Any, ...]:
+    if isinstance(value, tuple) and len(value) != rank:
+        raise ValueError(
+            f"{name} must be one value, or one for each of {rank} spatial axes; got {value}"
+        )
+    return value if isinstance(value, tuple) else (value,) * rank
+
+
+def _positive(value: Any, name: str, sizes: dict[str, int]) -> tuple[int, ...]:
+    values = _per_axis(value, name, len(sizes))
+    for each, size in zip(values, sizes.values(), strict=True):
+        largest = max(size, LARGEST_WINDOW_ARGUMENT)
+        if type(each) is not int or not 1 <= each <= largest:
+            raise ValueError(f"{name} must be from 1 to {largest}; got {value}")
+    return values

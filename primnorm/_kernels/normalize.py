@@ -1,0 +1,79 @@
+"""The passes of a norm that write a value for each element.
+
+The statistics reach them as tables. `centered` is `(x - mean) * unit`, where `unit` is a power of
+two near 1/σ, so that nothing overflows however large or small `x` is. `gain` and `offset` finish
+the normalization, with the part of the mean that did not fit the arithmetic's type. Where weight
+and bias are per channel, the tables include them.
+"""
+
+from __future__ import annotations
+
+from primnorm._kernels.elementwise import Kernel, elementwise
+from primnorm._kernels.epilogue import finish, gradient_before_steps, real_value, store_result
+from primnorm._runtime.frame import KernelSpec
+from primnorm._simd.box import Cursor, Span
+from primnorm._simd.bridge import inline
+from primnorm._simd.vector import Vector, fma
+
+
+def centered(p: Cursor, at: Span) -> Vector:
+    return fma(real_value(p, at), p.unit[at], p.center[at])
+
+
+def normalized(p: Cursor, at: Span) -> Vector:
+    return fma(centered(p, at), p.gain[at], p.offset[at])
+
+
+def affine(p: Cursor, at: Span) -> Vector:
+    """The result before its post-ops."""
+    value, has = normalized(p, at), p.spec.has
+    if has("weight") and has("bias"):
+        return fma(value, p.weight[at], p.bias[at])
+    if has("weight"):
+        return value * p.weight[at]
+    return value + p.bias[at] if has("bias") else value
+
+
+def upstream(p: Cursor, at: Span) -> Vector:
+    """The gradient of `affine`'s result. Recomputing that result gives the forward's own mask."""
+    dy = p.dy[at]
+    return gradient_before_steps(p, at, dy, affine(p, at)) if p.spec.option("steps") else dy
+
+
+def weighted_upstream(p: Cursor, at: Span) -> Vector:
+    return upstream(p, at) * p.weight[at] if p.spec.has("weight") else upstream(p, at)
+
+
+@inline
+def _normalize(p: Cursor, at: Span) -> int:
+    finish(p, at, affine(p, at))
+    return 0
+
+
+@inline
+def _input_gradient(p: Cursor, at: Span) -> int:
+    u = weighted_upstream(p, at)
+    if p.spec.has("x_gain"):
+        dx = fma(u, p.dy_gain[at], fma(centered(p, at), p.x_gain[at], p.dx_offset[at]))
+    else:  # the statistics are constants
+        dx = u * p.dy_gain[at]
+    store_result(p, at, p.y, dx + p.add_to_dx[at] if p.spec.has("add_to_dx") else dx)
+    return 0
+
+
+@inline
+def _add_residual(p: Cursor, at: Span) -> int:
+    store_result(p, at, p.y, real_value(p, at) + p.residual[at])
+    return 0
+
+
+def normalize(spec: KernelSpec) -> Kernel:
+    return elementwise(spec, _normalize)
+
+
+def input_gradient(spec: KernelSpec) -> Kernel:
+    return elementwise(spec, _input_gradient)
+
+
+def add_residual(spec: KernelSpec) -> Kernel:
+    return elementwise(spec, _add_residual)

@@ -1,0 +1,115 @@
+"""What the pooling kernels do with values: take one, combine two, deliver the result.
+
+A *partial* is a sum, a maximum, or a maximum and its position in the window.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+
+from primnorm._kernels.epilogue import finish, store_result
+from primnorm._runtime.dtypes import INT128, UINT64, Format
+from primnorm._runtime.frame import KernelSpec
+from primnorm._simd.box import Cursor, Span
+from primnorm._simd.bridge import inline
+from primnorm._simd.shuffles import tree
+from primnorm._simd.vector import Vector, as_bits, constant, either_is_nan, maximum, where
+
+Partial = tuple[Vector, ...]
+
+
+def neutral(spec: KernelSpec, lanes: int) -> Partial:
+    """What changes no result, and so stands for padding."""
+    element = spec.operand("x").loaded
+    if spec.option("reduction") == "sum":
+        return (constant(0, element, lanes),)
+    lowest = constant(-math.inf if element.is_float else element.limits[0], element, lanes)
+    if (position := spec.option("position")) is None:
+        return (lowest,)
+    return lowest, constant(position.limits[1] // 2, position, lanes)
+
+
+def as_partial(p: Cursor, value: Vector, earlier: Vector | None, tap: Vector | int) -> Partial:
+    """`tap` is the value's position in this pass, and `earlier` that from the passes before."""
+    if prescale := p.spec.option("prescale"):  # so that a sum of huge floats stays finite
+        value *= prescale
+    if (position := p.spec.option("position")) is None:
+        return (value,)
+    return value, (constant(0, position, value.lanes) if earlier is None else earlier) + tap
+
+
+def combine(spec: KernelSpec, left: Partial, right: Partial) -> Partial:
+    a, b = left[0], right[0]
+    if spec.option("reduction") == "sum":
+        return (a + b,)
+    if len(left) == 1:
+        return (_with_nan(maximum(a, b), [a, b]),)
+    wins = (b > a) | (b == a) & (right[1] < left[1])
+    if a.is_float:
+        wins |= b != b
+    return where(wins, b, a), where(wins, right[1], left[1])
+
+
+def combine_all(spec: KernelSpec, partials: list[Partial]) -> Partial:
+    if spec.option("reduction") == "max" and len(partials[0]) == 1:
+        values = [value for (value,) in partials]
+        return (_with_nan(tree(maximum, values), values),)
+    return tree(functools.partial(combine, spec), partials)
+
+
+def _with_nan(largest: Vector, values: list[Vector]) -> Vector:
+    """Make `largest` NaN if any value is. One comparison tests two values."""
+    if not largest.is_float or len(values) == 1:
+        return largest
+    pairs = (either_is_nan(values[i - 1], values[i]) for i in range(0, len(values), 2))
+    flags = tree(operator.or_, [as_bits(pair, largest.element) for pair in pairs])
+    return (largest.bits | flags).view(largest.element)
+
+
+def _operands(p: Cursor, at: Span, prefix: str) -> list[Vector]:
+    names = (operand.name for operand in p.spec.operands)
+    return [getattr(p, name)[at] for name in names if name.startswith(prefix)]
+
+
+@inline
+def deliver(p: Cursor, at: Span, partial: Partial) -> None:
+    """Store a partial for the next pass, or divide, dequantize and finish it."""
+    value, spec = partial[0], p.spec
+    divisors = _operands(p, at, "divisor")
+    if value.element == INT128 and divisors:
+        value = _exact_quotient(value, tree(operator.mul, divisors).astype(UINT64))
+    elif quotient := spec.option("quotient"):
+        value = value.astype(quotient)
+        if spec.has("src_zero"):
+            value -= tree(
+                operator.mul, [p.src_zero[at].astype(quotient), *_operands(p, at, "real")]
+            )
+        if divisors:
+            value /= tree(operator.mul, divisors)
+        if spec.has("inverse_divisor"):
+            value *= p.inverse_divisor[at]
+        if spec.has("src_scale"):
+            value *= p.src_scale[at].astype(quotient)
+    if len(partial) == 2:
+        position = tree(operator.add, [partial[1], *_operands(p, at, "base")])
+        store_result(p, at, p.y_position, position)
+    if spec.has("y"):  # a backward pass needs only the position
+        finish(p, at, value)
+
+
+def _exact_quotient(total: Vector, divisor: Vector) -> Vector:
+    """Round a 128-bit quotient to even, by long division in 16-bit digits."""
+    magnitude: Vector = abs(total)
+    quotient, remainder = constant(0, INT128, total.lanes), constant(0, UINT64, total.lanes)
+    for shift in range(112, -1, -16):
+        current = remainder << 16 | (magnitude >> shift).astype(UINT64) & 0xFFFF
+        digit = current / divisor
+        quotient, remainder = quotient << 16 | digit.astype(INT128), current - digit * divisor
+    quotient += (2 * remainder + (quotient.astype(UINT64) & 1) > divisor).astype(INT128)
+    return where(total < 0, -quotient, quotient)
+
+
+def position_type(spec: KernelSpec) -> Format:
+    return spec.option("position")  # type: ignore[no-any-return]

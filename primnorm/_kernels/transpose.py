@@ -1,0 +1,105 @@
+"""The kernel that transposes elements of one size, through register tiles.
+
+Its box is (volumes, planes, columns, rows). The source is contiguous along the columns, and a table gives
+each row's offset in it. The target is contiguous along the rows, and a table gives each column's
+offset. Tiles at an edge move back to overlap their neighbours, so there are no partial ones.
+
+With a `group` of more bytes than an element, such as a pixel's channels, groups move whole.
+"""
+
+from __future__ import annotations
+
+from primnorm._kernels.elementwise import Kernel
+from primnorm._runtime.frame import KernelSpec
+from primnorm._simd.box import Box, Cursor, Pointer, whole
+from primnorm._simd.bridge import inline, opener
+from primnorm._simd.memory import copy_short
+from primnorm._simd.shuffles import HALF_LINE, concatenate, every, interleave, transpose_squares
+from primnorm._simd.vector import Vector
+
+
+def transpose(spec: KernelSpec) -> Kernel:
+    open_box, size, lanes = opener(spec), spec.operand("x").stored.size, spec.narrow
+    side = HALF_LINE // size
+    # Squares of three sizes, so that few shapes are left to move element by element.
+    middle, small = min(side, 8), min(side, 4)
+
+    def kernel(frame: int) -> int:
+        box = open_box()
+        volumes, planes, columns, rows = box.sizes
+
+        def sweep(p, move, tile_columns, tile_rows):  # type: ignore[no-untyped-def]
+            for top in range(0, rows, tile_rows):
+                row = min(top, rows - tile_rows)
+                for left in range(0, columns, tile_columns):
+                    column = min(left, columns - tile_columns)
+                    move(p, column, row, tile_columns, tile_rows)
+
+        for plane in range(volumes * planes):
+            p = box[plane // planes, plane % planes]
+            unzips = columns if box.source_is_packed and rows >= lanes else 0
+            zips = rows if box.target_is_packed and columns >= lanes else 0
+            if box.group > size:
+                for row in range(rows):
+                    for column in range(columns):
+                        _move_group(p, column, row)
+            elif unzips == 2:
+                sweep(p, _deinterleave, 2, lanes)
+            elif unzips == 3:
+                sweep(p, _deinterleave, 3, lanes)
+            elif zips == 2:
+                sweep(p, _interleave, lanes, 2)
+            elif zips == 3:
+                sweep(p, _interleave, lanes, 3)
+            elif side > 4 and unzips == 4:
+                sweep(p, _deinterleave, 4, lanes)
+            elif zips == 4:
+                sweep(p, _interleave, lanes, 4)
+            elif columns >= side and rows >= lanes:
+                sweep(p, _transpose_tile, side, lanes)
+            elif columns >= middle and rows >= middle:
+                sweep(p, _transpose_tile, middle, middle)
+            elif small < middle and columns >= small and rows >= small:
+                sweep(p, _transpose_tile, small, small)
+            else:
+                sweep(p, _transpose_tile, 1, 1)
+        return 0
+
+    return kernel
+
+
+def _source(p: Cursor, row: Vector | int) -> Pointer:
+    return p.x + Box(p.spec)[0, 0, 0, row].row_offset.scalar
+
+
+def _target(p: Cursor, column: Vector | int) -> Pointer:
+    return p.y + Box(p.spec)[0, 0, column].column_offset.scalar
+
+
+@inline
+def _transpose_tile(p: Cursor, column: Vector, row: Vector, side: int, rows: int) -> None:
+    """Rows that are `side` apart share a register, so that no shuffle crosses its halves."""
+    pieces = [_source(p, row + k).load_raw(whole(column, side)) for k in range(rows)]
+    lines = transpose_squares([concatenate(pieces[k::side]) for k in range(side)])
+    for k, line in enumerate(lines):
+        _target(p, column + k).store_raw(whole(row, rows), line)
+
+
+@inline
+def _deinterleave(p: Cursor, _: Vector, row: Vector, columns: int, rows: int) -> None:
+    packed = p.x.load_raw(whole(row * columns, rows * columns))
+    for k in range(columns):
+        _target(p, k).store_raw(whole(row, rows), every(packed, columns, k))
+
+
+@inline
+def _interleave(p: Cursor, column: Vector, _: Vector, columns: int, rows: int) -> None:
+    lines = [_source(p, k).load_raw(whole(column, columns)) for k in range(rows)]
+    p.y.store_raw(whole(column * rows, columns * rows), interleave(lines))
+
+
+@inline
+def _move_group(p: Cursor, column: Vector, row: Vector) -> None:
+    group = Box(p.spec).group
+    target, source = _target(p, column) + row * group, _source(p, row) + column * group
+    copy_short(target.address, source.address, group)

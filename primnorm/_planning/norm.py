@@ -1,0 +1,266 @@
+"""Plans for every norm, forward and backward.
+
+All norms are the same three passes: sum the moments of each *cell*, merge cells into statistics
+and tables, and normalize. A cell is one statistic, or one channel of one if weight and bias are per
+channel, for then the tables include them. The backward pass adds the sums of the gradient.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+
+from primnorm._planning.elementwise import Epilogue, elementwise_stage
+from primnorm._planning.nest import Nest, View, memory_order
+from primnorm._planning.plan import Builder
+from primnorm._planning.reduction import Partials, Schedule, Sums, totals_stage
+from primnorm._runtime.dtypes import FLOAT64, Format
+
+_TABLES = "unit", "center", "gain", "offset"
+_GRADIENT_SUMS = {"first": FLOAT64, "second": FLOAT64}
+
+
+@dataclass
+class Norm:
+    """A checked call, over named axes."""
+
+    sizes: dict[str, int]  # the data's axes
+    kept: dict[str, int]  # the axes of the statistics
+    members: dict[str, int]  # reduced axes along which a per-channel weight varies
+    count: int  # elements behind a statistic
+    arithmetic: Format
+    views: dict[str, View]
+    per_channel: bool = False
+    centered: bool = True
+    eps: float = 0.0
+    epilogue: Epilogue = field(default_factory=Epilogue)
+    # For groups in a blocked layout: the data's block axes, which `group` and `member` count anew.
+    channel_blocks: tuple[str, ...] = ()
+
+
+def folds_into_statistics(scale: View, norm: Norm) -> bool:
+    """Whether a source scale is one number for each statistic, so that the data can do without."""
+    return not any(scale.stride(axis) for axis in norm.sizes if axis not in norm.kept)
+
+
+class _Passes:
+    def __init__(self, builder: Builder, norm: Norm) -> None:
+        self.builder, self.norm = builder, norm
+        self.views = views = dict(norm.views)
+        self.folded = self._take("weight", "bias") if norm.per_channel else {}
+        if "src_scale" in views and folds_into_statistics(views["src_scale"], norm):
+            self.folded |= self._take("src_scale")
+        self.is_given = "given_var" in views
+        self._arrange_axes()
+        read = sum(views[n].stored.size for n in ("x", "dy", "residual") if n in views)
+        self.schedule = Schedule(builder, self.nest, self.kept, views["x"], read)
+        written = views["y"].stored.size if "y" in views else 0
+        self.stream = builder.target.is_beyond_cache(self.nest.volume() * (read + written))
+
+    def _arrange_axes(self) -> None:
+        """Put the axes in memory order, merge them, and decide which have cells of their own."""
+        norm, x = self.norm, self.views["x"]
+        reduced = [axis for axis in norm.sizes if axis not in norm.kept]
+
+        def role(axis: str) -> object:
+            return axis if axis in (*norm.members, *norm.channel_blocks) else axis in norm.kept
+
+        everything = [*norm.views.values(), *norm.epilogue.views.values()]
+        # Only what every pass can merge; each stage then merges more for itself.
+        self.nest = nest = Nest(memory_order(norm.sizes, x, reduced)).merged(everything, role)
+        own = [axis for axis in nest.axes if role(axis) is not False]
+        self.members = {axis: size for axis, size in norm.members.items() if size > 1}
+        if norm.per_channel and own and not norm.channel_blocks and nest.axes[-1] not in own:
+            # Tiny planes of a large batch: each position gets cells, so that vectors span channels.
+            plane = nest.sizes[last := nest.axes[-1]]
+            if plane < 32 and nest.volume() >= 8 * plane * nest.volume(own):
+                own.append(last)
+                self.members[last] = plane
+        own = [*(a for a in own if a not in norm.channel_blocks), *norm.channel_blocks]
+        self.cells = {axis: nest.sizes.get(axis, 1) for axis in own}
+        self.kept = {axis: nest.sizes[axis] for axis in nest.axes if axis in norm.kept}
+        self.statistics = dict(self.kept)
+        if norm.channel_blocks:
+            self.statistics["group"] = norm.kept["group"]
+
+    def _take(self, *names: str) -> dict[str, View]:
+        return {name: self.views.pop(name) for name in names if name in self.views}
+
+    def _some(self, *names: str) -> dict[str, View]:
+        return {name: self.views[name] for name in names if name in self.views}
+
+    def _regrouped(self, table: View) -> View:
+        if not self.norm.channel_blocks:
+            return table
+        size = self.norm.members["member"]
+        return table.split(self.norm.channel_blocks[-1], "group", "member", size)
+
+    def _tables(self, *names: str) -> dict[str, View]:
+        new = (self.schedule.table(self.cells, self.norm.arithmetic) for _ in names)
+        return dict(zip(names, map(self._regrouped, new), strict=True))
+
+    def _sum(
+        self, views: dict[str, View], terms: str, formats: dict[str, Format], shared: bool = False
+    ) -> Partials:
+        is_gradient, target = terms == "gradients", self.builder.target
+        unroll = min(2, self.norm.epilogue.unroll(target)) if is_gradient else target.unroll
+        sums = Sums(self.schedule, views, self.cells, unroll)
+        partials = sums.partials(formats, shared)
+        steps = self.norm.epilogue.steps if is_gradient else ()
+        self.schedule.add(sums.stage(partials, terms, steps=steps))
+        regrouped = {name: self._regrouped(view) for name, view in partials.views.items()}
+        return Partials(regrouped, partials.chunks)
+
+    def _combine(self, kernel: str, views: dict[str, View], chunks: int, **options: bool) -> None:
+        views["reciprocal_count"] = self.builder.constant(1 / self.norm.count, FLOAT64)
+        stage = totals_stage(
+            self.schedule, kernel, views, self.statistics, self.members, chunks, **options
+        )
+        self.schedule.add(stage, 32 * chunks * math.prod(self.cells.values()))
+
+    def _each_element(self, kernel: str, views: dict[str, View], **options: object) -> None:
+        schedule, target = self.schedule, self.builder.target
+        size, unroll = views["x"].loaded.size, self.norm.epilogue.unroll(target)  # type: ignore[union-attr]
+        schedule.add(
+            elementwise_stage(
+                target, kernel, views, schedule.nest, size, unroll, schedule.is_blocked, **options
+            )
+        )
+
+    def _final_pass(self, kernel: str, views: dict[str, View], **options: object) -> None:
+        """While it writes a block, it fetches the next, which keeps memory busy both ways."""
+        if self.schedule.nest.walks:
+            for name in ("x", "dy", "residual"):
+                if view := self.norm.views.get(name):
+                    views[f"ahead_{name}"] = view.but(**self.schedule.next_block(view))
+        self._each_element(kernel, views, stream=self.stream, **options)
+        self.schedule.close()
+
+    def make_tables(self, tables: dict[str, View]) -> None:
+        """Find the statistics, and from them fill `tables`."""
+        views = {**self._some("given_mean", "given_var", "mean", "var"), **self.folded, **tables}
+        views = {n: v if n in tables else v.but(loaded=FLOAT64) for n, v in views.items()}
+        views["eps"] = self.builder.constant(self.norm.eps, FLOAT64)
+        partials = Partials({}, 1)
+        if not self.is_given:
+            source, formats = self._some("x", "src_zero", "src_scale"), dict(_GRADIENT_SUMS)
+            if self.norm.centered:
+                formats |= {"pivot": self.norm.arithmetic, "count": FLOAT64}
+            partials = self._sum(source, "moments" if self.norm.centered else "squares", formats)
+        views |= {name: view.but(loaded=FLOAT64) for name, view in partials.views.items()}
+        self._combine("statistics", views, partials.chunks)
+
+    def forward(self) -> None:
+        views, epilogue = self.views, self.norm.epilogue
+        if "residual" not in views and self.is_given and self._has_small_tables():
+            self.schedule.unblock()
+        if "residual" in views:
+            total = views.pop("sum")
+            addends = self._take("x", "src_zero", "src_scale", "residual")
+            if "src_scale" in self.folded:
+                addends["src_scale"] = self.folded.pop("src_scale")
+            self._each_element("add_residual", {**addends, "y": total})
+            views["x"] = total.but(loaded=self.norm.arithmetic)
+        tables = self._tables(*_TABLES)
+        self.make_tables(tables)
+        operands = self._some("x", "src_zero", "src_scale", "weight", "bias", "y")
+        self._final_pass("normalize", {**operands, **tables, **epilogue.views}, **epilogue.options)
+
+    def _has_small_tables(self) -> bool:
+        """Then there is no need for blocks, and memory is walked in order."""
+        tables = math.prod(self.cells.values()) * 16
+        return tables <= max(self.nest.volume() // 16, self.builder.target.l1)
+
+    def backward(self, is_fixed: bool) -> None:
+        schedule, epilogue = self.schedule, self.norm.epilogue
+        totals = self._take("dweight", "dbias")
+        if totals and not self.norm.per_channel:
+            self._choose_runs(math.prod(self._parameter_axes().values()))
+        tables, dx_tables = self._tables(*_TABLES), self._tables("dy_gain")
+        is_kept = bool(totals) and self.norm.per_channel  # for the parameters, after all blocks
+        linear = {
+            name: schedule.table(self.statistics, FLOAT64, shared=is_kept)
+            for name in ("slope", "intercept")
+        }
+        rstd = {"rstd": schedule.table(self.statistics, FLOAT64)}
+        self.make_tables({**tables, **dx_tables, **linear, **rstd})
+        steps = {name: view for name, view in epilogue.views.items() if name.startswith("step")}
+        recomputed = {**self._some("x", "dy", "weight", "bias"), **tables, **steps}
+        if not is_fixed or is_kept:
+            partials = self._sum(recomputed, "gradients", _GRADIENT_SUMS, shared=is_kept)
+        if not is_fixed:
+            dx_tables |= (through := self._tables("x_gain", "dx_offset"))
+            views = {**partials.views, **linear, **rstd, **through}
+            if weight := self.folded.get("weight"):
+                views["weight"] = weight.but(loaded=FLOAT64)
+            self._combine("gradient_totals", views, partials.chunks, centered=self.norm.centered)
+        if totals and not self.norm.per_channel:
+            partials = self._sum_parameters(recomputed, totals)
+        views = {**recomputed, **dx_tables, **epilogue.views, **self._some("add_to_dx", "y")}
+        self._final_pass("input_gradient", views, steps=epilogue.steps)
+        if is_kept:
+            axes = {**self.statistics, **self.members}
+            self._total(partials._replace(views=partials.views | linear), totals, axes)
+        elif totals and schedule.is_blocked:
+            self._total(partials, totals, self._parameter_axes())
+
+    def _choose_runs(self, parameters: int) -> None:
+        """Each run of blocks has its own sums for the parameters, which must stay small."""
+        schedule, cores = self.schedule, self.builder.target.cores
+        affordable = max(self.nest.volume() // 128, 1 << 16) // parameters
+        threads = min(cores, self.builder.target.threads_for(12 * self.nest.volume()))
+        schedule.runs = min(schedule.blocks, max(threads, min(4 * threads, affordable // 4)))
+        if schedule.runs > max(affordable, 1):
+            schedule.unblock()
+
+    def _parameter_axes(self) -> dict[str, int]:
+        weight = self.norm.views["dweight"]
+        return {axis: size for axis, size in self.nest.sizes.items() if weight.stride(axis)}
+
+    def _sum_parameters(self, views: dict[str, View], totals: dict[str, View]) -> Partials:
+        """For weights that vary within a statistic: sum over the statistics."""
+        axes, steps = self._parameter_axes(), self.norm.epilogue.steps
+        unroll = min(2, self.norm.epilogue.unroll(self.builder.target))
+        if self.schedule.is_blocked:
+            sums = Sums(self.schedule, views, axes, unroll)
+            partials = sums.accumulators()
+            self.schedule.add(sums.stage(partials, "parameters", steps=steps, accumulates=True))
+            return partials
+        schedule = Schedule(self.builder, self.nest, axes, views["x"], 8)
+        sums = Sums(schedule, views, axes, unroll)
+        partials = sums.partials(_GRADIENT_SUMS)
+        schedule.add(sums.stage(partials, "parameters", steps=steps))
+        stage = totals_stage(
+            schedule, "gradient_totals", partials.views | totals, axes, {}, partials.chunks
+        )
+        schedule.add(stage, 16 * partials.chunks * math.prod(axes.values()))
+        schedule.close()
+        return partials
+
+    def _total(
+        self,
+        partials: Partials,
+        totals: dict[str, View],
+        axes: dict[str, int],
+    ) -> None:
+        """A last phase adds up the partial sums over all `axes` but the parameters'."""
+        own = {axis: size for axis, size in axes.items() if totals["dweight"].stride(axis)}
+        others = {axis: size for axis, size in axes.items() if axis not in own}
+        self.schedule.unblock()
+        views, chunks = partials.views | totals, partials.chunks
+        stage = totals_stage(self.schedule, "gradient_totals", views, own, others, chunks)
+        self.schedule.add(stage, 16 * chunks * math.prod(axes.values()))
+
+
+def plan_forward(builder: Builder, norm: Norm) -> None:
+    _Passes(builder, norm).forward()
+
+
+def plan_backward(builder: Builder, norm: Norm, is_fixed: bool) -> None:
+    _Passes(builder, norm).backward(is_fixed)
+
+
+def plan_moments(builder: Builder, norm: Norm) -> None:
+    passes = _Passes(builder, norm)
+    passes.make_tables({})
+    passes.schedule.close()

@@ -1,0 +1,297 @@
+"""Plans for pooling's forward pass, and for average pooling's backward pass, which is one too."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from primnorm._planning import windows as axis_windows
+from primnorm._planning.elementwise import Epilogue
+from primnorm._planning.nest import View, round_up
+from primnorm._planning.plan import Builder
+from primnorm._planning.pool_grid import Axes, Grid
+from primnorm._planning.pool_passes import (
+    Ending,
+    Method,
+    Pass,
+    Passes,
+    Positions,
+    Views,
+    choose_passes,
+    summed_in_a_row,
+)
+from primnorm._planning.stage import Stage
+from primnorm._planning.transposition import transposition_stage
+from primnorm._planning.windows import Parts, Sliding, Windows, blocks_of
+from primnorm._runtime import dtypes
+from primnorm._runtime.dtypes import FLOAT32, FLOAT64, Format
+
+FLOAT32_DEPTH = 64  # additions in a row that keep an average's accuracy
+_PLANES_IN_LANES = 32
+
+
+@dataclass
+class Pool:
+    """A checked call, over named axes."""
+
+    sizes: dict[str, int]  # of the axes that are not pooled
+    windows: dict[str, Windows]  # in the array's order
+    views: Views
+    reduction: Literal["max", "sum"]
+    arithmetic: Format
+    divisor: int | None = None
+    position: Literal["indices", "taps"] | None = None
+    epilogue: Epilogue = field(default_factory=Epilogue)
+
+    def positions(self) -> Positions | None:
+        if self.position is None:
+            return None
+        in_input, units, unit = self.position == "indices", {}, 1
+        for axis, each in reversed(self.windows.items()):
+            units[axis] = unit
+            unit *= each.inputs if in_input else each.taps
+        # Sliding passes also count through padding, and halve the type's range to mark it.
+        padded = sum(units[a] * each.taps * each.step for a, each in self.windows.items())
+        return Positions(dtypes.INT32 if unit + padded < 1 << 29 else dtypes.INT64, units, in_input)
+
+    def axes(self, source: View) -> Axes:
+        views = [*self.views.values(), *self.epilogue.views.values()]
+        return Axes.arrange(self.sizes, self.windows, source, views)
+
+
+def has_dense_rows(axes: Axes, view: View) -> bool:
+    size = view.stored.size
+    channel = all(view.stride(axis) == size for axis in axes.channel)
+    return channel and view.stride(axes.row) == size * axes.channels
+
+
+def plan_forward(builder: Builder, pool: Pool) -> None:
+    x, positions = pool.views["x"], pool.positions()
+    axes, positions = _with_global_axes_merged(pool.axes(x), x, positions)
+    if pool.reduction == "max":
+        method = Method("max", x.stored.in_registers, positions)
+        quotient = pool.arithmetic if "src_scale" in pool.views else None
+        ending = Ending({}, quotient)
+    else:
+        method, ending = _averaging(builder, pool, axes)
+    moved = _bytes(axes, x, "inputs") + _bytes(axes, pool.views.get("y", x), "outputs")
+    ending = replace(
+        ending,
+        views={**{name: view for name, view in pool.views.items() if name != "x"}, **ending.views},
+        epilogue=pool.epilogue,
+        stream=builder.target.is_beyond_cache(moved),
+    )
+    run_rounds(builder, axes, method, {"x": x}, ending)
+
+
+def plan_average_backward(builder: Builder, pool: Pool) -> None:
+    """dx is the sum, over the windows that hold an element, of dy over the window's divisor."""
+    dy, dx = pool.views["x"], pool.views["y"]
+    transposed = {axis: each.transposed() for axis, each in pool.windows.items()}
+    for axis, each in pool.windows.items():
+        if isinstance(each, Sliding) and each.is_global:  # dy only has to be broadcast
+            transposed[axis] = blocks_of(each.inputs, 1)
+            dy = dy.but(strides={**dy.strides, axis: 0})
+    lengths = {axis: replace(each, inputs=each.outputs) for axis, each in transposed.items()}
+    axes = replace(pool, windows=lengths).axes(dx)
+    axes = replace(axes, windows={axis: transposed[axis] for axis in axes.windows})
+    constant, divided_by = _divisors(pool.windows, pool.divisor)
+    accumulator = _float_accumulator(builder, axes, dy, pool.arithmetic)
+    moved = _bytes(axes, dy, "inputs") + _bytes(axes, dx, "outputs")
+    views = {"y": dx, **_division(builder, constant, accumulator)}
+    stream = builder.target.is_beyond_cache(moved)
+    ending = Ending(views, accumulator, epilogue=pool.epilogue, stream=stream)
+    run_rounds(builder, axes, Method("sum", accumulator), {"x": dy}, ending, divided_by)
+
+
+def _bytes(axes: Axes, view: View, side: str) -> int:
+    spatial = math.prod(getattr(each, side) for each in axes.windows.values())
+    return int(math.prod(axes.planes.values()) * spatial * axes.channels * view.stored.size)
+
+
+def _with_global_axes_merged(
+    axes: Axes, x: View, positions: Positions | None
+) -> tuple[Axes, Positions | None]:
+    windows, units = dict(axes.windows), dict(positions.units) if positions else {}
+    for outer, inner in zip(list(windows), list(windows)[1:], strict=False):
+        a, b = windows[outer], axes.windows[inner]
+        if not (isinstance(a, Sliding) and isinstance(b, Sliding) and a.is_global and b.is_global):
+            continue
+        if (
+            x.stride(outer) == x.stride(inner) * b.inputs
+            and units.get(outer, 0) == units.get(inner, 0) * b.inputs
+        ):
+            windows[inner] = axis_windows.merged(a, b)
+            del windows[outer]
+            units.pop(outer, None)
+    return replace(axes, windows=windows), positions and positions._replace(units=units)
+
+
+def _divisors(windows: dict[str, Windows], divisor: int | None) -> tuple[int, dict[str, Windows]]:
+    """A constant, and the axes along which a further factor varies."""
+    if divisor is not None:
+        return divisor, {}
+    uniform = {axis: each.uniform_divisor() for axis, each in windows.items()}
+    varying = {axis: windows[axis] for axis, factor in uniform.items() if factor is None}
+    return math.prod(factor or 1 for factor in uniform.values()), varying
+
+
+def _division(builder: Builder, divisor: float, stored: Format) -> Views:
+    if math.frexp(divisor)[0] == 0.5 and stored.is_float:  # a power of two
+        return {"inverse_divisor": builder.constant(1 / divisor, stored)}
+    return {"divisor": builder.constant(divisor, stored)}
+
+
+def _float_accumulator(builder: Builder, axes: Axes, x: View, arithmetic: Format) -> Format:
+    passes = choose_passes(builder.target, axes, 4, has_dense_rows(axes, x))
+    return FLOAT64 if summed_in_a_row(builder.target, axes, passes) > FLOAT32_DEPTH else arithmetic
+
+
+def _averaging(builder: Builder, pool: Pool, axes: Axes) -> tuple[Method, Ending]:
+    x, y = pool.views["x"].stored, pool.views["y"].stored
+    constant, divided_by = _divisors(axes.windows, pool.divisor)
+    prescale, quotient = None, None
+    if x.is_float:
+        accumulator = quotient = _float_accumulator(builder, axes, pool.views["x"], pool.arithmetic)
+        if x.limits[1] > 1e-3 * accumulator.limits[1]:
+            taps = math.prod(min(each.taps, each.inputs) for each in axes.windows.values())
+            prescale = 1 / FLOAT32_DEPTH if taps <= FLOAT32_DEPTH else 2.0**-20
+            prescale = prescale if accumulator == FLOAT32 else None
+    else:
+        # Integer sums are exact, and so is a quotient's rounding while the sum has a bit to spare.
+        taps = math.prod(min(each.taps, each.inputs) for each in axes.windows.values())
+        largest = taps * max(map(abs, x.limits))
+        accumulator = (
+            dtypes.INT16 if largest < 1 << 15 else dtypes.INT32 if largest < 1 << 31 else FLOAT64
+        )
+        quotient = pool.arithmetic if max(largest, constant) < 1 << 22 else FLOAT64
+        is_unscaled = not (
+            pool.epilogue.steps
+            or {"src_scale", "dst_reciprocal"} & {*pool.views, *pool.epilogue.views}
+        )
+        if largest >= 1 << 52 and is_unscaled and not y.is_float:
+            accumulator, quotient = dtypes.INT128, None
+    views = _division(builder, constant * (prescale or 1), quotient or dtypes.INT64)
+    if constant == 1 and not prescale and (divided_by or quotient):
+        views = {}
+    counted = {
+        a: w for a, w in axes.windows.items() if "src_zero" in pool.views and not w.is_identity
+    }
+    return Method("sum", accumulator, None, prescale), Ending(views, quotient, divided_by, counted)
+
+
+def run_rounds(
+    builder: Builder,
+    axes: Axes,
+    method: Method,
+    source: Views,
+    ending: Ending,
+    source_divided_by: dict[str, Windows] | None = None,
+) -> None:
+    """Pool in one phase; or in two, if windows are too long and few to occupy the cores."""
+    if parts := {} if source_divided_by else _long_windows(builder, axes):
+        first = replace(axes, windows=axes.windows | parts)
+        sizes = {
+            **axes.planes,
+            **{a: each.outputs for a, each in first.windows.items()},
+            **axes.channel,
+        }
+        between = {"y": builder.table(sizes, method.accumulator, shared=True)}
+        if positions := method.positions:
+            between["y_position"] = builder.table(sizes, positions.format, shared=True)
+        _round(builder, first, method, source, Ending(between), {})
+        source = {name.replace("y", "x"): view for name, view in between.items()}
+        joining = {
+            a: blocks_of(sizes[a], sizes[a] // each.outputs) for a, each in axes.windows.items()
+        }
+        axes = replace(axes, windows=joining)
+        method = replace(
+            method, prescale=None, positions=positions and positions._replace(units={})
+        )
+    _round(builder, axes, method, source, ending, source_divided_by or {})
+
+
+def _long_windows(builder: Builder, axes: Axes) -> dict[str, Windows]:
+    target = builder.target
+    tasks = math.prod(axes.planes.values()) * -(-axes.channels // 64)
+    tasks *= math.prod(each.outputs for each in axes.windows.values())
+    is_idle = tasks < 4 * target.cores and target.threads_for(4 * axes.volume) > 1
+    parts: dict[str, Windows] = {}
+    for axis, each in axes.windows.items():
+        length = max(256, 8192 // axes.channels) if axis == axes.row else 64
+        is_long = each.taps > (2 * length if is_idle else 1 << 16)
+        if is_long and each.step == 1 and each.taps <= 2 * each.ratio:
+            parts[axis] = Parts(
+                each.inputs, each.outputs * -(-each.taps // length), length, 1, each
+            )
+    return parts
+
+
+def _round(
+    builder: Builder,
+    axes: Axes,
+    method: Method,
+    source: Views,
+    ending: Ending,
+    source_divided_by: dict[str, Windows],
+) -> None:
+    target, size, x = builder.target, method.accumulator.size, source["x"]
+    builder.reuse_scratch()
+    moved = axes.volume * (max(x.stored.size, size) + 2)
+    passes = choose_passes(target, axes, size, has_dense_rows(axes, x) or bool(source_divided_by))
+    in_lanes = _wants_planes_in_lanes(builder, axes, passes, source, ending)
+    if in_lanes:
+        *outer, (plane, count) = axes.planes.items()
+        axes = Axes(dict(outer), axes.windows, {plane: count})
+        tile = min(_PLANES_IN_LANES * max(1, 4 // size), round_up(count, 8))
+        sizes = {a: each.outputs for a, each in axes.windows.items()}
+        grid = Grid.of(builder, axes, {**dict.fromkeys(axes.planes, 1), **sizes, plane: tile})
+        passes = choose_passes(target, replace(axes, channel={plane: 64}), size, True)
+    else:
+        budget = target.task_bytes(axes.volume * size)
+        budget = min(budget, target.l1) if len(passes) > 1 else budget
+        grid = Grid.of(builder, axes, axes.tile_sizes(budget // size))
+    source, stages = {name: grid.source(view) for name, view in source.items()}, list[Stage]()
+    if in_lanes:
+        tile_of_x = grid.scratch((), x.stored)
+        stages.append(transposition_stage(builder, source["x"], tile_of_x, grid.nest(())))
+        source = {"x": tile_of_x}
+    if source_divided_by:
+        stages += _divided(grid, method, source, source_divided_by)
+    results = {name: view for name, view in ending.views.items() if name[0] == "y" and in_lanes}
+    tiles = {n: grid.scratch(grid.tiles, v.stored).but(loaded=v.loaded) for n, v in results.items()}
+    if in_lanes:
+        ending = replace(ending, views=ending.views | tiles, stream=None)
+    stages += Passes(grid, method, passes).stages(source, ending)
+    for name, view in results.items():
+        stages.append(transposition_stage(builder, tiles[name], view, grid.nest(grid.tiles)))
+    builder.add_phase(stages, moved, grid.blocks)
+
+
+def _wants_planes_in_lanes(
+    builder: Builder, axes: Axes, passes: list[Pass], source: Views, ending: Ending
+) -> bool:
+    """Whether rows are so short that it pays to transpose planes into the lanes, and back."""
+    if axes.channel or not axes.planes or len(source) > 1 or passes[-1].kernel == "pool_runs":
+        return False
+    row, planes = axes.windows[axes.row], list(axes.planes.values())[-1]
+    area = axes.volume // math.prod(axes.planes.values())
+    lanes = builder.target.widths(4)[0]
+    if planes < 8 or area > 1024 or row.is_identity or row.outputs >= 2 * lanes:
+        return False
+    results = [view for name, view in ending.views.items() if name[0] == "y"]
+    return all(view.stride(axes.row) in (0, view.stored.size) for view in (source["x"], *results))
+
+
+def _divided(grid: Grid, method: Method, source: Views, by: dict[str, Windows]) -> list[Stage]:
+    """Divide a tile of the source by its windows' divisors, and make that the source."""
+    same = {axis: blocks_of(each.inputs, 1) for axis, each in grid.axes.windows.items()}
+    tiles = {
+        axis: type(each)(same[axis], *each[3:], *each[3:]) for axis, each in grid.tiles.items()
+    }
+    inputs = Grid(grid.builder, replace(grid.axes, windows=dict(same)), grid.tile_sizes, tiles)
+    ending = Ending({"y": grid.scratch((), method.accumulator)}, method.accumulator, by)
+    stages = Passes(inputs, method, [Pass("pool_across", ())]).stages(source, ending)
+    source["x"] = ending.views["y"]
+    return stages

@@ -1,0 +1,275 @@
+"""The passes that pool one tile: which axes each takes, with which kernel, through what scratch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from primnorm._planning.elementwise import Epilogue
+from primnorm._planning.nest import Ints, Nest, View, round_up
+from primnorm._planning.pool_grid import Axes, Grid
+from primnorm._planning.stage import Stage, make_stage
+from primnorm._planning.target import Target
+from primnorm._planning.windows import Sliding, Windows
+from primnorm._runtime.dtypes import INT32, INT64, Format
+
+Views = dict[str, View]
+
+_MOST_UNROLLED = 9  # taps
+_LONGEST_STRIDE, _LONGEST_PADDING = 8, 4096  # that `pool_sliding` takes
+
+
+class Pass(NamedTuple):
+    kernel: Literal["pool_across", "pool_sliding", "pool_gathered", "pool_runs"]
+    axes: tuple[str, ...]
+
+
+class Positions(NamedTuple):
+    """How to count where a maximum is: in the input (`indices`) or in the window (taps)."""
+
+    format: Format
+    units: Mapping[str, int]  # for each axis that counts
+    in_input: bool
+
+
+@dataclass(frozen=True)
+class Method:
+    """What the passes compute."""
+
+    reduction: Literal["max", "sum"]
+    accumulator: Format
+    positions: Positions | None = None
+    prescale: float | None = None
+
+
+@dataclass(frozen=True)
+class Ending:
+    """What the last pass does beyond pooling."""
+
+    views: Views
+    quotient: Format | None = None  # the type in which to divide and dequantize
+    divided_by: Mapping[str, Windows] = field(default_factory=dict)
+    counted: Mapping[str, Windows] = field(
+        default_factory=dict
+    )  # for a zero point's share of a sum
+    epilogue: Epilogue = field(default_factory=Epilogue)
+    stream: bool | None = None
+
+
+def choose_passes(target: Target, axes: Axes, size: int, is_dense: bool) -> list[Pass]:
+    """`is_dense` says whether the source's rows are contiguous; `size` is the accumulator's."""
+    pooled = [axis for axis, each in axes.windows.items() if not each.is_identity]
+    row, period = axes.windows[axes.row], axes.channels
+    has_few_channels = period == 1 or (period <= 16 and target.fits_period(period, size))
+    if row.is_identity or not has_few_channels:
+        return _across(axes, pooled) or [Pass("pool_across", ())]
+    outer, lanes = _across(axes, pooled[:-1]), target.widths(size, period)[0]
+    copy = [Pass("pool_across", ())]
+    if (
+        isinstance(row, Sliding)
+        and row.stride <= min(_LONGEST_STRIDE, 2 * row.span)
+        and row.span <= _LONGEST_PADDING
+        and abs(row.before) <= _LONGEST_PADDING
+        and (row.outputs > 1 or row.taps < lanes or row.step > 1)
+    ):
+        return [*(outer or copy), Pass("pool_sliding", (axes.row,))]
+    is_long = row.step == 1 and row.taps >= max(lanes, 2 * min(lanes, row.outputs))
+    along = Pass("pool_runs" if is_long else "pool_gathered", (axes.row,))
+    if outer and row.outputs <= row.inputs:
+        return [*outer, along]
+    return [*([] if is_dense else copy), along, *outer]  # a row that grows: while rows are few
+
+
+def _across(axes: Axes, pooled: Sequence[str]) -> list[Pass]:
+    """One pass over whole windows, or one for each axis if that takes fewer loads and stores."""
+    windows = [axes.windows[axis] for axis in pooled]
+    together = math.prod(each.taps for each in windows)
+    apart = sum(
+        (each.taps + 2) * math.prod(later.inputs / later.outputs for later in windows[i + 1 :])
+        for i, each in enumerate(windows)
+    )
+    if together <= max(_MOST_UNROLLED, 1.25 * apart):
+        return [Pass("pool_across", tuple(pooled))] if pooled else []
+    return [Pass("pool_across", (axis,)) for axis in pooled]
+
+
+def summed_in_a_row(target: Target, axes: Axes, passes: Sequence[Pass]) -> int:
+    """The most additions that one value goes through, which bounds a sum's error."""
+    depth = 0
+    for kernel, pooled in passes:
+        taps = math.prod(axes.windows[axis].taps for axis in pooled)
+        wide = target.widths(4, axes.channels)[1]
+        depth += taps // wide + 8 if kernel == "pool_runs" else taps
+    return depth
+
+
+class Passes:
+    """Builds the stages of some passes over a grid."""
+
+    def __init__(self, grid: Grid, method: Method, passes: Sequence[Pass]) -> None:
+        self.grid, self.method, self.passes = grid, method, passes
+        self.target, self.axes = grid.builder.target, grid.axes
+        is_absolute = bool(method.positions and method.positions.in_input)
+        self._tables = {axis: tiles.tabulate(not is_absolute) for axis, tiles in grid.tiles.items()}
+
+    def stages(self, source: Views, ending: Ending) -> list[Stage]:
+        """From `x`, and `x_position` if there is one, to the ending's `y` and `y_position`."""
+        stages, method = [], self.method
+        pooled = {axis for axis, each in self.axes.windows.items() if each.is_identity}
+        source = {**source, "x": source["x"].but(loaded=method.accumulator)}
+        for number, this in enumerate(self.passes):
+            pooled |= set(this.axes)
+            options: dict[str, Any] = {
+                "reduction": method.reduction,
+                "position": method.positions and method.positions.format,
+                "prescale": None if number else method.prescale,
+            }
+            is_last, unroll = number == len(self.passes) - 1, self.target.unroll
+            if is_last:
+                period = 1 if this.kernel == "pool_across" else self.axes.channels
+                result = self._ending_views(ending, period)
+                options |= {"quotient": ending.quotient, "stream": ending.stream}
+                options |= ending.epilogue.options
+                unroll = ending.epilogue.unroll(self.target)
+                if ending.quotient or ending.epilogue.steps:
+                    unroll = max(1, unroll * min(4, method.accumulator.size) // 4)
+            else:
+                result = self._scratch(pooled, self.passes[number + 1])
+            if method.positions:
+                unroll = min(unroll, 2)
+            build = self._across if this.kernel == "pool_across" else self._along
+            stages.append(
+                build(this, {**source, **result}, self.grid.nest(pooled), unroll, options)
+            )
+            source = {name.replace("y", "x"): result[name] for name in result if name[0] == "y"}
+        return stages
+
+    @property
+    def _size(self) -> int:
+        positions = self.method.positions
+        return max(self.method.accumulator.size, positions.format.size if positions else 0)
+
+    def _scratch(self, pooled: set[str], following: Pass) -> Views:
+        margins = 0, 0
+        if following.kernel == "pool_sliding":
+            narrow, (start, end) = (
+                self.target.widths(self._size, self.axes.channels)[0],
+                self._reach(),
+            )
+            longest = int(self.grid.tiles[self.axes.row].input_sizes.max())
+            left = round_up(max(0, -int(start.min())), narrow)
+            margins = left, round_up(max(longest, int(end.max())) + narrow, narrow) - longest
+        formats = {"y": self.method.accumulator}
+        if self.method.positions:
+            formats["y_position"] = self.method.positions.format
+        return {name: self.grid.scratch(pooled, each, margins) for name, each in formats.items()}
+
+    def _reach(self) -> tuple[Ints, Ints]:
+        """Where each tile's windows start and end in its row, padding included."""
+        tiles = self.grid.tiles[self.axes.row]
+        start, end = tiles.windows.reach(tiles.starts, tiles.starts + tiles.sizes)
+        return start - tiles.input_starts, end - tiles.input_starts
+
+    def _ending_views(self, ending: Ending, period: int) -> Views:
+        views = {**ending.views, **ending.epilogue.views}
+        views = {name: self.grid.result(view) for name, view in views.items()}
+
+        def add(kind: str, axis: str, values: Ints, entries: Ints, stored: Format) -> None:
+            name = f"{kind}{list(self.axes.windows).index(axis)}"
+            repeats = period if axis == self.axes.row else 1
+            views[name] = self.grid.table(axis, values, entries, stored, repeats)
+
+        for kind, chosen in (("divisor", ending.divided_by), ("real", ending.counted)):
+            for axis, windows in chosen.items():
+                table, _, entries = self.grid.tiles[axis]._replace(windows=windows).tabulate()
+                values = table.divisor if kind == "divisor" else table.count
+                add(kind, axis, values, entries, ending.quotient or INT64)
+        if positions := self.method.positions:
+            is_sliding = {
+                axis for each in self.passes if each.kernel == "pool_sliding" for axis in each.axes
+            }
+            for axis, unit in positions.units.items():
+                table, _, entries = self._tables[axis]
+                # A pass counts from the first real element; a sliding one from the padding before it.
+                skipped = table.skipped * (axis in is_sliding)
+                step = self.axes.windows[axis].step
+                base = (
+                    table.first - skipped * step if positions.in_input else table.skipped - skipped
+                )
+                if base.any():
+                    add("base", axis, base * unit, entries, positions.format)
+            views["y_position"] = views["y_position"].but(loaded=positions.format)
+        return views
+
+    def _window_views(self, axis: str, suffix: str, period: int = 1) -> Views:
+        table, origins, entries = self._tables[axis]
+        first = np.where(table.count > 0, table.first - origins, 0)
+        stored = INT32 if self.grid.tiles[axis].input_sizes.max() < 1 << 26 else INT64
+        return {
+            f"first{suffix}": self.grid.table(axis, first, entries, stored, period),
+            f"count{suffix}": self.grid.table(axis, table.count, entries, stored, period),
+        }
+
+    def _steps(self, axis: str, suffix: str) -> dict[str, int]:
+        step, positions = self.axes.windows[axis].step, self.method.positions
+        unit = (
+            positions.units.get(axis, 0) * (step if positions.in_input else 1) if positions else 0
+        )
+        return {f"step{suffix}": step, f"weight{suffix}": unit}
+
+    def _across(
+        self, this: Pass, views: Views, nest: Nest, unroll: int, options: dict[str, Any]
+    ) -> Stage:
+        inner = [*self.axes.windows, *self.axes.channel]
+        split = inner.index(this.axes[-1]) + 1 if this.axes else 0
+        run = Nest({axis: nest.sizes[axis] for axis in inner[split:]}, nest.walks).merged(
+            views.values()
+        )
+        outer = {axis: size for axis, size in nest.sizes.items() if axis not in inner[split:]}
+        nest = Nest({**outer, **run.sizes}, run.walks)
+        vector = run.axes[-1] if run.axes else None
+        levels = [*self.grid.levels(nest, inner[:split] + run.axes[:-1], 3), vector]
+        parameters, usual = {}, [1, 1, 1]
+        for axis in this.axes:
+            level = levels.index(axis)
+            views |= self._window_views(axis, str(level))
+            parameters |= self._steps(axis, str(level))
+            usual[level - 1] = self.axes.windows[axis].taps
+        narrow, wide = self.target.widths(self._size, 1, unroll)
+        while wide > max(narrow, nest.extent(vector)):
+            wide //= 2
+        unrolled = tuple(usual) if math.prod(usual) <= _MOST_UNROLLED else None
+        return make_stage(
+            this.kernel,
+            views,
+            nest,
+            levels,
+            (narrow, wide),
+            None,
+            parameters,
+            unrolled=unrolled,
+            **options,
+        )
+
+    def _along(
+        self, this: Pass, views: Views, nest: Nest, unroll: int, options: dict[str, Any]
+    ) -> Stage:
+        axis, period = self.axes.row, self.axes.channels
+        row = self.axes.windows[axis]
+        parameters = {**self._steps(axis, ""), "taps": row.taps}
+        if this.kernel == "pool_sliding":
+            assert isinstance(row, Sliding)
+            views["start"] = self.grid.per_tile(axis, self._reach()[0], INT64)
+            views["extent"] = self.grid.per_tile(axis, self.grid.tiles[axis].input_sizes, INT64)
+            options |= {"stride": row.stride, "unrolled": row.taps if row.taps <= 4 else None}
+            unroll = max(1, unroll // row.stride)
+        else:
+            views |= self._window_views(axis, "", period)
+        levels = self.grid.levels(nest, list(self.axes.windows), 3)
+        widths = self.target.widths(self._size, period, unroll)
+        channel = next(iter(self.axes.channel), None)
+        return make_stage(this.kernel, views, nest, levels, widths, channel, parameters, **options)

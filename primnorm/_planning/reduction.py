@@ -1,0 +1,233 @@
+"""Scheduling for passes that reduce and then revisit their data: blocks, tables and sums."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from primnorm._planning.elementwise import period_axis
+from primnorm._planning.nest import RUN, Nest, View, Walk, even_tile, round_up
+from primnorm._planning.plan import Builder
+from primnorm._planning.stage import Stage, make_stage
+from primnorm._runtime.dtypes import FLOAT64, Format
+
+# Elements in one partial sum. It is fixed, so that a row's bits depend on nothing but the row.
+_CHUNK = 1 << 14
+_MOST_COLUMNS = 512  # whose running sums stay in L1 beside the data
+
+CHUNK = "chunk"  # the axis of a table of partial sums that counts them
+
+
+class Schedule:
+    """Runs a series of stages either block by block, or one whole stage after the other.
+
+    A block is a tile of the `kept` axes with all of the others. Where blocks fit the cache and
+    occupy the cores, memory is read once and the tables are each thread's own. The sums are the
+    same either way.
+    """
+
+    def __init__(
+        self, builder: Builder, nest: Nest, kept: Collection[str], x: View, cell_bytes: int
+    ) -> None:
+        """`cell_bytes` is what the passes read for each element."""
+        self.builder, self._stages = builder, list[Stage]()
+        self._moved = nest.volume() * (max(cell_bytes, 4) + 4)
+        target, total = builder.target, nest.volume() * cell_bytes
+        blocked = self._blocked(nest, kept, x, cell_bytes, total)
+        self.blocks = math.prod(walk.tiles for walk in blocked.walks)
+        threads = min(target.cores, target.threads_for(self._moved))
+        is_balanced = self.blocks >= 0.8 * round_up(self.blocks, threads)
+        self.is_blocked = is_balanced and blocked.volume() * cell_bytes <= target.cache_per_core
+        self.nest = blocked if self.is_blocked else nest
+        self._whole, self.runs = nest, 0
+
+    def _blocked(
+        self, nest: Nest, kept: Collection[str], x: View, cell_bytes: int, total: int
+    ) -> Nest:
+        target = self.builder.target
+        wanted = min(target.task_bytes(total), target.l1)
+        shortest = 512 if target.is_beyond_cache(2 * total) else 2048  # bytes of a contiguous piece
+        block = nest.volume(axis for axis in nest.axes if axis not in kept) * cell_bytes
+        tiles = {}
+        for position, axis in reversed(list(enumerate(nest.axes))):
+            if axis not in kept:
+                continue
+            tile, size = max(1, wanted // block), nest.sizes[axis]
+            if any(outer not in kept for outer in nest.axes[:position]):
+                tile = max(tile, shortest // max(1, abs(x.stride(axis))))
+            tile = round_up(even_tile(size, tile), 32 if axis == nest.axes[-1] else 1)
+            tiles[axis] = 1 if any(tiles[a] < nest.sizes[a] for a in tiles) else min(tile, size)
+            block *= tiles[axis]
+        for axis in reversed(tiles):
+            nest = nest.cut(axis, tiles[axis], "block")
+        return nest
+
+    def unblock(self) -> None:
+        self.is_blocked, self.nest = False, self._whole
+
+    def over(self, sizes: Mapping[str, int]) -> Nest:
+        """A nest of other axes, with the same blocks."""
+        return Nest(sizes, self.nest.walks)
+
+    def table(self, sizes: Mapping[str, int], stored: Format, shared: bool = False) -> View:
+        if shared or not self.is_blocked:
+            return self.builder.table(sizes, stored, shared=True)
+        nest = self.over(sizes)
+        extents = {axis: nest.extent(axis) for axis in sizes}
+        return self.builder.table(extents, stored, shared=False).within(nest.walks)
+
+    def add(self, stage: Stage, moved: int | None = None) -> None:
+        """`moved` is the stage's work, if it does not pass over the data."""
+        if self.is_blocked:
+            self._stages.append(stage)
+        else:
+            self.builder.add_phase([stage], self._moved if moved is None else moved)
+
+    def close(self) -> None:
+        if self.is_blocked:
+            self.builder.add_phase(self._stages, self._moved, self.blocks, self.runs)
+
+    def next_block(self, view: View) -> dict[str, Any]:
+        """The changes that point a view one block further on."""
+        return {"offset": view.offset + int(view.jump(self.nest.walks[-1]))}
+
+
+class Partials(NamedTuple):
+    """Tables of partial sums, over `CHUNK` and the cells."""
+
+    views: dict[str, View]
+    chunks: int
+
+
+class Sums:
+    """The shape of one reduction: which kernel, which levels, and how the chunks are cut."""
+
+    def __init__(
+        self, schedule: Schedule, views: Mapping[str, View], cells: Mapping[str, int], unroll: int
+    ) -> None:
+        """`cells` are the axes that keep their own sums, in the order of their tables."""
+        self._schedule, self._views, self._cells = schedule, views, cells
+        target, x = schedule.builder.target, views["x"]
+        assert x.loaded
+        size, index = x.loaded.size, _cell_index(schedule, cells, x.loaded)
+        nest = schedule.nest.merged([*views.values(), index], lambda axis: axis in cells)
+        axes = [axis for axis in nest.axes if nest.extent(axis) > 1]
+        kept, reduced = ([a for a in axes if (a in cells) == side] for side in (True, False))
+        self._period = None
+        if kept and reduced and axes[-2:] == [reduced[-1], kept[-1]]:
+            self._period = period_axis(target, nest, [*views.values(), index], size)
+        self._is_along = bool(self._period or not kept or axes[-1] in reduced)
+        period = nest.extent(self._period)
+        self._widths = target.widths(size, period, unroll)
+        if self._is_along:
+            inner = [*nest.pick(reduced[:-1], 1), reduced[-1] if reduced else None]
+            self._levels = [*nest.pick([a for a in kept if a != self._period], 1), *inner]
+            chunk, multiple = _CHUNK // period, 64
+        else:
+            inner = nest.pick(reduced, 1)
+            self._levels = [*nest.pick(kept[:-1], 1), *inner, kept[-1]]
+            columns = min(nest.extent(kept[-1]), _MOST_COLUMNS)
+            chunk, multiple = max(1024 // x.stored.size, 2 * _CHUNK // columns), 1
+            narrow, wide = self._widths
+            self._widths = narrow, min(wide, round_up(columns, narrow))
+        outside = len(nest.walks)
+        for axis in reduced:
+            if axis not in inner and not nest.is_walked(axis):
+                nest = nest.cut(axis, 1)
+        nest = nest.cut_to(chunk, [axis for axis in inner if axis], multiple)
+        self._chunk_walks = nest.walks[outside:]
+        self.nest = nest if schedule.is_blocked else self._spread(nest, size)
+
+    def _spread(self, nest: Nest, size: int) -> Nest:
+        """Cut the cells as well, so that there are tasks for every core."""
+        outer, _, last = self._levels
+        if not self._is_along and last:
+            nest = nest.cut(last, round_up(even_tile(nest.sizes[last], _MOST_COLUMNS), 32))
+        if outer:
+            each = nest.volume(a for a in (*self._levels[1:], self._period) if a) * size
+            wanted = self._schedule.builder.target.task_bytes(math.prod(nest.sizes.values()) * size)
+            nest = nest.cut(outer, even_tile(nest.sizes[outer], wanted // each))
+        for axis in nest.axes:
+            if axis not in (*self._levels, self._period) and not nest.is_walked(axis):
+                nest = nest.cut(axis, 1)
+        # In memory order, so that a thread sums the data that it will revisit.
+        return Nest(nest.sizes, tuple(sorted(nest.walks, key=lambda w: nest.axes.index(w.axis))))
+
+    def partials(self, formats: Mapping[str, Format], shared: bool = False) -> Partials:
+        chunks = math.prod(walk.tiles for walk in self._chunk_walks)
+        views = {}
+        for name, stored in formats.items():
+            view = self._schedule.table({CHUNK: chunks, **self._cells}, stored, shared)
+            views[name] = view.but(jumps={**view.jumps, **_counting(self._chunk_walks, view)})
+        return Partials(views, chunks)
+
+    def accumulators(self) -> Partials:
+        """Zeroed tables, one for each run of blocks, to which every task of that run adds."""
+        builder, runs = self._schedule.builder, self._schedule.runs
+        pitch = round_up(math.prod(self._cells.values()), 16) + 128  # no shared cache lines
+        memory = builder.allocate((2, runs, pitch), FLOAT64.dtype, zeroed=True)
+        strides = {**_cell_index(self._schedule, self._cells, FLOAT64).strides, CHUNK: 8 * pitch}
+        first = View(memory.slot, 0, FLOAT64, strides, jumps={RUN: 8 * pitch}, slack="read")
+        return Partials({"first": first, "second": first.but(offset=8 * pitch * runs)}, runs)
+
+    def stage(self, partials: Partials, terms: str, **options: Any) -> Stage:
+        views, (_, middle, _) = {**self._views, **partials.views}, self._levels
+        x = views["x"]
+        # Along a row the hardware prefetches; across rows, ask for the next few.
+        lookahead = 2048 if self._is_along else 32 * x.stride(middle)
+        alike = [n for n in ("x", "dy") if n in views and views[n].strides == x.strides]
+        return make_stage(
+            "sums_along" if self._is_along else "sums_across",
+            views,
+            self.nest,
+            self._levels,
+            self._widths,
+            self._period,
+            {"lookahead": lookahead},
+            terms=terms,
+            prefetched=() if self._is_along or options.get("accumulates") else tuple(alike),
+            **options,
+        )
+
+
+def _cell_index(schedule: Schedule, cells: Mapping[str, int], stored: Format) -> View:
+    """A stand-in with the strides of a table over `cells`."""
+    strides, stride = {}, stored.size
+    for axis in reversed(list(cells)):
+        strides[axis] = stride
+        stride *= cells[axis]
+    return View(0, 0, stored, strides)
+
+
+def _counting(walks: Sequence[Walk], table: View) -> dict[str, int]:
+    """Jumps that give each tile of these walks its own chunk of a table."""
+    jumps, jump = {}, table.stride(CHUNK)
+    for walk in reversed(walks):
+        jumps[walk.name] = jump
+        jump *= walk.tiles
+    return jumps
+
+
+def totals_stage(
+    schedule: Schedule,
+    kernel: str,
+    views: Mapping[str, View],
+    kept: Mapping[str, int],
+    members: Mapping[str, int],
+    chunks: int,
+    **options: Any,
+) -> Stage:
+    """A stage of the kernels that combine partial sums, with vectors over the last `kept` axis."""
+    target = schedule.builder.target
+    nest = schedule.over(kept).merged(views.values())
+    inside = Nest(members).merged(views.values())
+    axes = [axis for axis in nest.axes if nest.extent(axis) > 1]
+    if not schedule.is_blocked:
+        each = 32 * chunks * inside.volume()
+        nest = nest.cut_to(target.task_bytes(nest.volume() * each) // each, axes, 16)
+    outer, inner = inside.pick(inside.axes, 2)
+    levels = [*nest.pick(axes[:-1], 1), CHUNK, outer, inner, axes[-1] if axes else None]
+    nest = Nest({**nest.sizes, CHUNK: chunks, **inside.sizes}, nest.walks)
+    assert len(inside.axes) <= 2
+    return make_stage(kernel, views, nest, levels, target.widths(8, unroll=2), **options)

@@ -1,0 +1,248 @@
+"""Plans for reorders.
+
+Both layouts are cut into pieces with common loops. A piece whose innermost loop is contiguous on
+both sides is converted run by run. Any other is transposed in tiles that fit L1, and converted on
+its way into or out of the tile, whichever leaves the narrower elements to transpose.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from primnorm._planning.elementwise import elementwise_stage
+from primnorm._planning.nest import Nest, View, even_tile, memory_order, round_up
+from primnorm._planning.pieces import Digits, cut, offset_of
+from primnorm._planning.plan import ArrayInfo, Builder
+from primnorm._planning.stage import Stage
+from primnorm._planning.transposition import (
+    LONGEST_GROUP,
+    contiguous_axis,
+    copy_stage,
+    transposition_stage,
+)
+
+_STAGES_PER_PHASE = 24
+_ALIASING = 1024  # rows a multiple of this many bytes apart fight over a few sets of the cache
+
+Views = dict[str, View]
+
+
+@dataclass
+class Reorder:
+    """A checked call, over named dimensions."""
+
+    sizes: dict[str, int]
+    padded: dict[str, int]  # the sizes that the result has room for
+    views: Views  # x, y and the arithmetic's operands; their strides are not used
+    digits: dict[str, Mapping[str, Digits]]  # of the views that vary, by dimension
+    is_pure: bool  # bits move unchanged
+    permutes: bool  # whether other shapes may need a transposition
+    saturate: bool = False
+
+
+def plan_reorder(builder: Builder, reorder: Reorder) -> None:
+    _Planner(builder, reorder).plan()
+
+
+class _Planner:
+    def __init__(self, builder: Builder, reorder: Reorder) -> None:
+        self.builder, self.reorder, self.target = builder, reorder, builder.target
+        x, y = (reorder.views[name].stored.size for name in "xy")
+        read, written = math.prod(reorder.sizes.values()), math.prod(reorder.padded.values())
+        self.stream = self.target.is_beyond_cache(read * x + written * y)
+        self.stream &= "beta" not in reorder.views
+        self.moved = written * (x + y if reorder.is_pure else max(x + y, 8))
+        self.narrows = y < x and "beta" not in reorder.views
+
+    def plan(self) -> None:
+        reorder, builder = self.reorder, self.builder
+        pieces = list(
+            self._pieces({d: (0, size) for d, size in reorder.sizes.items()}, reorder.views)
+        )
+        padding = list(self._padding())
+        # Pieces that share cache lines must not stream.
+        self.stream &= len(pieces) + len(padding) == 1
+        groups = [self._move(nest, views) for nest, views in pieces]
+        groups += [[copy_stage(self.target, v["x"], v["y"], n, False)] for n, v in padding]
+        for start in range(0, len(groups), _STAGES_PER_PHASE):
+            some = groups[start : start + _STAGES_PER_PHASE]
+            blocks = max(_blocks(group) for group in some)
+            self._add_phase(some, blocks, self.moved * len(some) // len(groups))
+        if reorder.permutes:
+            moved, point = reorder.views["y" if self.narrows else "x"], Nest({})
+            stages = [
+                transposition_stage(builder, moved, moved, point),
+                self._convert(reorder.views, point),
+            ]
+            for view in (moved, reorder.views["y"]):
+                stages.append(copy_stage(self.target, view, view, point, True))
+            builder.companions += [stage.spec for stage in stages]
+
+    def _add_phase(self, groups: list[list[Stage]], blocks: int, moved: int) -> None:
+        self.builder.add_phase([stage for group in groups for stage in group], moved, blocks)
+
+    def _pieces(
+        self, ranges: dict[str, tuple[int, int]], views: Views
+    ) -> Iterator[tuple[Nest, Views]]:
+        digits = {name: self.reorder.digits.get(name, {}) for name in views}
+        if "y" in views and len(views) == 1:
+            digits = {"y": digits["y"]}
+        cuts = [
+            cut(*ranges[d], [sides[d] for sides in digits.values() if d in sides]) for d in ranges
+        ]
+        for combination in itertools.product(*cuts):
+            loops = {
+                f"{d}{number}": (d, piece.start, count, step)
+                for d, piece in zip(ranges, combination, strict=True)
+                for number, (count, step) in enumerate(piece.loops)
+            }
+            placed = {}
+            for name, view in views.items():
+                own = digits[name]
+                starts = zip(ranges, combination, strict=True)
+                offset = sum(offset_of(piece.start, own[d]) for d, piece in starts if d in own)
+                strides = {
+                    axis: offset_of(start + step, own[d]) - offset_of(start, own[d])
+                    for axis, (d, start, _, step) in loops.items()
+                    if d in own
+                }
+                placed[name] = view.but(offset=view.offset + offset, strides=strides)
+            sizes = {axis: count for axis, (_, _, count, _) in loops.items()}
+            yield Nest(memory_order(sizes, placed["y"])).merged(placed.values()), placed
+
+    def _padding(self) -> Iterator[tuple[Nest, Views]]:
+        """The result's padding, each cell once, with a zero to copy there."""
+        reorder, y = self.reorder, self.reorder.views["y"]
+        ranges = {d: (0, size) for d, size in reorder.padded.items()}
+        for d, size in reorder.sizes.items():
+            if size < reorder.padded[d]:
+                zero = self.builder.constant(0, y.stored.native)
+                for nest, views in self._pieces({**ranges, d: (size, reorder.padded[d])}, {"y": y}):
+                    yield nest, {**views, "x": zero}
+                ranges[d] = 0, size
+
+    def _convert(
+        self, views: Views, nest: Nest, is_block: bool = True, stream: bool = False
+    ) -> Stage:
+        """Accesses are decided at run time, so that one kernel serves all shapes and strides."""
+        if self.reorder.is_pure:
+            return copy_stage(self.target, views["x"], views["y"], nest, is_block, stream)
+        varying = ("x", "y", *self.reorder.digits)
+        views = {
+            name: view.but(access="any" if name in varying else "uniform", slack="none")
+            for name, view in views.items()
+        }
+        size = max((views[name].loaded or views[name].stored).size for name in "xy")
+        options: dict[str, Any] = {"stream": stream, "saturate": self.reorder.saturate or None}
+        return elementwise_stage(
+            self.target, "convert", views, nest, size, None, is_block, False, **options
+        )
+
+    def _move(self, nest: Nest, views: Views) -> list[Stage]:
+        self.builder.reuse_scratch()
+        x, y = views["x"], views["y"]
+        source = Nest(memory_order(nest.sizes, x))
+        if source.axes == nest.axes:
+            nest, views = self._with_long_runs(nest, views)
+            return [self._convert(views, nest, bool(nest.walks), self.stream)]
+        tiled, inner = self._tiled(nest, source, x, y), nest.axes[-1]
+        run = nest.sizes[inner] * min(x.stored.size, y.stored.size)
+        has_runs = inner == source.axes[-1] and (run >= LONGEST_GROUP or nest.sizes[inner] >= 8)
+        if has_runs or not contiguous_axis(nest, x, x.stored.size, []):
+            return [self._convert(views, tiled, True, self.stream)]
+        if inner == source.axes[-1] and nest.sizes[inner] * x.stored.size > LONGEST_GROUP:
+            if not self.narrows:
+                return [self._convert(views, tiled, True, self.stream)]
+        return self._transposed(tiled, source.axes, views)
+
+    def _transposed(self, nest: Nest, source_order: list[str], views: Views) -> list[Stage]:
+        x, y, stages = views["x"], views["y"], []
+        source = Nest({axis: nest.sizes[axis] for axis in source_order}, nest.walks)
+
+        def tile_of(order: Nest, like: View) -> View:
+            extents = {axis: order.extent(axis) for axis in order.axes}
+            tile = self.builder.table(extents, like.stored, shared=False).within(nest.walks)
+            return tile.but(loaded=like.loaded)
+
+        converts_first = self.narrows
+        if not self.reorder.is_pure and x.stored.size == y.stored.size and "beta" not in views:
+            runs = (
+                n.merged(views.values() - {views[other]})
+                for n, other in ((source, "y"), (nest, "x"))
+            )
+            first, last = (n.extent(n.axes[-1]) for n in runs)
+            converts_first = first > last
+        if converts_first:
+            stages.append(self._convert({**views, "y": (x := tile_of(source, y))}, source))
+        elif x.stored.size < 4 and _aliases(x, nest.axes[-1], nest):
+            stages.append(
+                copy_stage(self.target, views["x"], x := tile_of(source, x), source, True)
+            )
+        is_finished = converts_first or self.reorder.is_pure
+        is_direct = is_finished and y.stride(nest.axes[-1]) == y.stored.size
+        if is_direct and not self.stream and not _aliases(y, source.axes[-1], nest):
+            return [*stages, transposition_stage(self.builder, x, y, nest)]
+        stages.append(transposition_stage(self.builder, x, tile := tile_of(nest, x), nest))
+        if is_finished:
+            return [*stages, copy_stage(self.target, tile, y, nest, True, self.stream)]
+        return [*stages, self._convert({**views, "x": tile}, nest, True, self.stream)]
+
+    def _tiled(self, nest: Nest, source: Nest, x: View, y: View) -> Nest:
+        """Tiles that are contiguous for as long as they can be on both sides."""
+        elements, length = self.target.l1 // max(x.stored.size, y.stored.size), 16
+        while True:
+            tiles = dict.fromkeys(nest.axes, 1)
+            for order in (source, nest):
+                rest = length
+                for axis in reversed(order.axes):
+                    size = nest.sizes[axis]
+                    tiles[axis] = max(tiles[axis], size if size < 2 * rest else rest)
+                    if size >= rest:
+                        break
+                    rest = -(-rest // size)
+            if 2 * math.prod(tiles.values()) > elements or tiles == nest.sizes:
+                break
+            length *= 2
+        for axis, tile in tiles.items():
+            nest = nest.cut(axis, tile, "block")
+        return nest
+
+    def _with_long_runs(self, nest: Nest, views: Views) -> tuple[Nest, Views]:
+        """Repeat scales that vary along a few channels, which would keep the runs short."""
+        if len(nest.axes) < 2 or nest.sizes[inner := nest.axes[-1]] >= 32:
+            return nest, views
+        outer, channels = nest.axes[-2], nest.sizes[inner]
+        scales = {n: v for n, v in views.items() if n not in "xy" and v.stride(inner)}
+        is_dense = all(views[n].stride(outer) == views[n].stride(inner) * channels for n in "xy")
+        if not is_dense or any(v.stride(a) for v in scales.values() for a in nest.axes[:-1]):
+            return nest, views
+        if any(v.offset or v.stride(inner) != v.stored.size for v in scales.values()):
+            return nest, views
+        repeats = round_up(even_tile(nest.sizes[outer], 2048 // channels), 32)
+        for axis in nest.axes[:-1]:
+            nest = nest.cut(axis, repeats if axis == outer else 1, "block")
+        repeated = {}
+        for name, view in scales.items():
+            table = self.builder.derive(
+                ArrayInfo(view.buffer, (), (), view.stored.dtype),
+                lambda values: np.tile(values.ravel()[:channels], repeats),
+                (repeats, channels),
+                view.stored.dtype,
+                f"{name}, repeated to fill vectors",
+            )
+            repeated[name] = table.view([outer, inner], view.loaded).within(nest.walks)
+        return nest, {**views, **repeated}
+
+
+def _blocks(group: list[Stage]) -> int:
+    return min(stage.tasks for stage in group)
+
+
+def _aliases(view: View, axis: str, nest: Nest) -> bool:
+    return view.stride(axis) % _ALIASING == 0 and nest.extent(axis) > 8

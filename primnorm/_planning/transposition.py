@@ -1,0 +1,82 @@
+"""Stages that move raw elements: plain copies, and transpositions through register tiles."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from primnorm._planning.elementwise import elementwise_stage
+from primnorm._planning.nest import Nest, View
+from primnorm._planning.plan import Builder
+from primnorm._planning.stage import Stage, make_stage
+from primnorm._planning.target import Target
+from primnorm._runtime.dtypes import INT64, unsigned
+
+LONGEST_GROUP = 32  # bytes; a shared run under this moves as one element of a transposition
+_ENOUGH = 64  # elements along a side of a transposition
+
+
+def raw(view: View) -> View:
+    return view.but(stored=unsigned(view.stored.bits), loaded=None, slack="none")
+
+
+def copy_stage(
+    target: Target, x: View, y: View, nest: Nest, is_block: bool, stream: bool = False
+) -> Stage:
+    views = {"x": raw(x).but(access="any"), "y": raw(y).but(access="any")}
+    return elementwise_stage(
+        target, "convert", views, nest, y.stored.size, None, is_block, False, stream=stream
+    )
+
+
+def contiguous_axis(nest: Nest, view: View, element: int, taken: list[str]) -> str | None:
+    """The axis along which pieces of `element` bytes follow each other."""
+    free = (axis for axis in nest.axes if axis not in taken and nest.extent(axis) > 1)
+    return next((axis for axis in free if view.stride(axis) == element), None)
+
+
+def transposition_stage(builder: Builder, x: View, y: View, nest: Nest) -> Stage:
+    """Move each tile of `nest`, whose walks leave at most two axes in tiles."""
+    group = size = x.stored.size
+    taken: list[str] = []
+    shared = contiguous_axis(nest, x, size, [])
+    if shared and y.stride(shared) == size:
+        taken, group = [shared], size * nest.sizes[shared]
+    # Each side grows through contiguous axes, the shorter side first. Tables hold the other's offsets.
+    columns, rows = list[str](), list[str]()
+    growing = [(columns, x), (rows, y)]
+    while growing:
+        chain, view = shorter = min(growing, key=lambda side: nest.volume(side[0]))
+        axis = contiguous_axis(nest, view, group * nest.volume(chain), taken)
+        if axis:
+            chain.insert(0, axis)
+            taken.append(axis)
+        if not axis or nest.is_walked(axis) or nest.volume(chain) >= _ENOUGH:
+            growing = [side for side in growing if side is not shorter]
+    others = [axis for axis in nest.axes if axis not in taken]
+    sizes, walks = {axis: nest.sizes[axis] for axis in others}, nest.walks
+    views = {"x": raw(x).pinned(walks), "y": raw(y).pinned(walks)}
+    views = {name: view.but(access="dense") for name, view in views.items()}
+    is_packed = {}
+    for name, chain, other, across in (("column", columns, y, rows), ("row", rows, x, columns)):
+        offsets = np.zeros(1, np.int64)
+        for axis in chain:
+            steps = np.arange(nest.extent(axis)) * other.stride(axis)
+            offsets = (offsets[:, None] + steps).ravel()
+        table = builder.constant(offsets, INT64, [name]).within(walks)
+        views[f"{name}_offset"] = table.but(access="dense" if name == "row" else "uniform")
+        is_whole = not any(map(nest.is_walked, across))
+        packed = np.arange(offsets.size) * size * nest.volume(across)
+        is_packed[name] = int(is_whole and np.array_equal(offsets, packed))
+        inner = nest.volume(chain[1:])
+        sizes[name] = nest.sizes[chain[0]] * inner if chain else 1
+        walks = tuple(w.scaled(name, inner) if w.axis in chain[:1] else w for w in walks)
+    nest = Nest(sizes, walks)
+    parameters = {
+        "group": group,
+        "source_is_packed": is_packed["row"],
+        "target_is_packed": is_packed["column"],
+    }
+    levels = [*nest.pick(others, 2), "column", "row"]
+    return make_stage(
+        "transpose", views, nest, levels, builder.target.widths(size), None, parameters
+    )

@@ -1,0 +1,1 @@
+"""The machine: its CPU, number formats, compiler, kernel cache and threads."""

@@ -1,0 +1,112 @@
+"""What the processor offers: instruction sets, cache sizes and cores."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from numba.core.registry import cpu_target
+
+
+class Caches(NamedTuple):
+    """Data cache sizes in bytes; the defaults serve where the system does not tell."""
+
+    l1: int = 32 << 10
+    l2: int = 512 << 10
+    l3: int = 16 << 20
+    l3_cores: int = 8  # that share one last-level cache
+
+
+def compile_target() -> tuple[str, str, str]:
+    """The triple, CPU name and feature string that Numba compiles for."""
+    triple, name, flags = cpu_target.target_context.codegen().magic_tuple()
+    return triple, name, flags
+
+
+@functools.cache
+def features() -> frozenset[str]:
+    """The features that compiled code may use. NUMBA_CPU_NAME can make them fewer than the CPU's."""
+    triple, _, flags = compile_target()
+    found = {flag[1:] for flag in flags.split(",") if flag.startswith("+")}
+    if triple.startswith(("aarch64", "arm64")):
+        found.add("neon")
+    elif triple.startswith("x86_64"):
+        found.add("sse2")
+    return frozenset(found)
+
+
+@functools.cache
+def caches() -> Caches:
+    try:
+        return _darwin_caches() if sys.platform == "darwin" else _linux_caches()
+    except (OSError, ValueError, KeyError, subprocess.SubprocessError):
+        return Caches()
+
+
+def _linux_caches() -> Caches:
+    sizes, sharers = {}, {}
+    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+        if (folder / "type").read_text().strip() != "Instruction":
+            level, size = int((folder / "level").read_text()), (folder / "size").read_text().strip()
+            sizes[level] = int(size[:-1]) << {"K": 10, "M": 20}[size[-1]]
+            cores = (folder / "shared_cpu_map").read_text().replace(",", "")
+            sharers[level] = int(cores, 16).bit_count()
+    last = max(sizes)
+    if min(sizes.values()) < 4096:
+        return Caches()
+    return Caches(sizes[1], sizes[2], sizes[last], max(1, sharers[last]))
+
+
+def _darwin_caches() -> Caches:
+    command = ["/usr/sbin/sysctl", "-n", "hw.l1dcachesize", "hw.l2cachesize"]
+    l1, l2 = map(int, subprocess.check_output(command).split())
+    return Caches(l1, min(l2, 1 << 20), max(l2, Caches().l3))
+
+
+def installed_cores() -> int:
+    """The machine's cores. Plans use this, so that results do not depend on affinity or quota."""
+    return os.cpu_count() or 1
+
+
+def usable_cores() -> int:
+    """The cores that this process may use, by its affinity and its cgroup's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else installed_cores()
+    return max(1, math.ceil(min(cores, cgroup_quota())))
+
+
+def cgroup_quota(
+    root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
+) -> float:
+    """The tightest CPU quota, in cores, of this process's cgroup and its ancestors."""
+    quota = math.inf
+    for line in _read(membership).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        group = Path(path.lstrip("/"))
+        for folder in (root / controllers / part for part in (group, *group.parents)):
+            words = _read(folder / "cpu.max").split() or [
+                _read(folder / f"cpu.cfs_{name}_us").strip() for name in ("quota", "period")
+            ]
+            if len(words) == 2 and all(word.isdigit() for word in words):
+                quota = min(quota, int(words[0]) / int(words[1]))
+    return quota
+
+
+def is_forked() -> bool:
+    """Whether Linux says that this process was forked and has not called exec since."""
+    fields = _read(Path("/proc/self/stat")).rpartition(")")[2].split()
+    forked_without_exec = 0x40
+    return len(fields) > 6 and bool(int(fields[6]) & forked_without_exec)
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace")
+    except OSError:
+        return ""

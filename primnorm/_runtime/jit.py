@@ -1,0 +1,132 @@
+"""The one way in which functions are compiled, and the only user of Numba's private API.
+
+Numba's own `cache=True` mixes up closures, misses edits to helpers and crashes on a damaged file.
+Here a function is known by a hash of everything that shapes its code. The hash names both its
+cache file and its symbol, so that code from different processes never collides.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import os
+import pickle
+import sys
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import llvmlite
+import numba
+from numba.core import compiler, serialize
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
+
+from primnorm._runtime import cache, cpu
+from primnorm._version import VERSION
+
+# No fast-math: it deletes NaN tests and rounding tricks, and contraction would let a backward pass
+# round differently from its forward. Kernels ask for each fused multiply-add by name.
+_OPTIONS = {
+    "fastmath": False,
+    "error_model": "numpy",
+    "boundscheck": False,
+    "no_cfunc_wrapper": True,
+    "_nrt": False,
+}
+
+compiler_lock = global_compiler_lock
+if hasattr(os, "register_at_fork"):  # a child that inherited a held lock would hang
+    os.register_at_fork(
+        before=compiler_lock.acquire,
+        after_in_parent=compiler_lock.release,
+        after_in_child=compiler_lock.release,
+    )
+
+
+class Compiled(NamedTuple):
+    address: int  # for native callers
+    call: Any  # for Python, if it was asked for
+    library: Any  # owns the machine code
+
+
+_compiled: dict[Hashable, Compiled] = {}
+
+
+def jit(spec: Hashable, build: Callable[[], Any], arguments: int, **options: bool) -> Compiled:
+    """Compile or load `build()`, a function from some integers to one.
+
+    The repr of `spec` must tell it from every other function of this package.
+    """
+    with compiler_lock:
+        if spec not in _compiled:
+            key = hashlib.sha256(repr((_environment(), spec, options)).encode()).hexdigest()[:32]
+            _compiled[spec] = _load(key) or _save(key, _compile(key, build(), arguments, options))
+        return _compiled[spec]
+
+
+def assembly(function: Any, arguments: int) -> str:
+    """The assembly of a function, compiled afresh."""
+    with compiler_lock:
+        result = _compile("inspected", function, arguments, {"no_cpython_wrapper": True})
+        return str(result.library.get_asm_str())
+
+
+def _compile(key: str, function: Any, arguments: int, options: dict[str, bool]) -> Any:
+    named = FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
+    named.__qualname__ = f"{function.__name__}_{key}"
+    signature = (numba.intp,) * arguments
+    # These kernels have no interpreted form, so NUMBA_DISABLE_JIT cannot apply to them.
+    disabled, numba.config.DISABLE_JIT = numba.config.DISABLE_JIT, 0  # type: ignore[attr-defined]
+    try:
+        dispatcher = numba.njit(numba.intp(*signature), **_OPTIONS, **options)(named)
+    finally:
+        numba.config.DISABLE_JIT = disabled  # type: ignore[attr-defined]
+    return dispatcher.overloads[signature]
+
+
+def _save(key: str, result: Any) -> Compiled:
+    name, library = result.fndesc.llvm_func_name, result.library
+    with contextlib.suppress(Exception):  # if the private API changes, run uncached
+        whole = result._reduce() if result.entry_point else None
+        code = None if whole else library.serialize_using_object_code()
+        cache.save(key, serialize.dumps((name, whole, code)))
+    return Compiled(library.get_pointer_to_function(name), result.entry_point, library)
+
+
+def _load(key: str) -> Compiled | None:
+    if (payload := cache.load(key)) is None:
+        return None
+    context = cpu_target.target_context
+    try:
+        name, whole, code = pickle.loads(payload)
+        if whole:
+            result = compiler.CompileResult._rebuild(context, *whole)
+            library, call = result.library, result.entry_point
+        else:
+            library, call = context.codegen().unserialize_library(code), None
+        return Compiled(library.get_pointer_to_function(name), call, library)
+    except Exception:
+        return None
+
+
+def _source_hash() -> str:
+    digest = hashlib.sha256(VERSION.encode())
+    package = Path(__file__).parents[1]
+    for layer in ("_runtime", "_simd", "_kernels"):
+        for path in sorted((package / layer).glob("*.py")):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+# Read at import: an upgrade under a running process must not file old code under the new hash.
+_SOURCE_HASH = _source_hash()
+
+
+@functools.cache
+def _environment() -> tuple[Any, ...]:
+    settings = [getattr(numba.config, name) for name in ("OPT", "BOUNDSCHECK", "DEBUGINFO_DEFAULT")]
+    versions = sys.version, numba.__version__, llvmlite.__version__
+    return _SOURCE_HASH, versions, cpu.compile_target(), settings

@@ -1,0 +1,54 @@
+"""The raw operations that the launcher needs and Numba lacks."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from primnorm._runtime import cpu
+
+malloc = types.ExternalFunction("malloc", types.intp(types.intp))
+free = types.ExternalFunction("free", types.void(types.intp))
+# The calling thread's team size, from Numba's threading layer.
+get_team_size = types.ExternalFunction("get_num_threads", types.int32())
+set_team_size = types.ExternalFunction("set_num_threads", types.void(types.int32))
+
+
+@intrinsic
+def words(_: Any, address: Any) -> Any:
+    """The 64-bit integers at an address."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.inttoptr(values[0], context.get_value_type(signature.return_type))
+
+    return types.CPointer(types.intp)(types.intp), emit
+
+
+@intrinsic
+def invoke(_: Any, address: Any, arguments: Any) -> Any:
+    """Call the compiled function at an address with a tuple of integers."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        kinds, convention = list(arguments), context.call_conv
+        pointer = convention.get_function_type(types.intp, kinds).as_pointer()
+        unpacked = [builder.extract_value(values[1], i) for i in range(len(kinds))]
+        callee = builder.inttoptr(values[0], pointer)
+        return convention.call_function(builder, callee, types.intp, kinds, unpacked)[1]
+
+    return types.intp(types.intp, arguments), emit
+
+
+@intrinsic
+def flush_streaming_stores(_: Any) -> Any:
+    """Make streaming stores, which are weakly ordered, visible to other threads."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        if "sse2" in cpu.features():
+            kind = ir.FunctionType(ir.VoidType(), [])
+            builder.call(builder.module.declare_intrinsic("llvm.x86.sse.sfence", fnty=kind), [])
+        return context.get_dummy_value()
+
+    return types.void(), emit

@@ -1,0 +1,120 @@
+"""How work is described to native code, and the loop that carries it out.
+
+A *phase* is a list of *stages* that threads run without waiting for each other. A stage calls one
+kernel on many *tasks*. The phase is cut into *blocks*, each with an equal part of every stage's
+tasks; a thread runs all stages of one block before the next, so a block stays in its cache.
+
+A kernel gets a *frame*: the sizes of the box that it is to cover, then the address of each
+operand. A task's frame is the stage's first frame plus one row for each of its *walks*, the loops
+outside the kernel.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from primnorm._runtime.frame import ABSOLUTE, SCRATCH, Guard
+from primnorm._runtime.native import flush_streaming_stores, free, invoke, malloc, words
+
+# A share's failures. Kernels return nothing negative, so these show in the sum of all shares.
+OVERLAP, NO_MEMORY = -1, -1 << 50
+
+FRAME_BYTES = 4096
+
+# CPython's and NumPy's stable layouts: where a tuple keeps its items and an array its data.
+_ITEMS, _DATA = tuple.__basicsize__, object.__basicsize__
+
+_SCRATCH_BYTES, _BLOCKS, _RUNS, _STAGES, _GUARDS, _PHASE_HEADER = range(6)
+_KERNEL, _TASKS, _LEVELS, _WIDTH, _WALKS, _DETAILS, _STAGE_HEADER = range(7)
+_COUNT, _IS_TABLE, _ROWS, _WALK_SIZE = range(4)
+_GUARD_SIZE = 5
+
+Words = NDArray[np.int64]
+
+
+class Encoder:
+    """Lays out phases in memory, and keeps that memory alive."""
+
+    def __init__(self) -> None:
+        self._kept: list[NDArray[Any]] = []
+
+    def keep(self, values: Any) -> int:
+        """The address of an array, or of a list of integers."""
+        array = values if isinstance(values, np.ndarray) else np.array(values, np.int64)
+        self._kept.append(array)
+        return int(array.__array_interface__["data"][0])
+
+    def stage(
+        self,
+        kernel: int,
+        first_frame: Sequence[int],
+        limits: Sequence[int],
+        buffers: Sequence[int],
+        run_row: Sequence[int],
+        walks: Sequence[tuple[int, Words]],
+        details: Sequence[int],
+    ) -> int:
+        """`limits` caps each size. A walk is a count with one row to multiply, or a row for each."""
+        tasks, encoded = 1, []
+        for count, rows in reversed(walks):
+            tasks *= count
+            encoded += [count, rows.ndim == 2, self.keep(np.ascontiguousarray(rows))]
+        header = kernel, tasks, len(limits), len(first_frame), len(walks), self.keep(details)
+        return self.keep([*header, *first_frame, *limits, *buffers, *run_row, *encoded])
+
+    def phase(
+        self, stages: Sequence[int], blocks: int, runs: int, scratch: int, guards: Sequence[Guard]
+    ) -> int:
+        """Threads get whole runs of blocks. A frame moves by its stage's `run_row` for each run."""
+        header = scratch, blocks, runs, len(stages), len(guards)
+        return self.keep([*header, *stages, *(word for guard in guards for word in guard)])
+
+
+def run_share(arrays: int, address: int, share: int, shares: int) -> int:
+    """Run one thread's share of a phase on the tuple with id `arrays`; sum its kernels' results."""
+    phase, items = words(address), words(arrays + _ITEMS)
+    for index in range(phase[_GUARDS]):
+        guard = words(address + 8 * (_PHASE_HEADER + phase[_STAGES] + index * _GUARD_SIZE))
+        distance = words(items[guard[0]] + _DATA)[0] - words(items[guard[1]] + _DATA)[0]
+        if guard[2] < distance < guard[3] and not (distance == 0 and guard[4]):
+            return OVERLAP
+    memory = malloc(FRAME_BYTES + 64 + phase[_SCRATCH_BYTES])
+    if memory == 0:
+        return NO_MEMORY
+    frame, scratch = words(memory + 8), (memory + FRAME_BYTES + 63) & -64
+    blocks, runs, total = phase[_BLOCKS], phase[_RUNS], 0
+    run = runs * share // shares
+    for block in range(blocks * run // runs, blocks * (runs * (share + 1) // shares) // runs):
+        if runs == blocks:
+            run = block
+        elif block == blocks * (run + 1) // runs:
+            run += 1
+        for index in range(phase[_STAGES]):
+            stage = words(phase[_PHASE_HEADER + index])
+            tasks, levels, width = stage[_TASKS], stage[_LEVELS], stage[_WIDTH]
+            first = words(phase[_PHASE_HEADER + index] + 8 * _STAGE_HEADER)
+            words(memory)[0] = stage[_DETAILS]
+            for task in range(tasks * block // blocks, tasks * (block + 1) // blocks):
+                for word in range(width):
+                    buffer = first[width + word] if word >= levels else ABSOLUTE
+                    base = scratch if buffer == SCRATCH else 0
+                    if buffer >= 0:
+                        base = words(items[buffer] + _DATA)[0]
+                    frame[word] = base + first[word] + run * first[2 * width + word]
+                rest = task
+                for walk in range(3 * width, 3 * width + stage[_WALKS] * _WALK_SIZE, _WALK_SIZE):
+                    rest, turn = divmod(rest, first[walk + _COUNT])
+                    row = words(first[walk + _ROWS] + first[walk + _IS_TABLE] * turn * 8 * width)
+                    times = 1 if first[walk + _IS_TABLE] else turn
+                    for word in range(width):
+                        frame[word] += times * row[word]
+                for level in range(levels):
+                    frame[level] = min(frame[level], first[width + level])
+                total += invoke(stage[_KERNEL], (memory,))
+    flush_streaming_stores()
+    free(memory)
+    return total

@@ -1,0 +1,264 @@
+"""A kernel's view of its task: `box[row].x[at]` is a vector of operand `x`, converted.
+
+A `Box` gives the task's sizes and parameters. Indexing it moves to a `Cursor`, whose attributes are
+`Pointer`s into the operands. A `Span` picks the lanes, and may be a partial vector at a row's end.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from primnorm._runtime.dtypes import INT64
+from primnorm._runtime.frame import KernelSpec, Operand
+from primnorm._simd import memory
+from primnorm._simd.control import advance, choose, stack_buffer
+from primnorm._simd.convert import decode, encode, raw_type
+from primnorm._simd.vector import Vector, builder, constant, index, minimum, where
+
+
+@dataclass
+class Span:
+    """`steps` consecutive steps of the innermost loop, of which only `left` may exist."""
+
+    start: Vector
+    left: Vector | None  # None if all of them do
+    steps: int
+
+    @property
+    def is_whole(self) -> Vector:
+        assert self.left is not None
+        return self.left >= self.steps
+
+    @property
+    def count(self) -> Vector:
+        return index(self.steps) if self.left is None else minimum(self.left, self.steps)
+
+    def keep(self, value: Vector, otherwise: Any = 0) -> Vector:
+        """`value`, with `otherwise` in the lanes that do not exist."""
+        if (left := self.left) is None:
+            return value
+
+        def masked() -> Vector:
+            exists = memory.first_lanes(value.lanes, left * (value.lanes // self.steps))
+            return where(exists, value, otherwise)
+
+        return choose(self.is_whole, lambda: value, masked)
+
+
+def span(start: Any, stop: Any, steps: int) -> Span:
+    return Span(index(start), index(stop) - start, steps)
+
+
+def whole(start: Any, steps: int) -> Span:
+    return Span(index(start), None, steps)
+
+
+def _frame_word(position: int, in_details: bool = False) -> Vector:
+    """A word of the kernel's frame, loaded once, at its entry."""
+    function = builder().function
+    loaded = vars(function).setdefault("frame_words", {})
+    if (position, in_details) not in loaded:
+        table = _frame_word(0) if in_details else Vector(function.args[-1], INT64)
+        with builder().goto_entry_block():
+            address = advance(memory.as_address(table), 8 * position)
+            loaded[position, in_details] = memory.load(address, INT64, unchanging=True)
+    return loaded[position, in_details]
+
+
+@dataclass
+class Box:
+    spec: KernelSpec
+
+    @property
+    def sizes(self) -> tuple[Vector, ...]:
+        return tuple(_frame_word(1 + level) for level in range(self.spec.levels))
+
+    def __getattr__(self, parameter: str) -> Vector:
+        if parameter not in self.spec.parameters:
+            raise AttributeError(parameter)
+        return _frame_word(1 + self.spec.parameters.index(parameter), in_details=True)
+
+    def __getitem__(self, position: Any) -> Cursor:
+        """The place with these indices on the first levels, and 0 on the others."""
+        indices = position if isinstance(position, tuple) else (position,)
+        return Cursor(self.spec, tuple(map(index, indices)))
+
+
+@dataclass
+class Cursor:
+    spec: KernelSpec
+    indices: tuple[Vector, ...]
+
+    def __getattr__(self, name: str) -> Pointer:
+        if not self.spec.has(name):
+            raise AttributeError(name)
+        slot = self.spec.operands.index(self.spec.operand(name))
+        start = memory.as_address(_frame_word(1 + self.spec.levels + slot))
+        pointer = Pointer(self.spec, slot, start)
+        for level, steps in enumerate(self.indices):
+            pointer = pointer.step(level, steps)
+        return pointer
+
+
+@dataclass
+class Pointer:
+    spec: KernelSpec
+    slot: int
+    address: Any
+
+    @property
+    def operand(self) -> Operand:
+        return self.spec.operands[self.slot]
+
+    @property
+    def scalar(self) -> Vector:
+        """The one element here, which the kernel must not write."""
+        value = self._converted(memory.load(self.address, self._raw, unchanging=True))
+        return value if value.is_float else index(value)
+
+    def stride(self, level: int) -> Vector:
+        """Bytes per step of a level; the level after the last is the one within a period."""
+        spec, operand = self.spec, self.operand
+        if level == spec.levels - 1 and operand.access == "dense":
+            return index(operand.stored.size * spec.period)
+        first = 1 + len(spec.parameters) + self.slot * (spec.levels + 1)
+        return _frame_word(first + level, in_details=True)
+
+    def step(self, level: int, steps: Any) -> Pointer:
+        return self + self.stride(level) * steps
+
+    def __add__(self, offset: Any) -> Pointer:
+        """Move by bytes."""
+        return replace(self, address=advance(self.address, offset))
+
+    def __getitem__(self, at: Span) -> Vector:
+        return self._converted(self.load_raw(at))
+
+    def __setitem__(self, at: Span, value: Vector) -> None:
+        self.store_raw(at, encode(value.tile(at.steps * self.spec.period), self.operand.stored))
+
+    def reload(self, at: Span) -> Vector:
+        """Load from an operand that this kernel also writes."""
+        return self._converted(self.load_raw(at, unchanging=False))
+
+    def gather(self, elements: Vector) -> Vector:
+        """The elements at these distances from here."""
+        return self._converted(memory.gather(self.address, self._raw, elements))
+
+    def scatter_add(self, elements: Vector, values: Vector) -> None:
+        memory.scatter_add(self.address, elements, values)
+
+    def prefetch(self, at: Span, ahead: Any) -> None:
+        """Ask for what lies `ahead` bytes beyond these lanes."""
+        if self.operand.access in ("dense", "any"):
+            size = self.operand.stored.size * self.spec.period
+            for line in range(0, at.steps * size, 64):
+                memory.prefetch(advance(self.address, at.start * size + ahead + line))
+
+    def load_raw(self, at: Span, unchanging: bool = True) -> Vector:
+        """The lanes' bits; those that do not exist are unspecified."""
+        access, period = self.operand.access, self.spec.period
+        if access in ("uniform", "repeated"):
+            lanes = period if access == "repeated" else 0
+            return memory.load(self.address, self._raw, lanes, unchanging).tile(at.steps * period)
+        if access != "any":
+            return self._load_dense(at) if access == "dense" else self._load_strided(at)
+
+        def not_dense() -> Vector:
+            return choose(
+                self._strides[0] == 0,
+                lambda: memory.load(self.address, self._raw).tile(at.steps),
+                lambda: self._load_strided(at),
+            )
+
+        return choose(self._is_dense, lambda: self._load_dense(at), not_dense)
+
+    def store_raw(self, at: Span, raw: Vector) -> None:
+        access = self.operand.access
+        if access == "any":
+            choose(
+                self._is_dense, lambda: self._store_dense(at, raw), lambda: self._scatter(at, raw)
+            )
+        elif access == "dense":
+            self._store_dense(at, raw)
+        elif access == "strided":
+            self._scatter(at, raw)
+        else:  # nothing varies along the vectors: a reduction's result, or a loop of one step
+            memory.store(self.address, raw.part(0, self.spec.period if access == "repeated" else 1))
+
+    @property
+    def _raw(self) -> Any:
+        return raw_type(self.operand.stored)
+
+    @property
+    def _strides(self) -> tuple[Vector, Vector]:
+        return self.stride(self.spec.levels - 1), self.stride(self.spec.levels)
+
+    @property
+    def _packed_strides(self) -> tuple[int, int]:
+        return self._raw.size * self.spec.period, self._raw.size
+
+    @property
+    def _is_dense(self) -> Vector:
+        return self._strides[0] == self._raw.size
+
+    def _converted(self, raw: Vector) -> Vector:
+        return decode(raw, self.operand.stored).astype(self.operand.loaded)
+
+    def _load_dense(self, at: Span) -> Vector:
+        period = self.spec.period
+        address, lanes = (
+            advance(self.address, at.start * self._packed_strides[0]),
+            at.steps * period,
+        )
+        if (left := at.left) is None or self.operand.slack != "none":
+            return memory.load(address, self._raw, lanes)
+        return choose(
+            at.is_whole,
+            lambda: memory.load(address, self._raw, lanes),
+            lambda: memory.load_first(address, self._raw, lanes, left * period),
+        )
+
+    def _load_strided(self, at: Span) -> Vector:
+        size, period = self._raw.size, self.spec.period
+        buffer = stack_buffer(at.steps * period * size)
+        memory.store(buffer, constant(0, self._raw, at.steps * period))
+        source = advance(self.address, at.start * self._strides[0])
+        strides = [self._packed_strides, self._strides]
+        memory.copy_groups(buffer, source, at.count, size, period, strides)
+        return memory.load(buffer, self._raw, at.steps * period)
+
+    def _scatter(self, at: Span, raw: Vector) -> None:
+        target = advance(self.address, at.start * self._strides[0])
+        strides = [self._strides, self._packed_strides]
+        size, period = self._raw.size, self.spec.period
+        memory.copy_groups(target, memory.spill(raw), at.count, size, period, strides)
+
+    def _store_dense(self, at: Span, raw: Vector) -> None:
+        address = advance(self.address, at.start * self._packed_strides[0])
+
+        def streamed_if_aligned(length: Any, streaming: Any, plain: Any) -> None:
+            if self.operand.streams and memory.can_stream(raw):
+                misfit = (memory.as_number(address) | length) & _frame_word(0, in_details=True)
+                choose(misfit != 0, plain, streaming, likely=False)
+            else:
+                plain()
+
+        def all_lanes() -> None:
+            streamed_if_aligned(
+                0, lambda: memory.stream(address, raw), lambda: memory.store(address, raw)
+            )
+
+        def first_lanes(left: Vector) -> None:
+            length = left * self._packed_strides[0]
+            streamed_if_aligned(
+                length,
+                lambda: memory.stream_first(address, raw, length),
+                lambda: memory.store_first(address, raw, left * self.spec.period),
+            )
+
+        if (left := at.left) is None or self.operand.slack == "write":
+            all_lanes()
+        else:
+            choose(at.is_whole, all_lanes, lambda: first_lanes(left))

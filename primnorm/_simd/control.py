@@ -1,0 +1,62 @@
+"""Branches, short loops and stack buffers, for the insides of loads and stores."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from primnorm._runtime.dtypes import INT64
+from primnorm._simd.vector import Vector, builder, index
+
+BYTE_POINTER = ir.IntType(8).as_pointer()
+
+
+def choose(
+    condition: Vector, usual: Callable[[], Any], otherwise: Callable[[], Any], likely: bool = True
+) -> Any:
+    """Branch at run time. The two sides return vectors of one type, or nothing."""
+    sides = []
+    with builder().if_else(condition.value, likely=likely or None) as branches:
+        for branch, side in zip(branches, (usual, otherwise), strict=True):
+            with branch:
+                sides.append((side(), builder().block))
+    if (first := sides[0][0]) is None:
+        return None
+    merged = builder().phi(first.value.type)
+    for vector, block in sides:
+        merged.add_incoming(vector.value, block)
+    return Vector(merged, first.element)
+
+
+def when(condition: Vector) -> Any:
+    """A context whose code runs only if `condition` holds."""
+    return builder().if_then(condition.value)
+
+
+@contextlib.contextmanager
+def loop(count: Any) -> Iterator[Vector]:
+    """A context whose code runs `count` times; LLVM is told to leave it as small as it is."""
+    with cgutils.for_range(builder(), index(count).value) as turn:
+        yield Vector(turn.index, INT64)
+        body = builder().block
+    module = builder().module
+    hints = [module.add_metadata(["llvm.loop.unroll.disable"])]
+    hints.append(module.add_metadata(["llvm.loop.isvectorized", ir.IntType(32)(1)]))
+    identity = ir.MDValue(module, [], name=str(len(module.metadata)))
+    identity.operands = (identity, *hints)
+    body.terminator.set_metadata("llvm.loop", identity)
+
+
+def stack_buffer(size: int) -> Any:
+    with builder().goto_entry_block():
+        buffer = builder().alloca(ir.ArrayType(ir.IntType(8), size))
+        buffer.align = 64
+        return builder().bitcast(buffer, BYTE_POINTER)
+
+
+def advance(address: Any, offset: Any) -> Any:
+    return builder().gep(address, [index(offset).value])

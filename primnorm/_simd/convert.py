@@ -1,0 +1,214 @@
+"""Between the formats of memory and the types of registers, with one correct rounding."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from primnorm._runtime import cpu
+from primnorm._runtime.dtypes import (
+    BFLOAT16,
+    FLOAT8_E4M3FN,
+    FLOAT8_E5M2,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    INT16,
+    INT32,
+    INT64,
+    UINT8,
+    UINT64,
+    Format,
+    signed,
+    unsigned,
+)
+from primnorm._simd.vector import (
+    Vector,
+    call,
+    clamp,
+    copysign,
+    intrinsic,
+    ir_type,
+    maximum,
+    minimum,
+    where,
+)
+
+_INFINITY = 0x7F800000  # float32's bits
+
+
+def raw_type(stored: Format) -> Format:
+    """The register type that holds a format's bits."""
+    if stored.swapped or stored.kind == "bool" or (stored.is_float and stored.bits < 32):
+        return unsigned(stored.bits)
+    return stored
+
+
+def decode(raw: Vector, stored: Format) -> Vector:
+    """The exact value of stored bits: small floats become float32."""
+    if stored.swapped:
+        raw, stored = intrinsic("bswap", raw).view(raw_type(stored.native)), stored.native
+    if stored.kind == "bool":
+        return minimum(raw, 1)
+    if not stored.is_float or stored.bits >= 32:
+        return raw
+    if stored == BFLOAT16:
+        return (raw.astype(INT32) << 16).view(FLOAT32)
+    if not _converts_halves():
+        return _decode_small_float(raw, stored)
+    if stored == FLOAT16:
+        return raw.view(FLOAT16).astype(FLOAT32)
+    upper = raw.astype(INT16) << 8
+    if stored == FLOAT8_E5M2:
+        return upper.view(FLOAT16).astype(FLOAT32)
+    # Four exponent bits fit in float16's five. The one NaN carries into the fifth.
+    magnitude = upper >> 1 & 0x3F80
+    half = upper & -0x8000 | magnitude | (magnitude + 0x80) & 0x4000
+    return half.view(FLOAT16).astype(FLOAT32) * 256
+
+
+def encode(
+    value: Vector, stored: Format, saturate: bool = False, zero_point: Vector | None = None
+) -> Vector:
+    """The bits that stand for `value`, rounded to even; integers are clamped."""
+    if stored.swapped:
+        raw = encode(value, stored.native, saturate, zero_point)
+        return intrinsic("bswap", raw.view(raw_type(stored)))
+    if stored.kind == "bool":
+        return (value != 0).astype(UINT8)
+    if not stored.is_float:
+        return (
+            _round_to_integer(value, stored, zero_point) if value.is_float else _fit(value, stored)
+        )
+    if not value.is_float:
+        value = _integer_to_float(value, stored)
+    if stored == FLOAT64:
+        value = value.astype(FLOAT64)
+    if saturate:
+        value = clamp(value, *stored.limits)
+    if stored.bits >= 32:
+        return value.astype(stored)
+    if value.element == FLOAT64:
+        value = _round_to_odd(value)
+    if stored == FLOAT16 and _converts_halves():
+        return value.astype(FLOAT16).view(raw_type(stored))
+    if stored == BFLOAT16:
+        rounded = value.bits + 0x7FFF + (value.bits >> 16 & 1)
+        return (where(value != value, 0x7FC00000, rounded) >> 16).astype(raw_type(stored))
+    return _encode_small_float(value, stored)
+
+
+def rint(value: Vector) -> Vector:
+    """Round to the nearest integer, ties to even."""
+    if cpu.features() & {"sse4.1", "neon"}:
+        return intrinsic("roundeven", value)
+    first_without_fraction = 2.0**value.element.mantissa
+    magnitude = abs(value)
+    rounded = copysign(magnitude + first_without_fraction - first_without_fraction, value)
+    return where(magnitude < first_without_fraction, rounded, value)
+
+
+def difference(value: Vector, zero_point: Vector, result: Format) -> Vector:
+    """`value - zero_point` for integers, exact until its one rounding to the float `result`."""
+    if value.element.bits <= 16:
+        return (value.astype(INT32) - zero_point.astype(INT32)).astype(result)
+    if value.element.bits == 32:
+        return (value.astype(FLOAT64) - zero_point.astype(FLOAT64)).astype(result)
+    zero_point = zero_point.astype(value.element)
+    distance = (maximum(value, zero_point) - minimum(value, zero_point)).view(UINT64).astype(result)
+    return where(value < zero_point, -distance, distance)
+
+
+def _converts_halves() -> bool:
+    """Without the instructions, LLVM would call library functions that are not there."""
+    return bool(cpu.features() & {"f16c", "neon"})
+
+
+def _exponent_bias(stored: Format) -> int:
+    return (1 << stored.bits - stored.mantissa - 2) - 1
+
+
+def _infinity_code(stored: Format) -> int:
+    """The lowest magnitude that is not finite; in e4m3fn, which has no infinity, its NaN."""
+    all_ones = (1 << stored.bits - 1) - 1
+    return all_ones if stored == FLOAT8_E4M3FN else all_ones >> stored.mantissa << stored.mantissa
+
+
+def _decode_small_float(raw: Vector, stored: Format) -> Vector:
+    code, bias = raw.astype(INT32), _exponent_bias(stored)
+    magnitude = code & (1 << stored.bits - 1) - 1
+    shifted = magnitude << 23 - stored.mantissa
+    normal = where(
+        magnitude >= _infinity_code(stored), shifted | _INFINITY, shifted + (127 - bias << 23)
+    )
+    subnormal = magnitude.astype(FLOAT32) * 2.0 ** (1 - bias - stored.mantissa)
+    bits = where(magnitude < 1 << stored.mantissa, subnormal.bits, normal)
+    return (bits | (code ^ magnitude) << 32 - stored.bits).view(FLOAT32)
+
+
+def _encode_small_float(value: Vector, stored: Format) -> Vector:
+    dropped, bias = 23 - stored.mantissa, _exponent_bias(stored)
+    magnitude = abs(value)
+    bits = magnitude.bits
+    rebias_and_round = (bias - 127 << 23) + (1 << dropped - 1) - 1
+    normal = (bits + rebias_and_round + (bits >> dropped & 1)) >> dropped
+    # Adding this float leaves a subnormal's rounded code in the sum's last bits.
+    aligner = np.float32(2.0 ** (1 - bias + dropped))
+    subnormal = (magnitude + float(aligner)).bits - int(aligner.view(np.int32))
+    code = where(magnitude < 2.0 ** (1 - bias), subnormal, minimum(normal, _infinity_code(stored)))
+    if stored != FLOAT8_E4M3FN:
+        code = where(value != value, _infinity_code(stored) | 1 << stored.mantissa - 1, code)
+    sign = value.bits >> 31 << stored.bits - 1
+    return _fit(code | sign, signed(stored.bits)).view(raw_type(stored))
+
+
+def _round_to_odd(value: Vector) -> Vector:
+    """To float32, with an odd last bit if inexact, so that a second rounding is still right."""
+    nearest = value.astype(FLOAT32)
+    rounded_up = abs(nearest.astype(FLOAT64)) > abs(value)
+    rounded_down = abs(nearest.astype(FLOAT64)) < abs(value)
+    truncated = nearest.bits - rounded_up.astype(INT32)
+    return (truncated | (rounded_up | rounded_down).astype(INT32)).view(FLOAT32)
+
+
+def _integer_to_float(value: Vector, stored: Format) -> Vector:
+    """A float that rounds to `stored` as the integer itself would."""
+    if stored.bits >= 32:
+        return value.astype(stored)
+    if value.element.bits <= 16:
+        return value.astype(FLOAT32)
+    if value.element.bits == 64:  # round to odd where float64 runs out of bits
+        odd = (value | (value & 0x7FF) + 0x7FF) & ~0x7FF
+        value = where(abs(value.astype(FLOAT64)) < 2.0**53, value, odd)
+    return value.astype(FLOAT64)
+
+
+def _fit(value: Vector, stored: Format) -> Vector:
+    """Clamp integers to another integer type."""
+    (low, high), (own_low, own_high) = stored.limits, value.element.limits
+    if low > own_low:
+        value = maximum(value, low)
+    if high < own_high:
+        value = minimum(value, high)
+    return value.astype(stored)
+
+
+def _round_to_integer(value: Vector, stored: Format, zero_point: Vector | None) -> Vector:
+    value = where(value == value, value, 0)
+    if stored.bits <= 16:
+        # Adding 1.5 * 2**mantissa rounds, and leaves the integer in the sum's last bits.
+        shifter = value.element.dtype.type(1.5 * 2.0**value.element.mantissa)
+        shifted = clamp(value, -(2.0**17), 2.0**17) + float(shifter)
+        rounded = (shifted.bits - int(shifter.view(f"i{shifter.itemsize}"))).astype(INT32)
+        return _fit(rounded if zero_point is None else rounded + zero_point.astype(INT32), stored)
+    value = rint(value).astype(FLOAT64)
+    if stored.bits == 32:
+        value = value if zero_point is None else value + zero_point.astype(FLOAT64)
+        return clamp(value, *stored.limits).astype(stored)
+    # 64 bits do not fit a float: move from the zero point by saturating unsigned steps.
+    size = abs(value)
+    name = f"llvm.fptoui.sat.v{value.lanes}i64.{size.suffix}"
+    distance = Vector(call(name, ir_type(INT64, value.lanes), size.value), UINT64)
+    flip = -stored.limits[0]
+    origin = flip if zero_point is None else zero_point.astype(UINT64) ^ flip
+    down, up = (intrinsic(step, origin, distance) for step in ("usub.sat", "uadd.sat"))
+    return (where(value < 0, down, up) ^ flip).view(stored)

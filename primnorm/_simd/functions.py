@@ -1,0 +1,133 @@
+"""Elementary functions as vector code, to the precision of float32 or float64."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.polynomial import Chebyshev, Polynomial
+
+from primnorm._runtime.dtypes import FLOAT32, INT32
+from primnorm._simd.vector import Vector, clamp, copysign, fma, minimum, where
+
+# ln 2 in two parts; the first is short, so that its product with an exponent is exact.
+_LN2_HIGH = 0.693359375
+_LN2_LOW = -2.1219444005469058e-4
+
+# log2(2 Φ(-a)) / a on [0, 6], a minimax fit weighted by the effect on GELU, which is under 3e-7.
+_NORMAL_TAIL = (-1.1511278, -0.45900431, -0.053101126, 7.8859907e-3, -7.1316073e-4, 2.7188391e-5)
+
+
+def polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
+    """Lowest power first."""
+    result = fma(x, coefficients[-1], coefficients[-2])
+    for coefficient in reversed(coefficients[:-2]):
+        result = fma(result, x, coefficient)
+    return result
+
+
+def exp(x: Vector) -> Vector:
+    """Two half scalings reach the subnormals and overflow where they should."""
+    limit = 110 if x.element == FLOAT32 else 750
+    exponent, fraction = _reduced(clamp(x, -limit, limit))
+    half = (exponent.astype(INT32) >> 1).astype(exponent.element)
+    return (fraction + 1) * _power_of_two(half, x) * _power_of_two(exponent - half, x)
+
+
+def exp_roughly_ranged(x: Vector) -> Vector:
+    """A cheaper `exp`, which gives 0 for subnormal results and inf for the very largest."""
+    bias = _bias(x)
+    exponent, fraction = _reduced(clamp(x, -bias * math.log(2), (bias + 1) * math.log(2)))
+    return (fraction + 1) * _power_of_two(exponent, x)
+
+
+def expm1(x: Vector) -> Vector:
+    """For |x| of at most 80."""
+    exponent, fraction = _reduced(x)
+    scale = _power_of_two(exponent, x)
+    return fma(fraction, scale, scale - 1)
+
+
+def sigmoid(x: Vector) -> Vector:
+    return 1 / (1 + exp_roughly_ranged(-x))
+
+
+def tanh(x: Vector) -> Vector:
+    grown = expm1(minimum(40, 2 * abs(x)))
+    return copysign(grown / (grown + 2), x)
+
+
+def log(x: Vector) -> Vector:
+    element = x.element
+    is_subnormal = x < 2.0 ** (1 - _bias(x))
+    bits = where(is_subnormal, x * 2.0**element.mantissa, x).bits
+    # Split into a power of two and a factor within √2 of 1.
+    offset = bits - int(np.array(math.sqrt(0.5), element.dtype).view(f"i{element.size}"))
+    factor = (bits - (offset & -1 << element.mantissa)).view(element)
+    upper = (offset >> element.bits - 32).astype(INT32)
+    exponent = (upper >> element.mantissa - element.bits + 32).astype(element)
+    exponent = where(is_subnormal, exponent - element.mantissa, exponent)
+    result = fma(exponent, math.log(2), _twice_atanh((factor - 1) / (factor + 1), 0.172))
+    special = where(x == 0, -math.inf, where(x < 0, math.nan, x))
+    return where((x > 0) & (x < math.inf), result, special)
+
+
+def log1p_of_fraction(x: Vector) -> Vector:
+    """For x from 0 to 1."""
+    return _twice_atanh(x / (x + 2), 1 / 3)
+
+
+def normal_density(x: Vector) -> Vector:
+    return exp_roughly_ranged(x * x * -0.5) * (1 / math.sqrt(2 * math.pi))
+
+
+def normal_cdf(x: Vector) -> Vector:
+    """Φ, which is (1 + erf(x / √2)) / 2."""
+    distance = abs(x)
+    if x.element == FLOAT32:
+        logarithm = polynomial(distance, [math.log(2) * c for c in (-1, *_NORMAL_TAIL)])
+        exponent, fraction = _reduced(logarithm)
+        tail = where(distance > 6, 0, (fraction + 1) * _power_of_two(exponent, x))
+    else:
+        near = 4 / (4 + minimum(36, distance))
+        smooth = polynomial(fma(near, 2 / 0.9, -1.1 / 0.9), _mills_ratio())
+        tail = smooth * near * exp_roughly_ranged(x * x * -0.5)
+    return where(x > 0, 1 - tail, tail)
+
+
+@functools.cache
+def _mills_ratio() -> list[float]:
+    """Φ(-a) exp(a²/2) / t, which is smooth in t = 4 / (4 + a); t from 0.1 to 1 maps to ±1."""
+
+    def ratio(t: float) -> float:
+        a = 4 / t - 4
+        return math.erfc(a / math.sqrt(2)) * math.exp(a * a / 2) / (2 * t)
+
+    series = Chebyshev.interpolate(np.vectorize(lambda u: ratio(0.55 + 0.45 * u)), 20)
+    return [float(c) for c in series.convert(kind=Polynomial).coef]
+
+
+def _bias(x: Vector) -> int:
+    return (1 << x.element.bits - x.element.mantissa - 2) - 1
+
+
+def _power_of_two(exponent: Vector, like: Vector) -> Vector:
+    return (exponent + _bias(like) << like.element.mantissa).view(like.element)
+
+
+def _reduced(x: Vector) -> tuple[Vector, Vector]:
+    """An integer n and a float f with exp(x) = 2**n * (1 + f)."""
+    shifter = np.array(1.5 * 2.0**x.element.mantissa, x.element.dtype)  # adding it rounds
+    shifted = fma(x, 1 / math.log(2), float(shifter))
+    nearest = shifted - float(shifter)
+    rest = fma(nearest, -_LN2_LOW, fma(nearest, -_LN2_HIGH, x))
+    terms = 6 if x.element == FLOAT32 else 13
+    series = polynomial(rest, [1 / math.factorial(k + 1) for k in range(terms)])
+    return shifted.bits - int(shifter.view(f"i{x.element.size}")), series * rest
+
+
+def _twice_atanh(x: Vector, largest: float) -> Vector:
+    terms = math.ceil(x.element.mantissa / -math.log2(largest**2))
+    return x * polynomial(x * x, [2 / (2 * k + 1) for k in range(terms)])

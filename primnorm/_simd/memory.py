@@ -1,0 +1,185 @@
+"""Loads and stores of raw bits. None touches a byte outside the elements that it is asked for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from llvmlite import ir
+
+from primnorm._runtime import cpu
+from primnorm._runtime.dtypes import INT32, INT64, UINT8, Format, signed
+from primnorm._simd.control import BYTE_POINTER, advance, choose, loop, stack_buffer, when
+from primnorm._simd.vector import (
+    I32,
+    Vector,
+    builder,
+    call,
+    constant,
+    index,
+    iota,
+    ir_type,
+    where,
+)
+
+_STREAM_PIECE = 16  # bytes: as much alignment as NumPy's own arrays have
+
+
+def load(address: Any, element: Format, lanes: int = 0, unchanging: bool = False) -> Vector:
+    """`unchanging` promises that the kernel never writes there, so the load may leave its loop."""
+    value = builder().load(_typed(address, ir_type(element, lanes)), align=1)
+    if unchanging:
+        value.set_metadata("invariant.load", builder().module.add_metadata([]))
+    return Vector(value, element)
+
+
+def store(address: Any, vector: Vector) -> None:
+    builder().store(vector.value, _typed(address, vector.value.type), align=1)
+
+
+def load_first(address: Any, element: Format, lanes: int, count: Vector) -> Vector:
+    """The first `count` lanes, and zeros after them."""
+    size = element.size
+    if size >= 4 or "avx512bw" in cpu.features():
+        return _masked_load(address, element, lanes, count)
+    # Smaller elements have no masked load: take whole 32-bit words, then the last one to three bytes.
+    length, words = count * size, -(-lanes * size // 4)
+    whole = _masked_load(address, INT32, words, length >> 2)
+
+    def with_last_bytes() -> Vector:
+        rest, start = length & 3, advance(address, length & ~3)
+        word = constant(0, INT32)
+        for offset in (index(0), rest >> 1, rest - 1):
+            word |= load(advance(start, offset), UINT8).astype(INT32) << offset * 8
+        return where(iota(INT32, words) == length >> 2, word, whole)
+
+    return choose((length & 3) == 0, lambda: whole, with_last_bytes).view(element).part(0, lanes)
+
+
+def store_first(address: Any, vector: Vector, count: Vector) -> None:
+    """Store the first `count` lanes, fewer than all."""
+    if "avx512bw" in cpu.features():
+        mask, pointer = first_lanes(vector.lanes, count), _typed(address, vector.value.type)
+        name = f"llvm.masked.store.{vector.suffix}.p0"
+        call(name, ir.VoidType(), vector.value, pointer, I32(1), mask.value)
+        return
+    # Older masked stores are slow or absent: copy from the stack in pieces of falling size.
+    size, buffer = vector.element.size, spill(vector)
+    length = count * size
+    for bit in reversed(range((vector.lanes - 1).bit_length())):
+        piece = size << bit
+        with when((length & piece) != 0):
+            offset = length & -2 * piece
+            store(advance(address, offset), load(advance(buffer, offset), UINT8, piece))
+
+
+def can_stream(vector: Vector) -> bool:
+    return vector.lanes * vector.element.size % _STREAM_PIECE == 0
+
+
+def stream(address: Any, vector: Vector) -> None:
+    """Store around the cache, at an address that is a multiple of 16."""
+    words = vector.view(INT64)
+    for start in range(0, words.lanes, 2):
+        _stream_piece(advance(address, 8 * start), words.part(start, 2))
+
+
+def stream_first(address: Any, vector: Vector, length: Vector) -> None:
+    """Stream the first `length` bytes, a multiple of 16."""
+    buffer = spill(vector)
+    with loop(length >> 4) as piece:
+        offset = piece * _STREAM_PIECE
+        _stream_piece(advance(address, offset), load(advance(buffer, offset), INT64, 2))
+
+
+def prefetch(address: Any, locality: int = 3) -> None:
+    """A hint, which never faults: it may point anywhere."""
+    call("llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(locality), I32(1))
+
+
+def copy_short(target: Any, source: Any, length: Vector, piece: int = 16) -> None:
+    """Copy from 2 to `2 * piece` bytes, as two pieces that may overlap."""
+
+    def both_ends() -> None:
+        for offset in (0, length - piece):
+            store(advance(target, offset), load(advance(source, offset), UINT8, piece))
+
+    if piece == 2:
+        both_ends()
+    else:
+        choose(
+            length >= piece,
+            both_ends,
+            lambda: copy_short(target, source, length, piece // 2),
+            False,
+        )
+
+
+def copy_groups(
+    target: Any, source: Any, count: Any, size: int, period: int, strides: list[tuple[Any, Any]]
+) -> None:
+    """Copy `count` groups of `period` elements of `size` bytes.
+
+    `strides` has the distances between groups and within one, for the target and for the source.
+    """
+    with loop(count) as group, loop(period) as lane:
+        to, origin = (group * between + lane * within for between, within in strides)
+        store(advance(target, to), load(advance(source, origin), signed(8 * size)))
+
+
+def gather(address: Any, element: Format, elements: Vector) -> Vector:
+    """The elements at these distances from `address`."""
+    gathered = ir_type(element, elements.lanes)(None)
+    for lane, distance in enumerate(_each_lane(elements)):
+        value = load(advance(address, index(distance) * element.size), element).value
+        gathered = builder().insert_element(gathered, value, I32(lane))
+    return Vector(gathered, element)
+
+
+def scatter_add(address: Any, elements: Vector, values: Vector) -> None:
+    """Add each value to the element at its distance, in lane order; distances may repeat."""
+    for distance, value in zip(_each_lane(elements), _each_lane(values), strict=True):
+        target = advance(address, index(distance) * value.element.size)
+        store(target, load(target, value.element) + value)
+
+
+def _each_lane(vector: Vector) -> Iterator[Vector]:
+    """Through the stack: a load costs less than extracting a lane, which LLVM would prefer."""
+    buffer, element = spill(vector), vector.element
+    for lane in range(vector.lanes):
+        pointer = _typed(advance(buffer, lane * element.size), ir_type(element))
+        yield Vector(builder().load_atomic(pointer, "monotonic", element.size), element)
+
+
+def spill(vector: Vector) -> Any:
+    buffer = stack_buffer(vector.lanes * vector.element.size)
+    store(buffer, vector)
+    return buffer
+
+
+def first_lanes(lanes: int, count: Vector) -> Vector:
+    return iota(INT32, lanes) < count.astype(INT32)
+
+
+def as_address(number: Vector) -> Any:
+    return builder().inttoptr(number.value, BYTE_POINTER)
+
+
+def as_number(address: Any) -> Vector:
+    return Vector(builder().ptrtoint(address, ir_type(INT64)), INT64)
+
+
+def _typed(address: Any, kind: Any) -> Any:
+    return builder().bitcast(address, kind.as_pointer())
+
+
+def _masked_load(address: Any, element: Format, lanes: int, count: Vector) -> Vector:
+    zeros = constant(0, element, lanes)
+    kind, mask = zeros.value.type, first_lanes(lanes, count)
+    name = f"llvm.masked.load.{zeros.suffix}.p0"
+    return Vector(call(name, kind, _typed(address, kind), I32(1), mask.value, zeros.value), element)
+
+
+def _stream_piece(address: Any, piece: Vector) -> None:
+    stored = builder().store(piece.value, _typed(address, piece.value.type), align=_STREAM_PIECE)
+    stored.set_metadata("nontemporal", builder().module.add_metadata([I32(1)]))

@@ -1,0 +1,79 @@
+"""Operations across lanes: folds, interleaves and register transposes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from primnorm._simd.vector import Vector
+
+T = TypeVar("T")
+
+HALF_LINE = 16  # bytes within which every SIMD instruction set shuffles cheaply
+
+
+def tree(combine: Callable[[T, T], T], values: Sequence[T]) -> T:
+    """Combine values pairwise, in their order."""
+    if len(values) == 1:
+        return values[0]
+    half = len(values) // 2
+    return combine(tree(combine, values[:half]), tree(combine, values[half:]))
+
+
+def fold(value: Vector, lanes: int, combine: Callable[[Vector, Vector], Vector]) -> Vector:
+    """Combine the lanes whose numbers are equal modulo `lanes`."""
+    while value.lanes % (2 * lanes) == 0:
+        half = value.lanes // 2
+        value = combine(value.part(0, half), value.part(half, half))
+    return tree(combine, split(value, lanes))
+
+
+def fold_sum(value: Vector, lanes: int) -> Vector:
+    return fold(value, lanes, Vector.__add__)
+
+
+def split(value: Vector, lanes: int) -> list[Vector]:
+    return [value.part(start, lanes) for start in range(0, value.lanes, lanes)]
+
+
+def concatenate(parts: Sequence[Vector]) -> Vector:
+    def join(left: Vector, right: Vector) -> Vector:
+        lanes = max(left.lanes, right.lanes)
+        picks = [*range(left.lanes), *range(lanes, lanes + right.lanes)]
+        return left.tile(lanes).shuffle(picks, right.tile(lanes))
+
+    return tree(join, parts)
+
+
+def interleave(parts: Sequence[Vector]) -> Vector:
+    """Lane 0 of every part, then lane 1 of every part, and so on."""
+    lanes = parts[0].lanes
+    picks = [part * lanes + lane for lane in range(lanes) for part in range(len(parts))]
+    return concatenate(parts).shuffle(picks)
+
+
+def every(value: Vector, step: int, start: int = 0, period: int = 1) -> Vector:
+    """Every `step`-th group of `period` lanes, from group `start`."""
+    groups = range(start, value.lanes // period, step)
+    return value.shuffle([group * period + lane for group in groups for lane in range(period)])
+
+
+def transpose_squares(rows: Sequence[Vector]) -> list[Vector]:
+    """Transpose the square blocks that stand side by side in `rows`.
+
+    Each round zips the first half of the rows with the second. With blocks of 16 bytes, a zip is
+    one unpack instruction.
+    """
+    side, lanes = len(rows), rows[0].lanes
+    half = side // 2
+
+    def zipped(offset: int) -> list[int]:
+        firsts = (block + offset + i for block in range(0, lanes, side) for i in range(half))
+        return [lane for first in firsts for lane in (first, first + lanes)]
+
+    for _ in range(side.bit_length() - 1):
+        pairs = zip(rows[:half], rows[half:], strict=True)
+        rows = [
+            upper.shuffle(zipped(offset), lower) for upper, lower in pairs for offset in (0, half)
+        ]
+    return list(rows)

@@ -1,0 +1,132 @@
+"""Turns what callers pass into arrays and plain Python values, or says why it cannot."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import operator
+import sys
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from primnorm._runtime.dtypes import FORMATS, format_of
+
+Array = NDArray[Any]
+
+
+def as_array(value: Any, name: str) -> Array:
+    """A plain ndarray that shares the value's memory where it has any."""
+    if type(value) is np.ndarray:
+        return value
+    if "numpy.ma" in sys.modules and isinstance(value, np.ma.MaskedArray):
+        raise TypeError(f"{name} is a masked array; pass {name}.filled(...) or {name}.data")
+    if (torch := sys.modules.get("torch")) and isinstance(value, getattr(torch, "Tensor", ())):
+        return _from_tensor(torch, value, name)
+    try:
+        has_numpy_protocol = hasattr(value, "__array__") or hasattr(value, "__array_interface__")
+        if hasattr(value, "__dlpack__") and not has_numpy_protocol:
+            return np.from_dlpack(value)
+        return np.asarray(value)
+    except (ValueError, TypeError, RuntimeError, BufferError, OverflowError) as error:
+        kind = ValueError if isinstance(error, ValueError) else TypeError
+        raise kind(f"{name} cannot be read as an array: {error}") from None
+
+
+def _from_tensor(torch: Any, tensor: Any, name: str) -> Array:
+    if tensor.device.type != "cpu" or tensor.layout != torch.strided or tensor.is_quantized:
+        raise TypeError(f"{name} must be a dense, unquantized CPU tensor; got {tensor.type()}")
+    if name.endswith("out") and (tensor.is_neg() or tensor.is_conj()):
+        raise ValueError(f"{name} is a lazily negated or conjugated tensor, which cannot be filled")
+    tensor, type_name = tensor.detach().resolve_conj().resolve_neg(), str(tensor.dtype)[6:]
+    if hasattr(ml_dtypes, type_name):  # NumPy does not know these
+        bits = tensor.view(torch.int16 if tensor.element_size() == 2 else torch.uint8)
+        return bits.numpy().view(getattr(ml_dtypes, type_name))  # type: ignore[no-any-return]
+    return tensor.numpy()  # type: ignore[no-any-return]
+
+
+def is_real(dtype: np.dtype[Any]) -> bool:
+    is_from_ml_dtypes = dtype.type.__module__ == "ml_dtypes" and "complex" not in dtype.name
+    return dtype.kind in "fiub" or is_from_ml_dtypes
+
+
+def as_real(value: Any, name: str) -> Array:
+    """An array of real numbers in a format that the kernels read."""
+    array = as_array(value, name)
+    if format_of(array.dtype):
+        return array
+    if not is_real(array.dtype):
+        raise TypeError(f"{name} must hold real numbers; got dtype {array.dtype}")
+    return array.astype(np.float64 if array.itemsize > 4 else np.float32)
+
+
+def as_out(value: Any, name: str = "out") -> Array:
+    if not (isinstance(value, np.ndarray) or hasattr(value, "__dlpack__")):
+        raise TypeError(f"{name} must be an array or a tensor; got {type(value).__name__}")
+    array = as_array(value, name)
+    if not array.flags.writeable:
+        raise ValueError(f"{name} is read-only; it must be writeable")
+    return array
+
+
+def as_dtype(value: Any) -> np.dtype[Any]:
+    try:
+        return np.dtype(str(value)[6:] if type(value).__module__ == "torch" else value)
+    except (TypeError, ValueError, SyntaxError):
+        raise TypeError(f"dtype must be one of {', '.join(FORMATS)}; got {value!r}") from None
+
+
+def as_int(value: Any, name: str) -> int:
+    if not isinstance(value, bool | np.bool_):
+        try:
+            return operator.index(value)
+        except TypeError:
+            pass
+    raise TypeError(f"{name} must be an integer; got {value!r}")
+
+
+def as_ints(value: Any, name: str) -> Any:
+    """An int, or possibly nested tuples of them."""
+    if type(value) is int:
+        return value
+    if isinstance(value, tuple | list | range) or (isinstance(value, np.ndarray) and value.ndim):
+        return tuple([item if type(item) is int else as_ints(item, name) for item in value])
+    return as_int(value, name)
+
+
+def as_float(value: Any, name: str, infinite: bool = False) -> float:
+    """One real number, which is not NaN, and is finite unless allowed otherwise."""
+    if not isinstance(value, numbers.Real):
+        value = as_real(value, name) if value is not None else np.empty(0)
+        if value.size != 1:
+            raise TypeError(f"{name} must be one number; got {value.size} of them")
+        value = value.item()
+    try:
+        number = float(value)
+    except OverflowError:
+        number = math.nan
+    if math.isnan(number) or (math.isinf(number) and not infinite):
+        raise ValueError(f"{name} must be a {'' if infinite else 'finite '}number; got {number}")
+    return number
+
+
+def as_flag(value: Any, name: str) -> bool:
+    if isinstance(value, bool | np.bool_) or (
+        isinstance(value, numbers.Integral) and value in (0, 1)
+    ):
+        return bool(value)
+    raise TypeError(f"{name} must be True or False; got {value!r}")
+
+
+def as_axes(axis: int | tuple[Any, ...], ndim: int, name: str = "axis") -> tuple[int, ...]:
+    """Non-negative axes, in the order given."""
+    given = axis if isinstance(axis, tuple) else (axis,)
+    for each in given:
+        if not -ndim <= as_int(each, name) < ndim:
+            raise np.exceptions.AxisError(each, ndim, name)
+    axes = tuple(each % ndim for each in given)
+    if len(set(axes)) < len(axes):
+        raise ValueError(f"{name} must name each axis once; got {axis}")
+    return axes

@@ -1,0 +1,53 @@
+"""A post-op, as a value."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from primnorm._values.coerce import Array
+from primnorm._values.display import html_table, summary
+
+MOST_STEPS = 32
+# Of the steps with operands, those that a backward pass can differentiate.
+DIFFERENTIABLE = "add", "sub", "mul"
+
+
+class StepKind(NamedTuple):
+    """What a plan may know of a step. Its constants go into the plan, never into a kernel."""
+
+    formula: str
+    constants: tuple[float, ...]
+    operands: int
+
+
+class Step:
+    """One post-op. The functions of `primnorm.post` make them."""
+
+    __module__ = "primnorm.post"
+    __slots__ = "_arguments", "_kind", "_name", "_operands"
+
+    def __init__(
+        self,
+        name: str,
+        arguments: dict[str, Any],
+        formula: str | None = None,
+        constants: tuple[float, ...] | None = None,
+        operands: tuple[Array, ...] = (),
+    ) -> None:
+        self._name, self._arguments, self._operands = name, arguments, operands
+        if constants is None:
+            constants = () if operands else tuple(arguments.values())
+        self._kind = StepKind(formula or name, constants, len(operands))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Step, (self._name, self._arguments, *self._kind[:2], self._operands)
+
+    def __repr__(self) -> str:
+        return f"{self._name}({', '.join(f'{name}={value}' for name, value in self._shown())})"
+
+    def _repr_html_(self) -> str:
+        return html_table(f"post.{self._name}", self._shown())
+
+    def _shown(self) -> list[tuple[str, str]]:
+        show = summary if self._operands else repr
+        return [(name, show(value)) for name, value in self._arguments.items()]

@@ -1,0 +1,537 @@
+"""Post-ops: steps that a norm or pool applies to its unrounded result ``t`` before storing it.
+
+Pass one step, or a sequence of up to 32, as ``post_ops=``. A step that needs no arguments may be
+given by its name. The examples show each on ``[-1, 2]``, through a pool that changes nothing.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from primnorm._values.coerce import as_float, as_real
+from primnorm._values.steps import Step
+
+__all__ = [
+    "Step",
+    "abs",
+    "add",
+    "clip",
+    "div",
+    "elu",
+    "eq",
+    "exp",
+    "ge",
+    "gelu",
+    "gt",
+    "hardsigmoid",
+    "hardswish",
+    "le",
+    "linear",
+    "log",
+    "lt",
+    "maximum",
+    "minimum",
+    "mish",
+    "mul",
+    "ne",
+    "pow",
+    "relu",
+    "round",
+    "sigmoid",
+    "silu",
+    "softplus",
+    "sqrt",
+    "square",
+    "sub",
+    "tanh",
+    "where",
+]
+
+
+def _numbers(**arguments: Any) -> dict[str, float]:
+    return {name: as_float(value, name) for name, value in arguments.items()}
+
+
+def _binary(name: str, **arguments: Any) -> Step:
+    arrays = {key: as_real(value, f"{key} of post_ops {name}") for key, value in arguments.items()}
+    return Step(name, arrays, operands=tuple(arrays.values()))
+
+
+def relu(negative_slope: float = 0) -> Step:
+    """``t`` where it is positive, else ``negative_slope * t``.
+
+    Parameters
+    ----------
+    negative_slope : float, default 0
+
+    Examples
+    --------
+    >>> pn.max_pool([-1.0, 2.0], 1, layout="w", post_ops=pn.post.relu(0.5)).round(3)
+    array([-0.5,  2. ])
+    """
+    slope = _numbers(negative_slope=negative_slope)
+    return Step("relu", slope, "leaky_relu") if negative_slope else Step("relu", {})
+
+
+def elu(alpha: float = 1) -> Step:
+    """``t`` where it is positive, else ``alpha * (exp(t) - 1)``.
+
+    Parameters
+    ----------
+    alpha : float, default 1
+
+    Examples
+    --------
+    >>> pn.max_pool([-1.0, 2.0], 1, layout="w", post_ops=pn.post.elu()).round(3)
+    array([-0.632,  2.   ])
+    """
+    return Step("elu", _numbers(alpha=alpha))
+
+
+def gelu(approximate: str = "none") -> Step:
+    """``t * Φ(t)``, with the normal distribution's Φ.
+
+    Parameters
+    ----------
+    approximate : {"none", "tanh"}, default "none"
+        With "tanh", the approximation that GPT-2 uses.
+
+    Examples
+    --------
+    >>> pn.max_pool([-1.0, 2.0], 1, layout="w", post_ops=pn.post.gelu()).round(3)
+    array([-0.159,  1.954])
+    """
+    if not isinstance(approximate, str) or approximate not in ("none", "tanh"):
+        raise ValueError(f"approximate must be 'none' or 'tanh'; got {approximate!r}")
+    formula = "gelu" if approximate == "none" else "gelu_tanh"
+    return Step("gelu", {"approximate": approximate}, formula, ())
+
+
+def softplus(beta: float = 1) -> Step:
+    """``log(1 + exp(beta * t)) / beta``, and ``t`` where ``beta * t > 20``.
+
+    Parameters
+    ----------
+    beta : float, default 1
+        Not 0.
+
+    Examples
+    --------
+    >>> pn.max_pool([-1.0, 2.0], 1, layout="w", post_ops=pn.post.softplus()).round(3)
+    array([0.313, 2.127])
+    """
+    arguments = _numbers(beta=beta)
+    if arguments["beta"] == 0:
+        raise ValueError("beta cannot be 0")
+    return Step("softplus", arguments)
+
+
+def mish() -> Step:
+    """``t * tanh(softplus(t))``.
+
+    Examples
+    --------
+    >>> pn.max_pool([-1.0, 2.0], 1, layout="w", post_ops=pn.post.mish()).round(3)
+    array([-0.303,  1.944])
+    """
+    return Step("mish", {})
+
+
+def sigmoid() -> Step:
+    """``1 / (1 + exp(-t))``.
+
+    Examples
+    --------
+    >>> pn.max_pool([-1.0, 2.0], 1, layout="w", post_ops=pn.post.sigmoid()).round(3)
+    array([0.269, 0.881])
+    """
+    return Step("sigmoid", {})
+
+
+def tanh() -> Step:
+    """The hyperbolic tangent of ``t``.
+
+    Examples
+    --------
+    >>> pn.max_pool([-1.0, 2.0], 1, layout="w", post_ops=pn.post.tanh()).round(3)
+    array([-0.762,  0.964])
+    """
+    return Step("tanh", {})
+
+
+def exp() -> Step:
+    """e to the power of ``t``.
+
+    Examples
+    --------
+    >>> pn.max_pool([-1.0, 2.0], 1, layout="w", post_ops=pn.post.exp()).round(3)
+    array([0.368, 7.389])
+    """
+    return Step("exp", {})
+
+
+def log() -> Step:
+    """The natural logarithm of ``t``.
+
+    Examples
+    --------
+    >>> pn.max_pool([-1.0, 2.0], 1, layout="w", post_ops=pn.post.log()).round(3)
+    array([  nan, 0.693])
+    """
+    return Step("log", {})
+
+
+def sqrt() -> Step:
+    """The square root of ``t``.
+
+    Examples
+    --------
+    >>> pn.max_pool([-1.0, 2.0], 1, layout="w", post_ops=pn.post.sqrt()).round(3)
+    array([  nan, 1.414])
+    """
+    return Step("sqrt", {})
+
+
+def abs() -> Step:
+    """The magnitude of ``t``.
+
+    Examples
+    --------
+    >>> pn.max_pool([-1.0, 2.0], 1, layout="w", post_ops=pn.post.abs()).round(3)
+    array([1., 2.])
+    """
+    return Step("abs", {})
+
+
+def square() -> Step:
+    """``t * t``.
+
+    Examples
+    --------
+    >>> pn.max_pool([-1.0, 2.0], 1, layout="w", post_ops=pn.post.square()).round(3)
+    array([1., 4.])
+    """
+    return Step("square", {})
+
+
+def round() -> Step:
+    """The integer nearest to ``t``, ties to even.
+
+    Examples
+    --------
+    >>> pn.max_pool([-1.0, 2.0], 1, layout="w", post_ops=pn.post.round()).round(3)
+    array([-1.,  2.])
+    """
+    return Step("round", {})
+
+
+def silu(alpha: float = 1) -> Step:
+    """``t * sigmoid(alpha * t)``.
+
+    Parameters
+    ----------
+    alpha : float, default 1
+
+    Examples
+    --------
+    >>> pn.max_pool([-1.0, 2.0], 1, layout="w", post_ops=pn.post.silu()).round(3)
+    array([-0.269,  1.762])
+    """
+    return Step("silu", _numbers(alpha=alpha))
+
+
+def hardsigmoid(alpha: float = 1 / 6, beta: float = 0.5) -> Step:
+    """``clip(alpha * t + beta, 0, 1)``.
+
+    Parameters
+    ----------
+    alpha : float, default 1/6
+    beta : float, default 0.5
+
+    Examples
+    --------
+    >>> pn.max_pool([-1.0, 2.0], 1, layout="w", post_ops=pn.post.hardsigmoid()).round(3)
+    array([0.333, 0.833])
+    """
+    return Step("hardsigmoid", _numbers(alpha=alpha, beta=beta))
+
+
+def hardswish(alpha: float = 1 / 6, beta: float = 0.5) -> Step:
+    """``t * clip(alpha * t + beta, 0, 1)``.
+
+    Parameters
+    ----------
+    alpha : float, default 1/6
+    beta : float, default 0.5
+
+    Examples
+    --------
+    >>> pn.max_pool([-1.0, 2.0], 1, layout="w", post_ops=pn.post.hardswish()).round(3)
+    array([-0.333,  1.667])
+    """
+    return Step("hardswish", _numbers(alpha=alpha, beta=beta))
+
+
+def linear(alpha: float, beta: float) -> Step:
+    """``alpha * t + beta``.
+
+    Parameters
+    ----------
+    alpha, beta : float
+
+    Examples
+    --------
+    >>> pn.max_pool([-1.0, 2.0], 1, layout="w", post_ops=pn.post.linear(2, 1)).round(3)
+    array([-1.,  5.])
+    """
+    return Step("linear", _numbers(alpha=alpha, beta=beta))
+
+
+def clip(lo: float | None, hi: float | None) -> Step:
+    """``t``, held between two bounds.
+
+    Parameters
+    ----------
+    lo, hi : float or None
+        None leaves that side open.
+
+    Examples
+    --------
+    >>> pn.max_pool([-1.0, 2.0], 1, layout="w", post_ops=pn.post.clip(0, 3)).round(3)
+    array([0., 2.])
+    """
+    low = -math.inf if lo is None else as_float(lo, "lo", infinite=True)
+    high = math.inf if hi is None else as_float(hi, "hi", infinite=True)
+    return Step("clip", {"lo": low, "hi": high})
+
+
+def pow(exponent: float, alpha: float = 1) -> Step:
+    """``alpha * t ** exponent``.
+
+    Parameters
+    ----------
+    exponent : float
+    alpha : float, default 1
+
+    Examples
+    --------
+    >>> pn.max_pool([-1.0, 2.0], 1, layout="w", post_ops=pn.post.pow(2)).round(3)
+    array([1., 4.])
+    """
+    arguments = _numbers(exponent=exponent, alpha=alpha)
+    exponent, alpha = arguments.values()
+    if exponent in (0, 0.5, 2, 3):
+        return Step("pow", arguments, f"pow_{exponent + 0:g}", (alpha,))
+    of_minus_one = math.nan if exponent % 1 else -1.0 if exponent % 2 else 1.0
+    return Step("pow", arguments, "pow", (alpha, exponent, of_minus_one))
+
+
+def add(v: ArrayLike) -> Step:
+    """``t + v``.
+
+    Parameters
+    ----------
+    v : array_like
+        Held by reference, and broadcast against the result.
+
+    Examples
+    --------
+    >>> pn.max_pool([-1.0, 2.0], 1, layout="w", post_ops=pn.post.add(2)).round(3)
+    array([1., 4.])
+    """
+    return _binary("add", v=v)
+
+
+def sub(v: ArrayLike) -> Step:
+    """``t - v``.
+
+    Parameters
+    ----------
+    v : array_like
+        Held by reference, and broadcast against the result.
+
+    Examples
+    --------
+    >>> pn.max_pool([-1.0, 2.0], 1, layout="w", post_ops=pn.post.sub(2)).round(3)
+    array([-3.,  0.])
+    """
+    return _binary("sub", v=v)
+
+
+def mul(v: ArrayLike) -> Step:
+    """``t * v``.
+
+    Parameters
+    ----------
+    v : array_like
+        Held by reference, and broadcast against the result.
+
+    Examples
+    --------
+    >>> pn.max_pool([-1.0, 2.0], 1, layout="w", post_ops=pn.post.mul(2)).round(3)
+    array([-2.,  4.])
+    """
+    return _binary("mul", v=v)
+
+
+def div(v: ArrayLike) -> Step:
+    """``t / v``.
+
+    Parameters
+    ----------
+    v : array_like
+        Held by reference, and broadcast against the result.
+
+    Examples
+    --------
+    >>> pn.max_pool([-1.0, 2.0], 1, layout="w", post_ops=pn.post.div(2)).round(3)
+    array([-0.5,  1. ])
+    """
+    return _binary("div", v=v)
+
+
+def maximum(v: ArrayLike) -> Step:
+    """The larger of ``t`` and ``v``, or NaN if either is.
+
+    Parameters
+    ----------
+    v : array_like
+        Held by reference, and broadcast against the result.
+
+    Examples
+    --------
+    >>> pn.max_pool([-1.0, 2.0], 1, layout="w", post_ops=pn.post.maximum(2)).round(3)
+    array([2., 2.])
+    """
+    return _binary("maximum", v=v)
+
+
+def minimum(v: ArrayLike) -> Step:
+    """The smaller of ``t`` and ``v``, or NaN if either is.
+
+    Parameters
+    ----------
+    v : array_like
+        Held by reference, and broadcast against the result.
+
+    Examples
+    --------
+    >>> pn.max_pool([-1.0, 2.0], 1, layout="w", post_ops=pn.post.minimum(2)).round(3)
+    array([-1.,  2.])
+    """
+    return _binary("minimum", v=v)
+
+
+def ge(v: ArrayLike) -> Step:
+    """1 where ``t >= v``, else 0.
+
+    Parameters
+    ----------
+    v : array_like
+        Held by reference, and broadcast against the result.
+
+    Examples
+    --------
+    >>> pn.max_pool([-1.0, 2.0], 1, layout="w", post_ops=pn.post.ge(2)).round(3)
+    array([0., 1.])
+    """
+    return _binary("ge", v=v)
+
+
+def gt(v: ArrayLike) -> Step:
+    """1 where ``t > v``, else 0.
+
+    Parameters
+    ----------
+    v : array_like
+        Held by reference, and broadcast against the result.
+
+    Examples
+    --------
+    >>> pn.max_pool([-1.0, 2.0], 1, layout="w", post_ops=pn.post.gt(2)).round(3)
+    array([0., 0.])
+    """
+    return _binary("gt", v=v)
+
+
+def le(v: ArrayLike) -> Step:
+    """1 where ``t <= v``, else 0.
+
+    Parameters
+    ----------
+    v : array_like
+        Held by reference, and broadcast against the result.
+
+    Examples
+    --------
+    >>> pn.max_pool([-1.0, 2.0], 1, layout="w", post_ops=pn.post.le(2)).round(3)
+    array([1., 1.])
+    """
+    return _binary("le", v=v)
+
+
+def lt(v: ArrayLike) -> Step:
+    """1 where ``t < v``, else 0.
+
+    Parameters
+    ----------
+    v : array_like
+        Held by reference, and broadcast against the result.
+
+    Examples
+    --------
+    >>> pn.max_pool([-1.0, 2.0], 1, layout="w", post_ops=pn.post.lt(2)).round(3)
+    array([1., 0.])
+    """
+    return _binary("lt", v=v)
+
+
+def eq(v: ArrayLike) -> Step:
+    """1 where ``t == v``, else 0.
+
+    Parameters
+    ----------
+    v : array_like
+        Held by reference, and broadcast against the result.
+
+    Examples
+    --------
+    >>> pn.max_pool([-1.0, 2.0], 1, layout="w", post_ops=pn.post.eq(2)).round(3)
+    array([0., 1.])
+    """
+    return _binary("eq", v=v)
+
+
+def ne(v: ArrayLike) -> Step:
+    """1 where ``t != v``, else 0.
+
+    Parameters
+    ----------
+    v : array_like
+        Held by reference, and broadcast against the result.
+
+    Examples
+    --------
+    >>> pn.max_pool([-1.0, 2.0], 1, layout="w", post_ops=pn.post.ne(2)).round(3)
+    array([1., 0.])
+    """
+    return _binary("ne", v=v)
+
+
+def where(cond: ArrayLike, v: ArrayLike) -> Step:
+    """``t`` where ``cond``, else ``v``.
+
+    Parameters
+    ----------
+    cond, v : array_like
+        Held by reference, and broadcast against the result.
+
+    Examples
+    --------
+    >>> pn.max_pool([-1.0, 2.0], 1, layout="w", post_ops=pn.post.where([1, 0], 7)).round(3)
+    array([-1.,  7.])
+    """
+    return _binary("where", cond=cond, v=v)

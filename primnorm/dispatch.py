@@ -71,7 +71,7 @@ def target() -> Target:
 
 
 def kernel(spec: KernelSpec) -> int:
-    return jit.jit(spec, lambda: KERNELS[spec.kernel](spec), 1, no_cpython_wrapper=True).address
+    return jit.jit(spec, lambda: KERNELS[spec.kernel](spec), 1, **jit.KERNEL).address
 
 
 def assembly(spec: KernelSpec) -> str:

@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
+import importlib.metadata
 import platform
 from collections.abc import Callable
 from typing import Any, Literal, overload
-
-import llvmlite
-import ml_dtypes
-import numba
-import numpy as np
 
 from primnorm import dispatch
 from primnorm._api.call import Planned, explaining
@@ -76,10 +72,10 @@ def show_config(mode: str = "stdout") -> dict[str, Any] | None:
     """
     if not isinstance(mode, str) or mode not in ("stdout", "dicts"):
         raise ValueError(f"mode must be 'stdout' or 'dicts'; got {mode!r}")
-    target, libraries = dispatch.target(), (np, numba, llvmlite, ml_dtypes)
+    target, libraries = dispatch.target(), ("numpy", "numba", "llvmlite", "ml_dtypes")
     versions = {"primnorm": VERSION, "python": platform.python_version()}
     config = {
-        "versions": versions | {module.__name__: module.__version__ for module in libraries},
+        "versions": versions | {name: importlib.metadata.version(name) for name in libraries},
         "cpu": cpu.compile_target()[1],
         "features": sorted(f for f in cpu.features() if f.startswith(_FEATURES_THAT_MATTER)),
         "isa": target.isa,

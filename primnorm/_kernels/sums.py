@@ -21,7 +21,7 @@ from primnorm._runtime.frame import KernelSpec
 from primnorm._simd.box import Box, Cursor, Span, span, whole
 from primnorm._simd.bridge import inline, opener
 from primnorm._simd.shuffles import fold_sum, tree
-from primnorm._simd.vector import Vector, constant, count_true, fma, where
+from primnorm._simd.vector import Vector, constant, count_true, fma, minimum, where
 
 Sums = tuple[Vector, Vector]
 
@@ -44,7 +44,7 @@ def sums_along(spec: KernelSpec) -> Kernel:
             for segment in range(segments):
                 p = box[cell, segment]
                 for start in range(0, length, stretch):
-                    stop = min(start + stretch, length)
+                    stop = minimum(start + stretch, length)
                     unrolled = stop - (stop - start) % wide
                     for i in range(start, unrolled, wide):
                         _prefetch(p, whole(i, wide), box.lookahead)
@@ -86,7 +86,7 @@ def sums_across(spec: KernelSpec) -> Kernel:
                         _begin(table, at, _pivot_across(box, plane, at), rows)
                     pivot = _stored_pivot(table, at)
                     sums = _no_sums(pivot, wide)
-                    for row in range(top, min(top + RUN, rows)):
+                    for row in range(top, minimum(top + RUN, rows)):
                         _prefetch(box[plane, row], at, box.lookahead)
                         sums = _add_terms(sums, box[plane, row], at, pivot, False)
                     _deposit(table, at, sums, top > 0)

@@ -15,7 +15,7 @@ from primnorm._simd.box import Box, Cursor, Pointer, whole
 from primnorm._simd.bridge import inline, opener
 from primnorm._simd.memory import copy_short
 from primnorm._simd.shuffles import HALF_LINE, concatenate, every, interleave, transpose_squares
-from primnorm._simd.vector import Vector
+from primnorm._simd.vector import Vector, minimum
 
 
 def transpose(spec: KernelSpec) -> Kernel:
@@ -30,9 +30,9 @@ def transpose(spec: KernelSpec) -> Kernel:
 
         def sweep(p, move, tile_columns, tile_rows):  # type: ignore[no-untyped-def]
             for top in range(0, rows, tile_rows):
-                row = min(top, rows - tile_rows)
+                row = minimum(top, rows - tile_rows)
                 for left in range(0, columns, tile_columns):
-                    column = min(left, columns - tile_columns)
+                    column = minimum(left, columns - tile_columns)
                     move(p, column, row, tile_columns, tile_rows)
 
         for plane in range(volumes * planes):

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import functools
+import importlib
 from typing import Any, Literal, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 
@@ -47,17 +47,29 @@ class Format(NamedTuple):
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return np.dtype(self.name)
+        return named_dtype(self.name)
 
     @property
     def limits(self) -> tuple[Any, Any]:
         """The lowest and highest finite values."""
         if self.is_float:
-            highest = float(ml_dtypes.finfo(self.dtype).max)
+            largest_exponent = (1 << self.bits - self.mantissa - 2) - 1
+            highest = (2 - 2.0**-self.mantissa) * 2.0**largest_exponent
+            if self.name == "float8_e4m3fn":  # it has numbers where others have infinity
+                highest = 448.0
             return -highest, highest
         if self.kind == "signed":
             return -(1 << self.bits - 1), (1 << self.bits - 1) - 1
         return 0, 1 if self.kind == "bool" else (1 << self.bits) - 1
+
+
+def named_dtype(name: str) -> np.dtype[Any]:
+    try:
+        return np.dtype(name)
+    except TypeError:
+        # Importing it teaches NumPy more names, but takes longer than importing Numba.
+        importlib.import_module("ml_dtypes")
+        return np.dtype(name)
 
 
 def signed(bits: int) -> Format:

@@ -9,11 +9,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import hashlib
 import os
 import pickle
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from pathlib import Path
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -36,6 +37,11 @@ _OPTIONS = {
     "no_cfunc_wrapper": True,
     "_nrt": False,
 }
+
+KERNEL = {"no_cpython_wrapper": True, "no_rewrites": True}  # options for what only native code calls
+
+# Kernels have no interpreted form, and bring their own vectors.
+_SETTINGS = {"DISABLE_JIT": 0, "LOOP_VECTORIZE": 0, "SLP_VECTORIZE": 0}
 
 compiler_lock = global_compiler_lock
 if hasattr(os, "register_at_fork"):  # a child that inherited a held lock would hang
@@ -70,20 +76,31 @@ def jit(spec: Hashable, build: Callable[[], Any], arguments: int, **options: boo
 def assembly(function: Any, arguments: int) -> str:
     """The assembly of a function, compiled afresh."""
     with compiler_lock:
-        result = _compile("inspected", function, arguments, {"no_cpython_wrapper": True})
+        result = _compile("inspected", function, arguments, KERNEL)
         return str(result.library.get_asm_str())
+
+
+@contextlib.contextmanager
+def _numba_settings() -> Iterator[None]:
+    """Under the compiler lock, so that nobody else's compile sees them."""
+    saved = {name: getattr(numba.config, name) for name in _SETTINGS}
+    was_collecting = gc.isenabled()
+    vars(numba.config).update(_SETTINGS)
+    gc.disable()  # a compile makes so many objects that collecting would take a fifth of its time
+    try:
+        yield
+    finally:
+        vars(numba.config).update(saved)
+        if was_collecting:
+            gc.enable()
 
 
 def _compile(key: str, function: Any, arguments: int, options: dict[str, bool]) -> Any:
     named = FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
     named.__qualname__ = f"{function.__name__}_{key}"
     signature = (numba.intp,) * arguments
-    # These kernels have no interpreted form, so NUMBA_DISABLE_JIT cannot apply to them.
-    disabled, numba.config.DISABLE_JIT = numba.config.DISABLE_JIT, 0  # type: ignore[attr-defined]
-    try:
+    with _numba_settings():
         dispatcher = numba.njit(numba.intp(*signature), **_OPTIONS, **options)(named)
-    finally:
-        numba.config.DISABLE_JIT = disabled  # type: ignore[attr-defined]
     return dispatcher.overloads[signature]
 
 

@@ -13,7 +13,7 @@ from primnorm._runtime import cpu
 malloc = types.ExternalFunction("malloc", types.intp(types.intp))
 free = types.ExternalFunction("free", types.void(types.intp))
 # The calling thread's team size, from Numba's threading layer.
-get_team_size = types.ExternalFunction("get_num_threads", types.int32())
+get_team_size = types.ExternalFunction("get_num_threads", types.intp())
 set_team_size = types.ExternalFunction("set_num_threads", types.void(types.int32))
 
 

@@ -107,13 +107,15 @@ def run_share(arrays: int, address: int, share: int, shares: int) -> int:
                     frame[word] = base + first[word] + run * first[2 * width + word]
                 rest = task
                 for walk in range(3 * width, 3 * width + stage[_WALKS] * _WALK_SIZE, _WALK_SIZE):
-                    rest, turn = divmod(rest, first[walk + _COUNT])
+                    outer = rest // first[walk + _COUNT]
+                    rest, turn = outer, rest - outer * first[walk + _COUNT]
                     row = words(first[walk + _ROWS] + first[walk + _IS_TABLE] * turn * 8 * width)
                     times = 1 if first[walk + _IS_TABLE] else turn
                     for word in range(width):
                         frame[word] += times * row[word]
                 for level in range(levels):
-                    frame[level] = min(frame[level], first[width + level])
+                    if frame[level] > first[width + level]:
+                        frame[level] = first[width + level]
                 total += invoke(stage[_KERNEL], (memory,))
     flush_streaming_stores()
     free(memory)

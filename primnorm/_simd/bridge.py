@@ -23,7 +23,7 @@ from numba.extending import lower_builtin, models, register_model
 from primnorm._runtime.dtypes import FLOAT32, FLOAT64, INT64, MASK
 from primnorm._runtime.frame import KernelSpec
 from primnorm._simd.box import Box, Cursor, Pointer, Span, span, whole
-from primnorm._simd.vector import Vector, builder, building, fma, index, sqrt
+from primnorm._simd.vector import Vector, builder, building, index, minimum
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -176,7 +176,7 @@ for _name in ("add", "sub", "mul", "truediv"):
 for _operation, _arity in ((operator.neg, 1), (operator.getitem, 2), (operator.setitem, 3)):
     _expose_operator(_operation, _operation, _arity)
 
-for _function in (span, whole, fma, sqrt):
+for _function in (span, whole, minimum):
     inline(_function)
 
 _getter = functools.cache(operator.attrgetter)

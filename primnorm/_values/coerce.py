@@ -8,11 +8,10 @@ import operator
 import sys
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from primnorm._runtime.dtypes import FORMATS, format_of
+from primnorm._runtime.dtypes import FORMATS, format_of, named_dtype
 
 Array = NDArray[Any]
 
@@ -41,9 +40,9 @@ def _from_tensor(torch: Any, tensor: Any, name: str) -> Array:
     if name.endswith("out") and (tensor.is_neg() or tensor.is_conj()):
         raise ValueError(f"{name} is a lazily negated or conjugated tensor, which cannot be filled")
     tensor, type_name = tensor.detach().resolve_conj().resolve_neg(), str(tensor.dtype)[6:]
-    if hasattr(ml_dtypes, type_name):  # NumPy does not know these
+    if type_name.startswith(("bfloat16", "float8")):  # `numpy()` refuses these
         bits = tensor.view(torch.int16 if tensor.element_size() == 2 else torch.uint8)
-        return bits.numpy().view(getattr(ml_dtypes, type_name))  # type: ignore[no-any-return]
+        return bits.numpy().view(named_dtype(type_name))  # type: ignore[no-any-return]
     return tensor.numpy()  # type: ignore[no-any-return]
 
 
@@ -73,7 +72,10 @@ def as_out(value: Any, name: str = "out") -> Array:
 
 def as_dtype(value: Any) -> np.dtype[Any]:
     try:
-        return np.dtype(str(value)[6:] if type(value).__module__ == "torch" else value)
+        if type(value) is type:
+            return np.dtype(value)
+        value = str(value)[6:] if type(value).__module__ == "torch" else value
+        return named_dtype(value) if isinstance(value, str) else np.dtype(value)
     except (TypeError, ValueError, SyntaxError):
         raise TypeError(f"dtype must be one of {', '.join(FORMATS)}; got {value!r}") from None
 

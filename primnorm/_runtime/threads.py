@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import functools
 import multiprocessing
 import os
@@ -22,6 +23,9 @@ from primnorm._runtime.native import get_team_size, invoke, set_team_size, words
 from primnorm._runtime.program import run_share
 
 MAX_THREADS = 4096
+
+# True within a task of another scheduler, which already keeps every core busy.
+serial = contextvars.ContextVar("serial", default=False)
 
 # Idle OpenMP threads spin for milliseconds by default, and so do OpenBLAS's: between matmuls the
 # two pools starve each other. This many spins still bridge back-to-back calls.
@@ -93,7 +97,8 @@ class Launcher:
 
     def shares(self, most: int) -> int:
         """The threads that a phase with work for `most` would use now."""
-        return 1 if self._serial_until > perf_counter() else min(most, self.threads)
+        is_serial = serial.get() or self._serial_until > perf_counter()
+        return 1 if is_serial else min(most, self.threads)
 
     def run(self, arrays: tuple[Any, ...], phase: int, most: int, best: list[float]) -> int:
         """Run a phase with work for `most` threads. `best[0]` tracks its shortest time."""

@@ -2,7 +2,8 @@
 
 The box is (planes, three spatial levels, length). Level `n` is pooled if it has tables `first{n}`
 and `count{n}`: where each window's real elements start, and how many there are. They lie
-`step{n}` apart, and each adds `weight{n}` to a position.
+`step{n}` apart, and each adds `weight{n}` to a position. With `follows{n}`, the start moves with
+the output.
 """
 
 from __future__ import annotations
@@ -72,7 +73,8 @@ def _window(p: Cursor) -> tuple[Cursor, tuple[Vector, ...]]:
     """The source's place of a window's first real element, and its counts of them."""
     corner, counts = list(p.indices), dict.fromkeys(SPATIAL, index(1))
     for level in _pooled(p.spec):
-        corner[level] = index(getattr(p, f"first{level}").scalar)
+        own = corner[level] * getattr(Box(p.spec), f"follows{level}")
+        corner[level] = own + getattr(p, f"first{level}").scalar
         counts[level] = index(getattr(p, f"count{level}").scalar)
     return Cursor(p.spec, tuple(corner)), tuple(counts.values())
 

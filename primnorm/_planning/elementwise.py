@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from primnorm._planning.nest import Nest, View
 from primnorm._planning.stage import Stage, access_of, make_stage
-from primnorm._planning.target import Target
+from primnorm._planning.target import WORTH_SPECIALIZING, Target
 
 # Post-ops whose formulas are long enough to fill the registers without much unrolling.
 _LONG_STEPS = {"elu", "gelu", "gelu_tanh", "softplus", "mish", "sigmoid", "tanh", "exp", "log"}
@@ -32,7 +33,7 @@ class Epilogue(NamedTuple):
 
 def period_axis(target: Target, nest: Nest, views: Collection[View], size: int) -> str | None:
     """The innermost axis, if it is short and vectors do better to span it and the next."""
-    if len(nest.axes) < 2:
+    if len(nest.axes) < 2 or math.prod(nest.sizes.values()) < WORTH_SPECIALIZING:
         return None
     *_, outer, inner = nest.axes
     period = nest.sizes[inner]

@@ -99,7 +99,7 @@ def plan_average_backward(builder: Builder, pool: Pool) -> None:
     constant, divided_by = _divisors(pool.windows, pool.divisor)
     accumulator = _float_accumulator(builder, axes, dy, pool.arithmetic)
     moved = _bytes(axes, dy, "inputs") + _bytes(axes, dx, "outputs")
-    views = {"y": dx, **_division(builder, constant, accumulator)}
+    views = {"y": dx, **_division(builder, axes, constant, accumulator)}
     stream = builder.target.is_beyond_cache(moved)
     ending = Ending(views, accumulator, epilogue=pool.epilogue, stream=stream)
     run_rounds(builder, axes, Method("sum", accumulator), {"x": dy}, ending, divided_by)
@@ -137,8 +137,9 @@ def _divisors(windows: dict[str, Windows], divisor: int | None) -> tuple[int, di
     return math.prod(factor or 1 for factor in uniform.values()), varying
 
 
-def _division(builder: Builder, divisor: float, stored: Format) -> Views:
-    if math.frexp(divisor)[0] == 0.5 and stored.is_float:  # a power of two
+def _division(builder: Builder, axes: Axes, divisor: float, stored: Format) -> Views:
+    is_power_of_two = math.frexp(divisor)[0] == 0.5
+    if is_power_of_two and stored.is_float and not axes.is_small:
         return {"inverse_divisor": builder.constant(1 / divisor, stored)}
     return {"divisor": builder.constant(divisor, stored)}
 
@@ -172,9 +173,7 @@ def _averaging(builder: Builder, pool: Pool, axes: Axes) -> tuple[Method, Ending
         )
         if largest >= 1 << 52 and is_unscaled and not y.is_float:
             accumulator, quotient = dtypes.INT128, None
-    views = _division(builder, constant * (prescale or 1), quotient or dtypes.INT64)
-    if constant == 1 and not prescale and (divided_by or quotient):
-        views = {}
+    views = _division(builder, axes, constant * (prescale or 1), quotient or dtypes.INT64)
     counted = {
         a: w for a, w in axes.windows.items() if "src_zero" in pool.views and not w.is_identity
     }
@@ -278,7 +277,7 @@ def _wants_planes_in_lanes(
     row, planes = axes.windows[axes.row], list(axes.planes.values())[-1]
     area = axes.volume // math.prod(axes.planes.values())
     lanes = builder.target.widths(4)[0]
-    if planes < 8 or area > 1024 or row.is_identity or row.outputs >= 2 * lanes:
+    if axes.is_small or planes < 8 or area > 1024 or row.is_identity or row.outputs >= 2 * lanes:
         return False
     results = [view for name, view in ending.views.items() if name[0] == "y"]
     return all(view.stride(axes.row) in (0, view.stored.size) for view in (source["x"], *results))

@@ -10,6 +10,7 @@ import numpy as np
 
 from primnorm._planning.nest import Ints, Nest, View, Walk, even_tile, memory_order, round_up
 from primnorm._planning.plan import Builder
+from primnorm._planning.target import WORTH_SPECIALIZING
 from primnorm._planning.windows import Tiles, Windows
 from primnorm._runtime.dtypes import Format
 
@@ -67,6 +68,10 @@ class Axes:
         sides = [(each.inputs, each.outputs) for each in self.windows.values()]
         spatial = max(map(math.prod, zip(*sides, strict=True)))
         return math.prod(self.planes.values()) * spatial * self.channels
+
+    @property
+    def is_small(self) -> bool:
+        return self.volume < WORTH_SPECIALIZING
 
     def tile_sizes(self, elements: int) -> dict[str, int]:
         """Tiles that take in about so many elements, unless windows overlap too much for that."""

@@ -16,6 +16,7 @@ from primnorm._planning.stage import Stage, make_stage
 from primnorm._planning.target import Target
 from primnorm._planning.windows import Sliding, Windows
 from primnorm._runtime.dtypes import INT32, INT64, Format
+from primnorm._runtime.frame import Access
 
 Views = dict[str, View]
 
@@ -64,14 +65,14 @@ def choose_passes(target: Target, axes: Axes, size: int, is_dense: bool) -> list
     """`is_dense` says whether the source's rows are contiguous; `size` is the accumulator's."""
     pooled = [axis for axis, each in axes.windows.items() if not each.is_identity]
     row, period = axes.windows[axes.row], axes.channels
-    has_few_channels = period == 1 or (period <= 16 and target.fits_period(period, size))
+    has_few_channels = period == 1 or (period <= 16 and target.fits_period(period, size) and not axes.is_small)
     if row.is_identity or not has_few_channels:
         return _across(axes, pooled) or [Pass("pool_across", ())]
     outer, lanes = _across(axes, pooled[:-1]), target.widths(size, period)[0]
     copy = [Pass("pool_across", ())]
     if (
         isinstance(row, Sliding)
-        and row.stride <= min(_LONGEST_STRIDE, 2 * row.span)
+        and row.stride <= min(2 if axes.is_small else _LONGEST_STRIDE, 2 * row.span)
         and row.span <= _LONGEST_PADDING
         and abs(row.before) <= _LONGEST_PADDING
         and (row.outputs > 1 or row.taps < lanes or row.step > 1)
@@ -92,7 +93,7 @@ def _across(axes: Axes, pooled: Sequence[str]) -> list[Pass]:
         (each.taps + 2) * math.prod(later.inputs / later.outputs for later in windows[i + 1 :])
         for i, each in enumerate(windows)
     )
-    if together <= max(_MOST_UNROLLED, 1.25 * apart):
+    if together <= max(64 if axes.is_small else _MOST_UNROLLED, 1.25 * apart):
         return [Pass("pool_across", tuple(pooled))] if pooled else []
     return [Pass("pool_across", (axis,)) for axis in pooled]
 
@@ -139,8 +140,8 @@ class Passes:
                     unroll = max(1, unroll * min(4, method.accumulator.size) // 4)
             else:
                 result = self._scratch(pooled, self.passes[number + 1])
-            if method.positions:
-                unroll = min(unroll, 2)
+            if method.positions or self.axes.is_small:
+                unroll = 1 if self.axes.is_small else min(unroll, 2)
             build = self._across if this.kernel == "pool_across" else self._along
             stages.append(
                 build(this, {**source, **result}, self.grid.nest(pooled), unroll, options)
@@ -178,40 +179,45 @@ class Passes:
         views = {**ending.views, **ending.epilogue.views}
         views = {name: self.grid.result(view) for name, view in views.items()}
 
-        def add(kind: str, axis: str, values: Ints, entries: Ints, stored: Format) -> None:
-            name = f"{kind}{list(self.axes.windows).index(axis)}"
-            repeats = period if axis == self.axes.row else 1
-            views[name] = self.grid.table(axis, values, entries, stored, repeats)
+        def add(kind: str, columns: dict[str, tuple[Ints, Ints]], stored: Format, neutral: int) -> None:
+            """Always three tables, so that the kernel does not depend on which axes have one."""
+            for number, axis in enumerate([*reversed(self.axes.windows), "", ""][: 3 * bool(columns)]):
+                views[f"{kind}{number}"] = (
+                    self.grid.table(axis, *columns[axis], stored, 1 if number else period)
+                    if axis in columns
+                    else self.grid.builder.constant(neutral, stored)
+                )
 
         for kind, chosen in (("divisor", ending.divided_by), ("real", ending.counted)):
+            columns = {}
             for axis, windows in chosen.items():
                 table, _, entries = self.grid.tiles[axis]._replace(windows=windows).tabulate()
-                values = table.divisor if kind == "divisor" else table.count
-                add(kind, axis, values, entries, ending.quotient or INT64)
+                columns[axis] = table.divisor if kind == "divisor" else table.count, entries
+            add(kind, columns, ending.quotient or INT64, 1)
         if positions := self.method.positions:
-            is_sliding = {
-                axis for each in self.passes if each.kernel == "pool_sliding" for axis in each.axes
-            }
-            for axis, unit in positions.units.items():
-                table, _, entries = self._tables[axis]
-                # A pass counts from the first real element; a sliding one from the padding before it.
-                skipped = table.skipped * (axis in is_sliding)
-                step = self.axes.windows[axis].step
-                base = (
-                    table.first - skipped * step if positions.in_input else table.skipped - skipped
-                )
-                if base.any():
-                    add("base", axis, base * unit, entries, positions.format)
+            add("base", {a: self._bases(a, positions) for a in positions.units}, positions.format, 0)
             views["y_position"] = views["y_position"].but(loaded=positions.format)
         return views
+
+    def _bases(self, axis: str, positions: Positions) -> tuple[Ints, Ints]:
+        """The position from which each window's pass counts.
+
+        That is its first real element; for a sliding pass, the padding before it.
+        """
+        table, _, entries = self._tables[axis]
+        counted = table.skipped * (Pass("pool_sliding", (axis,)) in self.passes)
+        step = self.axes.windows[axis].step
+        base = table.first - counted * step if positions.in_input else table.skipped - counted
+        return base * positions.units[axis], entries
 
     def _window_views(self, axis: str, suffix: str, period: int = 1) -> Views:
         table, origins, entries = self._tables[axis]
         first = np.where(table.count > 0, table.first - origins, 0)
+        access: Access = "uniform" if suffix else "dense"
         stored = INT32 if self.grid.tiles[axis].input_sizes.max() < 1 << 26 else INT64
         return {
-            f"first{suffix}": self.grid.table(axis, first, entries, stored, period),
-            f"count{suffix}": self.grid.table(axis, table.count, entries, stored, period),
+            name + suffix: self.grid.table(axis, values, entries, stored, period).but(access=access)
+            for name, values in (("first", first), ("count", table.count))
         }
 
     def _steps(self, axis: str, suffix: str) -> dict[str, int]:
@@ -233,27 +239,23 @@ class Passes:
         nest = Nest({**outer, **run.sizes}, run.walks)
         vector = run.axes[-1] if run.axes else None
         levels = [*self.grid.levels(nest, inner[:split] + run.axes[:-1], 3), vector]
-        parameters, usual = {}, [1, 1, 1]
-        for axis in this.axes:
-            level = levels.index(axis)
-            views |= self._window_views(axis, str(level))
-            parameters |= self._steps(axis, str(level))
-            usual[level - 1] = self.axes.windows[axis].taps
+        parameters: dict[str, int] = {}
+        usual = []
+        for level, axis in enumerate(levels[1:4], 1):
+            usual.append(self.axes.windows[axis].taps if axis in this.axes else 1)
+            if axis in this.axes:
+                views |= self._window_views(axis, str(level))
+                parameters |= {**self._steps(axis, str(level)), f"follows{level}": 0}
+            elif self.axes.is_small:  # windows of one, so that a single kernel serves any axes
+                for name, value in (("first", 0), ("count", 1)):
+                    views[f"{name}{level}"] = self.grid.builder.constant(value, INT32)
+                parameters |= {f"step{level}": 0, f"weight{level}": 0, f"follows{level}": 1}
         narrow, wide = self.target.widths(self._size, 1, unroll)
         while wide > max(narrow, nest.extent(vector)):
             wide //= 2
-        unrolled = tuple(usual) if math.prod(usual) <= _MOST_UNROLLED else None
-        return make_stage(
-            this.kernel,
-            views,
-            nest,
-            levels,
-            (narrow, wide),
-            None,
-            parameters,
-            unrolled=unrolled,
-            **options,
-        )
+        if math.prod(usual) <= _MOST_UNROLLED and not self.axes.is_small:
+            options["unrolled"] = tuple(usual)
+        return make_stage(this.kernel, views, nest, levels, (narrow, wide), None, parameters, **options)
 
     def _along(
         self, this: Pass, views: Views, nest: Nest, unroll: int, options: dict[str, Any]
@@ -265,7 +267,7 @@ class Passes:
             assert isinstance(row, Sliding)
             views["start"] = self.grid.per_tile(axis, self._reach()[0], INT64)
             views["extent"] = self.grid.per_tile(axis, self.grid.tiles[axis].input_sizes, INT64)
-            options |= {"stride": row.stride, "unrolled": row.taps if row.taps <= 4 else None}
+            options |= {"stride": row.stride, "unrolled": row.taps if row.taps <= 4 and not self.axes.is_small else None}
             unroll = max(1, unroll // row.stride)
         else:
             views |= self._window_views(axis, "", period)

@@ -114,7 +114,7 @@ def _scatter(grid: Grid, pool: Pool, axes: Axes, given: Views, sums: View) -> St
     farthest = max(w.inputs + w.taps * w.step for w in axes.windows.values())
     exact = FLOAT32 if max(total, farthest, tile.volume() // 8) < 1 << 20 else FLOAT64
     spans_pixels = axes.channels == 1 or (
-        axes.channels < 8 and builder.target.fits_period(axes.channels, 4)
+        axes.channels < 8 and not axes.is_small and builder.target.fits_period(axes.channels, 4)
     )
     period = axes.channels if spans_pixels else 1
     channel = next(iter(axes.channel), None)

@@ -10,6 +10,7 @@ from primnorm._planning.elementwise import period_axis
 from primnorm._planning.nest import RUN, Nest, View, Walk, even_tile, round_up
 from primnorm._planning.plan import Builder
 from primnorm._planning.stage import Stage, make_stage
+from primnorm._planning.target import WORTH_SPECIALIZING
 from primnorm._runtime.dtypes import FLOAT64, Format
 
 # Elements in one partial sum. It is fixed, so that a row's bits depend on nothing but the row.
@@ -130,7 +131,8 @@ class Sums:
             columns = min(nest.extent(kept[-1]), _MOST_COLUMNS)
             chunk, multiple = max(1024 // x.stored.size, 2 * _CHUNK // columns), 1
             narrow, wide = self._widths
-            self._widths = narrow, min(wide, round_up(columns, narrow))
+            if math.prod(nest.sizes.values()) >= WORTH_SPECIALIZING:
+                self._widths = narrow, min(wide, round_up(columns, narrow))
         outside = len(nest.walks)
         for axis in reduced:
             if axis not in inner and not nest.is_walked(axis):

@@ -6,6 +6,11 @@ import math
 from typing import NamedTuple
 
 
+# Below this many elements a call takes microseconds with a general kernel, so a kernel compiled
+# for its particular channel count or window would never repay its compile.
+WORTH_SPECIALIZING = 1 << 13
+
+
 class Target(NamedTuple):
     isa: str
     register: int  # bytes

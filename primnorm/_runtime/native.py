@@ -28,6 +28,17 @@ def words(_: Any, address: Any) -> Any:
 
 
 @intrinsic
+def store_word(_: Any, address: Any, value: Any) -> Any:
+    """For `prange`, which deletes a store through `words` as dead code."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        builder.store(values[1], builder.inttoptr(values[0], values[1].type.as_pointer()))
+        return context.get_dummy_value()
+
+    return types.void(types.intp, types.intp), emit
+
+
+@intrinsic
 def invoke(_: Any, address: Any, arguments: Any) -> Any:
     """Call the compiled function at an address with a tuple of integers."""
 

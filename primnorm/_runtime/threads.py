@@ -19,7 +19,7 @@ from numba import prange
 
 from primnorm._runtime import cpu
 from primnorm._runtime.jit import Compiled, compiler_lock, jit
-from primnorm._runtime.native import get_team_size, invoke, set_team_size, words
+from primnorm._runtime.native import get_team_size, invoke, set_team_size, store_word, words
 from primnorm._runtime.program import run_share
 
 MAX_THREADS = 4096
@@ -41,7 +41,8 @@ def _run_team(worker: int, arrays: int, phase: int, shares: int, team: int, resu
     previous = get_team_size()
     set_team_size(team)
     for share in prange(shares):
-        words(results)[share] = invoke(worker, (arrays, phase, numba.intp(share), shares))
+        result = invoke(worker, (arrays, phase, numba.intp(share), shares))
+        store_word(results + 8 * numba.intp(share), result)
     set_team_size(previous)
     total = 0
     for share in range(shares):

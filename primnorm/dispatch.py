@@ -12,6 +12,7 @@ from primnorm._kernels import (
     pool_across,
     pool_along,
     pool_scatter,
+    rows,
     statistics,
     sums,
     transpose,
@@ -43,6 +44,7 @@ VARIANTS = {
 KERNELS = {
     factory.__name__: factory
     for factory in (
+        rows.normalize_rows,
         sums.sums_along,
         sums.sums_across,
         statistics.statistics,

@@ -15,6 +15,7 @@ Kernel = Callable[[int], int]
 def elementwise(spec: KernelSpec, body: Callable[[Cursor, Span], Vector | int]) -> Kernel:
     """Run `body` over a box of (planes, rows, length), and add up what it returns."""
     open_box, wide, narrow = opener(spec), spec.wide, spec.narrow
+    has_tail = spec.has_tail or wide == narrow
 
     def kernel(frame: int) -> int:
         box = open_box()
@@ -27,7 +28,7 @@ def elementwise(spec: KernelSpec, body: Callable[[Cursor, Span], Vector | int]) 
                 for i in range(0, unrolled, wide):
                     prefetch_ahead(p, whole(i, wide))
                     tally += body(p, whole(i, wide))
-                for i in range(unrolled, length, narrow):
+                for i in range(unrolled, length if has_tail else unrolled, narrow):
                     prefetch_ahead(p, whole(i, narrow))
                     tally += body(p, span(i, length, narrow))
         return tally

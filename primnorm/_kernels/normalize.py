@@ -8,6 +8,8 @@ and bias are per channel, the tables include them.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from primnorm._kernels.elementwise import Kernel, elementwise
 from primnorm._kernels.epilogue import finish, gradient_before_steps, real_value, store_result
 from primnorm._runtime.frame import KernelSpec
@@ -20,13 +22,15 @@ def centered(p: Cursor, at: Span) -> Vector:
     return fma(real_value(p, at), p.unit[at], p.center[at])
 
 
-def normalized(p: Cursor, at: Span) -> Vector:
-    return fma(centered(p, at), p.gain[at], p.offset[at])
+def normalized(p: Cursor, at: Span, tables: Sequence[Vector] = ()) -> Vector:
+    """`tables` are given where the kernel holds them in registers."""
+    unit, center, gain, offset = tables or (p.unit[at], p.center[at], p.gain[at], p.offset[at])
+    return fma(fma(real_value(p, at), unit, center), gain, offset)
 
 
-def affine(p: Cursor, at: Span) -> Vector:
+def affine(p: Cursor, at: Span, tables: Sequence[Vector] = ()) -> Vector:
     """The result before its post-ops."""
-    value, has = normalized(p, at), p.spec.has
+    value, has = normalized(p, at, tables), p.spec.has
     if has("weight") and has("bias"):
         return fma(value, p.weight[at], p.bias[at])
     if has("weight"):

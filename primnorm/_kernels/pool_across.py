@@ -15,6 +15,7 @@ from primnorm._kernels.elementwise import Kernel
 from primnorm._kernels.pool_values import (
     Partial,
     as_partial,
+    by_register,
     combine,
     combine_all,
     deliver,
@@ -31,6 +32,7 @@ SPATIAL = 1, 2, 3
 
 def pool_across(spec: KernelSpec) -> Kernel:
     open_box, wide, narrow = opener(spec), spec.wide, spec.narrow
+    has_tail = spec.has_tail or wide == narrow
 
     def kernel(frame: int) -> int:
         box = open_box()
@@ -57,7 +59,7 @@ def pool_across(spec: KernelSpec) -> Kernel:
                         for i in range(0, unrolled, wide):
                             _prefetch(corner, whole(i, wide))
                             pool(p, corner, counts, whole(i, wide))
-                        for i in range(unrolled, length, narrow):
+                        for i in range(unrolled, length if has_tail else unrolled, narrow):
                             pool(p, corner, counts, span(i, length, narrow))
         return 0
 
@@ -73,13 +75,15 @@ def _window(p: Cursor) -> tuple[Cursor, tuple[Vector, ...]]:
     """The source's place of a window's first real element, and its counts of them."""
     corner, counts = list(p.indices), dict.fromkeys(SPATIAL, index(1))
     for level in _pooled(p.spec):
-        own = corner[level] * getattr(Box(p.spec), f"follows{level}")
+        own = corner[level] * getattr(Box(p.spec), f"follows{level}", 0)
         corner[level] = own + getattr(p, f"first{level}").scalar
         counts[level] = index(getattr(p, f"count{level}").scalar)
     return Cursor(p.spec, tuple(corner)), tuple(counts.values())
 
 
-def _tap(corner: Cursor, at: Span, tap: tuple[Vector | int, ...]) -> Partial:
+def _tap(
+    corner: Cursor, at: Span, tap: tuple[Vector | int, ...], offset: Vector | None = None
+) -> Partial:
     spec, box = corner.spec, Box(corner.spec)
 
     def moved(name: str) -> Vector:
@@ -90,7 +94,8 @@ def _tap(corner: Cursor, at: Span, tap: tuple[Vector | int, ...]) -> Partial:
 
     position = sum(getattr(box, f"weight{level}") * tap[level - 1] for level in _pooled(spec))
     earlier = moved("x_position") if spec.has("x_position") else None
-    return as_partial(corner, moved("x"), earlier, position)
+    value = moved("x") if offset is None else (corner.x + offset)[at]
+    return as_partial(corner, value, earlier, position)
 
 
 @inline
@@ -112,8 +117,16 @@ def _is_usual(box: Box, counts: tuple[Vector, ...]) -> Vector:
 
 @inline
 def _usual_window(corner: Cursor, at: Span) -> Partial:
-    taps = itertools.product(*map(range, corner.spec.option("unrolled", (1, 1, 1))))
-    return combine_all(corner.spec, [_tap(corner, at, tap) for tap in taps])
+    spec, box = corner.spec, Box(corner.spec)
+    taps = list(itertools.product(*map(range, spec.option("unrolled", (1, 1, 1)))))
+    offsets = [getattr(box, f"offset{number}", None) for number in range(len(taps))]
+
+    def window(part: Span) -> Partial:
+        return combine_all(
+            spec, [_tap(corner, part, *each) for each in zip(taps, offsets, strict=True)]
+        )
+
+    return by_register(spec, at, window)
 
 
 @inline

@@ -8,13 +8,14 @@ from __future__ import annotations
 import functools
 import math
 import operator
+from collections.abc import Callable
 
 from primnorm._kernels.epilogue import finish, store_result
 from primnorm._runtime.dtypes import INT128, UINT64, Format
 from primnorm._runtime.frame import KernelSpec
-from primnorm._simd.box import Cursor, Span
+from primnorm._simd.box import Cursor, Span, whole
 from primnorm._simd.bridge import inline
-from primnorm._simd.shuffles import tree
+from primnorm._simd.shuffles import concatenate, tree
 from primnorm._simd.vector import Vector, as_bits, constant, either_is_nan, maximum, where
 
 Partial = tuple[Vector, ...]
@@ -57,6 +58,14 @@ def combine_all(spec: KernelSpec, partials: list[Partial]) -> Partial:
         values = [value for (value,) in partials]
         return (_with_nan(tree(maximum, values), values),)
     return tree(functools.partial(combine, spec), partials)
+
+
+def by_register(spec: KernelSpec, at: Span, window: Callable[[Span], Partial]) -> Partial:
+    """Finish one register's window before the next: all taps of a wide step would not fit."""
+    if at.steps == spec.narrow:
+        return window(at)
+    parts = [window(whole(at.start + i, spec.narrow)) for i in range(0, at.steps, spec.narrow)]
+    return tuple(map(concatenate, zip(*parts, strict=True)))
 
 
 def _with_nan(largest: Vector, values: list[Vector]) -> Vector:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 
 from primnorm._kernels.elementwise import Kernel
-from primnorm._kernels.sums import Sums
+from primnorm._kernels.terms import Sums
 from primnorm._runtime.dtypes import FLOAT32, FLOAT64
 from primnorm._runtime.frame import KernelSpec
 from primnorm._simd.box import Cursor, Span, span
@@ -36,15 +36,15 @@ def statistics(spec: KernelSpec) -> Kernel:
                     for a in range(outer):
                         for b in range(inner):
                             shift += _deviations(box[plane, chunk, a, b], at, origin)
-                shift = _averaged(p, shift)
+                shift = averaged(p, shift)
                 for chunk in range(chunks if merges else 0):
                     for a in range(outer):
                         for b in range(inner):
                             squares += _squares(box[plane, chunk, a, b], at, origin, shift)
-                scaling = _scaling(p, at, _moments(p, at, origin, shift, _averaged(p, squares)))
+                scaling = scaling_of(p, at, moments_of(p, at, origin, shift, averaged(p, squares)))
                 for a in range(outer):
                     for b in range(inner):
-                        _store_tables(box[plane, 0, a, b], at, scaling)
+                        store_tables(box[plane, 0, a, b], at, scaling)
         return 0
 
     return kernel
@@ -82,7 +82,7 @@ def _zeros(at: Span) -> Vector:
 
 
 @inline
-def _averaged(p: Cursor, total: Vector) -> Vector:
+def averaged(p: Cursor, total: Vector) -> Vector:
     return total * p.reciprocal_count.scalar if p.spec.has("reciprocal_count") else total
 
 
@@ -109,7 +109,7 @@ def _squares(p: Cursor, at: Span, origin: Vector, shift: Vector) -> Vector:
 
 
 @inline
-def _moments(p: Cursor, at: Span, origin: Vector, shift: Vector, variance: Vector) -> Moments:
+def moments_of(p: Cursor, at: Span, origin: Vector, shift: Vector, variance: Vector) -> Moments:
     """The mean in the units of the stored `x`, and the variance in real ones."""
     has = p.spec.has
     scale = p.src_scale[at] if has("src_scale") else None
@@ -123,17 +123,16 @@ def _moments(p: Cursor, at: Span, origin: Vector, shift: Vector, variance: Vecto
     if has("var"):
         p.var[at] = variance
     # For float32 the rounded mean is plenty, and is what a backward pass will be given.
-    is_float64 = has("unit") and p.unit.operand.stored == FLOAT64
+    is_float64 = p.spec.option("arithmetic") == FLOAT64
     return mean, origin - mean + shift if is_float64 else _zeros(at), variance
 
 
 @inline
-def _scaling(p: Cursor, at: Span, moments: Moments) -> tuple[Vector, ...]:
+def scaling_of(p: Cursor, at: Span, moments: Moments) -> tuple[Vector, ...]:
     """`unit` and `center`; `slope` and `intercept`, which take centered x to x̂; and 1/σ."""
-    if not p.spec.has("unit"):
+    if (arithmetic := p.spec.option("arithmetic")) is None:  # only the moments are wanted
         return moments
     mean, remainder, variance = moments
-    arithmetic = p.unit.operand.stored
     rstd = 1 / sqrt(variance + p.eps.scalar)
     per_stored = rstd * p.src_scale[at] if p.spec.has("src_scale") else rstd
     limit = 2.0 ** (120 if arithmetic == FLOAT32 else 1000)
@@ -160,7 +159,7 @@ def _inverse(power_of_two: Vector) -> Vector:
 
 
 @inline
-def _store_tables(p: Cursor, at: Span, scaling: tuple[Vector, ...]) -> None:
+def store_tables(p: Cursor, at: Span, scaling: tuple[Vector, ...]) -> None:
     has = p.spec.has
     if not has("unit"):
         return
@@ -190,7 +189,7 @@ def _store_totals(p: Cursor, at: Span, sums: Sums) -> None:
         p.dbias[at], p.dweight[at] = sums
         return
     # The part of dx that flows through the statistics is `x_gain * centered + dx_offset`.
-    factor = -_averaged(p, p.rstd[at])
+    factor = -averaged(p, p.rstd[at])
     of_variance = sums[1] * factor
     of_mean = sums[0] * factor if p.spec.option("centered") else _zeros(at)
     p.x_gain[at] = of_variance * p.slope[at]

@@ -9,11 +9,13 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 from primnorm._planning.elementwise import Epilogue, elementwise_stage
 from primnorm._planning.nest import Nest, View, memory_order
 from primnorm._planning.plan import Builder
-from primnorm._planning.reduction import Partials, Schedule, Sums, totals_stage
+from primnorm._planning.reduction import LONGEST_SUM, Partials, Schedule, Sums, totals_stage
+from primnorm._planning.stage import make_stage
 from primnorm._runtime.dtypes import FLOAT64, Format
 
 _TABLES = "unit", "center", "gain", "offset"
@@ -53,9 +55,13 @@ class _Passes:
         self.is_given = "given_var" in views
         self._arrange_axes()
         read = sum(views[n].stored.size for n in ("x", "dy", "residual") if n in views)
-        self.schedule = Schedule(builder, self.nest, self.kept, views["x"], read)
+        # Sums over rows, for the parameters, pay for a trip to their table once in each block.
+        fewest = (
+            16 if "dweight" in views and not norm.per_channel else 8 if "residual" in views else 1
+        )
+        self.schedule = Schedule(builder, self.nest, self.kept, views["x"], read, fewest)
         written = views["y"].stored.size if "y" in views else 0
-        self.stream = builder.target.is_beyond_cache(self.nest.volume() * (read + written))
+        self.stream = builder.target.is_beyond_cache(self.nest.volume() * (read + written)) or None
 
     def _arrange_axes(self) -> None:
         """Put the axes in memory order, merge them, and decide which have cells of their own."""
@@ -111,7 +117,7 @@ class _Passes:
         regrouped = {name: self._regrouped(view) for name, view in partials.views.items()}
         return Partials(regrouped, partials.chunks)
 
-    def _combine(self, kernel: str, views: dict[str, View], chunks: int, **options: bool) -> None:
+    def _combine(self, kernel: str, views: dict[str, View], chunks: int, **options: Any) -> None:
         views["reciprocal_count"] = self.builder.constant(1 / self.norm.count, FLOAT64)
         stage = totals_stage(
             self.schedule, kernel, views, self.statistics, self.members, chunks, **options
@@ -123,7 +129,15 @@ class _Passes:
         size, unroll = views["x"].loaded.size, self.norm.epilogue.unroll(target)  # type: ignore[union-attr]
         schedule.add(
             elementwise_stage(
-                target, kernel, views, schedule.nest, size, unroll, schedule.is_blocked, **options
+                target,
+                kernel,
+                views,
+                schedule.nest,
+                size,
+                unroll,
+                schedule.is_blocked,
+                work=schedule.work,
+                **options,
             )
         )
 
@@ -136,11 +150,54 @@ class _Passes:
         self._each_element(kernel, views, stream=self.stream, **options)
         self.schedule.close()
 
+    def _statistic_views(self) -> dict[str, View]:
+        views = {**self._some("given_mean", "given_var", "mean", "var"), **self.folded}
+        views = {name: view.but(loaded=FLOAT64) for name, view in views.items()}
+        return {**views, "eps": self.builder.constant(self.norm.eps, FLOAT64)}
+
+    @property
+    def _has_rows(self) -> bool:
+        """Whether each statistic is computed from one row, short enough for `normalize_rows`."""
+        reduced = [axis for axis in self.nest.axes if axis not in self.kept]
+        is_row = len(reduced) == 1 and reduced == self.nest.axes[-1:]
+        is_plain = not (self.norm.per_channel or self.is_given or "src_scale" in self.norm.views)
+        return is_row and is_plain and self.nest.sizes[reduced[0]] <= LONGEST_SUM
+
+    def _rows(self, results: dict[str, View], epilogue: Epilogue, **options: Any) -> None:
+        norm, target, nest = self.norm, self.builder.target, self.schedule.nest
+        *outer, row = nest.axes
+        if not self.schedule.is_blocked:  # long tasks, because each has to fill a pipeline
+            threads = min(target.cores, target.threads_for(8 * nest.volume()))
+            nest = nest.cut_to(
+                -(-math.prod(self.kept.values()) // (threads * (1 if threads < 3 else 4))), outer
+            )
+        views = {**self._some("x"), **self._statistic_views(), **results, **epilogue.views}
+        views["reciprocal_count"] = self.builder.constant(1 / norm.count, FLOAT64)
+        options |= {"terms": "moments" if norm.centered else "squares", **epilogue.options}
+        levels, widths = [*nest.pick(outer, 2), row], target.widths(norm.arithmetic.size)
+        options["is_long"] = norm.count > 64 * widths[1] or None
+        pitch = views["x"].stride(levels[1])
+        ahead = {"lookahead": pitch * max(2, 4096 // (abs(pitch) or 1))}
+        stage = make_stage(
+            "normalize_rows",
+            views,
+            nest,
+            levels,
+            widths,
+            None,
+            ahead,
+            work=self.schedule.work,
+            arithmetic=norm.arithmetic,
+            **options,
+        )
+        self.schedule.add(stage)
+
     def make_tables(self, tables: dict[str, View]) -> None:
         """Find the statistics, and from them fill `tables`."""
-        views = {**self._some("given_mean", "given_var", "mean", "var"), **self.folded, **tables}
-        views = {n: v if n in tables else v.but(loaded=FLOAT64) for n, v in views.items()}
-        views["eps"] = self.builder.constant(self.norm.eps, FLOAT64)
+        if self._has_rows:
+            self._rows(tables, Epilogue())
+            return
+        views = {**self._statistic_views(), **tables}
         partials = Partials({}, 1)
         if not self.is_given:
             source, formats = self._some("x", "src_zero", "src_scale"), dict(_GRADIENT_SUMS)
@@ -148,11 +205,18 @@ class _Passes:
                 formats |= {"pivot": self.norm.arithmetic, "count": FLOAT64}
             partials = self._sum(source, "moments" if self.norm.centered else "squares", formats)
         views |= {name: view.but(loaded=FLOAT64) for name, view in partials.views.items()}
-        self._combine("statistics", views, partials.chunks)
+        self._combine(
+            "statistics",
+            views,
+            partials.chunks,
+            arithmetic=self.norm.arithmetic if tables else None,
+        )
 
     def forward(self) -> None:
         views, epilogue = self.views, self.norm.epilogue
-        if "residual" not in views and self.is_given and self._has_small_tables():
+        if "residual" not in views and (
+            self._has_rows or (self.is_given and self._has_small_tables())
+        ):
             self.schedule.unblock()
         if "residual" in views:
             total = views.pop("sum")
@@ -161,6 +225,10 @@ class _Passes:
                 addends["src_scale"] = self.folded.pop("src_scale")
             self._each_element("add_residual", {**addends, "y": total})
             views["x"] = total.but(loaded=self.norm.arithmetic)
+        if self._has_rows:
+            self._rows(self._some("weight", "bias", "y"), epilogue, stream=self.stream)
+            self.schedule.close()
+            return
         tables = self._tables(*_TABLES)
         self.make_tables(tables)
         operands = self._some("x", "src_zero", "src_scale", "weight", "bias", "y")

@@ -46,6 +46,4 @@ def cut(start: int, stop: int, sides: Sequence[Digits]) -> list[Piece]:
         return cut(start, first, sides) + repeated + cut(first + repeats * period, stop, sides)
     block = max(tops)
     borders = [start, *range(start // block * block + block, stop, block), stop]
-    return [
-        p for low, high in itertools.pairwise(borders) for p in cut(low, high, sides)
-    ]
+    return [p for low, high in itertools.pairwise(borders) for p in cut(low, high, sides)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -65,7 +66,9 @@ def choose_passes(target: Target, axes: Axes, size: int, is_dense: bool) -> list
     """`is_dense` says whether the source's rows are contiguous; `size` is the accumulator's."""
     pooled = [axis for axis, each in axes.windows.items() if not each.is_identity]
     row, period = axes.windows[axes.row], axes.channels
-    has_few_channels = period == 1 or (period <= 16 and target.fits_period(period, size) and not axes.is_small)
+    has_few_channels = period == 1 or (
+        period <= 16 and target.fits_period(period, size) and not axes.is_small
+    )
     if row.is_identity or not has_few_channels:
         return _across(axes, pooled) or [Pass("pool_across", ())]
     outer, lanes = _across(axes, pooled[:-1]), target.widths(size, period)[0]
@@ -125,6 +128,7 @@ class Passes:
         for number, this in enumerate(self.passes):
             pooled |= set(this.axes)
             options: dict[str, Any] = {
+                "work": self.axes.volume,
                 "reduction": method.reduction,
                 "position": method.positions and method.positions.format,
                 "prescale": None if number else method.prescale,
@@ -133,7 +137,7 @@ class Passes:
             if is_last:
                 period = 1 if this.kernel == "pool_across" else self.axes.channels
                 result = self._ending_views(ending, period)
-                options |= {"quotient": ending.quotient, "stream": ending.stream}
+                options |= {"quotient": ending.quotient, "stream": ending.stream or None}
                 options |= ending.epilogue.options
                 unroll = ending.epilogue.unroll(self.target)
                 if ending.quotient or ending.epilogue.steps:
@@ -179,9 +183,13 @@ class Passes:
         views = {**ending.views, **ending.epilogue.views}
         views = {name: self.grid.result(view) for name, view in views.items()}
 
-        def add(kind: str, columns: dict[str, tuple[Ints, Ints]], stored: Format, neutral: int) -> None:
+        def add(
+            kind: str, columns: dict[str, tuple[Ints, Ints]], stored: Format, neutral: int
+        ) -> None:
             """Always three tables, so that the kernel does not depend on which axes have one."""
-            for number, axis in enumerate([*reversed(self.axes.windows), "", ""][: 3 * bool(columns)]):
+            for number, axis in enumerate(
+                [*reversed(self.axes.windows), "", ""][: 3 * bool(columns)]
+            ):
                 views[f"{kind}{number}"] = (
                     self.grid.table(axis, *columns[axis], stored, 1 if number else period)
                     if axis in columns
@@ -195,7 +203,9 @@ class Passes:
                 columns[axis] = table.divisor if kind == "divisor" else table.count, entries
             add(kind, columns, ending.quotient or INT64, 1)
         if positions := self.method.positions:
-            add("base", {a: self._bases(a, positions) for a in positions.units}, positions.format, 0)
+            add(
+                "base", {a: self._bases(a, positions) for a in positions.units}, positions.format, 0
+            )
             views["y_position"] = views["y_position"].but(loaded=positions.format)
         return views
 
@@ -245,7 +255,8 @@ class Passes:
             usual.append(self.axes.windows[axis].taps if axis in this.axes else 1)
             if axis in this.axes:
                 views |= self._window_views(axis, str(level))
-                parameters |= {**self._steps(axis, str(level)), f"follows{level}": 0}
+                parameters |= self._steps(axis, str(level))
+                parameters |= {f"follows{level}": 0} if self.axes.is_small else {}
             elif self.axes.is_small:  # windows of one, so that a single kernel serves any axes
                 for name, value in (("first", 0), ("count", 1)):
                     views[f"{name}{level}"] = self.grid.builder.constant(value, INT32)
@@ -255,7 +266,22 @@ class Passes:
             wide //= 2
         if math.prod(usual) <= _MOST_UNROLLED and not self.axes.is_small:
             options["unrolled"] = tuple(usual)
-        return make_stage(this.kernel, views, nest, levels, (narrow, wide), None, parameters, **options)
+            strides = [
+                views["x"].stride(axis) * parameters.get(f"step{i}", 0)
+                for i, axis in enumerate(levels[1:4], 1)
+            ]
+            for number, tap in enumerate(itertools.product(*map(range, usual))):
+                parameters[f"offset{number}"] = int(np.dot(tap, strides))
+        return make_stage(
+            this.kernel,
+            views,
+            nest,
+            levels,
+            (narrow, wide),
+            None,
+            parameters,
+            **options,
+        )
 
     def _along(
         self, this: Pass, views: Views, nest: Nest, unroll: int, options: dict[str, Any]
@@ -267,7 +293,10 @@ class Passes:
             assert isinstance(row, Sliding)
             views["start"] = self.grid.per_tile(axis, self._reach()[0], INT64)
             views["extent"] = self.grid.per_tile(axis, self.grid.tiles[axis].input_sizes, INT64)
-            options |= {"stride": row.stride, "unrolled": row.taps if row.taps <= 4 and not self.axes.is_small else None}
+            options |= {
+                "stride": row.stride,
+                "unrolled": row.taps if row.taps <= 4 and not self.axes.is_small else None,
+            }
             unroll = max(1, unroll // row.stride)
         else:
             views |= self._window_views(axis, "", period)

@@ -14,7 +14,7 @@ from primnorm._planning.target import WORTH_SPECIALIZING
 from primnorm._runtime.dtypes import FLOAT64, Format
 
 # Elements in one partial sum. It is fixed, so that a row's bits depend on nothing but the row.
-_CHUNK = 1 << 14
+LONGEST_SUM = 1 << 14
 _MOST_COLUMNS = 512  # whose running sums stay in L1 beside the data
 
 CHUNK = "chunk"  # the axis of a table of partial sums that counts them
@@ -29,9 +29,16 @@ class Schedule:
     """
 
     def __init__(
-        self, builder: Builder, nest: Nest, kept: Collection[str], x: View, cell_bytes: int
+        self,
+        builder: Builder,
+        nest: Nest,
+        kept: Collection[str],
+        x: View,
+        cell_bytes: int,
+        fewest: int = 1,
     ) -> None:
-        """`cell_bytes` is what the passes read for each element."""
+        """`cell_bytes` are read for each element. A block should have `fewest` statistics."""
+        self._fewest = fewest
         self.builder, self._stages = builder, list[Stage]()
         self._moved = nest.volume() * (max(cell_bytes, 4) + 4)
         target, total = builder.target, nest.volume() * cell_bytes
@@ -41,7 +48,7 @@ class Schedule:
         is_balanced = self.blocks >= 0.8 * round_up(self.blocks, threads)
         self.is_blocked = is_balanced and blocked.volume() * cell_bytes <= target.cache_per_core
         self.nest = blocked if self.is_blocked else nest
-        self._whole, self.runs = nest, 0
+        self._whole, self.runs, self.work = nest, 0, nest.volume()
 
     def _blocked(
         self, nest: Nest, kept: Collection[str], x: View, cell_bytes: int, total: int
@@ -50,7 +57,7 @@ class Schedule:
         wanted = min(target.task_bytes(total), target.l1)
         shortest = 512 if target.is_beyond_cache(2 * total) else 2048  # bytes of a contiguous piece
         block = nest.volume(axis for axis in nest.axes if axis not in kept) * cell_bytes
-        tiles = {}
+        wanted, tiles = max(wanted, min(self._fewest * block, target.l2 // 2)), {}
         for position, axis in reversed(list(enumerate(nest.axes))):
             if axis not in kept:
                 continue
@@ -124,12 +131,12 @@ class Sums:
         if self._is_along:
             inner = [*nest.pick(reduced[:-1], 1), reduced[-1] if reduced else None]
             self._levels = [*nest.pick([a for a in kept if a != self._period], 1), *inner]
-            chunk, multiple = _CHUNK // period, 64
+            chunk, multiple = LONGEST_SUM // period, 64
         else:
             inner = nest.pick(reduced, 1)
             self._levels = [*nest.pick(kept[:-1], 1), *inner, kept[-1]]
             columns = min(nest.extent(kept[-1]), _MOST_COLUMNS)
-            chunk, multiple = max(1024 // x.stored.size, 2 * _CHUNK // columns), 1
+            chunk, multiple = max(1024 // x.stored.size, 2 * LONGEST_SUM // columns), 1
             narrow, wide = self._widths
             if math.prod(nest.sizes.values()) >= WORTH_SPECIALIZING:
                 self._widths = narrow, min(wide, round_up(columns, narrow))
@@ -187,6 +194,7 @@ class Sums:
             self._widths,
             self._period,
             {"lookahead": lookahead},
+            work=self._schedule.work,
             terms=terms,
             prefetched=() if self._is_along or options.get("accumulates") else tuple(alike),
             **options,
@@ -229,7 +237,10 @@ def totals_stage(
         each = 32 * chunks * inside.volume()
         nest = nest.cut_to(target.task_bytes(nest.volume() * each) // each, axes, 16)
     outer, inner = inside.pick(inside.axes, 2)
-    levels = [*nest.pick(axes[:-1], 1), CHUNK, outer, inner, axes[-1] if axes else None]
+    levels = [*nest.pick(axes[:-1], 1), CHUNK if chunks > 1 else None, outer, inner]
+    levels.append(axes[-1] if axes else None)
+    cells = math.prod(kept.values()) * inside.volume()
+    options["work"] = schedule.work if cells > 1024 else 0
     nest = Nest({**nest.sizes, CHUNK: chunks, **inside.sizes}, nest.walks)
     assert len(inside.axes) <= 2
     return make_stage(kernel, views, nest, levels, target.widths(8, unroll=2), **options)

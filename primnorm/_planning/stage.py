@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from primnorm._planning.nest import RUN, Ints, Nest, View, Walk
+from primnorm._planning.target import WORTH_SPECIALIZING
 from primnorm._runtime.frame import NEVER_STREAM, STREAM_IF_ALIGNED, Access, KernelSpec, Operand
 
 
@@ -41,11 +42,14 @@ def make_stage(
     period_axis: str | None = None,
     parameters: Mapping[str, int] | None = None,
     stream: bool | None = None,
+    work: int = 0,
     **options: Any,
 ) -> Stage:
     """The kernel covers `levels`; other axes are walked one element at a time.
 
     `stream` says whether stores to `y` should bypass the cache; None compiles no such stores.
+    If the call's `work`, in elements, is large, the kernel drops the loops, strides and tail that
+    this nest does not need, which matters when rows are short.
     """
     for axis in nest.sizes:
         if axis not in levels and axis != period_axis:
@@ -64,6 +68,10 @@ def make_stage(
         for name, view in views.items()
     )
     parameters = parameters or {}
+    if work >= 8 * WORTH_SPECIALIZING:
+        operands = _with_known_strides(operands, views, levels)
+        options["unused_levels"] = tuple(i for i, axis in enumerate(levels[:-1]) if axis is None)
+        options["is_exact"] = _is_exact(nest, levels[-1], widths[1]) or None
     chosen = tuple((name, value) for name, value in options.items() if value not in (None, ()))
     spec = KernelSpec(kernel, len(levels), period, *widths, operands, tuple(parameters), chosen)
     if stream := stream and "y" in views:
@@ -83,6 +91,25 @@ def make_stage(
         walks=tuple((walk.tiles, _rows(walk, levels, views)) for walk in nest.walks),
         details=(STREAM_IF_ALIGNED if stream else NEVER_STREAM, *parameters.values(), *strides),
     )
+
+
+def _with_known_strides(
+    operands: tuple[Operand, ...], views: Mapping[str, View], levels: Sequence[str | None]
+) -> tuple[Operand, ...]:
+    strides = [[view.stride(axis) for view in views.values()] for axis in levels[:-1]]
+    return tuple(
+        operand._replace(
+            moves_like=tuple(each.index(each[i]) if each[i] else None for each in strides)
+        )
+        for i, operand in enumerate(operands)
+    )
+
+
+def _is_exact(nest: Nest, axis: str | None, wide: int) -> bool:
+    """Whether every tile of an axis is a multiple of `wide`."""
+    walks = (walk for walk in nest.walks if walk.axis == axis)
+    tiles = [walk.step if walk.sizes is None else np.gcd.reduce(walk.sizes) for walk in walks]
+    return axis is not None and math.gcd(nest.sizes[axis], *tiles) % wide == 0
 
 
 def access_of(view: View, axis: str | None, period_axis: str | None, period: int) -> Access:

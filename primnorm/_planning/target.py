@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-
 # Below this many elements a call takes microseconds with a general kernel, so a kernel compiled
 # for its particular channel count or window would never repay its compile.
 WORTH_SPECIALIZING = 1 << 13

@@ -25,6 +25,8 @@ class Operand(NamedTuple):
     access: Access
     slack: Slack = "none"
     streams: bool = False  # stores bypass the cache when the stage says so
+    # For each outer level, if known: the first operand with the same stride, or None if it is 0.
+    moves_like: tuple[int | None, ...] = ()
 
 
 class KernelSpec(NamedTuple):
@@ -49,6 +51,11 @@ class KernelSpec(NamedTuple):
 
     def option(self, name: str, default: Any = None) -> Any:
         return dict(self.options).get(name, default)
+
+    @property
+    def has_tail(self) -> bool:
+        """Whether a row may end in less than a wide step."""
+        return not self.option("is_exact")
 
     def has(self, name: str) -> bool:
         return any(operand.name == name for operand in self.operands)

@@ -72,7 +72,10 @@ class Box:
 
     @property
     def sizes(self) -> tuple[Vector, ...]:
-        return tuple(_frame_word(1 + level) for level in range(self.spec.levels))
+        unused = self.spec.option("unused_levels", ())
+        return tuple(
+            index(1) if i in unused else _frame_word(1 + i) for i in range(self.spec.levels)
+        )
 
     def __getattr__(self, parameter: str) -> Vector:
         if parameter not in self.spec.parameters:
@@ -122,7 +125,10 @@ class Pointer:
         spec, operand = self.spec, self.operand
         if level == spec.levels - 1 and operand.access == "dense":
             return index(operand.stored.size * spec.period)
-        first = 1 + len(spec.parameters) + self.slot * (spec.levels + 1)
+        slot = operand.moves_like[level] if level < len(operand.moves_like) else self.slot
+        if slot is None:
+            return index(0)
+        first = 1 + len(spec.parameters) + slot * (spec.levels + 1)
         return _frame_word(first + level, in_details=True)
 
     def step(self, level: int, steps: Any) -> Pointer:

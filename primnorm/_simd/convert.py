@@ -21,6 +21,7 @@ from primnorm._runtime.dtypes import (
     signed,
     unsigned,
 )
+from primnorm._simd.shuffles import concatenate, split
 from primnorm._simd.vector import (
     Vector,
     call,
@@ -192,13 +193,23 @@ def _fit(value: Vector, stored: Format) -> Vector:
     return value.astype(stored)
 
 
+def _small_integers(value: Vector, is_shifted: bool) -> Vector:
+    """Round to int32. What lies beyond 17 bits need only stay beyond them."""
+    if value.element == FLOAT32 and "avx" in cpu.features() and value.lanes % 8 == 0:
+        # Too negative gives the lowest int32, which would wrap around if it were shifted.
+        bounded = clamp(value, -(2.0**17), 2.0**17) if is_shifted else minimum(value, 2.0**17)
+        name, kind = "llvm.x86.avx.cvt.ps2dq.256", ir_type(INT32, 8)
+        return concatenate([Vector(call(name, kind, p.value), INT32) for p in split(bounded, 8)])
+    # Adding 1.5 * 2**mantissa rounds, and leaves the integer in the sum's last bits.
+    shifter = value.element.dtype.type(1.5 * 2.0**value.element.mantissa)
+    shifted = clamp(value, -(2.0**17), 2.0**17) + float(shifter)
+    return (shifted.bits - int(shifter.view(f"i{shifter.itemsize}"))).astype(INT32)
+
+
 def _round_to_integer(value: Vector, stored: Format, zero_point: Vector | None) -> Vector:
     value = where(value == value, value, 0)
     if stored.bits <= 16:
-        # Adding 1.5 * 2**mantissa rounds, and leaves the integer in the sum's last bits.
-        shifter = value.element.dtype.type(1.5 * 2.0**value.element.mantissa)
-        shifted = clamp(value, -(2.0**17), 2.0**17) + float(shifter)
-        rounded = (shifted.bits - int(shifter.view(f"i{shifter.itemsize}"))).astype(INT32)
+        rounded = _small_integers(value, zero_point is not None)
         return _fit(rounded if zero_point is None else rounded + zero_point.astype(INT32), stored)
     value = rint(value).astype(FLOAT64)
     if stored.bits == 32:

@@ -7,7 +7,7 @@ kernels unroll. Nothing here names an instruction set, so every variant runs on 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 

@@ -1,0 +1,90 @@
+"""What the reductions of a norm add up, and in which type.
+
+The option `terms` says what is summed:
+
+    moments     x - pivot, and its square
+    squares     the same about 0, for RMS norm
+    gradients   the weighted gradient u, and u * centered x
+    parameters  the gradient g, and g * normalized x
+
+Short runs are summed in the arithmetic's type and then added up in float64. Moments whose pivot
+turns out far from the mean, or whose squares leave float32's range, are summed again in float64.
+"""
+
+from __future__ import annotations
+
+from primnorm._kernels.epilogue import real_value
+from primnorm._kernels.normalize import centered, normalized, upstream, weighted_upstream
+from primnorm._runtime.dtypes import FLOAT32, FLOAT64
+from primnorm._runtime.frame import KernelSpec
+from primnorm._simd.box import Box, Cursor, Span
+from primnorm._simd.bridge import inline
+from primnorm._simd.shuffles import fold_sum
+from primnorm._simd.vector import Vector, constant, count_true, fma, where
+
+Sums = tuple[Vector, Vector]
+
+RUN = 32  # terms that one lane adds before they move to float64
+
+
+def may_redo(spec: KernelSpec) -> bool:
+    return spec.option("terms") in ("moments", "squares") and spec.operand("x").loaded == FLOAT32
+
+
+@inline
+def add_terms(sums: Sums, p: Cursor, at: Span, pivot: Vector, along: bool = True) -> Sums:
+    """The pivot's type is the one to sum in. Missing lanes matter only if lanes are folded."""
+
+    def kept(value: Vector) -> Vector:
+        value = value.astype(pivot.element)
+        return at.keep(value) if along else value
+
+    first, second = sums
+    match p.spec.option("terms"):
+        case "squares":
+            term = factor = kept(real_value(p, at))
+        case "moments":
+            term = factor = kept(
+                real_value(p, at).astype(pivot.element) - pivot.tile(at.steps * p.spec.period)
+            )
+        case "gradients":
+            term, factor = kept(weighted_upstream(p, at)), kept(centered(p, at))
+        case _:
+            term, factor = kept(upstream(p, at)), kept(normalized(p, at))
+    return first if p.spec.option("terms") == "squares" else first + term, fma(term, factor, second)
+
+
+@inline
+def is_doubtful(box: Box, sums: Sums, count: Vector, at: Span) -> Vector:
+    first, second = sums
+    scaled = second * count
+    # The variance is what is left of the squares after the pivot's distance: at least a third.
+    sound = (3 * first * first <= 2 * scaled) & (second < 1e38)
+    if box.spec.operand("x").stored.limits[1] > 1e30:  # only these have squares that underflow
+        sound &= second > count.astype(FLOAT64) * 1e-30
+    return count_true(at.keep(where(sound, constant(0, FLOAT64), 1)) != 0) != 0
+
+
+@inline
+def no_sums(pivot: Vector, lanes: int) -> Sums:
+    return constant(0, pivot.element, lanes), constant(0, pivot.element, lanes)
+
+
+@inline
+def widened(value: Vector) -> Vector:
+    return value.astype(FLOAT64)
+
+
+@inline
+def joined(many: Sums, few: Sums) -> Sums:
+    return fold_sum(many[0], few[0].lanes) + few[0], fold_sum(many[1], few[1].lanes) + few[1]
+
+
+@inline
+def add_widened(total: Sums, sums: Sums) -> Sums:
+    return total[0] + widened(sums[0]), total[1] + widened(sums[1])
+
+
+@inline
+def per_cell(box: Box, total: Sums) -> Sums:
+    return fold_sum(total[0], box.spec.period), fold_sum(total[1], box.spec.period)

@@ -58,6 +58,7 @@ KERNELS = {
         pool_along.pool_runs,
         pool_scatter.pool_scatter,
         convert.convert,
+        convert.fill,
         transpose.transpose,
     )
 }

@@ -72,6 +72,8 @@ def backward(
         plan, slots, tally = run(
             pool_checks.plan_backward, (*options, True, more), _BACKWARD, arrays
         )
+    if taps is not None and not plan.facts["tallies"]:
+        tally = int(slots[_BACKWARD.index("taps")].max() >= plan.facts["positions"])
     if tally != plan.facts["tally"]:
         name = "taps" if indices is None else "indices"
         raise ValueError(f"{name} must be from 0 to {plan.facts['positions'] - 1}; some are not")

@@ -80,7 +80,7 @@ def plan_forward(builder: Builder, options: tuple[Any, ...]) -> Plan:
         views["y_position"] = positions.view(axes.names)
     operands = step_views(builder, extras.steps, y, axes.names, arithmetic)
     operands |= axes.dst.views(y.format, arithmetic, axes.place, reciprocal=True) | windowed.padding
-    builder.guard("out", [name for name in builder.arrays if name.startswith("operand")])
+    builder.guard("out")
     if y.size:
         epilogue = epilogue_of(extras, operands, y.format)
         pool = Pool(
@@ -139,16 +139,20 @@ def plan_backward(builder: Builder, options: tuple[Any, ...]) -> Plan:
     pool = Pool(
         windowed.sizes, windowed.windows, views, reduction, arithmetic, divisor, None, epilogue
     )
+    tallies = True
     if dx.size and reduction == "sum":
         planning.plan_average_backward(builder, pool)
     elif dx.size:
         pool.position = position  # type: ignore[assignment]
-        plan_max_backward(builder, pool, anywhere)
+        tallies = plan_max_backward(builder, pool, anywhere)
     is_counted = reduction == "max" and position == "indices" and dx.size
     tally = dy.size // windowed.axes.room * windowed.axes.channels if is_counted else 0
     plane = math.prod(each.inputs for each in windowed.windows.values())
     return builder.finish(
-        result.finish(), tally=tally, positions=plane if is_counted else windowed.taps
+        result.finish(),
+        tallies=tallies,
+        tally=tally,
+        positions=plane if is_counted else windowed.taps,
     )
 
 

@@ -1,12 +1,63 @@
-"""The kernel of a reorder's contiguous runs: copy, cast, quantize, accumulate."""
+"""The kernel of a reorder's runs: copy, cast, quantize, accumulate.
+
+So that no shape needs a kernel of its own, it looks at its box to choose a loop.
+"""
 
 from __future__ import annotations
 
 from primnorm._kernels.elementwise import Kernel, elementwise
 from primnorm._kernels.epilogue import finish, real_value
 from primnorm._runtime.frame import KernelSpec
-from primnorm._simd.box import Cursor, Span
-from primnorm._simd.bridge import inline
+from primnorm._simd.box import Cursor, Span, span, whole
+from primnorm._simd.bridge import inline, opener
+from primnorm._simd.vector import Vector
+
+
+def convert(spec: KernelSpec) -> Kernel:
+    ends = [o._replace(access="dense") if o.name in ("x", "y") else o for o in spec.operands]
+    open_box, open_dense = opener(spec), opener(spec._replace(operands=tuple(ends)))
+    wide, narrow = spec.wide, spec.narrow
+
+    def kernel(frame: int) -> int:
+        box, dense = open_box(), open_dense()
+        planes, rows, length = box.sizes
+        unrolled = length - length % wide
+        for plane in range(planes):
+            if not _is_dense(box[0]):
+                for row in range(rows):
+                    for i in range(0, length, narrow):
+                        _convert(box[plane, row], span(i, length, narrow))
+            elif length == narrow or length == 2 * narrow:  # blocks of channels
+                for row in range(rows):
+                    _convert(dense[plane, row], whole(0, narrow))
+                    if length > narrow:
+                        _convert(dense[plane, row], whole(narrow, narrow))
+            else:
+                for row in range(rows):
+                    p = dense[plane, row]
+                    for i in range(0, unrolled, wide):
+                        _prefetch(p, whole(i, wide), box.lookahead)
+                        _convert(p, whole(i, wide))
+                    for i in range(unrolled, length, narrow):
+                        _convert(p, span(i, length, narrow))
+        return 0
+
+    return kernel
+
+
+def fill(spec: KernelSpec) -> Kernel:
+    """Store one value everywhere."""
+    return elementwise(spec, _convert)
+
+
+@inline
+def _is_dense(p: Cursor) -> Vector:
+    return p.x.is_dense & p.y.is_dense
+
+
+@inline
+def _prefetch(p: Cursor, at: Span, ahead: Vector) -> None:
+    p.x.prefetch(at, ahead)
 
 
 @inline
@@ -16,7 +67,3 @@ def _convert(p: Cursor, at: Span) -> int:
         value += p.beta[at] * real_value(p, at, "y", "dst")
     finish(p, at, value)
     return 0
-
-
-def convert(spec: KernelSpec) -> Kernel:
-    return elementwise(spec, _convert)

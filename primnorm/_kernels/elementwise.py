@@ -15,12 +15,12 @@ Kernel = Callable[[int], int]
 def elementwise(spec: KernelSpec, body: Callable[[Cursor, Span], Vector | int]) -> Kernel:
     """Run `body` over a box of (planes, rows, length), and add up what it returns."""
     open_box, wide, narrow = opener(spec), spec.wide, spec.narrow
-    has_tail = spec.has_tail or wide == narrow
+    has_tail = spec.has_tail
 
     def kernel(frame: int) -> int:
         box = open_box()
         planes, rows, length = box.sizes
-        unrolled = length - length % wide if wide > narrow else 0
+        unrolled = length - length % wide if wide > narrow or not has_tail else 0
         tally = 0
         for plane in range(planes):
             for row in range(rows):
@@ -39,6 +39,5 @@ def elementwise(spec: KernelSpec, body: Callable[[Cursor, Span], Vector | int]) 
 @inline
 def prefetch_ahead(p: Cursor, at: Span) -> None:
     """Fetch the operands named `ahead…`, which the plan points at what is needed next."""
-    for operand in p.spec.operands:
-        if operand.name.startswith("ahead"):
-            getattr(p, operand.name).prefetch(at, 0)
+    for name in p.spec.names("ahead"):
+        getattr(p, name).prefetch(at, 0)

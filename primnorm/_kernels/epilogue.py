@@ -56,8 +56,7 @@ def gradient_before_steps(p: Cursor, at: Span, g: Vector, t: Vector) -> Vector:
 
 
 def _step_operands(p: Cursor, at: Span, number: int) -> list[Vector]:
-    names = (operand.name for operand in p.spec.operands)
-    return [getattr(p, name)[at] for name in names if name.startswith(f"step{number}_")]
+    return [getattr(p, name)[at] for name in p.spec.names(f"step{number}_")]
 
 
 def _store(p: Cursor, at: Span, target: Pointer, raw: Vector) -> None:

@@ -1,7 +1,7 @@
 """The passes of a norm that write a value for each element.
 
 The statistics reach them as tables. `centered` is `(x - mean) * unit`, where `unit` is a power of
-two near 1/σ, so that nothing overflows however large or small `x` is. `gain` and `offset` finish
+two near 1/σ, so that nothing overflows however large or small `x` is; formats of small range need none. `gain` and `offset` finish
 the normalization, with the part of the mean that did not fit the arithmetic's type. Where weight
 and bias are per channel, the tables include them.
 """
@@ -18,14 +18,16 @@ from primnorm._simd.bridge import inline
 from primnorm._simd.vector import Vector, fma
 
 
-def centered(p: Cursor, at: Span) -> Vector:
-    return fma(real_value(p, at), p.unit[at], p.center[at])
+def centered(p: Cursor, at: Span, tables: Sequence[Vector] = ()) -> Vector:
+    """`tables` are given where the kernel holds them in registers."""
+    value, center = real_value(p, at), tables[1] if tables else p.center[at]
+    if not p.spec.option("has_unit"):
+        return value + center
+    return fma(value, tables[0] if tables else p.unit[at], center)
 
 
 def normalized(p: Cursor, at: Span, tables: Sequence[Vector] = ()) -> Vector:
-    """`tables` are given where the kernel holds them in registers."""
-    unit, center, gain, offset = tables or (p.unit[at], p.center[at], p.gain[at], p.offset[at])
-    return fma(fma(real_value(p, at), unit, center), gain, offset)
+    return fma(centered(p, at, tables), *(tables[2:] or (p.gain[at], p.offset[at])))
 
 
 def affine(p: Cursor, at: Span, tables: Sequence[Vector] = ()) -> Vector:

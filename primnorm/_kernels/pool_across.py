@@ -3,7 +3,13 @@
 The box is (planes, three spatial levels, length). Level `n` is pooled if it has tables `first{n}`
 and `count{n}`: where each window's real elements start, and how many there are. They lie
 `step{n}` apart, and each adds `weight{n}` to a position. With `follows{n}`, the start moves with
-the output.
+the output. Windows of the size `unrolled` have their taps at the bytes `offset{tap}`.
+
+Testing every tap of overlapping windows for NaN doubles the work of a maximum. So with `fresh`,
+only the taps that no earlier window has seen are watched, and a box with a suspect is done again.
+
+With tables `origin…` it is max pooling's backward pass: it sums only the elements whose
+`x_position` is the one that their window expects.
 """
 
 from __future__ import annotations
@@ -15,52 +21,66 @@ from primnorm._kernels.elementwise import Kernel
 from primnorm._kernels.pool_values import (
     Partial,
     as_partial,
-    by_register,
     combine,
     combine_all,
     deliver,
     neutral,
+    overlapping_span,
 )
 from primnorm._runtime.frame import KernelSpec
-from primnorm._simd.box import Box, Cursor, Span, span, whole
+from primnorm._simd.box import Box, Cursor, Span, whole
 from primnorm._simd.bridge import inline, opener
-from primnorm._simd.shuffles import tree
-from primnorm._simd.vector import Vector, index
+from primnorm._simd.shuffles import fold_sum, tree
+from primnorm._simd.vector import Vector, constant, count_true, fma, index, maximum, where
 
 SPATIAL = 1, 2, 3
 
+# The source's place of a window's first real element, their counts, and that element's position.
+Window = tuple[Cursor, tuple[Vector, ...], Vector]
+
 
 def pool_across(spec: KernelSpec) -> Kernel:
-    open_box, wide, narrow = opener(spec), spec.wide, spec.narrow
-    has_tail = spec.has_tail or wide == narrow
+    open_box, wide, narrow, has_tail = opener(spec), spec.wide, spec.narrow, spec.has_tail
+    watches = spec.option("fresh") is not None
 
     def kernel(frame: int) -> int:
         box = open_box()
         planes, depth, height, width, length = box.sizes
-        unrolled = length - length % wide if wide > narrow else 0
+        unrolled = length - length % wide if wide > narrow or not has_tail else 0
 
-        def pool(p, corner, counts, at):  # type: ignore[no-untyped-def]
+        def pool(p, window, at, watch):  # type: ignore[no-untyped-def]
+            counts = window[1]
             if _is_usual(box, counts):
-                partial = _usual_window(corner, at)
+                partial = _usual_window(window, at)
             else:
                 partial = _nothing(box, at)
                 for a in range(counts[0]):
                     for b in range(counts[1]):
                         for c in range(counts[2]):
-                            partial = _add_tap(partial, corner, at, (a, b, c))
+                            partial = _add_tap(partial, window, at, (a, b, c))
             deliver(p, at, partial)
+            return _watching(box, watch, partial)
 
-        for plane in range(planes):
-            for d in range(depth):
-                for h in range(height):
-                    for w in range(width):
-                        p = box[plane, d, h, w]
-                        corner, counts = _window(p)
-                        for i in range(0, unrolled, wide):
-                            _prefetch(corner, whole(i, wide))
-                            pool(p, corner, counts, whole(i, wide))
-                        for i in range(unrolled, length if has_tail else unrolled, narrow):
-                            pool(p, corner, counts, span(i, length, narrow))
+        for attempt in range(1 + watches):
+            watch = _no_suspects(box)
+            for plane in range(planes):
+                for d in range(depth):
+                    for h in range(height):
+                        for w in range(width):
+                            p = box[plane, d, h, w]
+                            window = _window(p)
+                            if watches and attempt == 0 and _follows_others(p, window):
+                                for i in range(0, unrolled, wide):
+                                    _prefetch(window, whole(i, wide))
+                                    watch = _quick_maximum(p, window, whole(i, wide), watch)
+                            else:
+                                for i in range(0, unrolled, wide):
+                                    _prefetch(window, whole(i, wide))
+                                    watch = pool(p, window, whole(i, wide), watch)
+                            for i in range(unrolled, length if has_tail else unrolled, narrow):
+                                watch = pool(p, window, overlapping_span(i, length, narrow), watch)
+            if not _has_suspect(watch):
+                break
         return 0
 
     return kernel
@@ -71,19 +91,18 @@ def _pooled(spec: KernelSpec) -> list[int]:
 
 
 @inline
-def _window(p: Cursor) -> tuple[Cursor, tuple[Vector, ...]]:
-    """The source's place of a window's first real element, and its counts of them."""
+def _window(p: Cursor) -> Window:
     corner, counts = list(p.indices), dict.fromkeys(SPATIAL, index(1))
     for level in _pooled(p.spec):
         own = corner[level] * getattr(Box(p.spec), f"follows{level}", 0)
         corner[level] = own + getattr(p, f"first{level}").scalar
-        counts[level] = index(getattr(p, f"count{level}").scalar)
-    return Cursor(p.spec, tuple(corner)), tuple(counts.values())
+        counts[level] = getattr(p, f"count{level}").scalar
+    origins = [getattr(p, name).scalar for name in p.spec.names("origin")]
+    return Cursor(p.spec, tuple(corner)), tuple(counts.values()), sum(origins, index(0))
 
 
-def _tap(
-    corner: Cursor, at: Span, tap: tuple[Vector | int, ...], offset: Vector | None = None
-) -> Partial:
+def _tap(window: Window, at: Span, tap: tuple[Vector | int, ...], offset: Vector | None) -> Partial:
+    corner, _, origin = window
     spec, box = corner.spec, Box(corner.spec)
 
     def moved(name: str) -> Vector:
@@ -93,8 +112,10 @@ def _tap(
         return pointer[at]  # type: ignore[no-any-return]
 
     position = sum(getattr(box, f"weight{level}") * tap[level - 1] for level in _pooled(spec))
-    earlier = moved("x_position") if spec.has("x_position") else None
     value = moved("x") if offset is None else (corner.x + offset)[at]
+    earlier = moved("x_position") if spec.has("x_position") else None
+    if spec.names("origin"):
+        return (where(earlier == origin + position, value, 0),)
     return as_partial(corner, value, earlier, position)
 
 
@@ -104,34 +125,69 @@ def _nothing(box: Box, at: Span) -> Partial:
 
 
 @inline
-def _add_tap(partial: Partial, corner: Cursor, at: Span, tap: tuple[Vector, ...]) -> Partial:
-    return combine(corner.spec, partial, _tap(corner, at, tap))
+def _add_tap(partial: Partial, window: Window, at: Span, tap: tuple[Vector, ...]) -> Partial:
+    return combine(window[0].spec, partial, _tap(window, at, tap, None))
 
 
 @inline
 def _is_usual(box: Box, counts: tuple[Vector, ...]) -> Vector:
     """Whether the window has the size that the kernel is unrolled for, if there is one."""
-    usual = box.spec.option("unrolled", (-1, -1, -1))
+    if (usual := box.spec.option("unrolled")) is None:
+        return index(0) != 0
     return tree(operator.and_, [count == size for count, size in zip(counts, usual, strict=True)])
 
 
-@inline
-def _usual_window(corner: Cursor, at: Span) -> Partial:
-    spec, box = corner.spec, Box(corner.spec)
-    taps = list(itertools.product(*map(range, spec.option("unrolled", (1, 1, 1)))))
-    offsets = [getattr(box, f"offset{number}", None) for number in range(len(taps))]
-
-    def window(part: Span) -> Partial:
-        return combine_all(
-            spec, [_tap(corner, part, *each) for each in zip(taps, offsets, strict=True)]
-        )
-
-    return by_register(spec, at, window)
+def _usual_taps(window: Window, at: Span) -> list[Partial]:
+    box = Box(window[0].spec)
+    taps = itertools.product(*map(range, box.spec.option("unrolled", (1, 1, 1))))
+    return [_tap(window, at, tap, getattr(box, f"offset{i}", None)) for i, tap in enumerate(taps)]
 
 
 @inline
-def _prefetch(corner: Cursor, at: Span) -> None:
+def _usual_window(window: Window, at: Span) -> Partial:
+    return combine_all(window[0].spec, _usual_taps(window, at))
+
+
+@inline
+def _follows_others(p: Cursor, window: Window) -> Vector:
+    """Whether it is a usual window, and those that it overlaps came before it in this box."""
+    is_inside = (p.indices[level] > 0 for level in _pooled(p.spec))
+    return tree(operator.and_, [_is_usual(Box(p.spec), window[1]), *is_inside])
+
+
+@inline
+def _quick_maximum(p: Cursor, window: Window, at: Span, watch: Vector) -> Vector:
+    """One multiply-add carries a NaN of either of two taps into `watch`."""
+    if (fresh := p.spec.option("fresh")) is None:
+        return watch
+    values = [value for (value,) in _usual_taps(window, at)]
+    deliver(p, at, (tree(maximum, values),))
+    products = values[fresh[0]] * values[fresh[-1]]
+    for i in range(1, len(fresh) - 1, 2):
+        products = fma(values[fresh[i]], values[fresh[i + 1]], products)
+    return watch + fold_sum(products, watch.lanes)
+
+
+@inline
+def _no_suspects(box: Box) -> Vector:
+    return constant(0, box.spec.operand("x").loaded, box.spec.narrow)
+
+
+@inline
+def _watching(box: Box, watch: Vector, partial: Partial) -> Vector:
+    return watch + fold_sum(partial[0], watch.lanes) if box.spec.option("fresh") else watch
+
+
+@inline
+def _has_suspect(watch: Vector) -> Vector:
+    """Infinities of both signs also make a NaN, which only costs the second attempt."""
+    return count_true(watch != watch) != 0
+
+
+@inline
+def _prefetch(window: Window, at: Span) -> None:
     """Each of the parameters `lookahead…` is the distance to data that a later window needs."""
+    corner = window[0]
     for name in corner.spec.parameters:
         if name.startswith("lookahead"):
             corner.x.prefetch(at, getattr(Box(corner.spec), name))

@@ -16,6 +16,7 @@ from primnorm._kernels.pool_values import (
     combine_all,
     deliver,
     neutral,
+    overlapping_span,
     position_type,
 )
 from primnorm._runtime.dtypes import INT32
@@ -23,7 +24,7 @@ from primnorm._runtime.frame import KernelSpec
 from primnorm._simd.box import Box, Cursor, Pointer, Span, span, whole
 from primnorm._simd.bridge import inline, opener
 from primnorm._simd.shuffles import every, split
-from primnorm._simd.vector import Vector, iota, maximum, minimum, where
+from primnorm._simd.vector import Vector, iota, maximum, minimum, natural, where
 
 ROW = 3  # the level of the vectors
 
@@ -62,7 +63,7 @@ def pool_sliding(spec: KernelSpec) -> Kernel:
                     for i in range(0, unrolled, wide):
                         pool(box[plane, d, h], whole(i, wide))
                     for i in range(unrolled, length, narrow):
-                        pool(box[plane, d, h], span(i, length, narrow))
+                        pool(box[plane, d, h], overlapping_span(i, length, narrow))
         return 0
 
     return kernel
@@ -80,7 +81,7 @@ def pool_gathered(spec: KernelSpec) -> Kernel:
                 for h in range(height):
                     p = box[plane, d, h]
                     for i in range(0, length, narrow):
-                        at = span(i, length, narrow)
+                        at = overlapping_span(i, length, narrow)
                         partial = _nothing(box, narrow)
                         for tap in range(box.taps):
                             partial = _add_gathered_tap(partial, p, at, tap)
@@ -102,7 +103,7 @@ def pool_runs(spec: KernelSpec) -> Kernel:
                 for h in range(height):
                     p = box[plane, d, h]
                     for w in range(length):
-                        first, count = box[0, 0, 0, w].first.scalar, box[0, 0, 0, w].count.scalar
+                        first, count = _run(box[0, 0, 0, w])
                         unrolled = count - count % wide
                         many = _nothing(box, wide)
                         for i in range(0, unrolled, wide):
@@ -167,6 +168,11 @@ def _add_gathered_tap(partial: Partial, p: Cursor, at: Span, tap: Vector) -> Par
     if spec.option("reduction") == "sum":
         taken = (where(count > tap, taken[0], 0),)
     return combine(spec, partial, taken)
+
+
+@inline
+def _run(p: Cursor) -> tuple[Vector, Vector]:
+    return p.first.scalar, natural(p.count.scalar)
 
 
 @inline

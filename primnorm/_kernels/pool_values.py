@@ -8,15 +8,14 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable
 
 from primnorm._kernels.epilogue import finish, store_result
 from primnorm._runtime.dtypes import INT128, UINT64, Format
 from primnorm._runtime.frame import KernelSpec
-from primnorm._simd.box import Cursor, Span, whole
+from primnorm._simd.box import Cursor, Span, span
 from primnorm._simd.bridge import inline
-from primnorm._simd.shuffles import concatenate, tree
-from primnorm._simd.vector import Vector, as_bits, constant, either_is_nan, maximum, where
+from primnorm._simd.shuffles import tree
+from primnorm._simd.vector import Vector, as_bits, constant, either_is_nan, maximum, minimum, where
 
 Partial = tuple[Vector, ...]
 
@@ -60,14 +59,6 @@ def combine_all(spec: KernelSpec, partials: list[Partial]) -> Partial:
     return tree(functools.partial(combine, spec), partials)
 
 
-def by_register(spec: KernelSpec, at: Span, window: Callable[[Span], Partial]) -> Partial:
-    """Finish one register's window before the next: all taps of a wide step would not fit."""
-    if at.steps == spec.narrow:
-        return window(at)
-    parts = [window(whole(at.start + i, spec.narrow)) for i in range(0, at.steps, spec.narrow)]
-    return tuple(map(concatenate, zip(*parts, strict=True)))
-
-
 def _with_nan(largest: Vector, values: list[Vector]) -> Vector:
     """Make `largest` NaN if any value is. One comparison tests two values."""
     if not largest.is_float or len(values) == 1:
@@ -77,9 +68,14 @@ def _with_nan(largest: Vector, values: list[Vector]) -> Vector:
     return (largest.bits | flags).view(largest.element)
 
 
+@inline
+def overlapping_span(start: Vector, stop: Vector, steps: int) -> Span:
+    """A row's last vector moves back to be whole, if it can: a pool may store a result twice."""
+    return span(maximum(minimum(start, stop - steps), 0), stop, steps)
+
+
 def _operands(p: Cursor, at: Span, prefix: str) -> list[Vector]:
-    names = (operand.name for operand in p.spec.operands)
-    return [getattr(p, name)[at] for name in names if name.startswith(prefix)]
+    return [getattr(p, name)[at] for name in p.spec.names(prefix)]
 
 
 @inline

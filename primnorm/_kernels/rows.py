@@ -2,7 +2,8 @@
 
 It sums a row before it writes the one before, which hides the wait for the square root, and while
 it writes it fetches the row after. The box is (planes, rows, length). Without `y` it only finds
-the statistics, with the same bits, for a backward pass.
+the statistics, with the same bits, for a backward pass. With tables of partial sums it only fills
+those, as a leaner `sums_along`.
 """
 
 from __future__ import annotations
@@ -15,6 +16,8 @@ from primnorm._kernels.terms import (
     Sums,
     add_terms,
     add_widened,
+    begin,
+    deposit,
     is_doubtful,
     joined,
     may_redo,
@@ -37,6 +40,7 @@ STRETCH = 64  # wide steps that a long row adds up before they move to float64
 def normalize_rows(spec: KernelSpec) -> Kernel:
     open_box, wide, narrow, redoes = opener(spec), spec.wide, spec.narrow, may_redo(spec)
     has_tail, is_long, stretch = spec.has_tail, spec.option("is_long", False), STRETCH * wide
+    lag = int(spec.has("y") and not is_long)  # two long rows would not fit in L1
 
     def kernel(frame: int) -> int:
         box = open_box()
@@ -44,7 +48,7 @@ def normalize_rows(spec: KernelSpec) -> Kernel:
         unrolled = length - length % wide
         for plane in range(planes):
             tables = earlier = _no_tables(box)
-            for row in range(rows + 1):
+            for row in range(rows + lag):
                 if row < rows:
                     p = box[plane, row]
                     pivot = _pivot(p, length)
@@ -63,9 +67,9 @@ def normalize_rows(spec: KernelSpec) -> Kernel:
                         for i in range(0, length, narrow):
                             total = add_terms(total, p, span(i, length, narrow), widened(pivot))
                         sums = per_cell(box, total)
-                    tables = _tables(p, pivot, sums)
-                if row > 0:
-                    p = box[plane, row - 1]
+                    tables = _tables(p, pivot, sums, length)
+                if row >= lag:
+                    p, earlier = box[plane, row - lag], earlier if lag else tables
                     for i in range(0, unrolled, wide):
                         _write(p, whole(i, wide), earlier)
                     for i in range(unrolled, length if has_tail else unrolled, narrow):
@@ -88,7 +92,7 @@ def _of_row(box: Box, total: Sums, rest: Sums) -> Sums:
 def _pivot(p: Cursor, length: Vector) -> Vector:
     """The mean of the first vector, or the first element if the row is shorter."""
     lanes = p.spec.narrow
-    if p.spec.option("terms") == "squares":
+    if p.spec.option("terms") != "moments":
         return constant(0, p.x.operand.loaded, 1)
     return choose(  # type: ignore[no-any-return]
         length >= lanes,
@@ -103,8 +107,12 @@ def _no_tables(box: Box) -> Tables:
 
 
 @inline
-def _tables(p: Cursor, pivot: Vector, sums: Sums) -> Tables:
+def _tables(p: Cursor, pivot: Vector, sums: Sums, length: Vector) -> Tables:
     at, arithmetic = whole(0, 1), pivot.element
+    if p.spec.has("second"):
+        begin(p, at, pivot, length)
+        deposit(p, at, sums, False)
+        return _no_tables(Box(p.spec))
     shift, mean_square = averaged(p, sums[0]), averaged(p, sums[1])
     moments = moments_of(p, at, widened(pivot), shift, mean_square - shift * shift)
     scaling = scaling_of(p, at, moments)
@@ -115,5 +123,6 @@ def _tables(p: Cursor, pivot: Vector, sums: Sums) -> Tables:
 @inline
 def _write(p: Cursor, at: Span, tables: Tables) -> None:
     if p.spec.has("y"):
-        p.x.prefetch(at, Box(p.spec).lookahead)
+        if "lookahead" in p.spec.parameters:
+            p.x.prefetch(at, Box(p.spec).lookahead)
         finish(p, at, affine(p, at, tables))

@@ -138,6 +138,8 @@ def scaling_of(p: Cursor, at: Span, moments: Moments) -> tuple[Vector, ...]:
     limit = 2.0 ** (120 if arithmetic == FLOAT32 else 1000)
     inverse_unit = maximum(_power_of_two(mean) * (1 / limit), _inverse(_power_of_two(per_stored)))
     inverse_unit = minimum(maximum(inverse_unit, 1 / limit), limit)
+    if not p.spec.option("has_unit"):
+        inverse_unit = constant(1, FLOAT64, at.steps)
     unit = _inverse(inverse_unit)
     center = (-mean * unit).astype(arithmetic)
     lost = fma(remainder, unit, mean * unit + center.astype(FLOAT64))
@@ -161,9 +163,11 @@ def _inverse(power_of_two: Vector) -> Vector:
 @inline
 def store_tables(p: Cursor, at: Span, scaling: tuple[Vector, ...]) -> None:
     has = p.spec.has
-    if not has("unit"):
+    if not has("center"):
         return
-    p.unit[at], p.center[at], gain, offset, dy_gain = scaling
+    unit, p.center[at], gain, offset, dy_gain = scaling
+    if has("unit"):
+        p.unit[at] = unit
     if has("weight"):
         weight = p.weight[at]
         gain, offset, dy_gain = gain * weight, offset * weight, dy_gain * weight

@@ -9,6 +9,8 @@ from primnorm._kernels.terms import (
     Sums,
     add_terms,
     add_widened,
+    begin,
+    deposit,
     is_doubtful,
     joined,
     may_redo,
@@ -16,12 +18,11 @@ from primnorm._kernels.terms import (
     per_cell,
     widened,
 )
-from primnorm._runtime.dtypes import FLOAT64
 from primnorm._runtime.frame import KernelSpec
 from primnorm._simd.box import Box, Cursor, Span, span, whole
 from primnorm._simd.bridge import inline, opener
 from primnorm._simd.shuffles import tree
-from primnorm._simd.vector import Vector, constant, minimum, where
+from primnorm._simd.vector import Vector, constant, minimum
 
 SAMPLES = 8  # elements whose mean is the pivot
 
@@ -60,8 +61,8 @@ def sums_along(spec: KernelSpec) -> Kernel:
                         at = span(i, length, narrow)
                         total = add_terms(total, box[cell, segment], at, widened(pivot))
                 sums = per_cell(box, total)
-            _begin(box[cell], whole(0, 1), pivot, segments * length)
-            _deposit(box[cell], whole(0, 1), sums, False)
+            begin(box[cell], whole(0, 1), pivot, segments * length)
+            deposit(box[cell], whole(0, 1), sums, False)
         return 0
 
     return kernel
@@ -80,13 +81,13 @@ def sums_across(spec: KernelSpec) -> Kernel:
                 for i in range(0, cells, wide):
                     at = span(i, cells, wide)
                     if top == 0:
-                        _begin(table, at, _pivot_across(box, plane, at), rows)
+                        begin(table, at, _pivot_across(box, plane, at), rows)
                     pivot = _stored_pivot(table, at)
                     sums = no_sums(pivot, wide)
                     for row in range(top, minimum(top + RUN, rows)):
                         _prefetch(box[plane, row], at, box.lookahead)
                         sums = add_terms(sums, box[plane, row], at, pivot, False)
-                    _deposit(table, at, sums, top > 0)
+                    deposit(table, at, sums, top > 0)
             for i in range(0, cells if redoes and rows else 0, wide):
                 at = span(i, cells, wide)
                 if is_doubtful(box, _stored_sums(table, at), rows, at):
@@ -94,7 +95,7 @@ def sums_across(spec: KernelSpec) -> Kernel:
                     exact = no_sums(exact_pivot, wide)
                     for row in range(rows):
                         exact = add_terms(exact, box[plane, row], at, exact_pivot, False)
-                    _deposit(table, at, exact, False)
+                    deposit(table, at, exact, False)
         return 0
 
     return kernel
@@ -133,24 +134,6 @@ def _stored_pivot(p: Cursor, at: Span) -> Vector:
 @inline
 def _stored_sums(p: Cursor, at: Span) -> Sums:
     return p.first[at], p.second[at]
-
-
-@inline
-def _begin(p: Cursor, at: Span, pivot: Vector, count: Vector) -> None:
-    if p.spec.has("pivot"):
-        p.pivot[at] = pivot
-        p.count[at] = count.astype(FLOAT64)
-
-
-@inline
-def _deposit(p: Cursor, at: Span, sums: Sums, adds: Vector | bool) -> None:
-    """Store sums in the table, or add them to it. With `accumulates`, always add."""
-    for pointer, value in zip((p.first, p.second), map(widened, sums), strict=True):
-        if p.spec.option("accumulates"):
-            value += pointer.reload(at)
-        elif isinstance(adds, Vector):
-            value += where(adds, pointer.reload(at), 0)
-        pointer[at] = value
 
 
 @inline

@@ -88,3 +88,21 @@ def add_widened(total: Sums, sums: Sums) -> Sums:
 @inline
 def per_cell(box: Box, total: Sums) -> Sums:
     return fold_sum(total[0], box.spec.period), fold_sum(total[1], box.spec.period)
+
+
+@inline
+def begin(p: Cursor, at: Span, pivot: Vector, count: Vector) -> None:
+    if p.spec.has("pivot"):
+        p.pivot[at] = pivot
+        p.count[at] = count.astype(FLOAT64)
+
+
+@inline
+def deposit(p: Cursor, at: Span, sums: Sums, adds: Vector | bool) -> None:
+    """Store sums in the table, or add them to it. With `accumulates`, always add."""
+    for pointer, value in zip((p.first, p.second), map(widened, sums), strict=True):
+        if p.spec.option("accumulates"):
+            value += pointer.reload(at)
+        elif isinstance(adds, Vector):
+            value += where(adds, pointer.reload(at), 0)
+        pointer[at] = value

@@ -13,6 +13,7 @@ from primnorm._kernels.elementwise import Kernel
 from primnorm._runtime.frame import KernelSpec
 from primnorm._simd.box import Box, Cursor, Pointer, whole
 from primnorm._simd.bridge import inline, opener
+from primnorm._simd.control import when
 from primnorm._simd.memory import copy_short
 from primnorm._simd.shuffles import HALF_LINE, concatenate, every, interleave, transpose_squares
 from primnorm._simd.vector import Vector, minimum
@@ -21,6 +22,7 @@ from primnorm._simd.vector import Vector, minimum
 def transpose(spec: KernelSpec) -> Kernel:
     open_box, size, lanes = opener(spec), spec.operand("x").stored.size, spec.narrow
     side = HALF_LINE // size
+    broad = max(side, 8)  # enough columns to repay finding the rows
     # Squares of three sizes, so that few shapes are left to move element by element.
     middle, small = min(side, 8), min(side, 4)
 
@@ -55,8 +57,8 @@ def transpose(spec: KernelSpec) -> Kernel:
                 sweep(p, _deinterleave, 4, lanes)
             elif zips == 4:
                 sweep(p, _interleave, lanes, 4)
-            elif columns >= side and rows >= lanes:
-                sweep(p, _transpose_tile, side, lanes)
+            elif columns >= broad and rows >= lanes:
+                sweep(p, _transpose_tile, broad, lanes)
             elif columns >= middle and rows >= middle:
                 sweep(p, _transpose_tile, middle, middle)
             elif small < middle and columns >= small and rows >= small:
@@ -73,16 +75,24 @@ def _source(p: Cursor, row: Vector | int) -> Pointer:
 
 
 def _target(p: Cursor, column: Vector | int) -> Pointer:
-    return p.y + Box(p.spec)[0, 0, column].column_offset.scalar
+    return p.y + (Box(p.spec)[0].column_offset + column * 8).scalar
 
 
 @inline
-def _transpose_tile(p: Cursor, column: Vector, row: Vector, side: int, rows: int) -> None:
-    """Rows that are `side` apart share a register, so that no shuffle crosses its halves."""
-    pieces = [_source(p, row + k).load_raw(whole(column, side)) for k in range(rows)]
-    lines = transpose_squares([concatenate(pieces[k::side]) for k in range(side)])
-    for k, line in enumerate(lines):
-        _target(p, column + k).store_raw(whole(row, rows), line)
+def _transpose_tile(p: Cursor, column: Vector, row: Vector, columns: int, rows: int) -> None:
+    """Rows that are a square's side apart share a register, so no shuffle crosses its halves."""
+    size, sources = p.x.operand.stored.size, [_source(p, row + k) for k in range(rows)]
+    side = min(columns, HALF_LINE // size)
+    for left in range(0, columns, side):
+        pieces = [source.load_raw(whole(column + left, side)) for source in sources]
+        lines = transpose_squares([concatenate(pieces[k::side]) for k in range(side)])
+        for k, line in enumerate(lines):
+            _target(p, column + left + k).store_raw(whole(row, rows), line)
+    if rows == p.spec.narrow:
+        ahead = Box(p.spec).lookahead
+        with when((ahead != 0) & (column * size & 63 < columns * size)):  # once in each line
+            for source in sources:
+                source.prefetch(whole(column, 1), ahead)
 
 
 @inline

@@ -14,11 +14,18 @@ from typing import Any
 from primnorm._planning.elementwise import Epilogue, elementwise_stage
 from primnorm._planning.nest import Nest, View, memory_order
 from primnorm._planning.plan import Builder
-from primnorm._planning.reduction import LONGEST_SUM, Partials, Schedule, Sums, totals_stage
+from primnorm._planning.reduction import (
+    LONGEST_SUM,
+    ROW_STRETCH,
+    Partials,
+    Schedule,
+    Sums,
+    totals_stage,
+)
 from primnorm._planning.stage import make_stage
 from primnorm._runtime.dtypes import FLOAT64, Format
 
-_TABLES = "unit", "center", "gain", "offset"
+_SHORTEST_ROW = 384  # for one kernel; shorter ones do better with vectors of square roots
 _GRADIENT_SUMS = {"first": FLOAT64, "second": FLOAT64}
 
 
@@ -53,6 +60,10 @@ class _Passes:
         if "src_scale" in views and folds_into_statistics(views["src_scale"], norm):
             self.folded |= self._take("src_scale")
         self.is_given = "given_var" in views
+        self.has_unit = (
+            views.get("sum", views["x"]).stored.limits[1] > 1e30 or "src_scale" in norm.views
+        )
+        self.table_names = ["unit"] * self.has_unit + ["center", "gain", "offset"]
         self._arrange_axes()
         read = sum(views[n].stored.size for n in ("x", "dy", "residual") if n in views)
         # Sums over rows, for the parameters, pay for a trip to their table once in each block.
@@ -61,6 +72,7 @@ class _Passes:
         )
         self.schedule = Schedule(builder, self.nest, self.kept, views["x"], read, fewest)
         written = views["y"].stored.size if "y" in views else 0
+        self.is_far = builder.target.is_beyond_cache(2 * self.nest.volume() * (read + written))
         self.stream = builder.target.is_beyond_cache(self.nest.volume() * (read + written)) or None
 
     def _arrange_axes(self) -> None:
@@ -113,7 +125,9 @@ class _Passes:
         sums = Sums(self.schedule, views, self.cells, unroll)
         partials = sums.partials(formats, shared)
         steps = self.norm.epilogue.steps if is_gradient else ()
-        self.schedule.add(sums.stage(partials, terms, steps=steps))
+        self.schedule.add(
+            sums.stage(partials, terms, steps=steps, has_unit=is_gradient and self.has_unit)
+        )
         regrouped = {name: self._regrouped(view) for name, view in partials.views.items()}
         return Partials(regrouped, partials.chunks)
 
@@ -137,13 +151,18 @@ class _Passes:
                 unroll,
                 schedule.is_blocked,
                 work=schedule.work,
+                has_unit=self.has_unit and kernel != "add_residual",
                 **options,
             )
         )
 
     def _final_pass(self, kernel: str, views: dict[str, View], **options: object) -> None:
         """While it writes a block, it fetches the next, which keeps memory busy both ways."""
-        if self.schedule.nest.walks:
+        if (
+            self.is_far
+            and self.schedule.blocks > 2 * self.builder.target.cores
+            and self.schedule.is_blocked
+        ):
             for name in ("x", "dy", "residual"):
                 if view := self.norm.views.get(name):
                     views[f"ahead_{name}"] = view.but(**self.schedule.next_block(view))
@@ -161,7 +180,7 @@ class _Passes:
         reduced = [axis for axis in self.nest.axes if axis not in self.kept]
         is_row = len(reduced) == 1 and reduced == self.nest.axes[-1:]
         is_plain = not (self.norm.per_channel or self.is_given or "src_scale" in self.norm.views)
-        return is_row and is_plain and self.nest.sizes[reduced[0]] <= LONGEST_SUM
+        return is_row and is_plain and _SHORTEST_ROW <= self.norm.count <= LONGEST_SUM
 
     def _rows(self, results: dict[str, View], epilogue: Epilogue, **options: Any) -> None:
         norm, target, nest = self.norm, self.builder.target, self.schedule.nest
@@ -175,9 +194,9 @@ class _Passes:
         views["reciprocal_count"] = self.builder.constant(1 / norm.count, FLOAT64)
         options |= {"terms": "moments" if norm.centered else "squares", **epilogue.options}
         levels, widths = [*nest.pick(outer, 2), row], target.widths(norm.arithmetic.size)
-        options["is_long"] = norm.count > 64 * widths[1] or None
+        options["is_long"] = norm.count > ROW_STRETCH * widths[1] or None
         pitch = views["x"].stride(levels[1])
-        ahead = {"lookahead": pitch * max(2, 4096 // (abs(pitch) or 1))}
+        ahead = {"lookahead": pitch * (1 if options["is_long"] else 2)} if self.is_far else {}
         stage = make_stage(
             "normalize_rows",
             views,
@@ -187,6 +206,7 @@ class _Passes:
             None,
             ahead,
             work=self.schedule.work,
+            has_unit=self.has_unit,
             arithmetic=norm.arithmetic,
             **options,
         )
@@ -209,6 +229,7 @@ class _Passes:
             "statistics",
             views,
             partials.chunks,
+            has_unit=self.has_unit,
             arithmetic=self.norm.arithmetic if tables else None,
         )
 
@@ -229,7 +250,7 @@ class _Passes:
             self._rows(self._some("weight", "bias", "y"), epilogue, stream=self.stream)
             self.schedule.close()
             return
-        tables = self._tables(*_TABLES)
+        tables = self._tables(*self.table_names)
         self.make_tables(tables)
         operands = self._some("x", "src_zero", "src_scale", "weight", "bias", "y")
         self._final_pass("normalize", {**operands, **tables, **epilogue.views}, **epilogue.options)
@@ -244,7 +265,7 @@ class _Passes:
         totals = self._take("dweight", "dbias")
         if totals and not self.norm.per_channel:
             self._choose_runs(math.prod(self._parameter_axes().values()))
-        tables, dx_tables = self._tables(*_TABLES), self._tables("dy_gain")
+        tables, dx_tables = self._tables(*self.table_names), self._tables("dy_gain")
         is_kept = bool(totals) and self.norm.per_channel  # for the parameters, after all blocks
         linear = {
             name: schedule.table(self.statistics, FLOAT64, shared=is_kept)
@@ -292,12 +313,16 @@ class _Passes:
         if self.schedule.is_blocked:
             sums = Sums(self.schedule, views, axes, unroll)
             partials = sums.accumulators()
-            self.schedule.add(sums.stage(partials, "parameters", steps=steps, accumulates=True))
+            self.schedule.add(
+                sums.stage(
+                    partials, "parameters", has_unit=self.has_unit, steps=steps, accumulates=True
+                )
+            )
             return partials
         schedule = Schedule(self.builder, self.nest, axes, views["x"], 8)
         sums = Sums(schedule, views, axes, unroll)
         partials = sums.partials(_GRADIENT_SUMS)
-        schedule.add(sums.stage(partials, "parameters", steps=steps))
+        schedule.add(sums.stage(partials, "parameters", has_unit=self.has_unit, steps=steps))
         stage = totals_stage(
             schedule, "gradient_totals", partials.views | totals, axes, {}, partials.chunks
         )

@@ -148,7 +148,7 @@ class Builder:
         if shared:
             if not self._shared:
                 self._shared = buffer = [self._slots + len(self._makers), 0]
-                self._makers.append(lambda _: np.empty(buffer[1], np.uint8))
+                self._makers.append(lambda _: _aligned_bytes(buffer[1]))
             slot, offset = self._shared
             self._shared[1] += length
         else:
@@ -208,15 +208,22 @@ class Builder:
         return ArrayInfo(self._slots + len(self._makers) - 1, tuple(shape), tuple(strides), dtype)
 
 
+_address_of, _first_byte = ctypes.addressof, ctypes.c_char.from_buffer
+
+
+def _aligned_bytes(count: int) -> Array:
+    raw = np.empty(count + 64, np.uint8)
+    return raw[-_address_of(_first_byte(raw)) & 63 :]
+
+
 def _allocator(
     shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any], zeroed: bool
 ) -> Maker:
     nbytes, new = math.prod(shape) * dtype.itemsize, np.zeros if zeroed else np.empty
-    address_of, first_byte = ctypes.addressof, ctypes.c_char.from_buffer
 
     def aligned(_: Sequence[Any]) -> Array:
         raw = new(nbytes + 64, np.uint8)
-        return np.ndarray(shape, dtype, raw, -address_of(first_byte(raw)) & 63, strides)
+        return np.ndarray(shape, dtype, raw, -_address_of(_first_byte(raw)) & 63, strides)
 
     if nbytes >= _ALIGNED_FROM or (nbytes and list(strides) != sorted(strides, reverse=True)):
         return aligned

@@ -249,7 +249,8 @@ def _round(
         passes = choose_passes(target, replace(axes, channel={plane: 64}), size, True)
     else:
         budget = target.task_bytes(axes.volume * size)
-        budget = min(budget, target.l1) if len(passes) > 1 else budget
+        # Scratch should stay in L1. Without any, long tasks lose least at their edges.
+        budget = min(budget, target.l1) if len(passes) > 1 else 2 * budget
         grid = Grid.of(builder, axes, axes.tile_sizes(budget // size))
     source, stages = {name: grid.source(view) for name, view in source.items()}, list[Stage]()
     if in_lanes:

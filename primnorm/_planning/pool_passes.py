@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -17,11 +18,12 @@ from primnorm._planning.stage import Stage, make_stage
 from primnorm._planning.target import Target
 from primnorm._planning.windows import Sliding, Windows
 from primnorm._runtime.dtypes import INT32, INT64, Format
-from primnorm._runtime.frame import Access
+from primnorm._runtime.frame import SCRATCH, Access
 
 Views = dict[str, View]
 
 _MOST_UNROLLED = 9  # taps
+_LOOKAHEAD = 768  # bytes
 _LONGEST_STRIDE, _LONGEST_PADDING = 8, 4096  # that `pool_sliding` takes
 
 
@@ -46,6 +48,7 @@ class Method:
     accumulator: Format
     positions: Positions | None = None
     prescale: float | None = None
+    weights: Mapping[str, int] = field(default_factory=dict)  # of taps, if there are no positions
 
 
 @dataclass(frozen=True)
@@ -235,7 +238,7 @@ class Passes:
         unit = (
             positions.units.get(axis, 0) * (step if positions.in_input else 1) if positions else 0
         )
-        return {f"step{suffix}": step, f"weight{suffix}": unit}
+        return {f"step{suffix}": step, f"weight{suffix}": unit or self.method.weights.get(axis, 0)}
 
     def _across(
         self, this: Pass, views: Views, nest: Nest, unroll: int, options: dict[str, Any]
@@ -261,27 +264,48 @@ class Passes:
                 for name, value in (("first", 0), ("count", 1)):
                     views[f"{name}{level}"] = self.grid.builder.constant(value, INT32)
                 parameters |= {f"step{level}": 0, f"weight{level}": 0, f"follows{level}": 1}
+        if math.prod(usual) <= _MOST_UNROLLED and not self.axes.is_small:
+            unroll = self._unroll_taps(views["x"], levels[1:4], usual, unroll, parameters, options)
         narrow, wide = self.target.widths(self._size, 1, unroll)
         while wide > max(narrow, nest.extent(vector)):
             wide //= 2
-        if math.prod(usual) <= _MOST_UNROLLED and not self.axes.is_small:
-            options["unrolled"] = tuple(usual)
-            strides = [
-                views["x"].stride(axis) * parameters.get(f"step{i}", 0)
-                for i, axis in enumerate(levels[1:4], 1)
-            ]
-            for number, tap in enumerate(itertools.product(*map(range, usual))):
-                parameters[f"offset{number}"] = int(np.dot(tap, strides))
         return make_stage(
-            this.kernel,
-            views,
-            nest,
-            levels,
-            (narrow, wide),
-            None,
-            parameters,
-            **options,
+            this.kernel, views, nest, levels, (narrow, wide), None, parameters, **options
         )
+
+    def _unroll_taps(
+        self,
+        x: View,
+        axes: Sequence[str | None],
+        usual: list[int],
+        unroll: int,
+        parameters: dict[str, int],
+        options: dict[str, Any],
+    ) -> int:
+        """Add what a kernel needs to take a usual window in one go. Returns how far to unroll."""
+        strides, seen = [0, 0, 0], [0, 0, 0]  # `seen` taps were in the window before, too
+        for i, axis in enumerate(axes):
+            if axis and usual[i] > 1:
+                windows = self.axes.windows[axis]
+                strides[i] = x.stride(axis) * windows.step
+                if isinstance(windows, Sliding) and windows.step == 1:
+                    seen[i] = max(0, windows.taps - windows.stride)
+        taps = list(itertools.product(*map(range, usual)))
+        fresh = [number for number, tap in enumerate(taps) if all(map(operator.ge, tap, seen))]
+        parameters |= {f"offset{i}": int(np.dot(tap, strides)) for i, tap in enumerate(taps)}
+        if x.buffer != SCRATCH and self.target.is_beyond_cache(
+            2 * self.axes.volume * x.stored.size
+        ):
+            parameters |= {f"lookahead{i}": parameters[f"offset{i}"] + _LOOKAHEAD for i in fresh}
+        options["unrolled"] = tuple(usual)
+        method = self.method
+        if method.reduction == "max" and (method.positions or method.accumulator.is_float):
+            if not method.positions and len(taps) > 4 and 2 * len(fresh) < len(taps):
+                options["fresh"] = tuple(fresh)
+                return min(unroll, 2)
+            # Every tap is needed twice, for NaN or for its position, and all must fit in registers.
+            return min(unroll, 1 << max(1, 12 // len(taps)).bit_length() - 1)
+        return unroll
 
     def _along(
         self, this: Pass, views: Views, nest: Nest, unroll: int, options: dict[str, Any]

@@ -2,6 +2,7 @@
 
 Each task owns a tile of dx. It zeroes that tile in scratch, adds the gradients of all windows that
 touch it, and narrows it into dx. No two tasks write one element, so there are no atomics.
+With many channels and small windows, each element of dx gathers its gradients instead.
 """
 
 from __future__ import annotations
@@ -21,21 +22,26 @@ from primnorm._planning.pool import (
     plan_forward,
 )
 from primnorm._planning.pool_grid import Axes, Grid
-from primnorm._planning.pool_passes import Ending, Method, Passes, Views, choose_passes
+from primnorm._planning.pool_passes import Ending, Method, Pass, Passes, Views, choose_passes
 from primnorm._planning.stage import Stage, make_stage
+from primnorm._planning.transposition import convert_stage
 from primnorm._planning.windows import Anywhere, Sliding, Tiles
-from primnorm._runtime.dtypes import FLOAT32, FLOAT64, UINT8, Format
+from primnorm._runtime.dtypes import FLOAT32, FLOAT64, INT32, UINT8, Format
 
 
-def plan_max_backward(builder: Builder, pool: Pool, anywhere: bool = False) -> None:
+def plan_max_backward(builder: Builder, pool: Pool, anywhere: bool = False) -> bool:
     """The views are `dy`, `y` for dx, and `position` or else `x`.
 
-    With `anywhere`, an index may point outside its own window.
+    With `anywhere`, an index may point outside its own window. Returns whether the kernels
+    tally the positions, which tells of those out of range.
     """
     target, dx, views = builder.target, pool.views["y"], dict(pool.views)
     axes = pool.axes(dx)
     if "position" not in views and (stored := _precomputed_positions(builder, pool, axes)):
         views["position"] = stored
+    if "position" in views and _can_gather(builder, pool, axes, views["position"]):
+        _gather(builder, pool, axes, views)
+        return False
     covers = {
         axis: Anywhere(each.outputs, each.inputs, each.outputs, 1)
         if anywhere
@@ -45,27 +51,53 @@ def plan_max_backward(builder: Builder, pool: Pool, anywhere: bool = False) -> N
     overlaps = math.prod(each.taps for each in covers.values())
     wide = FLOAT64 if overlaps > FLOAT32_DEPTH else pool.arithmetic
     spread = replace(axes, windows=covers)
-    budget = 1 << 24 if anywhere else min(target.task_bytes(axes.volume * wide.size), 2 * target.l1)
+    budget = 1 << 24 if anywhere else target.task_bytes(axes.volume * wide.size)
     grid = Grid.of(builder, spread, spread.tile_sizes(budget // wide.size))
     builder.reuse_scratch()
     stages, everything = list[Stage](), grid.nest(grid.tiles)
     if "position" not in views:
         stages += _recompute(grid, pool, axes, views)
     sums = grid.scratch(grid.tiles, wide)
-    zero, moved = builder.constant(0, wide), axes.volume * (dx.stored.size + 2)
-    stages.append(
-        elementwise_stage(
-            target, "convert", {"x": zero, "y": sums}, everything, wide.size, is_block=True
-        )
-    )
+    moved = axes.volume * (dx.stored.size + 2)
+    zeros = {"x": builder.constant(0, wide), "y": sums}
+    stages.append(elementwise_stage(target, "fill", zeros, everything, wide.size, is_block=True))
     stages.append(_scatter(grid, pool, axes, views, sums))
     narrowing = {"x": sums, "y": grid.result(dx)}
-    stream = target.is_beyond_cache(moved)
     stages.append(
-        elementwise_stage(
-            target, "convert", narrowing, everything, wide.size, is_block=True, stream=stream
-        )
+        convert_stage(target, narrowing, everything, stream=target.is_beyond_cache(moved))
     )
+    builder.add_phase(stages, moved, grid.blocks)
+    return True
+
+
+def _can_gather(builder: Builder, pool: Pool, axes: Axes, position: View) -> bool:
+    """Whether vectors of channels do better to ask each window that holds them for its gradient."""
+    if pool.position != "taps" or position.stored != UINT8 or pool.epilogue.views or axes.is_small:
+        return False
+    asked = math.prod(each.taps / each.ratio for each in axes.windows.values())
+    return axes.channels >= builder.target.widths(4)[0] and asked <= 9
+
+
+def _gather(builder: Builder, pool: Pool, axes: Axes, given: Views) -> None:
+    target, positions, dx = builder.target, pool.positions(), given["y"]
+    sliding = {axis: each for axis, each in axes.windows.items() if isinstance(each, Sliding)}
+    assert positions
+    covers = {axis: each.covers() for axis, each in sliding.items()}
+    spread = replace(axes, windows=dict(covers))
+    grid = Grid.of(builder, spread, spread.tile_sizes(target.task_bytes(4 * axes.volume) // 2))
+    views, weights = {"y": dx}, {}
+    for number, (axis, each) in enumerate(sliding.items()):
+        table, _, entries = grid.tiles[axis].tabulate()
+        unit = positions.units[axis]
+        views[f"origin{number}"] = grid.table(axis, table.skipped * unit, entries, INT32)
+        weights[axis] = -unit * each.stride * covers[axis].step // each.step
+    moved = axes.volume * (dx.stored.size + 2)
+    source = {"x": given["dy"], "x_position": given["position"].but(loaded=INT32)}
+    passes = Passes(
+        grid, Method("sum", pool.arithmetic, weights=weights), [Pass("pool_across", tuple(covers))]
+    )
+    ending = Ending(views, stream=target.is_beyond_cache(moved))
+    stages = passes.stages({name: grid.source(view) for name, view in source.items()}, ending)
     builder.add_phase(stages, moved, grid.blocks)
 
 

@@ -15,6 +15,7 @@ from primnorm._runtime.dtypes import FLOAT64, Format
 
 # Elements in one partial sum. It is fixed, so that a row's bits depend on nothing but the row.
 LONGEST_SUM = 1 << 14
+ROW_STRETCH = 64  # wide steps beyond which `normalize_rows` moves its sums to float64 on the way
 _MOST_COLUMNS = 512  # whose running sums stay in L1 beside the data
 
 CHUNK = "chunk"  # the axis of a table of partial sums that counts them
@@ -183,6 +184,13 @@ class Sums:
     def stage(self, partials: Partials, terms: str, **options: Any) -> Stage:
         views, (_, middle, _) = {**self._views, **partials.views}, self._levels
         x = views["x"]
+        if self._is_along and not (middle or self._period):
+            cells, _, run = self._levels
+            is_long = self.nest.extent(run) > ROW_STRETCH * self._widths[1] or None
+            options |= {"terms": terms, "work": self._schedule.work, "is_long": is_long}
+            return make_stage(
+                "normalize_rows", views, self.nest, [None, cells, run], self._widths, **options
+            )
         # Along a row the hardware prefetches; across rows, ask for the next few.
         lookahead = 2048 if self._is_along else 32 * x.stride(middle)
         alike = [n for n in ("x", "dy") if n in views and views[n].strides == x.strides]

@@ -9,13 +9,12 @@ from __future__ import annotations
 
 import itertools
 import math
+import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from primnorm._planning.elementwise import elementwise_stage
 from primnorm._planning.nest import Nest, View, even_tile, memory_order, round_up
 from primnorm._planning.pieces import Digits, cut, offset_of
 from primnorm._planning.plan import ArrayInfo, Builder
@@ -23,9 +22,12 @@ from primnorm._planning.stage import Stage
 from primnorm._planning.transposition import (
     LONGEST_GROUP,
     contiguous_axis,
+    convert_stage,
     copy_stage,
     transposition_stage,
+    zeros_stage,
 )
+from primnorm._runtime.frame import Access
 
 _STAGES_PER_PHASE = 24
 _ALIASING = 1024  # rows a multiple of this many bytes apart fight over a few sets of the cache
@@ -69,11 +71,12 @@ class _Planner:
         # Pieces that share cache lines must not stream.
         self.stream &= len(pieces) + len(padding) == 1
         groups = [self._move(nest, views) for nest, views in pieces]
-        groups += [[copy_stage(self.target, v["x"], v["y"], n, False)] for n, v in padding]
+        groups += [[zeros_stage(builder, views["y"], nest, False)] for nest, views in padding]
         for start in range(0, len(groups), _STAGES_PER_PHASE):
             some = groups[start : start + _STAGES_PER_PHASE]
-            blocks = max(_blocks(group) for group in some)
-            self._add_phase(some, blocks, self.moved * len(some) // len(groups))
+            stages = [stage for group in some for stage in group]
+            blocks = max(min(stage.tasks for stage in group) for group in some)
+            builder.add_phase(stages, self.moved * len(some) // len(groups), blocks)
         if reorder.permutes:
             moved, point = reorder.views["y" if self.narrows else "x"], Nest({})
             stages = [
@@ -84,15 +87,10 @@ class _Planner:
                 stages.append(copy_stage(self.target, view, view, point, True))
             builder.companions += [stage.spec for stage in stages]
 
-    def _add_phase(self, groups: list[list[Stage]], blocks: int, moved: int) -> None:
-        self.builder.add_phase([stage for group in groups for stage in group], moved, blocks)
-
     def _pieces(
         self, ranges: dict[str, tuple[int, int]], views: Views
     ) -> Iterator[tuple[Nest, Views]]:
         digits = {name: self.reorder.digits.get(name, {}) for name in views}
-        if "y" in views and len(views) == 1:
-            digits = {"y": digits["y"]}
         cuts = [
             cut(*ranges[d], [sides[d] for sides in digits.values() if d in sides]) for d in ranges
         ]
@@ -117,14 +115,12 @@ class _Planner:
             yield Nest(memory_order(sizes, placed["y"])).merged(placed.values()), placed
 
     def _padding(self) -> Iterator[tuple[Nest, Views]]:
-        """The result's padding, each cell once, with a zero to copy there."""
+        """The result's padding, each cell once."""
         reorder, y = self.reorder, self.reorder.views["y"]
         ranges = {d: (0, size) for d, size in reorder.padded.items()}
         for d, size in reorder.sizes.items():
             if size < reorder.padded[d]:
-                zero = self.builder.constant(0, y.stored.native)
-                for nest, views in self._pieces({**ranges, d: (size, reorder.padded[d])}, {"y": y}):
-                    yield nest, {**views, "x": zero}
+                yield from self._pieces({**ranges, d: (size, reorder.padded[d])}, {"y": y})
                 ranges[d] = 0, size
 
     def _convert(
@@ -133,16 +129,11 @@ class _Planner:
         """Accesses are decided at run time, so that one kernel serves all shapes and strides."""
         if self.reorder.is_pure:
             return copy_stage(self.target, views["x"], views["y"], nest, is_block, stream)
-        varying = ("x", "y", *self.reorder.digits)
+        accesses: dict[str, Access] = dict.fromkeys(self.reorder.digits, "any")
         views = {
-            name: view.but(access="any" if name in varying else "uniform", slack="none")
-            for name, view in views.items()
+            name: view.but(access=accesses.get(name, "uniform")) for name, view in views.items()
         }
-        size = max((views[name].loaded or views[name].stored).size for name in "xy")
-        options: dict[str, Any] = {"stream": stream, "saturate": self.reorder.saturate or None}
-        return elementwise_stage(
-            self.target, "convert", views, nest, size, None, is_block, False, **options
-        )
+        return convert_stage(self.target, views, nest, is_block, stream, self.reorder.saturate)
 
     def _move(self, nest: Nest, views: Views) -> list[Stage]:
         self.builder.reuse_scratch()
@@ -152,13 +143,11 @@ class _Planner:
             nest, views = self._with_long_runs(nest, views)
             return [self._convert(views, nest, bool(nest.walks), self.stream)]
         tiled, inner = self._tiled(nest, source, x, y), nest.axes[-1]
-        run = nest.sizes[inner] * min(x.stored.size, y.stored.size)
-        has_runs = inner == source.axes[-1] and (run >= LONGEST_GROUP or nest.sizes[inner] >= 8)
+        # A short run that both sides share moves as one element of a transposition.
+        run = nest.sizes[inner] * (y if self.narrows else x).stored.size
+        has_runs = inner == source.axes[-1] and run >= LONGEST_GROUP
         if has_runs or not contiguous_axis(nest, x, x.stored.size, []):
             return [self._convert(views, tiled, True, self.stream)]
-        if inner == source.axes[-1] and nest.sizes[inner] * x.stored.size > LONGEST_GROUP:
-            if not self.narrows:
-                return [self._convert(views, tiled, True, self.stream)]
         return self._transposed(tiled, source.axes, views)
 
     def _transposed(self, nest: Nest, source_order: list[str], views: Views) -> list[Stage]:
@@ -167,6 +156,8 @@ class _Planner:
 
         def tile_of(order: Nest, like: View) -> View:
             extents = {axis: order.extent(axis) for axis in order.axes}
+            if extents[inner := order.axes[-1]] * like.stored.size % 512 == 0:
+                extents[inner] += 64 // like.stored.size  # so that rows use all sets of the cache
             tile = self.builder.table(extents, like.stored, shared=False).within(nest.walks)
             return tile.but(loaded=like.loaded)
 
@@ -188,14 +179,22 @@ class _Planner:
         is_direct = is_finished and y.stride(nest.axes[-1]) == y.stored.size
         if is_direct and not self.stream and not _aliases(y, source.axes[-1], nest):
             return [*stages, transposition_stage(self.builder, x, y, nest)]
-        stages.append(transposition_stage(self.builder, x, tile := tile_of(nest, x), nest))
+        stages.append(
+            transposition_stage(
+                self.builder,
+                x,
+                tile := tile_of(nest, x),
+                nest,
+                self.stream and os.environ.get("RP") != "0",
+            )
+        )
         if is_finished:
             return [*stages, copy_stage(self.target, tile, y, nest, True, self.stream)]
         return [*stages, self._convert({**views, "x": tile}, nest, True, self.stream)]
 
     def _tiled(self, nest: Nest, source: Nest, x: View, y: View) -> Nest:
         """Tiles that are contiguous for as long as they can be on both sides."""
-        elements, length = self.target.l1 // max(x.stored.size, y.stored.size), 16
+        itemsize, length = max(x.stored.size, y.stored.size), 16
         while True:
             tiles = dict.fromkeys(nest.axes, 1)
             for order in (source, nest):
@@ -206,7 +205,10 @@ class _Planner:
                     if size >= rest:
                         break
                     rest = -(-rest // size)
-            if 2 * math.prod(tiles.values()) > elements or tiles == nest.sizes:
+            # Beyond the cache, memory wants longer pieces than a square tile in L1 has.
+            is_short = self.stream and length * itemsize < int(os.environ.get("TB", 1024))
+            budget = self.target.l2 // 2 if is_short else self.target.l1
+            if 2 * math.prod(tiles.values()) * itemsize > budget or tiles == nest.sizes:
                 break
             length *= 2
         for axis, tile in tiles.items():
@@ -238,10 +240,6 @@ class _Planner:
             )
             repeated[name] = table.view([outer, inner], view.loaded).within(nest.walks)
         return nest, {**views, **repeated}
-
-
-def _blocks(group: list[Stage]) -> int:
-    return min(stage.tasks for stage in group)
 
 
 def _aliases(view: View, axis: str, nest: Nest) -> bool:

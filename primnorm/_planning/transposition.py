@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from primnorm._planning.elementwise import elementwise_stage
@@ -12,6 +14,7 @@ from primnorm._planning.target import Target
 from primnorm._runtime.dtypes import INT64, unsigned
 
 LONGEST_GROUP = 32  # bytes; a shared run under this moves as one element of a transposition
+_LONGEST_ZEROS = 1024
 _ENOUGH = 64  # elements along a side of a transposition
 
 
@@ -19,13 +22,49 @@ def raw(view: View) -> View:
     return view.but(stored=unsigned(view.stored.bits), loaded=None, slack="none")
 
 
-def copy_stage(
-    target: Target, x: View, y: View, nest: Nest, is_block: bool, stream: bool = False
+def convert_stage(
+    target: Target,
+    views: Mapping[str, View],
+    nest: Nest,
+    is_block: bool = True,
+    stream: bool = False,
+    saturate: bool = False,
 ) -> Stage:
-    views = {"x": raw(x).but(access="any"), "y": raw(y).but(access="any")}
+    """The accesses of `x` and `y` are decided at run time: one kernel serves all strides."""
+    ends = {name: views[name].but(access="any", slack="none") for name in "xy"}
+    size = max((view.loaded or view.stored).size for view in ends.values())
+    # Fetch the next tile while this one is written; without tiles, just stay ahead.
+    ahead = ends["x"].jump(nest.walks[-1]) if nest.walks else 2048
     return elementwise_stage(
-        target, "convert", views, nest, y.stored.size, None, is_block, False, stream=stream
+        target,
+        "convert",
+        {**views, **ends},
+        nest,
+        size,
+        is_block=is_block,
+        with_period=False,
+        parameters={"lookahead": ahead if isinstance(ahead, int) else 0},
+        stream=stream,
+        saturate=saturate or None,
     )
+
+
+def copy_stage(
+    target: Target, x: View, y: View, nest: Nest, is_block: bool = True, stream: bool = False
+) -> Stage:
+    return convert_stage(target, {"x": raw(x), "y": raw(y)}, nest, is_block, stream)
+
+
+def zeros_stage(builder: Builder, y: View, nest: Nest, is_block: bool = True) -> Stage:
+    """Copy from a short row of zeros, which stays in L1."""
+    nest = nest.merged([y])
+    if nest.axes and nest.extent(row := nest.axes[-1]) <= _LONGEST_ZEROS:
+        zeros = builder.constant(np.zeros(nest.extent(row)), raw(y).stored, [row]).within(
+            nest.walks
+        )
+    else:
+        zeros = builder.constant(0, raw(y).stored)
+    return copy_stage(builder.target, zeros, y, nest, is_block)
 
 
 def contiguous_axis(nest: Nest, view: View, element: int, taken: list[str]) -> str | None:
@@ -34,8 +73,13 @@ def contiguous_axis(nest: Nest, view: View, element: int, taken: list[str]) -> s
     return next((axis for axis in free if view.stride(axis) == element), None)
 
 
-def transposition_stage(builder: Builder, x: View, y: View, nest: Nest) -> Stage:
-    """Move each tile of `nest`, whose walks leave at most two axes in tiles."""
+def transposition_stage(
+    builder: Builder, x: View, y: View, nest: Nest, is_far: bool = False
+) -> Stage:
+    """Move each tile of `nest`, whose walks leave at most two axes in tiles.
+
+    If the source `is_far` from the cache, each tile fetches the next.
+    """
     group = size = x.stored.size
     taken: list[str] = []
     shared = contiguous_axis(nest, x, size, [])
@@ -73,6 +117,7 @@ def transposition_stage(builder: Builder, x: View, y: View, nest: Nest) -> Stage
     nest = Nest(sizes, walks)
     parameters = {
         "group": group,
+        "lookahead": int(views["x"].jump(walks[-1])) if is_far and walks else 0,
         "source_is_packed": is_packed["row"],
         "target_is_packed": is_packed["column"],
     }

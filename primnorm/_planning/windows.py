@@ -116,6 +116,9 @@ class Sliding(Windows):
             return Sliding(
                 self.outputs, self.inputs, self.taps, self.step, 1, self.span - 1 - self.before
             )
+        return self.covers()
+
+    def covers(self) -> Covers:
         common = math.gcd(self.stride, self.step)
         taps = -(-self.taps // (self.stride // common))
         return Covers(self.outputs, self.inputs, taps, self.step // common, self)
@@ -154,7 +157,7 @@ def adaptive(inputs: int, outputs: int) -> Windows:
 
 @dataclass(frozen=True)
 class Covers(Windows):
-    """The transpose of strided windows."""
+    """The transpose of sliding windows. `skipped` is the tap that an element is in its first one."""
 
     of: Sliding
 
@@ -175,7 +178,7 @@ class Covers(Windows):
         residue = position % self.step * pow(of.stride // common, -1, self.step)
         first = low + (residue - low) % self.step
         count = np.where(misfit, 0, np.maximum(-((first - high) // self.step), 0))
-        return Table(first, count, np.zeros_like(first), count)
+        return Table(first, count, (outputs + of.before - first * of.stride) // of.step, count)
 
     def reach(self, starts: Ints, stops: Ints) -> tuple[Ints, Ints]:
         of = self.of

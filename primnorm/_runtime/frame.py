@@ -60,6 +60,9 @@ class KernelSpec(NamedTuple):
     def has(self, name: str) -> bool:
         return any(operand.name == name for operand in self.operands)
 
+    def names(self, prefix: str) -> list[str]:
+        return [operand.name for operand in self.operands if operand.name.startswith(prefix)]
+
     def operand(self, name: str) -> Operand:
         return next(operand for operand in self.operands if operand.name == name)
 

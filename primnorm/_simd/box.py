@@ -14,7 +14,7 @@ from primnorm._runtime.frame import KernelSpec, Operand
 from primnorm._simd import memory
 from primnorm._simd.control import advance, choose, stack_buffer
 from primnorm._simd.convert import decode, encode, raw_type
-from primnorm._simd.vector import Vector, builder, constant, index, minimum, where
+from primnorm._simd.vector import Vector, builder, constant, index, minimum, natural, where
 
 
 @dataclass
@@ -58,6 +58,8 @@ def _frame_word(position: int, in_details: bool = False) -> Vector:
     """A word of the kernel's frame, loaded once, at its entry."""
     function = builder().function
     loaded = vars(function).setdefault("frame_words", {})
+    # Kernels unroll themselves. This stops LLVM from doing it again, which slows short rows.
+    function.attributes.add("optsize")
     if (position, in_details) not in loaded:
         table = _frame_word(0) if in_details else Vector(function.args[-1], INT64)
         with builder().goto_entry_block():
@@ -74,7 +76,8 @@ class Box:
     def sizes(self) -> tuple[Vector, ...]:
         unused = self.spec.option("unused_levels", ())
         return tuple(
-            index(1) if i in unused else _frame_word(1 + i) for i in range(self.spec.levels)
+            index(1) if i in unused else natural(_frame_word(1 + i))
+            for i in range(self.spec.levels)
         )
 
     def __getattr__(self, parameter: str) -> Vector:
@@ -178,13 +181,13 @@ class Pointer:
                 lambda: self._load_strided(at),
             )
 
-        return choose(self._is_dense, lambda: self._load_dense(at), not_dense)
+        return choose(self.is_dense, lambda: self._load_dense(at), not_dense)
 
     def store_raw(self, at: Span, raw: Vector) -> None:
         access = self.operand.access
         if access == "any":
             choose(
-                self._is_dense, lambda: self._store_dense(at, raw), lambda: self._scatter(at, raw)
+                self.is_dense, lambda: self._store_dense(at, raw), lambda: self._scatter(at, raw)
             )
         elif access == "dense":
             self._store_dense(at, raw)
@@ -206,7 +209,7 @@ class Pointer:
         return self._raw.size * self.spec.period, self._raw.size
 
     @property
-    def _is_dense(self) -> Vector:
+    def is_dense(self) -> Vector:
         return self._strides[0] == self._raw.size
 
     def _converted(self, raw: Vector) -> Vector:

@@ -172,6 +172,11 @@ def index(number: Any) -> Vector:
     return number.astype(INT64) if isinstance(number, Vector) else constant(number, INT64)
 
 
+def natural(number: Vector) -> Vector:
+    """Tell LLVM that a scalar is not negative, which spares its remainders their corrections."""
+    return index(number) & (1 << 62) - 1
+
+
 def iota(element: Format, lanes: int, period: int = 1) -> Vector:
     """Each lane's number, counted in groups of `period`."""
     number = float if element.is_float else int

@@ -62,6 +62,8 @@ def as_real(value: Any, name: str) -> Array:
 
 
 def as_out(value: Any, name: str = "out") -> Array:
+    if type(value) is np.ndarray and value.flags.writeable:
+        return value
     if not (isinstance(value, np.ndarray) or hasattr(value, "__dlpack__")):
         raise TypeError(f"{name} must be an array or a tensor; got {type(value).__name__}")
     array = as_array(value, name)

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -185,7 +184,7 @@ class _Planner:
                 x,
                 tile := tile_of(nest, x),
                 nest,
-                self.stream and os.environ.get("RP") != "0",
+                self.stream,
             )
         )
         if is_finished:
@@ -206,7 +205,7 @@ class _Planner:
                         break
                     rest = -(-rest // size)
             # Beyond the cache, memory wants longer pieces than a square tile in L1 has.
-            is_short = self.stream and length * itemsize < int(os.environ.get("TB", 1024))
+            is_short = self.stream and length * itemsize < 512
             budget = self.target.l2 // 2 if is_short else self.target.l1
             if 2 * math.prod(tiles.values()) * itemsize > budget or tiles == nest.sizes:
                 break

@@ -17,11 +17,8 @@ class Explanation:
 
     def __repr__(self) -> str:
         rows = self._rows()
-        widths = (
-            [max(len(row[i]) for row in rows if len(row) > 1) for i in range(len(_COLUMNS))]
-            if self._plan.phases
-            else []
-        )
+        columns = zip(*(row for row in rows if len(row) > 1), strict=True)
+        widths = [max(map(len, column)) for column in columns]
         lines = [
             row[0] if len(row) == 1 else "  " + "  ".join(map(str.ljust, row, widths)).rstrip()
             for row in rows
@@ -43,7 +40,8 @@ class Explanation:
 def _describe(phase: Phase) -> str:
     threads = launcher.shares(phase.threads)
     scratch = f", {phase.scratch / 1024:.0f} KiB of scratch each" * (phase.scratch > 0)
-    return f"{phase.blocks} block{'s' * (phase.blocks > 1)} on {threads} thread{'s' * (threads > 1)}{scratch}"
+    blocks = f"{phase.blocks} block{'s' * (phase.blocks > 1)}"
+    return f"{blocks} on {threads} thread{'s' * (threads > 1)}{scratch}"
 
 
 def _row(stage: Stage) -> tuple[str, ...]:

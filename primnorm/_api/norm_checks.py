@@ -109,7 +109,7 @@ class _Sets:
         return {"count": self.count, "channels": self.true["c"] if is_padded else None}
 
     def given(self, arithmetic: Format) -> dict[str, View]:
-        arrays, views = self.builder.arrays, {}
+        arrays, views = self.builder.arrays, dict[str, View]()
         for name in ("weight", "bias"):
             if name in arrays:
                 views[name] = self.small(arrays[name], self.parameter_axes, name).but(
@@ -250,7 +250,7 @@ def plan_backward(builder: Builder, options: tuple[Any, ...]) -> Plan:
             raise ValueError(f"stats do not fit: {error}") from None
         raise
     dtype = result_dtype(builder, x, extras.dtype)
-    inputs = [name for name in ("x", "dy", "add_to_dx") if name in arrays]
+    inputs: list[str] = [name for name in ("x", "dy", "add_to_dx") if name in arrays]
     for name in inputs:
         check_float(arrays[name].dtype, name)
         check_shape(arrays[name], name, x.shape, ", that of x")

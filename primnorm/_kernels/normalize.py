@@ -1,9 +1,9 @@
 """The passes of a norm that write a value for each element.
 
 The statistics reach them as tables. `centered` is `(x - mean) * unit`, where `unit` is a power of
-two near 1/σ, so that nothing overflows however large or small `x` is; formats of small range need none. `gain` and `offset` finish
-the normalization, with the part of the mean that did not fit the arithmetic's type. Where weight
-and bias are per channel, the tables include them.
+two near 1/σ, so that nothing overflows however large or small `x` is; formats of small range need
+none. `gain` and `offset` finish the normalization, with the part of the mean that did not fit the
+arithmetic's type. Where weight and bias are per channel, the tables include them.
 """
 
 from __future__ import annotations

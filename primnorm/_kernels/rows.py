@@ -1,9 +1,8 @@
 """Layer and RMS norm of rows that fit the cache.
 
-It sums a row before it writes the one before, which hides the wait for the square root, and while
-it writes it fetches the row after. The box is (planes, rows, length). Without `y` it only finds
-the statistics, with the same bits, for a backward pass. With tables of partial sums it only fills
-those, as a leaner `sums_along`.
+The box is (planes, rows, length). It sums a row before it writes the one before, which hides the
+wait for the square root. Without `y` it only finds the statistics, with the same bits, for a
+backward pass. With tables of partial sums it only fills those, as a leaner `sums_along`.
 """
 
 from __future__ import annotations

@@ -1,8 +1,8 @@
 """The kernel that transposes elements of one size, through register tiles.
 
-Its box is (volumes, planes, columns, rows). The source is contiguous along the columns, and a table gives
-each row's offset in it. The target is contiguous along the rows, and a table gives each column's
-offset. Tiles at an edge move back to overlap their neighbours, so there are no partial ones.
+Its box is (volumes, planes, columns, rows). The source is contiguous along the columns, and a table
+gives each row's offset in it. The target is contiguous along the rows, and a table gives each
+column's offset. Tiles at an edge move back to overlap their neighbours, so none is partial.
 
 With a `group` of more bytes than an element, such as a pixel's channels, groups move whole.
 """

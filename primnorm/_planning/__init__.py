@@ -1,1 +1,1 @@
-"""From shapes, strides and formats to plans. Pure Python: nothing here compiles or runs a kernel."""
+"""From shapes, strides and formats to plans. Pure Python, which neither compiles nor runs."""

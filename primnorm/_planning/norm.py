@@ -138,7 +138,7 @@ class _Passes:
         )
         self.schedule.add(stage, 32 * chunks * math.prod(self.cells.values()))
 
-    def _each_element(self, kernel: str, views: dict[str, View], **options: object) -> None:
+    def _each_element(self, kernel: str, views: dict[str, View], **options: Any) -> None:
         schedule, target = self.schedule, self.builder.target
         size, unroll = views["x"].loaded.size, self.norm.epilogue.unroll(target)  # type: ignore[union-attr]
         schedule.add(
@@ -156,7 +156,7 @@ class _Passes:
             )
         )
 
-    def _final_pass(self, kernel: str, views: dict[str, View], **options: object) -> None:
+    def _final_pass(self, kernel: str, views: dict[str, View], **options: Any) -> None:
         """While it writes a block, it fetches the next, which keeps memory busy both ways."""
         if (
             self.is_far

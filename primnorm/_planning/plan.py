@@ -208,7 +208,9 @@ class Builder:
         return ArrayInfo(self._slots + len(self._makers) - 1, tuple(shape), tuple(strides), dtype)
 
 
-_address_of, _first_byte = ctypes.addressof, ctypes.c_char.from_buffer
+# The quickest way to an array's address.
+_address_of = ctypes.addressof
+_first_byte: Any = ctypes.c_char.from_buffer
 
 
 def _aligned_bytes(count: int) -> Array:

@@ -23,7 +23,7 @@ from primnorm._planning.pool_passes import (
 )
 from primnorm._planning.stage import Stage
 from primnorm._planning.transposition import transposition_stage
-from primnorm._planning.windows import Parts, Sliding, Windows, blocks_of
+from primnorm._planning.windows import Parts, Sliding, Tiles, Windows, blocks_of
 from primnorm._runtime import dtypes
 from primnorm._runtime.dtypes import FLOAT32, FLOAT64, Format
 
@@ -204,7 +204,7 @@ def run_rounds(
         joining = {
             a: blocks_of(sizes[a], sizes[a] // each.outputs) for a, each in axes.windows.items()
         }
-        axes = replace(axes, windows=joining)
+        axes = replace(axes, windows=dict(joining))
         method = replace(
             method, prescale=None, positions=positions and positions._replace(units={})
         )
@@ -288,7 +288,7 @@ def _divided(grid: Grid, method: Method, source: Views, by: dict[str, Windows]) 
     """Divide a tile of the source by its windows' divisors, and make that the source."""
     same = {axis: blocks_of(each.inputs, 1) for axis, each in grid.axes.windows.items()}
     tiles = {
-        axis: type(each)(same[axis], *each[3:], *each[3:]) for axis, each in grid.tiles.items()
+        axis: Tiles(same[axis], *each.inputs, *each.inputs) for axis, each in grid.tiles.items()
     }
     inputs = Grid(grid.builder, replace(grid.axes, windows=dict(same)), grid.tile_sizes, tiles)
     ending = Ending({"y": grid.scratch((), method.accumulator)}, method.accumulator, by)

@@ -46,13 +46,9 @@ class Axes:
             Nest({a: sizes[a] for a in order if a in sizes and (a in inside) == side}).merged(views)
             for side in (False, True)
         )
-        *others, last = [*channels.sizes.items()] or [None]
-        spatial = [a for a in windows if a not in long] + long
-        return cls(
-            {**planes.sizes, **dict(others)},  # type: ignore[arg-type]
-            {axis: windows[axis] for axis in spatial},
-            dict([last] if last else []),
-        )
+        inner = list(channels.sizes.items())
+        spatial = {axis: windows[axis] for axis in (*(a for a in windows if a not in long), *long)}
+        return cls({**planes.sizes, **dict(inner[:-1])}, spatial, dict(inner[-1:]))
 
     @property
     def channels(self) -> int:
@@ -111,20 +107,17 @@ class Grid:
     def nest(self, pooled: Collection[str]) -> Nest:
         """The tiles after these axes have been pooled, and before the others have."""
         sizes, walks = {}, list[Walk]()
-        for axis, size in (
-            *self.axes.planes.items(),
-            *self.tiles.items(),
-            *self.axes.channel.items(),
-        ):
-            if isinstance(size, Tiles):
-                starts, lengths = size[1:3] if axis in pooled else size[3:]
-                sizes[axis] = int(lengths.max())
-                if len(starts) > 1:
-                    walks.append(Walk(axis, axis, len(starts), sizes[axis], starts, lengths))
-            else:
-                sizes[axis], tile = size, self.tile_sizes[axis]
-                if tile < size:
-                    walks.append(Walk(axis, axis, -(-size // tile), tile))
+        others = self.axes.planes | self.axes.channel
+        for axis in (*self.axes.planes, *self.tiles, *self.axes.channel):
+            if axis in others:
+                sizes[axis] = others[axis]
+                walks += Nest(others).cut(axis, self.tile_sizes[axis]).walks
+                continue
+            tiles = self.tiles[axis]
+            starts, lengths = tiles.outputs if axis in pooled else tiles.inputs
+            sizes[axis] = int(lengths.max())
+            if len(starts) > 1:
+                walks.append(Walk(axis, axis, len(starts), sizes[axis], starts, lengths))
         return Nest(sizes, tuple(walks))
 
     def source(self, view: View) -> View:

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from primnorm._planning.elementwise import elementwise_stage
+from primnorm._planning.elementwise import Epilogue, elementwise_stage
 from primnorm._planning.nest import View
 from primnorm._planning.plan import Builder
 from primnorm._planning.pool import (
@@ -118,16 +118,16 @@ def _precomputed_positions(builder: Builder, pool: Pool, axes: Axes) -> View | N
     others = {axis: size for axis, size in sizes.items() if axis not in axes.windows}
     plan_forward(
         builder,
-        replace(
-            pool, sizes=others, views={"x": x, "y_position": table}, epilogue=type(pool.epilogue)()
-        ),
+        replace(pool, sizes=others, views={"x": x, "y_position": table}, epilogue=Epilogue()),
     )
     return table
 
 
 def _recompute(grid: Grid, pool: Pool, axes: Axes, views: Views) -> list[Stage]:
     """Find the maxima of just the windows that touch a tile."""
-    tiles = {axis: Tiles.over(axes.windows[axis], *each[3:]) for axis, each in grid.tiles.items()}
+    tiles = {
+        axis: Tiles.over(axes.windows[axis], *each.inputs) for axis, each in grid.tiles.items()
+    }
     forward, x = Grid(grid.builder, axes, grid.tile_sizes, tiles), views["x"]
     method = Method("max", x.stored.in_registers, pool.positions())
     views["position"] = forward.scratch(tiles, _position_format(pool))

@@ -58,7 +58,7 @@ class Schedule:
         wanted = min(target.task_bytes(total), target.l1)
         shortest = 512 if target.is_beyond_cache(2 * total) else 2048  # bytes of a contiguous piece
         block = nest.volume(axis for axis in nest.axes if axis not in kept) * cell_bytes
-        wanted, tiles = max(wanted, min(self._fewest * block, target.l2 // 2)), {}
+        wanted, tiles = max(wanted, min(self._fewest * block, target.l2 // 2)), dict[str, int]()
         for position, axis in reversed(list(enumerate(nest.axes))):
             if axis not in kept:
                 continue

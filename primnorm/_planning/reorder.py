@@ -162,12 +162,7 @@ class _Planner:
 
         converts_first = self.narrows
         if not self.reorder.is_pure and x.stored.size == y.stored.size and "beta" not in views:
-            runs = (
-                n.merged(views.values() - {views[other]})
-                for n, other in ((source, "y"), (nest, "x"))
-            )
-            first, last = (n.extent(n.axes[-1]) for n in runs)
-            converts_first = first > last
+            converts_first = _run_length(source, views, "y") > _run_length(nest, views, "x")
         if converts_first:
             stages.append(self._convert({**views, "y": (x := tile_of(source, y))}, source))
         elif x.stored.size < 4 and _aliases(x, nest.axes[-1], nest):
@@ -239,6 +234,12 @@ class _Planner:
             )
             repeated[name] = table.view([outer, inner], view.loaded).within(nest.walks)
         return nest, {**views, **repeated}
+
+
+def _run_length(nest: Nest, views: Views, replaced: str) -> int:
+    """How long a conversion's runs would be, with a tile in this order in place of one side."""
+    merged = nest.merged([view for name, view in views.items() if name != replaced])
+    return merged.extent(merged.axes[-1])
 
 
 def _aliases(view: View, axis: str, nest: Nest) -> bool:

@@ -85,7 +85,7 @@ def transposition_stage(
     shared = contiguous_axis(nest, x, size, [])
     if shared and y.stride(shared) == size:
         taken, group = [shared], size * nest.sizes[shared]
-    # Each side grows through contiguous axes, the shorter side first. Tables hold the other's offsets.
+    # Each side grows through its contiguous axes, the shorter side first.
     columns, rows = list[str](), list[str]()
     growing = [(columns, x), (rows, y)]
     while growing:

@@ -12,7 +12,7 @@ from primnorm._planning.nest import Ints
 
 
 class Table(NamedTuple):
-    """Some windows. Each has `count` real elements from `first`, after `skipped` taps of padding."""
+    """Windows with `count` real elements from `first`, after `skipped` taps of padding."""
 
     first: Ints
     count: Ints  # type: ignore[assignment]
@@ -157,7 +157,7 @@ def adaptive(inputs: int, outputs: int) -> Windows:
 
 @dataclass(frozen=True)
 class Covers(Windows):
-    """The transpose of sliding windows. `skipped` is the tap that an element is in its first one."""
+    """Sliding windows, transposed. `skipped` is the tap that an element is in its first one."""
 
     of: Sliding
 
@@ -218,6 +218,14 @@ class Tiles(NamedTuple):
     input_starts: Ints
     input_sizes: Ints
 
+    @property
+    def outputs(self) -> tuple[Ints, Ints]:
+        return self.starts, self.sizes
+
+    @property
+    def inputs(self) -> tuple[Ints, Ints]:
+        return self.input_starts, self.input_sizes
+
     @classmethod
     def over(cls, windows: Windows, starts: Ints, sizes: Ints) -> Tiles:
         low, high = windows.reach(starts, starts + sizes)
@@ -230,7 +238,7 @@ class Tiles(NamedTuple):
         return cls.over(windows, starts, np.minimum(size, windows.outputs - starts))
 
     def tabulate(self, is_shared: bool = True) -> tuple[Table, Ints, Ints]:
-        """A table of the windows, each entry's first input of its tile, and each tile's first entry.
+        """The windows' table, the first input of each entry's tile, and each tile's first entry.
 
         Away from the ends, like tiles share their entries: a long signal needs no long table.
         """

@@ -30,7 +30,7 @@ def compile_target() -> tuple[str, str, str]:
 
 @functools.cache
 def features() -> frozenset[str]:
-    """The features that compiled code may use. NUMBA_CPU_NAME can make them fewer than the CPU's."""
+    """What compiled code may use. NUMBA_CPU_NAME can make that less than the CPU has."""
     triple, _, flags = compile_target()
     found = {flag[1:] for flag in flags.split(",") if flag.startswith("+")}
     if triple.startswith(("aarch64", "arm64")):

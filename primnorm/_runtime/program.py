@@ -58,7 +58,7 @@ class Encoder:
         walks: Sequence[tuple[int, Words]],
         details: Sequence[int],
     ) -> int:
-        """`limits` caps each size. A walk is a count with one row to multiply, or a row for each."""
+        """`limits` caps the sizes. A walk is a count with one row to multiply, or one for each."""
         tasks, encoded = 1, []
         for count, rows in reversed(walks):
             tasks *= count

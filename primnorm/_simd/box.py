@@ -16,6 +16,9 @@ from primnorm._simd.control import advance, choose, stack_buffer
 from primnorm._simd.convert import decode, encode, raw_type
 from primnorm._simd.vector import Vector, builder, constant, index, minimum, natural, where
 
+# A number to the kernel that gets it, and a `Vector` without lanes to an inline function.
+Scalar = Any
+
 
 @dataclass
 class Span:
@@ -73,14 +76,14 @@ class Box:
     spec: KernelSpec
 
     @property
-    def sizes(self) -> tuple[Vector, ...]:
+    def sizes(self) -> tuple[Scalar, ...]:
         unused = self.spec.option("unused_levels", ())
         return tuple(
             index(1) if i in unused else natural(_frame_word(1 + i))
             for i in range(self.spec.levels)
         )
 
-    def __getattr__(self, parameter: str) -> Vector:
+    def __getattr__(self, parameter: str) -> Scalar:
         if parameter not in self.spec.parameters:
             raise AttributeError(parameter)
         return _frame_word(1 + self.spec.parameters.index(parameter), in_details=True)
@@ -118,7 +121,7 @@ class Pointer:
         return self.spec.operands[self.slot]
 
     @property
-    def scalar(self) -> Vector:
+    def scalar(self) -> Scalar:
         """The one element here, which the kernel must not write."""
         value = self._converted(memory.load(self.address, self._raw, unchanging=True))
         return value if value.is_float else index(value)
@@ -209,7 +212,7 @@ class Pointer:
         return self._raw.size * self.spec.period, self._raw.size
 
     @property
-    def is_dense(self) -> Vector:
+    def is_dense(self) -> Scalar:
         return self._strides[0] == self._raw.size
 
     def _converted(self, raw: Vector) -> Vector:

@@ -11,7 +11,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
@@ -24,8 +24,6 @@ from primnorm._runtime.dtypes import FLOAT32, FLOAT64, INT64, MASK
 from primnorm._runtime.frame import KernelSpec
 from primnorm._simd.box import Box, Cursor, Pointer, Span, span, whole
 from primnorm._simd.vector import Vector, builder, building, index, minimum
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 _SCALARS = {INT64: types.int64, FLOAT64: types.float64, FLOAT32: types.float32, MASK: types.boolean}
 _ELEMENTS = {kind: element for element, kind in _SCALARS.items()}
@@ -136,7 +134,7 @@ def _emitter(function: Any) -> Any:
     return emit
 
 
-def inline(function: F) -> F:
+def inline(function: Callable[..., Any]) -> Callable[..., Any]:
     """Make a function of vectors callable from a kernel too."""
 
     class Typing(templates.AbstractTemplate):

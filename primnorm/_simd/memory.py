@@ -42,7 +42,7 @@ def load_first(address: Any, element: Format, lanes: int, count: Vector) -> Vect
     size = element.size
     if size >= 4 or "avx512bw" in cpu.features():
         return _masked_load(address, element, lanes, count)
-    # Smaller elements have no masked load: take whole 32-bit words, then the last one to three bytes.
+    # Smaller elements have no masked load: take whole 32-bit words, then the last bytes.
     length, words = count * size, -(-lanes * size // 4)
     whole = _masked_load(address, INT32, words, length >> 2)
 

@@ -218,7 +218,7 @@ def maximum(left: Any, right: Any) -> Vector:
     return where(left > right, left, right)
 
 
-def minimum(left: Any, right: Any) -> Vector:
+def minimum(left: Any, right: Any) -> Any:
     """The smaller, or `right` if either is NaN. In a kernel, quicker to compile than `min`."""
     left, right = unify(left, right)
     return where(left < right, left, right)

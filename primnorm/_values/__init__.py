@@ -1,1 +1,1 @@
-"""The values that callers pass and get back: arrays, layouts, quantization, post-ops, statistics."""
+"""What callers pass and get back: arrays, layouts, quantization, post-ops, statistics."""

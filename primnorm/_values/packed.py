@@ -56,4 +56,5 @@ class PackedWeights:
         return b"".join(parts)
 
     def __repr__(self) -> str:
-        return f"PackedWeights({self.layout!r}, shape={self.data.shape}, scale_adjust={self.scale_adjust})"
+        shape, adjust = self.data.shape, self.scale_adjust
+        return f"PackedWeights({self.layout!r}, shape={shape}, scale_adjust={adjust})"

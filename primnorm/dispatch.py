@@ -90,7 +90,14 @@ def link(plan: Plan, encoder: Encoder, guarded: bool) -> list[int]:
     for phase in plan.phases:
         stages = [
             encoder.stage(
-                kernel(s.spec), s.first_frame, s.limits, s.buffers, s.run_row, s.walks, s.details
+                kernel(s.spec),
+                s.first_frame,
+                s.limits,
+                s.buffers,
+                s.run_row,
+                s.walks,
+                s.details,
+                s.grain,
             )
             for s in phase.stages
         ]

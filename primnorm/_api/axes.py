@@ -25,6 +25,7 @@ class NamedAxes:
         extras: Extras,
         layout: Layout | str | None = None,
         has_letters: bool = True,
+        is_pooled: bool = False,
     ) -> None:
         self._builder, self.true_sizes, self.block = builder, TrueSizes(), 0
         if layout is None:
@@ -42,7 +43,7 @@ class NamedAxes:
             for side, kind in (("src", extras.src), ("dst", extras.dst))
         )
         self.src.state_sizes(self.true_sizes)
-        self.dst.state_sizes(self.true_sizes)
+        self.dst.state_sizes(self.true_sizes, ignored=self.spatial if is_pooled else ())
 
     def _read(self, layout: Layout, shape: tuple[int, ...]) -> list[str]:
         blocked = [letter for letter, _ in layout._blocks]

@@ -146,7 +146,7 @@ class Quantization:
             numbers = as_axes(axis, len(dimensions), f"{self.name} axis")
             self.dimensions = tuple(dimensions[number] for number in numbers)
 
-    def state_sizes(self, sizes: TrueSizes) -> None:
+    def state_sizes(self, sizes: TrueSizes, ignored: Sequence[str] = ()) -> None:
         for part, label in (("scale", "scale"), ("zero", "zero_point")):
             array = self._builder.arrays.get(f"{self._side}_{part}")
             if array and array.shape:
@@ -154,7 +154,8 @@ class Quantization:
                 if len(array.shape) != len(self.dimensions):
                     raise ValueError(f"{source} must have {len(self.dimensions)} axes")
                 for dimension, size in zip(self.dimensions, array.shape, strict=True):
-                    sizes.state(dimension, size, source)
+                    if dimension not in ignored:
+                        sizes.state(dimension, size, source)
 
     def views(
         self,

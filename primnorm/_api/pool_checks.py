@@ -17,6 +17,7 @@ from primnorm._planning.plan import Builder, Plan
 from primnorm._planning.pool import Pool
 from primnorm._planning.pool_scatter import plan_max_backward
 from primnorm._runtime.dtypes import arithmetic_for
+from primnorm._values.layout import TrueSizes
 
 LARGEST_DIVISOR = 1 << 47
 
@@ -34,13 +35,17 @@ class _Windowed:
     ) -> None:
         if layout is None:
             geometry.check_default_layout(shape)
-        self.axes = axes = NamedAxes(builder, shape, extras, layout)
+        self.axes = axes = NamedAxes(builder, shape, extras, layout, is_pooled=True)
         self.padding = axes.padding_mask()
         self.windows = geometry.windows({axis: axes.sizes[axis] for axis in axes.spatial})
         self.sizes = {axis: size for axis, size in axes.sizes.items() if axis not in self.windows}
         self.shape = [
             self.sizes[a] if a in self.sizes else self.windows[a].outputs for a in axes.names
         ]
+        pooled = TrueSizes()
+        for axis, windows in self.windows.items():
+            pooled.state(axis, windows.outputs, f"the result of shape {tuple(self.shape)}")
+        axes.dst.state_sizes(pooled)
         self.taps = math.prod(each.taps for each in self.windows.values())
 
 

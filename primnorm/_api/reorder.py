@@ -257,8 +257,9 @@ def pack_weights(
         )
     if (scale_adjust := as_float(scale_adjust, "scale_adjust")) <= 0:
         raise ValueError(f"scale_adjust must be positive; got {scale_adjust}")
+    src._check((w := as_real(w, "w")).shape, "w")
     options = src, dst, None, False, 0.0, False, scale_adjust
-    data, sizes = _move(as_real(w, "w"), options, src_quant, dst_quant, np.int8, None, True)
+    data, sizes = _move(w, options, src_quant, dst_quant, np.int8, None, True)
     totals = _totals_by_output(data, dst)
     compensations = ((factor * totals).astype(np.int32) for factor in (-128, -1))
     return PackedWeights(data, Layout(dst.tag, **sizes), scale_adjust, *compensations)

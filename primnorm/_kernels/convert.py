@@ -1,6 +1,7 @@
 """The kernel of a reorder's runs: copy, cast, quantize, accumulate.
 
-So that no shape needs a kernel of its own, it looks at its box to choose a loop.
+So that no shape needs a kernel of its own, it looks at its box to choose a loop. While it
+writes, it fetches what the next task will read, which keeps memory busy in both directions.
 """
 
 from __future__ import annotations
@@ -8,9 +9,9 @@ from __future__ import annotations
 from primnorm._kernels.elementwise import Kernel, elementwise
 from primnorm._kernels.epilogue import finish, real_value
 from primnorm._runtime.frame import KernelSpec
-from primnorm._simd.box import Cursor, Span, span, whole
+from primnorm._simd.box import Box, Cursor, Span, span, whole
 from primnorm._simd.bridge import inline, opener
-from primnorm._simd.vector import Vector
+from primnorm._simd.vector import Vector, where
 
 
 def convert(spec: KernelSpec) -> Kernel:
@@ -22,6 +23,7 @@ def convert(spec: KernelSpec) -> Kernel:
         box, dense = open_box(), open_dense()
         planes, rows, length = box.sizes
         unrolled = length - length % wide
+        fetching = _first_fetch()
         for plane in range(planes):
             if not _is_dense(box[0]):
                 for row in range(rows):
@@ -36,7 +38,7 @@ def convert(spec: KernelSpec) -> Kernel:
                 for row in range(rows):
                     p = dense[plane, row]
                     for i in range(0, unrolled, wide):
-                        _prefetch(p, whole(i, wide), box.lookahead)
+                        fetching = _fetch(box, fetching)
                         _convert(p, whole(i, wide))
                     for i in range(unrolled, length, narrow):
                         _convert(p, span(i, length, narrow))
@@ -56,8 +58,18 @@ def _is_dense(p: Cursor) -> Vector:
 
 
 @inline
-def _prefetch(p: Cursor, at: Span, ahead: Vector) -> None:
-    p.x.prefetch(at, ahead)
+def _first_fetch() -> tuple[int, int]:
+    return 0, 0
+
+
+@inline
+def _fetch(box: Box, place: tuple[Vector, Vector]) -> tuple[Vector, Vector]:
+    """Fetch the next piece of `ahead`, whose rows are its own. Returns a row and a place in it."""
+    row, column = place
+    size = box.spec.wide * box.spec.operand("x").stored.size
+    box[0].ahead.prefetch(whole(0, size), row + column)
+    ends_row = column + size >= box.ahead_length
+    return where(ends_row, row + box.ahead_pitch, row), where(ends_row, 0, column + size)
 
 
 @inline

@@ -13,7 +13,6 @@ from primnorm._kernels.elementwise import Kernel
 from primnorm._runtime.frame import KernelSpec
 from primnorm._simd.box import Box, Cursor, Pointer, whole
 from primnorm._simd.bridge import inline, opener
-from primnorm._simd.control import when
 from primnorm._simd.memory import copy_short
 from primnorm._simd.shuffles import HALF_LINE, concatenate, every, interleave, transpose_squares
 from primnorm._simd.vector import Vector, minimum
@@ -88,11 +87,6 @@ def _transpose_tile(p: Cursor, column: Vector, row: Vector, columns: int, rows: 
         lines = transpose_squares([concatenate(pieces[k::side]) for k in range(side)])
         for k, line in enumerate(lines):
             _target(p, column + left + k).store_raw(whole(row, rows), line)
-    if rows == p.spec.narrow:
-        ahead = Box(p.spec).lookahead
-        with when((ahead != 0) & (column * size & 63 < columns * size)):  # once in each line
-            for source in sources:
-                source.prefetch(whole(column, 1), ahead)
 
 
 @inline

@@ -8,6 +8,7 @@ channel, for then the tables include them. The backward pass adds the sums of th
 from __future__ import annotations
 
 import math
+import os
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -68,7 +69,11 @@ class _Passes:
         read = sum(views[n].stored.size for n in ("x", "dy", "residual") if n in views)
         # Sums over rows, for the parameters, pay for a trip to their table once in each block.
         fewest = (
-            16 if "dweight" in views and not norm.per_channel else 8 if "residual" in views else 1
+            int(os.environ.get("FW", 16))
+            if "dweight" in views and not norm.per_channel
+            else 8
+            if "residual" in views
+            else 1
         )
         self.schedule = Schedule(builder, self.nest, self.kept, views["x"], read, fewest)
         written = views["y"].stored.size if "y" in views else 0
@@ -122,6 +127,8 @@ class _Passes:
     ) -> Partials:
         is_gradient, target = terms == "gradients", self.builder.target
         unroll = min(2, self.norm.epilogue.unroll(target)) if is_gradient else target.unroll
+        if is_gradient and os.environ.get("SP"):
+            views = {**views, "ahead_dy": views["dy"].but(**self.schedule.next_block(views["dy"]))}
         sums = Sums(self.schedule, views, self.cells, unroll)
         partials = sums.partials(formats, shared)
         steps = self.norm.epilogue.steps if is_gradient else ()
@@ -164,7 +171,9 @@ class _Passes:
             and self.schedule.is_blocked
         ):
             for name in ("x", "dy", "residual"):
-                if view := self.norm.views.get(name):
+                if (view := self.norm.views.get(name)) and not (
+                    name == "dy" and os.environ.get("SP")
+                ):
                     views[f"ahead_{name}"] = view.but(**self.schedule.next_block(view))
         self._each_element(kernel, views, stream=self.stream, **options)
         self.schedule.close()
@@ -318,7 +327,7 @@ class _Passes:
                     partials, "parameters", has_unit=self.has_unit, steps=steps, accumulates=True
                 )
             )
-            return partials
+            return partials._replace(views={n: v.but(jumps={}) for n, v in partials.views.items()})
         schedule = Schedule(self.builder, self.nest, axes, views["x"], 8)
         sums = Sums(schedule, views, axes, unroll)
         partials = sums.partials(_GRADIENT_SUMS)

@@ -131,7 +131,7 @@ class Passes:
         for number, this in enumerate(self.passes):
             pooled |= set(this.axes)
             options: dict[str, Any] = {
-                "work": self.axes.volume,
+                "work": 0 if self.axes.is_small else self.axes.volume,
                 "reduction": method.reduction,
                 "position": method.positions and method.positions.format,
                 "prescale": None if number else method.prescale,

@@ -191,7 +191,7 @@ def _scatter(grid: Grid, pool: Pool, axes: Axes, given: Views, sums: View) -> St
         builder.target.widths(4, period, 1),
         channel if spans_pixels else None,
         parameters,
-        work=axes.volume,
+        work=0 if axes.is_small else axes.volume,
         rank=len(pool.windows),
         counts_hits=positions.in_input or None,
     )

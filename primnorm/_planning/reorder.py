@@ -9,8 +9,9 @@ from __future__ import annotations
 
 import itertools
 import math
+import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -74,7 +75,7 @@ class _Planner:
         for start in range(0, len(groups), _STAGES_PER_PHASE):
             some = groups[start : start + _STAGES_PER_PHASE]
             stages = [stage for group in some for stage in group]
-            blocks = max(min(stage.tasks for stage in group) for group in some)
+            blocks = max(stage.tasks // stage.grain for stage in stages)
             builder.add_phase(stages, self.moved * len(some) // len(groups), blocks)
         if reorder.permutes:
             moved, point = reorder.views["y" if self.narrows else "x"], Nest({})
@@ -123,16 +124,23 @@ class _Planner:
                 ranges[d] = 0, size
 
     def _convert(
-        self, views: Views, nest: Nest, is_block: bool = True, stream: bool = False
+        self,
+        views: Views,
+        nest: Nest,
+        is_block: bool = True,
+        stream: bool = False,
+        source: View | None = None,
     ) -> Stage:
         """Accesses are decided at run time, so that one kernel serves all shapes and strides."""
         if self.reorder.is_pure:
-            return copy_stage(self.target, views["x"], views["y"], nest, is_block, stream)
+            return copy_stage(self.target, views["x"], views["y"], nest, is_block, stream, source)
         accesses: dict[str, Access] = dict.fromkeys(self.reorder.digits, "any")
         views = {
             name: view.but(access=accesses.get(name, "uniform")) for name, view in views.items()
         }
-        return convert_stage(self.target, views, nest, is_block, stream, self.reorder.saturate)
+        return convert_stage(
+            self.target, views, nest, is_block, stream, self.reorder.saturate, source
+        )
 
     def _move(self, nest: Nest, views: Views) -> list[Stage]:
         self.builder.reuse_scratch()
@@ -147,7 +155,10 @@ class _Planner:
         has_runs = inner == source.axes[-1] and run >= LONGEST_GROUP
         if has_runs or not contiguous_axis(nest, x, x.stored.size, []):
             return [self._convert(views, tiled, True, self.stream)]
-        return self._transposed(tiled, source.axes, views)
+        # A tile's stages hand it on through scratch, so no other piece may come between them.
+        tiles = math.prod(walk.tiles for walk in tiled.walks)
+        stages = self._transposed(tiled, source.axes, views)
+        return [replace(stage, grain=stage.tasks // tiles) for stage in stages]
 
     def _transposed(self, nest: Nest, source_order: list[str], views: Views) -> list[Stage]:
         x, y, stages = views["x"], views["y"], []
@@ -173,18 +184,10 @@ class _Planner:
         is_direct = is_finished and y.stride(nest.axes[-1]) == y.stored.size
         if is_direct and not self.stream and not _aliases(y, source.axes[-1], nest):
             return [*stages, transposition_stage(self.builder, x, y, nest)]
-        stages.append(
-            transposition_stage(
-                self.builder,
-                x,
-                tile := tile_of(nest, x),
-                nest,
-                self.stream,
-            )
-        )
+        stages.append(transposition_stage(self.builder, x, tile := tile_of(nest, x), nest))
         if is_finished:
-            return [*stages, copy_stage(self.target, tile, y, nest, True, self.stream)]
-        return [*stages, self._convert({**views, "x": tile}, nest, True, self.stream)]
+            return [*stages, copy_stage(self.target, tile, y, nest, True, self.stream, views["x"])]
+        return [*stages, self._convert({**views, "x": tile}, nest, True, self.stream, views["x"])]
 
     def _tiled(self, nest: Nest, source: Nest, x: View, y: View) -> Nest:
         """Tiles that are contiguous for as long as they can be on both sides."""
@@ -192,7 +195,7 @@ class _Planner:
         while True:
             tiles = dict.fromkeys(nest.axes, 1)
             for order in (source, nest):
-                rest = length
+                rest = int(os.environ.get("SL" if order is source else "DL", length))
                 for axis in reversed(order.axes):
                     size = nest.sizes[axis]
                     tiles[axis] = max(tiles[axis], size if size < 2 * rest else rest)
@@ -200,9 +203,13 @@ class _Planner:
                         break
                     rest = -(-rest // size)
             # Beyond the cache, memory wants longer pieces than a square tile in L1 has.
-            is_short = self.stream and length * itemsize < 512
+            is_short = self.stream and length * itemsize < int(os.environ.get("TB", 512))
             budget = self.target.l2 // 2 if is_short else self.target.l1
-            if 2 * math.prod(tiles.values()) * itemsize > budget or tiles == nest.sizes:
+            if (
+                2 * math.prod(tiles.values()) * itemsize > budget
+                or tiles == nest.sizes
+                or "SL" in os.environ
+            ):
                 break
             length *= 2
         for axis, tile in tiles.items():

@@ -23,6 +23,7 @@ class Stage:
     run_row: tuple[int, ...]
     walks: tuple[tuple[int, Ints], ...]
     details: tuple[int, ...]
+    grain: int = 1  # tasks that must stay in one block
 
     @property
     def tasks(self) -> int:

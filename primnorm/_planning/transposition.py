@@ -7,14 +7,15 @@ from collections.abc import Mapping
 import numpy as np
 
 from primnorm._planning.elementwise import elementwise_stage
-from primnorm._planning.nest import Nest, View
+from primnorm._planning.nest import Nest, View, memory_order
 from primnorm._planning.plan import Builder
 from primnorm._planning.stage import Stage, make_stage
 from primnorm._planning.target import Target
-from primnorm._runtime.dtypes import INT64, unsigned
+from primnorm._runtime.dtypes import INT64, UINT8, unsigned
 
 LONGEST_GROUP = 32  # bytes; a shared run under this moves as one element of a transposition
 _LONGEST_ZEROS = 1024
+_LOOKAHEAD = 2048  # bytes
 _ENOUGH = 64  # elements along a side of a transposition
 
 
@@ -29,12 +30,15 @@ def convert_stage(
     is_block: bool = True,
     stream: bool = False,
     saturate: bool = False,
+    source: View | None = None,
 ) -> Stage:
-    """The accesses of `x` and `y` are decided at run time: one kernel serves all strides."""
+    """The accesses of `x` and `y` are decided at run time: one kernel serves all strides.
+
+    If `x` is scratch, `source` is the array whose next tile to fetch.
+    """
     ends = {name: views[name].but(access="any", slack="none") for name in "xy"}
     size = max((view.loaded or view.stored).size for view in ends.values())
-    # Fetch the next tile while this one is written; without tiles, just stay ahead.
-    ahead = ends["x"].jump(nest.walks[-1]) if nest.walks else 2048
+    ends["ahead"], length, pitch = _next_tile(source or ends["x"], nest)
     return elementwise_stage(
         target,
         "convert",
@@ -43,16 +47,38 @@ def convert_stage(
         size,
         is_block=is_block,
         with_period=False,
-        parameters={"lookahead": ahead if isinstance(ahead, int) else 0},
+        parameters={"ahead_length": length, "ahead_pitch": pitch},
         stream=stream,
         saturate=saturate or None,
     )
 
 
+def _next_tile(source: View, nest: Nest) -> tuple[View, int, int]:
+    """What to fetch, as bytes: where it starts, how long its rows are, and how far apart."""
+    ahead = source.but(stored=UINT8, loaded=None, access="dense", slack="none")
+    jump = source.jump(nest.walks[-1]) if nest.walks else _LOOKAHEAD
+    if not nest.walks or not isinstance(jump, int):
+        return ahead.but(offset=source.offset + _LOOKAHEAD), 1 << 60, 0
+    length, pitch = source.stored.size, 0
+    for axis in reversed(memory_order(nest.sizes, source)):
+        if nest.extent(axis) > 1 and source.stride(axis) != length:
+            pitch = source.stride(axis)
+            break
+        length *= nest.extent(axis)
+    # With no strides of its own, it does not keep other operands' axes from merging.
+    return ahead.pinned(nest.walks).but(offset=source.offset + jump, strides={}), length, pitch
+
+
 def copy_stage(
-    target: Target, x: View, y: View, nest: Nest, is_block: bool = True, stream: bool = False
+    target: Target,
+    x: View,
+    y: View,
+    nest: Nest,
+    is_block: bool = True,
+    stream: bool = False,
+    source: View | None = None,
 ) -> Stage:
-    return convert_stage(target, {"x": raw(x), "y": raw(y)}, nest, is_block, stream)
+    return convert_stage(target, {"x": raw(x), "y": raw(y)}, nest, is_block, stream, source=source)
 
 
 def zeros_stage(builder: Builder, y: View, nest: Nest, is_block: bool = True) -> Stage:
@@ -73,13 +99,8 @@ def contiguous_axis(nest: Nest, view: View, element: int, taken: list[str]) -> s
     return next((axis for axis in free if view.stride(axis) == element), None)
 
 
-def transposition_stage(
-    builder: Builder, x: View, y: View, nest: Nest, is_far: bool = False
-) -> Stage:
-    """Move each tile of `nest`, whose walks leave at most two axes in tiles.
-
-    If the source `is_far` from the cache, each tile fetches the next.
-    """
+def transposition_stage(builder: Builder, x: View, y: View, nest: Nest) -> Stage:
+    """Move each tile of `nest`, whose walks leave at most two axes in tiles."""
     group = size = x.stored.size
     taken: list[str] = []
     shared = contiguous_axis(nest, x, size, [])
@@ -117,7 +138,6 @@ def transposition_stage(
     nest = Nest(sizes, walks)
     parameters = {
         "group": group,
-        "lookahead": int(views["x"].jump(walks[-1])) if is_far and walks else 0,
         "source_is_packed": is_packed["row"],
         "target_is_packed": is_packed["column"],
     }

@@ -46,6 +46,11 @@ class Windows:
     def is_identity(self) -> bool:
         return False
 
+    @property
+    def is_usual(self) -> bool:
+        """Whether networks and image tools often have such windows."""
+        return False
+
     def at(self, outputs: Ints) -> Table:
         raise NotImplementedError
 
@@ -90,6 +95,11 @@ class Sliding(Windows):
         return (
             self.taps == 1 and self.inputs == self.outputs and self.stride == 1 - self.before == 1
         )
+
+    @property
+    def is_usual(self) -> bool:
+        is_short = self.step == 1 and self.stride <= 2 <= self.taps <= 3
+        return is_short or self.is_global
 
     @property
     def is_global(self) -> bool:
@@ -168,6 +178,10 @@ class Covers(Windows):
     @property
     def cycle(self) -> int:
         return self.of.stride
+
+    @property
+    def is_usual(self) -> bool:
+        return self.of.is_usual
 
     def at(self, outputs: Ints) -> Table:
         of, common = self.of, self.of.step // self.step

@@ -29,7 +29,7 @@ FRAME_BYTES = 4096
 _ITEMS, _DATA = tuple.__basicsize__, object.__basicsize__
 
 _SCRATCH_BYTES, _BLOCKS, _RUNS, _STAGES, _GUARDS, _PHASE_HEADER = range(6)
-_KERNEL, _TASKS, _LEVELS, _WIDTH, _WALKS, _DETAILS, _STAGE_HEADER = range(7)
+_KERNEL, _BATCHES, _GRAIN, _LEVELS, _WIDTH, _WALKS, _DETAILS, _STAGE_HEADER = range(8)
 _COUNT, _IS_TABLE, _ROWS, _WALK_SIZE = range(4)
 _GUARD_SIZE = 5
 
@@ -57,13 +57,18 @@ class Encoder:
         run_row: Sequence[int],
         walks: Sequence[tuple[int, Words]],
         details: Sequence[int],
+        grain: int,
     ) -> int:
-        """`limits` caps the sizes. A walk is a count with one row to multiply, or one for each."""
+        """`limits` caps the sizes. A walk is a count with one row to multiply, or one for each.
+
+        A block takes whole batches of `grain` tasks.
+        """
         tasks, encoded = 1, []
         for count, rows in reversed(walks):
             tasks *= count
             encoded += [count, rows.ndim == 2, self.keep(np.ascontiguousarray(rows))]
-        header = kernel, tasks, len(limits), len(first_frame), len(walks), self.keep(details)
+        counts = tasks // grain, grain, len(limits), len(first_frame), len(walks)
+        header = kernel, *counts, self.keep(details)
         return self.keep([*header, *first_frame, *limits, *buffers, *run_row, *encoded])
 
     def phase(
@@ -95,10 +100,12 @@ def run_share(arrays: int, address: int, share: int, shares: int) -> int:
             run += 1
         for index in range(phase[_STAGES]):
             stage = words(phase[_PHASE_HEADER + index])
-            tasks, levels, width = stage[_TASKS], stage[_LEVELS], stage[_WIDTH]
+            batches, grain = stage[_BATCHES], stage[_GRAIN]
+            levels, width = stage[_LEVELS], stage[_WIDTH]
             first = words(phase[_PHASE_HEADER + index] + 8 * _STAGE_HEADER)
             words(memory)[0] = stage[_DETAILS]
-            for task in range(tasks * block // blocks, tasks * (block + 1) // blocks):
+            start, stop = batches * block // blocks, batches * (block + 1) // blocks
+            for task in range(start * grain, stop * grain):
                 for word in range(width):
                     buffer = first[width + word] if word >= levels else ABSOLUTE
                     base = scratch if buffer == SCRATCH else 0

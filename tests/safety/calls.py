@@ -1,0 +1,233 @@
+"""A catalogue of calls. Each recipe makes one with `n` elements along its vectors."""
+
+import inspect
+import zlib
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+
+import primnorm as pn
+from tests.reference import pool
+from tests.safety import oracle
+from tests.support import (
+    BF16,
+    F16,
+    F32,
+    F64,
+    FLOATS,
+    I8,
+    INTEGERS,
+    U8,
+    NormCase,
+    PoolCase,
+    assert_same_bits,
+    sample,
+)
+
+OVERLAPPING = {"kernel": 3, "stride": 2, "padding": 1}
+
+
+class Call(NamedTuple):
+    name: str
+    arguments: dict
+
+    @property
+    def function(self):
+        return getattr(pn, self.name)
+
+    @property
+    def parameters(self):
+        return list(inspect.signature(self.function).parameters)
+
+    @property
+    def arrays(self):
+        return {k: v for k, v in self.arguments.items() if isinstance(v, np.ndarray)}
+
+    def but(self, **changes):
+        return Call(self.name, self.arguments | changes)
+
+    def placed(self, place):
+        """The same call on `place(array)` for each of its arrays."""
+        return self.but(**{key: place(array) for key, array in self.arrays.items()})
+
+    def with_out(self):
+        """The same call into an array of nines, if the function takes one."""
+        if "out" not in self.parameters:
+            return self
+        return self.but(out=np.full_like(self.results()[0], 9))
+
+    def keywords(self):
+        keywords = dict(self.arguments)
+        if "operand" in keywords:
+            keywords.setdefault("post_ops", pn.post.mul(keywords.pop("operand")))
+        return keywords
+
+    def run(self):
+        return self.function(**self.keywords())
+
+    def results(self):
+        return oracle.arrays_of(self.run())
+
+    def plan(self):
+        return pn.explain(self.function, **self.keywords())._plan
+
+    def specs(self):
+        return [stage.spec for phase in self.plan().phases for stage in phase.stages]
+
+    def verify(self, result):
+        oracle.verify(self.name, self.arguments, result)
+
+    def check(self):
+        """Run it, hold it to the reference, and return the result's arrays."""
+        self.verify(result := self.run())
+        return oracle.arrays_of(result)
+
+    def assert_gives(self, expected):
+        for got, wanted in zip(self.results(), expected, strict=True):
+            assert_same_bits(got, wanted)
+
+
+def _laid_out(name, case, arrays, **options):
+    placed = {key: case.place(array) for key, array in arrays.items()}
+    return Call(name, placed | case.keywords() | options)
+
+
+def norm_call(rng, name, shape, tag=None, types=F32, extra=(), fixed=False, **options):
+    """`extra` names more arrays like `x`."""
+    kind = name.removeprefix("add_").partition("_")[0]
+    case = NormCase(kind, shape, tag, **{k: options[k] for k in {"axis", "groups"} & set(options)})
+    keys = ["x", *["dy"] * name.endswith("backward"), *extra]
+    options |= zip(("weight", "bias"), case.parameters(rng), strict=True)
+    options |= case.statistics(rng, spread=30) if fixed else {}
+    return _laid_out(name, case, {key: sample(rng, shape, types) for key in keys}, **options)
+
+
+def pool_call(rng, name, shape, tag=None, types=F32, extra=(), **options):
+    """`extra` names more arrays like the forward's result."""
+    geometry = {key: options[key] for key in oracle.WINDOW if key in options}
+    case = PoolCase("max" if "max" in name else "avg", shape, tag, **geometry)
+    keys = [*["dy"] * name.endswith("backward"), *extra]
+    arrays = {key: sample(rng, case.result_shape, types) for key in keys}
+    arrays["x"] = sample(rng, shape, types)
+    if "indices" in extra:
+        arrays["indices"] = pool.max_pool(arrays["x"], case.table).indices
+    if "dy" in keys:
+        options.pop("output_size", None)
+    return _laid_out(name, case, arrays, **options)
+
+
+def _moved(rng, name, shape, types=F32, key="x", **options):
+    return Call(name, {key: sample(rng, shape, types), **options})
+
+
+def _per_column(rng, name, m, n, types, key):
+    scaling = {"scale": rng.uniform(0.01, 0.1, n).astype(F32), "zero_point": sample(rng, n, I8)}
+    return _moved(rng, name, (m, n), types, key, axis=1, **scaling)
+
+
+def _unblocked(rng, m, n):
+    src = pn.Layout("nCw8c", c=n)
+    return _moved(rng, "reorder", (1, -(-n // 8), m, 8), src=src, dst="nwc")
+
+
+def _rows(name, r, m, n, **options):
+    return norm_call(r, name, (m, n), **options)
+
+
+def _channels(name, tag, r, m, n, **options):
+    return norm_call(r, name, (2, n, m), tag, **options)
+
+
+def _planes(name, r, m, n, **options):
+    return pool_call(r, name, (1, 2, m, n), **options)
+
+
+def _pixels(name, r, m, n, **options):
+    return pool_call(r, name, (1, n, m, 4), "nhwc", **options)
+
+
+def _matrix(name, r, m, n, **options):
+    return _moved(r, name, (m, n), **options)
+
+
+# Each takes a generator, an outer size and the size along the vectors.
+FAMILIES = {
+    "layer_norm": partial(_rows, "layer_norm", extra=["operand"]),
+    "layer_norm_backward": partial(_rows, "layer_norm_backward"),
+    "batch_norm": partial(_channels, "batch_norm", "nwc"),
+    "batch_norm_backward": partial(_channels, "batch_norm_backward", "nwc"),
+    "max_pool": partial(_planes, "max_pool", **OVERLAPPING),
+    "max_pool_backward": partial(_pixels, "max_pool_backward", extra=["indices"], **OVERLAPPING),
+    "avg_pool": partial(_pixels, "avg_pool", extra=["operand"], **OVERLAPPING),
+    "avg_pool_backward": partial(_planes, "avg_pool_backward", **OVERLAPPING),
+    "reorder": lambda r, m, n: _moved(r, "reorder", (2, m, n), src="ncw", dst="nCw8c"),
+}
+STORAGE = FLOATS + INTEGERS
+OTHER_KERNELS = {
+    "add_rms_norm": partial(_rows, "add_rms_norm", types=BF16, extra=["residual"]),
+    "blocked_int8_batch_norm": partial(
+        _channels, "batch_norm", "nCw8c", types=I8, fixed=True, dtype=I8
+    ),
+    "indexed_max_pool": partial(_pixels, "max_pool", return_indices=True, **OVERLAPPING),
+    "photo_avg_pool": lambda r, m, n: pool_call(
+        r, "avg_pool", (1, 3, m, n + 1), "hwc", U8, kernel=2, dtype=U8
+    ),
+    "adaptive_avg_pool": lambda r, m, n: _planes(
+        "adaptive_avg_pool", r, m, n, output_size=(2, 2 * n // 3 + 1)
+    ),
+    "global_max_pool": partial(_planes, "adaptive_max_pool", types=F16, output_size=1),
+    "unblock": _unblocked,
+    "interleave": lambda r, m, n: _moved(r, "reorder", (3, n), U8, src="cw", dst="wc"),
+    "quantize": lambda r, m, n: _per_column(r, "quantize", m, n, F32, "x"),
+    **{
+        f"transpose_{types}": lambda r, m, n, types=types: _moved(r, "transpose", (n + m, n), types)
+        for types in (U8, BF16, F32, F64)
+    },
+    # A ring, in which each type is loaded once and stored once.
+    **{
+        f"cast_{src}_to_{dst}": partial(_matrix, "cast", types=src, dtype=dst)
+        for src, dst in zip(STORAGE, STORAGE[3:] + STORAGE[:3], strict=True)
+    },
+}
+EVERY_KERNEL = FAMILIES | OTHER_KERNELS
+OTHER_FUNCTIONS = {
+    "rms_norm": partial(_rows, "rms_norm"),
+    "rms_norm_backward": partial(_rows, "rms_norm_backward", extra=["add_to_dx", "operand"]),
+    "add_layer_norm": partial(_rows, "add_layer_norm", extra=["residual"]),
+    "moments": partial(_matrix, "moments", axis=0),
+    "group_norm": lambda r, m, n: norm_call(r, "group_norm", (2, 6, m, n), groups=2),
+    "group_norm_backward": lambda r, m, n: norm_call(
+        r, "group_norm_backward", (2, 2 * n, m), "nCw8c", groups=2
+    ),
+    **{
+        name: lambda r, m, n, name=name: norm_call(r, name, (2, m, n))
+        for name in ("instance_norm", "instance_norm_backward")
+    },
+    **{
+        name: partial(_planes, name, output_size=(2, 3))
+        for name in ("adaptive_max_pool_backward", "adaptive_avg_pool_backward")
+    },
+    "small_planes_max_pool": lambda r, m, n: pool_call(r, "max_pool", (1, n, m, 6), kernel=2),
+    "dequantize": lambda r, m, n: _per_column(r, "dequantize", m, n, I8, "q"),
+    "pack_weights": partial(_matrix, "pack_weights", key="w", src="oi", dst="OI4i16o4i"),
+}
+RECIPES = EVERY_KERNEL | OTHER_FUNCTIONS
+
+
+def make(recipe, m=5, n=37):
+    """The same arguments always give the same data."""
+    return RECIPES[recipe](np.random.default_rng([zlib.crc32(recipe.encode()), m, n]), m, n)
+
+
+def threaded(recipe):
+    """A call that is large enough to be shared among threads."""
+    call = make(recipe, 150, 1000)
+    assert max(phase.threads for phase in call.plan().phases) > 1
+    return call
+
+
+def slow_but_for_families(recipes):
+    """Test parameters. Only the kernels of FAMILIES are compiled in a quick run."""
+    return [pytest.param(r, marks=[] if r in FAMILIES else pytest.mark.slow) for r in recipes]

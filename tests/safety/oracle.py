@@ -1,0 +1,154 @@
+"""Checks a result against the reference, given only the function's name and its arguments.
+
+An argument named `operand` stands for `post_ops=pn.post.mul(operand)`.
+"""
+
+import numpy as np
+
+import primnorm as pn
+from tests.reference import layouts, narrowing, pool
+from tests.reference.narrowing import along, is_integer, narrow, widen
+from tests.support import F32, F64, I8, NormCase, PoolCase, assert_close, assert_same, assert_stats
+
+WINDOW = "kernel", "stride", "padding", "dilation", "ceil_mode", "output_size"
+
+
+def arrays_of(result):
+    """Every array in a result, the main one first."""
+    if isinstance(result, pn.Stats):
+        result = result.mean, result.var
+    elif isinstance(result, pn.PackedWeights):
+        result = result.data, result.s8s8_compensation, result.zero_point_compensation
+    if isinstance(result, tuple | list):
+        return [array for part in result if part is not None for array in arrays_of(part)]
+    array = np.asarray(result)
+    return [array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())]
+
+
+def verify(name, arguments, result):
+    """`arguments` hold what the arrays held before the call."""
+    given = {key: value for key, value in arguments.items() if value is not None}
+    if "post_ops" in arguments:  # which take the operand's place
+        given.pop("operand", None)
+    results = arrays_of(result)
+    if "dtype" in given:
+        assert results[0].dtype == np.dtype(given["dtype"])
+    if name == "moments":
+        x = widen(given["x"])
+        axis = given.get("axis", range(x.ndim))
+        case = NormCase("layer", x.shape, axis=axis)
+        zeros = [np.zeros(case.stats_shape)] * 2
+        moments = case.reference.forward(x)[2:] if x.size else zeros
+        assert_stats(result, *moments, case.reference.count)
+    else:
+        (_norm if "norm" in name else _pool if "pool" in name else _reorder)(name, given, *results)
+
+
+def _tag(layout):
+    return getattr(layout, "tag", layout)
+
+
+def _logical(array, layout, letters=None):
+    array, tag = np.asarray(array), _tag(layout)
+    if tag is None:
+        return array
+    own = layouts.letters_of(tag)
+    sizes = {c: n * layouts.block_size(tag, c) for c, n in zip(own, array.shape, strict=False)}
+    sizes |= getattr(layout, "sizes", {})
+    letters = letters or "nc" + own.replace("n", "").replace("c", "")
+    return layouts.from_layout(array, letters, tag, [sizes.get(c, 1) for c in letters])
+
+
+def _some(given, *names):
+    return {name: given[name] for name in names if name in given}
+
+
+def _steps(given):
+    has_operand = "operand" in given
+    return [("mul", _logical(given["operand"], given.get("layout")))] if has_operand else []
+
+
+def _norm(name, given, first, *others):
+    layout, weight = given.get("layout"), given.get("weight")
+    x, constants = _logical(given["x"], layout), _some(given, "eps", "mean", "var")
+    kind = name.removeprefix("add_").partition("_")[0]
+    case = NormCase(kind, x.shape, _tag(layout), **_some(given, "axis", "groups"))
+    first = case.read(first, x.shape)
+    if name.startswith("add_"):
+        x = narrow(widen(x) + widen(given["residual"]), others[0].dtype)
+        assert_same(others[0], x)
+    if not name.endswith("backward"):
+        exact = case.reference.forward(x, weight, given.get("bias"), **constants)
+        case.assert_stored(first, exact.y, 4e-6 * exact.size, _steps(given))
+        return
+    dy = widen(_logical(given["dy"], layout)) * given.get("operand", 1)
+    exact, size = case.reference.backward(dy, x, weight, **constants)
+    added = widen(given.get("add_to_dx", 0))
+    assert_close(first, exact.dx + added, 1e-5 * (size.dx + abs(added)))
+    wanted = [i for i, key in enumerate(("weight", "bias"), 1) if key in given]
+    for number, i in enumerate(wanted if given.get("param_grads", True) else []):
+        assert_close(others[number], exact[i], 1e-5 * size[i])
+
+
+def _pool(name, given, first, positions=None):
+    layout, is_backward = given.get("layout"), name.endswith("backward")
+    x = _logical(np.zeros(given["x"]) if isinstance(given["x"], tuple) else given["x"], layout)
+    geometry = _some(given, *WINDOW, "count_include_pad", "divisor")
+    dy = _logical(given["dy"], layout) if is_backward else None
+    if is_backward and "adaptive" in name:
+        geometry["output_size"] = dy.shape[2:]
+    case = PoolCase("max" if "max" in name else "avg", x.shape, _tag(layout), **geometry)
+    first = case.read(first, x.shape if is_backward else case.result_shape)
+    maxima = pool.max_pool(x, case.table)
+    if is_backward:
+        terms = widen(dy), abs(widen(dy))
+        if case.kind == "max":
+            won = _logical(given["indices"], layout) if "indices" in given else maxima.indices
+            exact, size = (pool.max_pool_backward(t, x.shape, won) for t in terms)
+        else:
+            exact, size = (
+                pool.avg_pool_backward(t, x.shape, case.table, **case.divide) for t in terms
+            )
+        assert_close(first, exact, 1e-5 * size)
+    elif case.kind == "avg":
+        exact, size = (pool.avg_pool(a, case.table, **case.divide) for a in (x, abs(widen(x))))
+        case.assert_stored(first, exact, 4e-6 * size, _steps(given))
+    else:
+        case.assert_stored(first, maxima.y, 0, _steps(given))
+        if given.get("return_indices") or given.get("return_taps"):
+            expected = maxima.taps if given.get("return_taps") else maxima.indices
+            np.testing.assert_array_equal(case.read(positions, case.result_shape), expected)
+
+
+def _reorder(name, given, first, *compensations):
+    x = np.asarray(next(given[key] for key in ("x", "q", "w") if key in given))
+    arithmetic = F64 if F64 in (x.dtype, first.dtype) else F32
+    if name in ("quantize", "dequantize"):
+        axes, sides = np.atleast_1d(given.get("axis", 0)), ("scale", "zero_point")
+        scaling = [along(given.get(side, 0), axes, x.ndim) for side in sides]
+        if name == "quantize":
+            expected = narrowing.quantize(x, first.dtype, *scaling, arithmetic)
+        else:
+            expected = narrow(narrowing.dequantize(x, *scaling, arithmetic), first.dtype)
+        assert_same(first, expected)
+        return
+    is_data = 1  # as against padding
+    if name == "transpose":
+        x = x.transpose(given.get("axes"))
+    elif "src" in given:
+        letters = layouts.letters_of(_tag(given["src"]))
+        logical = _logical(x, given["src"], letters)
+        dst = _tag(given.get("dst", given["src"]))
+        x, is_data = (layouts.to_layout(a, letters, dst) for a in (logical, np.ones(logical.shape)))
+    if name == "pack_weights":
+        adjust = np.float32(given.get("scale_adjust", 1))
+        assert_same(first, narrow(x * adjust, I8))
+        totals = _logical(first, dst, letters).sum(axis=tuple(range(1, len(letters))))
+        np.testing.assert_array_equal(compensations, [-128 * totals, -totals])
+    elif given.get("beta"):
+        old = given["beta"] * widen(given["out"]) * is_data
+        assert_close(first, widen(x) + old, 1e-6 * (abs(widen(x)) + abs(old)))
+    elif x.dtype == first.dtype and is_integer(x.dtype):
+        assert_same(first, x)
+    else:
+        assert_same(first, narrow(x, first.dtype, bool(given.get("saturate"))))

@@ -1,0 +1,154 @@
+"""Whatever state the kernel cache is in, it costs at most a compile. Plans take bounded memory."""
+
+import gc
+import os
+import resource
+import shutil
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import primnorm as pn
+from primnorm._api.call import MOST_PLANS, programs
+from primnorm._runtime import cache, jit
+from tests.safety.calls import FAMILIES, make
+from tests.safety.isolation import ROOTS, isolated
+
+pytestmark = pytest.mark.slow
+
+# Closures of one factory, which Numba's own cache would confuse.
+CASTS = ["cast_float32_to_float8_e4m3fn", "cast_float64_to_bfloat16"]
+
+
+def compiles(*recipes):
+    """Check some calls, and count the functions that had to be compiled for them."""
+    with mock.patch.object(jit, "_compile", wraps=jit._compile) as compile_:
+        for recipe in recipes:
+            make(recipe).check()
+    return compile_.call_count
+
+
+def compiles_with(folder, recipes=CASTS, **environment):
+    return isolated(compiles, *recipes, PRIMNORM_CACHE_DIR=folder, **environment)
+
+
+@pytest.fixture(scope="module")
+def filled(tmp_path_factory):
+    """A cache that four processes have filled at once, each in its own order."""
+    folder = tmp_path_factory.mktemp("cache") / "not" / "yet"
+    with ThreadPoolExecutor(4) as pool:
+        counts = list(pool.map(compiles_with, [folder] * 4, [CASTS, CASTS[::-1]] * 2))
+    assert sum(counts) >= len(list(folder.iterdir())) > len(CASTS)
+    return folder
+
+
+@pytest.fixture
+def folder(filled, tmp_path):
+    return Path(shutil.copytree(filled, tmp_path / "cache"))
+
+
+def test_a_cache_filled_by_several_processes_is_whole(folder):
+    assert compiles_with(folder) == 0
+    assert not list(folder.glob("draft*"))
+
+
+def test_every_family_comes_from_the_cache():
+    isolated(compiles, *FAMILIES)
+    assert isolated(compiles, *FAMILIES) == 0
+
+
+def test_truncated_zeroed_and_swapped_files_are_replaced(folder):
+    paths = sorted(folder.iterdir())
+    first, second, *rest = (path.read_bytes() for path in paths)
+    damaged = [first[: len(first) // 2], bytes(len(second)), *[first] * len(rest)]
+    for path, content in zip(paths, damaged, strict=True):
+        path.write_bytes(content)
+    assert compiles_with(folder) == len(paths)
+    assert compiles_with(folder) == 0
+
+
+def test_any_damage_to_a_file_is_a_miss(tmp_path, monkeypatch):
+    monkeypatch.setenv("PRIMNORM_CACHE_DIR", str(tmp_path))
+    cache.save("key", b"machine code")
+    (path,) = tmp_path.iterdir()
+    assert cache.load("key") == b"machine code"
+    whole = path.read_bytes()
+    for at in range(len(whole)):
+        for content in (whole[:at], whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :]):
+            path.write_bytes(content)
+            assert cache.load("key") is None
+
+
+def test_a_folder_that_cannot_be_made(tmp_path):
+    (tmp_path / "file").touch()  # unlike permissions, this stops root too
+    assert compiles_with(tmp_path / "file" / "cache", CASTS[:1]) > 0
+
+
+def compiles_on_a_full_disk():
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+    return compiles(CASTS[0])
+
+
+def test_a_full_disk_leaves_nothing_behind(tmp_path):
+    variables = {"PRIMNORM_CACHE_DIR": tmp_path, "PYTHONDONTWRITEBYTECODE": 1}
+    assert isolated(compiles_on_a_full_disk, **variables) > 0
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("file", "addition", "is_stale"),
+    [
+        ("_version.py", "", False),
+        ("_version.py", "VERSION += '.post1'", True),
+        ("_simd/convert.py", "# a helper has changed", True),
+    ],
+    ids=["moved", "new version", "edited helper"],
+)
+def test_an_upgraded_package_does_not_load_old_code(folder, tmp_path, file, addition, is_stale):
+    package = shutil.copytree(Path(pn.__file__).parent, tmp_path / "site" / "primnorm")
+    with (package / file).open("a") as source:
+        source.write(addition)
+    path = os.pathsep.join(map(str, [package.parent, *ROOTS]))
+    assert compiles_with(folder, CASTS[:1], PYTHONPATH=path) == 2 * is_stale
+
+
+def test_old_files_are_pruned_but_not_other_peoples(tmp_path, monkeypatch):
+    monkeypatch.setenv("PRIMNORM_CACHE_DIR", str(tmp_path))
+    for name in ("old" + cache.SUFFIX, "notes.txt"):
+        (tmp_path / name).touch()
+        os.utime(tmp_path / name, (0, 0))
+    cache.save("new", b"")
+    assert {path.name for path in tmp_path.iterdir()} == {"new" + cache.SUFFIX, "notes.txt"}
+
+
+def growth_over_new_shapes(count):
+    """In bytes of peak memory, from when the plans first fill their cache."""
+    data = np.ones(1 << 13, np.float32)
+    functions = [
+        pn.layer_norm,
+        lambda x: pn.batch_norm(x, layout="nc"),
+        lambda x: pn.max_pool(x, 2, layout="hw"),
+        pn.transpose,
+    ]
+
+    def peak_after(numbers):
+        for number in numbers:
+            rows, columns = (16 + part for part in divmod(number // 4, 71))
+            functions[number % 4](data[: rows * columns].reshape(rows, columns))
+        gc.collect()
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+    # A sample of the same shapes, so that all their kernels are loaded.
+    before = peak_after(range(0, count, 15))
+    growth = peak_after(range(count)) - before
+    return growth * (1 if sys.platform == "darwin" else 1024), len(programs)
+
+
+def test_twenty_thousand_new_shapes_do_not_grow_the_process():
+    growth, plans = isolated(growth_over_new_shapes, 20_000)
+    assert plans <= MOST_PLANS
+    assert growth < 16 << 20

@@ -1,0 +1,84 @@
+"""Each kernel's machine code works on whole vector registers. None of this code is run."""
+
+import platform
+import re
+from unittest import mock
+
+import pytest
+from llvmlite import binding
+
+from primnorm import dispatch
+from primnorm._runtime import cpu, jit
+from tests.safety.calls import EVERY_KERNEL, make
+from tests.safety.isolation import isolated
+
+pytestmark = pytest.mark.slow
+
+# Packed arithmetic, and for the kernel that has none, shuffles. NEON takes a maximum by comparing.
+X86 = r"v?(add|sub|mul|div|max|fn?m(add|sub)\d+)p[sd]", r"v?(p?unpck|shufp|perm)\w+"
+ARM = r"f(add|sub|mul|div|max|maxnm|ml[as]|cmg[te])", r"(zip|uzp|trn)[12]"
+AVX2 = "+avx,+avx2,+fma,+f16c,+sse4.1"
+AVX512 = AVX2 + ",+avx512f,+avx512bw,+avx512vl,+avx512dq,-prefer-256-bit"
+
+
+def one_spec_of_each_kernel():
+    specs = {}
+    for n in (257, 9):
+        # The quantizer goes first, as the `convert` with arithmetic in it.
+        for recipe in ("quantize", *EVERY_KERNEL):
+            specs = {spec.kernel: spec for spec in make(recipe, 5, n).specs()} | specs
+    return specs
+
+
+def own_assembly():
+    listings = {name: dispatch.assembly(spec) for name, spec in one_spec_of_each_kernel().items()}
+    return dispatch.target().isa, listings
+
+
+def aarch64_assembly():
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    triple, listings = "aarch64-unknown-linux-gnu", {}
+    machine = binding.Target.from_triple(triple).create_target_machine(features="+neon", opt=3)
+    with mock.patch.object(cpu, "features", lambda: frozenset({"neon"})):
+        for name, spec in one_spec_of_each_kernel().items():
+            compiled = jit._compile("retargeted", dispatch.KERNELS[name](spec), 1, jit.KERNEL)
+            source = compiled.library.get_llvm_str()
+            assert "llvm.x86" not in source
+            module = binding.parse_assembly(source)
+            module.triple, module.data_layout = triple, str(machine.target_data)
+            listings[name] = machine.emit_assembly(module)
+        return dispatch.target().isa, listings
+
+
+def without_vectors(listings, instructions, register):
+    assert set(listings) == set(dispatch.KERNELS)
+    return [
+        name
+        for name, listing in listings.items()
+        if not re.search(rf"^\s*{instructions[name == 'transpose']}\s.*{register}", listing, re.M)
+    ]
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="Numba compiles for its own machine")
+@pytest.mark.parametrize(
+    ("isa", "processor", "features", "register"),
+    [
+        ("generic", "generic", "", "%xmm"),
+        ("avx2", "haswell", AVX2, "%ymm"),
+        ("avx512", "skylake-avx512", AVX512, "%zmm"),
+    ],
+    ids=["sse2", "avx2", "avx512"],
+)
+def test_x86(isa, processor, features, register):
+    detected, listings = isolated(
+        own_assembly, NUMBA_CPU_NAME=processor, NUMBA_CPU_FEATURES=features, PRIMNORM_ISA=None
+    )
+    assert detected == isa
+    assert without_vectors(listings, X86, register) == []
+
+
+def test_aarch64():
+    detected, listings = isolated(aarch64_assembly, PRIMNORM_ISA=None)
+    assert detected == "neon"
+    assert without_vectors(listings, ARM, r"v\d+\.(4s|2d)") == []

@@ -1,0 +1,26 @@
+"""primnorm's norms and pools for PyTorch on the CPU, as in `torch.nn.functional`."""
+
+from primnorm.torch._layers import convert
+from primnorm.torch._norms import batch_norm, group_norm, layer_norm, rms_norm
+from primnorm.torch._pools import (
+    avg_pool1d,
+    avg_pool2d,
+    avg_pool3d,
+    max_pool1d,
+    max_pool2d,
+    max_pool3d,
+)
+
+__all__ = [
+    "avg_pool1d",
+    "avg_pool2d",
+    "avg_pool3d",
+    "batch_norm",
+    "convert",
+    "group_norm",
+    "layer_norm",
+    "max_pool1d",
+    "max_pool2d",
+    "max_pool3d",
+    "rms_norm",
+]

@@ -1,0 +1,216 @@
+"""The norms, with the signatures of `torch.nn.functional`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from primnorm.torch._norm_ops import norm
+from primnorm.torch._operators import needs_grad
+from primnorm.torch._tensors import check_tensor
+
+_MOST_AXES = 5  # of a norm over channels
+
+
+def layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """`torch.nn.functional.layer_norm`.
+
+    Parameters
+    ----------
+    input : Tensor
+        On the CPU, of float64, float32, float16 or bfloat16.
+    normalized_shape : sequence of int
+        The sizes of the last axes, which are normalized over.
+    weight, bias : Tensor, optional
+        Of that shape, and of any of those types.
+    eps : float, default 1e-5
+
+    Returns
+    -------
+    Tensor
+        Of the input's dtype. Channels-last if the input is, else contiguous.
+
+    Examples
+    --------
+    >>> import torch, primnorm.torch as pnt
+    >>> pnt.layer_norm(torch.tensor([[1.0, 3.0]]), (2,), eps=0.0)
+    tensor([[-1.,  1.]])
+    """
+    return _over_last_axes("layer", input, normalized_shape, weight, bias, eps)
+
+
+def rms_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+) -> Tensor:
+    """`torch.nn.functional.rms_norm`.
+
+    Parameters
+    ----------
+    input, normalized_shape, weight
+        As in `layer_norm`.
+    eps : float, optional
+        By default the machine epsilon of float32, or of float64 for a float64 input.
+
+    Returns
+    -------
+    Tensor
+
+    Examples
+    --------
+    >>> import torch, primnorm.torch as pnt
+    >>> pnt.rms_norm(torch.tensor([1.0, 7.0]), (2,))
+    tensor([0.2000, 1.4000])
+    """
+    if eps is None:
+        eps = 2.0**-52 if isinstance(input, Tensor) and input.dtype == torch.float64 else 2.0**-23
+    return _over_last_axes("rms", input, normalized_shape, weight, None, eps)
+
+
+def group_norm(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """`torch.nn.functional.group_norm`.
+
+    Parameters
+    ----------
+    input : Tensor
+        Of shape (N, C, ...); otherwise as in `layer_norm`.
+    num_groups : int
+        A divisor of C.
+    weight, bias : Tensor, optional
+        Of shape (C,).
+    eps : float, default 1e-5
+
+    Returns
+    -------
+    Tensor
+
+    Examples
+    --------
+    >>> import torch, primnorm.torch as pnt
+    >>> pnt.group_norm(torch.tensor([[1.0, 3.0, 50.0, 10.0]]), 2, eps=0.0)
+    tensor([[-1.,  1.,  1., -1.]])
+    """
+    x = _with_channels(input, weight, bias)
+    is_recorded = needs_grad(x, weight, bias)
+    y = norm(x, weight, bias, None, None, "group", num_groups, eps, is_recorded)[0]
+    return y if x is input else y.view(input.shape)
+
+
+def batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """`torch.nn.functional.batch_norm`.
+
+    Parameters
+    ----------
+    input, weight, bias, eps
+        As in `group_norm`.
+    running_mean, running_var : Tensor or None
+        Of shape (C,). In training they are updated in place, and may both be None.
+    training : bool, default False
+        Whether to normalize with the batch's statistics rather than the running ones.
+    momentum : float, default 0.1
+        The weight of the batch in the update.
+
+    Returns
+    -------
+    Tensor
+
+    Examples
+    --------
+    >>> import torch, primnorm.torch as pnt
+    >>> mean, var = torch.zeros(1), torch.ones(1)
+    >>> y = pnt.batch_norm(torch.tensor([[1.0], [3.0]]), mean, var, training=True)
+    >>> mean, var
+    (tensor([0.2000]), tensor([1.1000]))
+    """
+    x = _with_channels(input, weight, bias)
+    is_tracked = not (training and running_mean is None and running_var is None)
+    if is_tracked:
+        _check_running(running_mean, "running_mean", x)
+        _check_running(running_var, "running_var", x)
+    count = x.numel() // max(x.shape[1], 1)
+    if training and count == 1:
+        raise ValueError(
+            f"training needs more than 1 value per channel; got input of {tuple(input.shape)}"
+        )
+    given = (None, None) if training else (running_var, running_mean)
+    return_stats = bool(training) or needs_grad(x, weight, bias)
+    y, *statistics = norm(x, weight, bias, *given, "batch", 0, eps, return_stats)
+    if training and running_mean is not None and running_var is not None and count > 0:
+        var, mean = statistics
+        _move_towards(running_mean, mean, momentum)
+        _move_towards(running_var, var * (count / (count - 1)), momentum)
+    return y if x is input else y.view(input.shape)
+
+
+def _check_tensors(input: Tensor, weight: Tensor | None, bias: Tensor | None) -> None:
+    check_tensor(input, "input")
+    if weight is not None:
+        check_tensor(weight, "weight")
+    if bias is not None:
+        check_tensor(bias, "bias")
+
+
+def _over_last_axes(
+    kind: str,
+    x: Tensor,
+    shape: Sequence[int],
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+) -> Tensor:
+    _check_tensors(x, weight, bias)
+    if not isinstance(shape, (tuple, list)):
+        raise TypeError(f"normalized_shape must be a sequence of sizes; got {shape!r}")
+    if not shape or x.shape[-len(shape) :] != tuple(shape):
+        raise ValueError(
+            f"normalized_shape must be the last sizes of input, {tuple(x.shape)}; got {shape}"
+        )
+    return norm(x, weight, bias, None, None, kind, len(shape), eps, needs_grad(x, weight, bias))[0]
+
+
+def _with_channels(input: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    """The checked input, with no more axes than the kernels have letters for."""
+    _check_tensors(input, weight, bias)
+    if input.dim() < 2:
+        raise ValueError(f"input has shape {tuple(input.shape)}, but must have (N, C, ...)")
+    return input if input.dim() <= _MOST_AXES else input.flatten(2)
+
+
+def _check_running(running: Tensor | None, name: str, x: Tensor) -> None:
+    if running is None:
+        raise ValueError(f"{name} is None; give both running statistics, or in training neither")
+    check_tensor(running, name)
+    if running.shape != x.shape[1:2]:
+        raise ValueError(f"{name} has shape {tuple(running.shape)}, but must have ({x.shape[1]},)")
+    if running.requires_grad and torch.is_grad_enabled():
+        raise ValueError(f"{name} requires a gradient, but is a constant here; detach it")
+
+
+def _move_towards(running: Tensor, new: Tensor, momentum: float) -> None:
+    """In tensor operations, unlike `Stats.update_running`, so that a compiler sees the write."""
+    running.copy_(torch.add(new * momentum, running, alpha=1 - momentum))

@@ -1,0 +1,143 @@
+"""The graph of a norm: one pass if every chunk holds whole sets, else statistics first."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import dask.array as da
+import numpy as np
+
+import primnorm as pn
+from primnorm._runtime.dtypes import FORMATS
+from primnorm._values.coerce import Array, as_int, as_real
+from primnorm.dask._arguments import (
+    as_chunked,
+    axes_of,
+    check_call,
+    lazy_or_array,
+    letters_of,
+    result_dtype,
+    with_numbered_quants,
+)
+from primnorm.dask._chunks import Along, map_chunks
+from primnorm.dask._statistics import LazyStats, mean_and_var, of_groups
+
+Function = Callable[..., Any]
+
+
+def over_axes(function: Function, x: Any, **options: Any) -> Any:
+    """Layer or RMS norm."""
+    check_call(function, x := as_chunked(x), **options)
+    reduced = sorted(axes_of(x, options["axis"]))
+    kept = [axis for axis in range(x.ndim) if axis not in reduced]
+    y, stats = _Norm(x, with_numbered_quants(x, options), reduced, kept).graph(function)
+    return y if stats is None else (y, stats)
+
+
+def over_channels(function: Function, x: Any, **options: Any) -> Any:
+    """Batch, instance or group norm."""
+    check_call(function, x := as_chunked(x), **options)
+    letters = letters_of(x, options["layout"])
+    options = with_numbered_quants(x, options, letters)
+    if lacks_channels := "c" not in letters:  # the parameters and statistics still have that axis
+        x, letters = x[None], "c" + letters
+    options["layout"] = letters
+    kept = [letters.index(a) for a in ("c" if function is pn.batch_norm else "nc") if a in letters]
+    kind = _GroupNorm if function is pn.group_norm else _Norm
+    y, stats = kind(x, options, kept[-1:], kept).graph(function)
+    y = y[0] if lacks_channels else y
+    return y if stats is None else (y, stats)
+
+
+class _Norm:
+    """A checked call, whose parameters and statistics lie along these axes of `x`."""
+
+    def __init__(
+        self, x: da.Array, options: dict[str, Any], parameter_axes: list[int], kept: list[int]
+    ) -> None:
+        self.x, self.options, self.kept = x, options, kept
+        self.reduced = [axis for axis in range(x.ndim) if axis not in kept]
+        self.dtype = result_dtype(x, options["dtype"], is_fractional=True)
+        for name in ("weight", "bias"):
+            if options[name] is not None:
+                options[name] = Along(lazy_or_array(options[name], name), parameter_axes)
+
+    def graph(self, function: Function) -> tuple[da.Array, LazyStats | None]:
+        return_stats, is_fixed = self.options.pop("return_stats"), self.options["var"] is not None
+        if not (is_fixed or return_stats) and self.has_whole_sets():
+            return self.in_one_pass(function), None
+        mean, var = map(self._given, ("mean", "var")) if is_fixed else self.statistics()
+        if function is pn.rms_norm and not is_fixed:
+            mean, var = None, var + mean**2
+        y = self.with_constants(function, mean, var)
+        return y, LazyStats(mean, var, self.count(), is_fixed) if return_stats else None
+
+    def _given(self, name: str) -> Any:
+        if (values := self.options.get(name)) is None:
+            return None
+        values = values if isinstance(values, da.Array) else da.from_array(as_real(values, name))
+        return values.astype(np.float64)
+
+    def has_whole_sets(self) -> bool:
+        return all(self.x.numblocks[axis] == 1 for axis in self.reduced)
+
+    def count(self) -> int:
+        return math.prod(self.x.shape[axis] for axis in self.reduced)
+
+    def in_one_pass(self, function: Function) -> da.Array:
+        return map_chunks(function, self.x, self.options, self.dtype)
+
+    def statistics(self) -> tuple[Any, Any]:
+        is_wide = FORMATS[self.dtype.name].is_wide
+        mean, var = mean_and_var(self.x, self.reduced, self.options["src_quant"], is_wide)
+        order = [sorted(self.kept).index(axis) for axis in self.kept]  # (N, C) in any layout
+        return mean.transpose(order), var.transpose(order)
+
+    def with_constants(self, function: Function, mean: da.Array | None, var: da.Array) -> da.Array:
+        given = {"mean": mean, "var": var}
+        constants = {name: Along(a, self.kept) for name, a in given.items() if a is not None}
+        return map_chunks(function, self.x, self.options | constants, self.dtype)
+
+
+class _GroupNorm(_Norm):
+    """Where chunks may split groups, it is instance norm with each group's statistics repeated."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.groups = as_int(self.options.pop("groups"), "groups")
+        self.members = self.x.shape[self.kept[-1]] // self.groups
+
+    def has_whole_sets(self) -> bool:
+        channels = self.x.chunks[self.kept[-1]]
+        return super().has_whole_sets() and all(n and n % self.members == 0 for n in channels)
+
+    def count(self) -> int:
+        return super().count() * self.members
+
+    def in_one_pass(self, function: Function) -> da.Array:
+        options = self.options | {"members": self.members}
+        return map_chunks(_group_norm, self.x, options, self.dtype)
+
+    def statistics(self) -> tuple[Any, Any]:
+        if not self.x.size:
+            zeros = da.zeros((*(self.x.shape[axis] for axis in self.kept[:-1]), self.groups))
+            return zeros, zeros
+        return of_groups(*super().statistics(), self.groups)
+
+    def with_constants(self, function: Function, mean: Any, var: da.Array) -> da.Array:
+        if not self.x.size:
+            return self.x.astype(self.dtype)
+        chunks = *var.chunks[:-1], tuple(n * self.members for n in var.chunks[-1])
+        mean, var = (
+            a.rechunk(var.chunks).map_blocks(
+                np.repeat, self.members, -1, chunks=chunks, meta=a._meta
+            )
+            for a in (mean, var)
+        )
+        return super().with_constants(pn.instance_norm, mean, var)
+
+
+def _group_norm(chunk: Array, members: int, **options: Any) -> Array:
+    return pn.group_norm(chunk, chunk.shape[options["layout"].index("c")] // members, **options)

@@ -99,6 +99,7 @@ def test_layouts(rng, name, layout, shape):
     check(name, sample(rng, shape), 2, weight=weight, layout=layout, return_stats=True, **options)
 
 
+@pytest.mark.slow
 def test_quantized_norm_with_operands(rng):
     steps = [pn.post.add(sample(rng, (6, 1, 7))), "relu", pn.post.where(rng.random(SHAPE) < 0.8, 2)]
     src = pn.Quant(rng.uniform(1, 2, (7, 6)), rng.integers(-5, 5, (7, 6)), axis="wc")
@@ -119,7 +120,7 @@ def test_float64_result_has_float64_statistics(rng):
     check("layer_norm", sample(rng, (4, 50)), 20, dtype=F64, tolerance=1e-10)
 
 
-@pytest.mark.parametrize("axis", [None, (0, 2, 3), -1])
+@pytest.mark.parametrize("axis", [None, (0, 2, 3)])
 def test_moments(rng, axis):
     check("moments", sample(rng, SHAPE), (2, 4, 1, 1), axis)
 

@@ -70,6 +70,7 @@ def test_tracking_switched_off_later():
     assert_same_history(layer)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rank", [1, 2, 3])
 @pytest.mark.parametrize("kind", ["BatchNorm", "MaxPool", "AvgPool"])
 def test_every_rank(kind, rank):

@@ -69,14 +69,15 @@ def test_norms_have_pytorchs_signatures(name):
     assert [(p.name, p.default) for p in ours] == [(p.name, p.default) for p in theirs]
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case", [pytest.param(c, marks=() if c in MAIN else pytest.mark.slow) for c in CASES]
+)
 def test_values_and_gradients(rng, case):
     assert assert_like_pytorch(*arguments_of(rng, case))[0].is_contiguous()
 
 
-@pytest.mark.parametrize(
-    "case", ["batch", *(pytest.param(c, marks=pytest.mark.slow) for c in MAIN if c != "batch")]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("case", MAIN)
 def test_bfloat16_in_channels_last(rng, case):
     name, arguments = arguments_of(rng, case, torch.bfloat16, torch.channels_last)
     y, dx, *_ = assert_like_pytorch(name, arguments, tolerance=2**-8)

@@ -45,7 +45,7 @@ def with_halos(x: da.Array, ranges: Mapping[int, Sequence[range]]) -> da.Array:
         graph[name, *index] = (
             key_of(tuple(each[0] for each in own)) if is_single else (np.block, nested(own))
         )
-    layers = HighLevelGraph.from_collections(name, graph, dependencies=[x])
+    layers = HighLevelGraph.from_collections(name, graph, dependencies=[x])  # type: ignore[list-item]
     return da.Array(layers, name, chunks, meta=x._meta)
 
 

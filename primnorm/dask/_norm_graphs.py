@@ -68,9 +68,12 @@ class _Norm:
         return_stats, is_fixed = self.options.pop("return_stats"), self.options["var"] is not None
         if not (is_fixed or return_stats) and self.has_whole_sets():
             return self.in_one_pass(function), None
-        mean, var = map(self._given, ("mean", "var")) if is_fixed else self.statistics()
-        if function is pn.rms_norm and not is_fixed:
-            mean, var = None, var + mean**2
+        if is_fixed:
+            mean, var = self._given("mean"), self._given("var")
+        else:
+            mean, var = self.statistics()
+            if function is pn.rms_norm:
+                mean, var = None, var + mean**2
         y = self.with_constants(function, mean, var)
         return y, LazyStats(mean, var, self.count(), is_fixed) if return_stats else None
 

@@ -276,7 +276,7 @@ def _window(
 def _per_axis(value: Any, name: str, rank: int, least: int) -> tuple[int, ...]:
     if type(value) is int and value >= least:
         return (value,) * rank
-    sizes = []
+    sizes: list[Any] = []  # symbolic under a compiler
     for size in value if isinstance(value, (tuple, list)) else (value,):
         if not isinstance(size, (int, torch.SymInt)) and hasattr(size, "__index__"):
             size = operator.index(size)

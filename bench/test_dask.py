@@ -1,0 +1,94 @@
+"""Batch norm and then a pool on a 4 GB array on disk, by two workers with 1 GB each."""
+
+import shutil
+import time
+
+import numpy as np
+import pytest
+
+from bench.targets import FIGURE
+
+dask = pytest.importorskip("dask")
+distributed = pytest.importorskip("distributed")
+da = pytest.importorskip("dask.array")
+pnd = pytest.importorskip("primnorm.dask")
+
+# Float32 images in files that are bands of rows, so that statistics and windows both span files.
+LARGE, SMALL, BANDS = (2, 8, 32768, 2048), (2, 8, 1024, 64), 128
+SAMPLED_BANDS = 0, 1, 77, BANDS - 1
+EPS, PER_CHANNEL = 1e-5, (0, 2, 3)
+
+
+def band_file(folder, number):
+    return folder / f"{number}.npy"
+
+
+def save_band(band, folder, block_id=None):
+    np.save(band_file(folder, block_id[2]), band)
+    return np.empty((1,) * band.ndim)
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory, timed):
+    """The folder, the array in it, and its mean and variance from float64 sums."""
+    folder, rng = tmp_path_factory.mktemp("source"), np.random.default_rng(0)
+    batch, channels, height, width = LARGE if timed else SMALL
+    shape, sums = (batch, channels, height // BANDS, width), np.zeros((2, 1, channels, 1, 1))
+    centres = np.arange(channels, dtype=np.float32)[:, None, None]
+    for number in range(BANDS):
+        band = rng.standard_normal(shape, np.float32) + centres + number / BANDS
+        np.save(band_file(folder, number), band)
+        sums += [(band.astype(np.float64) ** n).mean(PER_CHANNEL, keepdims=True) for n in (1, 2)]
+    files = (dask.delayed(np.load)(band_file(folder, number)) for number in range(BANDS))
+    x = da.concatenate([da.from_delayed(file, shape, np.float32) for file in files], axis=2)
+    mean, square = sums / BANDS
+    yield folder, x, mean, square - mean**2
+    shutil.rmtree(folder)
+
+
+@pytest.fixture
+def client(tmp_path):
+    with (
+        distributed.LocalCluster(
+            n_workers=2,
+            threads_per_worker=1,
+            memory_limit="1GB",
+            host="127.0.0.1",
+            dashboard_address=None,
+            local_directory=tmp_path,
+        ) as cluster,
+        distributed.Client(cluster) as client,
+    ):
+        yield client
+
+
+def reference_band(folder, number, mean, var):
+    """The 3×3 maxima, at stride 2, of the windows that start in one band."""
+    files = [band_file(folder, n) for n in (number, number + 1) if n < BANDS]
+    own, *below = (np.load(file, mmap_mode="r") for file in files)
+    rows = np.concatenate([own, *(band[:, :, :1] for band in below)], axis=2)
+    windows = np.lib.stride_tricks.sliding_window_view(
+        (rows - mean) / np.sqrt(var + EPS), (3, 3), axis=(2, 3)
+    )
+    return windows[:, :, ::2, ::2].max(axis=(-2, -1))
+
+
+@pytest.mark.parametrize("graphs", ["one graph", "statistics first"])
+def test_norm_and_pool_larger_than_memory(graphs, source, client, target, tmp_path):
+    folder, x, mean, var = source
+    (results := tmp_path / "results").mkdir()
+    workers, start, given = set(client.nthreads()), time.perf_counter(), {}
+    if graphs == "statistics first":  # reads the files twice, where one graph spills them
+        stats = pnd.moments(x, PER_CHANNEL).compute()
+        given = {"mean": stats.mean, "var": stats.var}
+    y = pnd.max_pool(pnd.batch_norm(x, eps=EPS, **given), 3, 2)
+    y.map_blocks(save_band, results, chunks=(1,) * y.ndim, meta=np.empty((0,) * y.ndim)).compute()
+    seconds = time.perf_counter() - start
+    assert set(client.nthreads()) == workers, "a worker ran out of memory and was restarted"
+    for number in SAMPLED_BANDS:
+        exact = reference_band(folder, number, mean, var)
+        np.testing.assert_allclose(np.load(band_file(results, number)), exact, 4e-6, 4e-6)
+    shutil.rmtree(results)
+    if target.timed:
+        figure = f"       Dask, {x.nbytes / 1e9:.1f} GB, {graphs}: {seconds:.1f} s"
+        target.properties.append((FIGURE, figure))

@@ -68,6 +68,7 @@ class _Norm:
         return_stats, is_fixed = self.options.pop("return_stats"), self.options["var"] is not None
         if not (is_fixed or return_stats) and self.has_whole_sets():
             return self.in_one_pass(function), None
+        mean: Any  # None for RMS norm
         if is_fixed:
             mean, var = self._given("mean"), self._given("var")
         else:

@@ -7,7 +7,7 @@ backward pass. With tables of partial sums it only fills those, as a leaner `sum
 
 from __future__ import annotations
 
-from primnorm._kernels.elementwise import Kernel, prefetch_ahead
+from primnorm._kernels.elementwise import Kernel
 from primnorm._kernels.epilogue import finish, real_value
 from primnorm._kernels.normalize import affine
 from primnorm._kernels.statistics import averaged, moments_of, scaling_of, store_tables
@@ -53,7 +53,6 @@ def normalize_rows(spec: KernelSpec) -> Kernel:
                     pivot = _pivot(p, length)
                     total, many = no_sums(widened(pivot), narrow), no_sums(pivot, wide)
                     for i in range(0, unrolled, wide):
-                        prefetch_ahead(p, whole(i, wide))
                         many = add_terms(many, p, whole(i, wide), pivot)
                         if is_long and (i + wide) % stretch == 0:
                             total = add_widened(total, joined(many, no_sums(pivot, narrow)))

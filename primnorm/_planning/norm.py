@@ -8,7 +8,6 @@ channel, for then the tables include them. The backward pass adds the sums of th
 from __future__ import annotations
 
 import math
-import os
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -69,11 +68,7 @@ class _Passes:
         read = sum(views[n].stored.size for n in ("x", "dy", "residual") if n in views)
         # Sums over rows, for the parameters, pay for a trip to their table once in each block.
         fewest = (
-            int(os.environ.get("FW", 16))
-            if "dweight" in views and not norm.per_channel
-            else 8
-            if "residual" in views
-            else 1
+            16 if "dweight" in views and not norm.per_channel else 8 if "residual" in views else 1
         )
         self.schedule = Schedule(builder, self.nest, self.kept, views["x"], read, fewest)
         written = views["y"].stored.size if "y" in views else 0
@@ -122,13 +117,16 @@ class _Passes:
         new = (self.schedule.table(self.cells, self.norm.arithmetic) for _ in names)
         return dict(zip(names, map(self._regrouped, new), strict=True))
 
+    @property
+    def _gradient_unroll(self) -> int:
+        """Two sums, their tables and any post-ops leave registers for no more."""
+        return min(2, self.norm.epilogue.unroll(self.builder.target))
+
     def _sum(
         self, views: dict[str, View], terms: str, formats: dict[str, Format], shared: bool = False
     ) -> Partials:
-        is_gradient, target = terms == "gradients", self.builder.target
-        unroll = min(2, self.norm.epilogue.unroll(target)) if is_gradient else target.unroll
-        if is_gradient and os.environ.get("SP"):
-            views = {**views, "ahead_dy": views["dy"].but(**self.schedule.next_block(views["dy"]))}
+        is_gradient = terms == "gradients"
+        unroll = self._gradient_unroll if is_gradient else self.builder.target.unroll
         sums = Sums(self.schedule, views, self.cells, unroll)
         partials = sums.partials(formats, shared)
         steps = self.norm.epilogue.steps if is_gradient else ()
@@ -171,9 +169,7 @@ class _Passes:
             and self.schedule.is_blocked
         ):
             for name in ("x", "dy", "residual"):
-                if (view := self.norm.views.get(name)) and not (
-                    name == "dy" and os.environ.get("SP")
-                ):
+                if view := self.norm.views.get(name):
                     views[f"ahead_{name}"] = view.but(**self.schedule.next_block(view))
         self._each_element(kernel, views, stream=self.stream, **options)
         self.schedule.close()
@@ -318,7 +314,7 @@ class _Passes:
     def _sum_parameters(self, views: dict[str, View], totals: dict[str, View]) -> Partials:
         """For weights that vary within a statistic: sum over the statistics."""
         axes, steps = self._parameter_axes(), self.norm.epilogue.steps
-        unroll = min(2, self.norm.epilogue.unroll(self.builder.target))
+        unroll = self._gradient_unroll
         if self.schedule.is_blocked:
             sums = Sums(self.schedule, views, axes, unroll)
             partials = sums.accumulators()

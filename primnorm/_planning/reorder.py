@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
@@ -190,28 +189,24 @@ class _Planner:
         return [*stages, self._convert({**views, "x": tile}, nest, True, self.stream, views["x"])]
 
     def _tiled(self, nest: Nest, source: Nest, x: View, y: View) -> Nest:
-        """Tiles that are contiguous for as long as they can be on both sides."""
-        itemsize, length = max(x.stored.size, y.stored.size), 16
+        """Tiles that are contiguous for as long as they can be on both sides.
+
+        Beyond the cache, reads want long pieces, while streaming stores do well with a few lines.
+        """
+        itemsize = max(x.stored.size, y.stored.size)
+        budget = self.target.l2 // 2 if self.stream else self.target.l1
+        read, written = (
+            16,
+            max(32, 256 // y.stored.size) if self.stream else 16,
+        )
         while True:
-            tiles = dict.fromkeys(nest.axes, 1)
-            for order in (source, nest):
-                rest = int(os.environ.get("SL" if order is source else "DL", length))
-                for axis in reversed(order.axes):
-                    size = nest.sizes[axis]
-                    tiles[axis] = max(tiles[axis], size if size < 2 * rest else rest)
-                    if size >= rest:
-                        break
-                    rest = -(-rest // size)
-            # Beyond the cache, memory wants longer pieces than a square tile in L1 has.
-            is_short = self.stream and length * itemsize < int(os.environ.get("TB", 512))
-            budget = self.target.l2 // 2 if is_short else self.target.l1
-            if (
-                2 * math.prod(tiles.values()) * itemsize > budget
-                or tiles == nest.sizes
-                or "SL" in os.environ
-            ):
+            tiles = _tiles_of_runs(source, read)
+            tiles = {a: max(tiles[a], tile) for a, tile in _tiles_of_runs(nest, written).items()}
+            volume = math.prod(tiles.values()) * itemsize
+            is_long = read * itemsize >= 4096 and 2 * volume > self.target.l1
+            if 2 * volume > budget or is_long or tiles == nest.sizes:
                 break
-            length *= 2
+            read, written = 2 * read, written if self.stream else 2 * written
         for axis, tile in tiles.items():
             nest = nest.cut(axis, tile, "block")
         return nest
@@ -241,6 +236,15 @@ class _Planner:
             )
             repeated[name] = table.view([outer, inner], view.loaded).within(nest.walks)
         return nest, {**views, **repeated}
+
+
+def _tiles_of_runs(order: Nest, length: int) -> dict[str, int]:
+    """The smallest tile that holds about `length` consecutive elements in this order."""
+    tiles = {}
+    for axis, size in reversed(list(order.sizes.items())):
+        tiles[axis] = size if size < 2 * length and length > 1 else length
+        length = -(-length // size)
+    return tiles
 
 
 def _run_length(nest: Nest, views: Views, replaced: str) -> int:

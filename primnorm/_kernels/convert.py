@@ -9,7 +9,7 @@ from __future__ import annotations
 from primnorm._kernels.elementwise import Kernel, elementwise
 from primnorm._kernels.epilogue import finish, real_value
 from primnorm._runtime.frame import KernelSpec
-from primnorm._simd.box import Box, Cursor, Span, span, whole
+from primnorm._simd.box import Box, Cursor, Span, overlapping, span, whole
 from primnorm._simd.bridge import inline, opener
 from primnorm._simd.vector import Vector, where
 
@@ -41,7 +41,7 @@ def convert(spec: KernelSpec) -> Kernel:
                         fetching = _fetch(box, fetching)
                         _convert(p, whole(i, wide))
                     for i in range(unrolled, length, narrow):
-                        _convert(p, span(i, length, narrow))
+                        _convert(p, overlapping(i, length, narrow, box.is_out_of_place))
         return 0
 
     return kernel

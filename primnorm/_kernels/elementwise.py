@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from primnorm._runtime.frame import KernelSpec
-from primnorm._simd.box import Cursor, Span, span, whole
+from primnorm._simd.box import Cursor, Span, overlapping, whole
 from primnorm._simd.bridge import inline, opener
 from primnorm._simd.vector import Vector
 
@@ -30,7 +30,7 @@ def elementwise(spec: KernelSpec, body: Callable[[Cursor, Span], Vector | int]) 
                     tally += body(p, whole(i, wide))
                 for i in range(unrolled, length if has_tail else unrolled, narrow):
                     prefetch_ahead(p, whole(i, narrow))
-                    tally += body(p, span(i, length, narrow))
+                    tally += body(p, overlapping(i, length, narrow, box.is_out_of_place))
         return tally
 
     return kernel

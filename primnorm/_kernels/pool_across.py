@@ -25,10 +25,10 @@ from primnorm._kernels.pool_values import (
     combine_all,
     deliver,
     neutral,
-    overlapping_span,
+    pool_span,
 )
 from primnorm._runtime.frame import KernelSpec
-from primnorm._simd.box import Box, Cursor, Span, whole
+from primnorm._simd.box import Box, Cursor, Span
 from primnorm._simd.bridge import inline, opener
 from primnorm._simd.shuffles import fold_sum, tree
 from primnorm._simd.vector import Vector, constant, count_true, fma, index, maximum, where
@@ -40,27 +40,11 @@ Window = tuple[Cursor, tuple[Vector, ...], Vector]
 
 
 def pool_across(spec: KernelSpec) -> Kernel:
-    open_box, wide, narrow, has_tail = opener(spec), spec.wide, spec.narrow, spec.has_tail
-    watches = spec.option("fresh") is not None
+    open_box, wide, watches = opener(spec), spec.wide, spec.option("fresh") is not None
 
     def kernel(frame: int) -> int:
         box = open_box()
         planes, depth, height, width, length = box.sizes
-        unrolled = length - length % wide if wide > narrow or not has_tail else 0
-
-        def pool(p, window, at, watch):  # type: ignore[no-untyped-def]
-            counts = window[1]
-            if _is_usual(box, counts):
-                partial = _usual_window(window, at)
-            else:
-                partial = _nothing(box, at)
-                for a in range(counts[0]):
-                    for b in range(counts[1]):
-                        for c in range(counts[2]):
-                            partial = _add_tap(partial, window, at, (a, b, c))
-            deliver(p, at, partial)
-            return _watching(box, watch, partial)
-
         for attempt in range(1 + watches):
             watch = _no_suspects(box)
             for plane in range(planes):
@@ -69,16 +53,22 @@ def pool_across(spec: KernelSpec) -> Kernel:
                         for w in range(width):
                             p = box[plane, d, h, w]
                             window = _window(p)
+                            counts = window[1]
                             if watches and attempt == 0 and _follows_others(p, window):
-                                for i in range(0, unrolled, wide):
-                                    _prefetch(window, whole(i, wide))
-                                    watch = _quick_maximum(p, window, whole(i, wide), watch)
+                                for i in range(0, length, wide):
+                                    watch = _quick(p, window, pool_span(box, i, length), watch)
+                            elif _is_usual(box, counts):
+                                for i in range(0, length, wide):
+                                    watch = _usual(p, window, pool_span(box, i, length), watch)
                             else:
-                                for i in range(0, unrolled, wide):
-                                    _prefetch(window, whole(i, wide))
-                                    watch = pool(p, window, whole(i, wide), watch)
-                            for i in range(unrolled, length if has_tail else unrolled, narrow):
-                                watch = pool(p, window, overlapping_span(i, length, narrow), watch)
+                                for i in range(0, length, wide):
+                                    at = pool_span(box, i, length)
+                                    partial = _nothing(box, at)
+                                    for a in range(counts[0]):
+                                        for b in range(counts[1]):
+                                            for c in range(counts[2]):
+                                                partial = _add_tap(partial, window, at, (a, b, c))
+                                    watch = _finish(p, at, partial, watch)
             if not _has_suspect(watch):
                 break
         return 0
@@ -138,14 +128,20 @@ def _is_usual(box: Box, counts: tuple[Vector, ...]) -> Vector:
 
 
 def _usual_taps(window: Window, at: Span) -> list[Partial]:
-    box = Box(window[0].spec)
-    taps = itertools.product(*map(range, box.spec.option("unrolled", (1, 1, 1))))
-    return [_tap(window, at, tap, getattr(box, f"offset{i}", None)) for i, tap in enumerate(taps)]
+    """Each of the parameters `lookahead…` is the distance to data that a later window needs."""
+    corner, box = window[0], Box(window[0].spec)
+    for name in box.spec.parameters:
+        if name.startswith("lookahead"):
+            corner.x.prefetch(at, getattr(box, name))
+    taps = itertools.product(*map(range, box.spec.option("unrolled")))
+    return [_tap(window, at, tap, getattr(box, f"offset{i}")) for i, tap in enumerate(taps)]
 
 
 @inline
-def _usual_window(window: Window, at: Span) -> Partial:
-    return combine_all(window[0].spec, _usual_taps(window, at))
+def _usual(p: Cursor, window: Window, at: Span, watch: Vector) -> Vector:
+    if p.spec.option("unrolled") is None:
+        return watch
+    return _finish(p, at, combine_all(p.spec, _usual_taps(window, at)), watch)  # type: ignore[no-any-return]
 
 
 @inline
@@ -156,8 +152,8 @@ def _follows_others(p: Cursor, window: Window) -> Vector:
 
 
 @inline
-def _quick_maximum(p: Cursor, window: Window, at: Span, watch: Vector) -> Vector:
-    """One multiply-add carries a NaN of either of two taps into `watch`."""
+def _quick(p: Cursor, window: Window, at: Span, watch: Vector) -> Vector:
+    """A maximum that may lose a NaN. One multiply-add carries that of two taps into `watch`."""
     if (fresh := p.spec.option("fresh")) is None:
         return watch
     values = [value for (value,) in _usual_taps(window, at)]
@@ -174,20 +170,12 @@ def _no_suspects(box: Box) -> Vector:
 
 
 @inline
-def _watching(box: Box, watch: Vector, partial: Partial) -> Vector:
-    return watch + fold_sum(partial[0], watch.lanes) if box.spec.option("fresh") else watch
+def _finish(p: Cursor, at: Span, partial: Partial, watch: Vector) -> Vector:
+    deliver(p, at, partial)
+    return watch + fold_sum(partial[0], watch.lanes) if p.spec.option("fresh") else watch
 
 
 @inline
 def _has_suspect(watch: Vector) -> Vector:
     """Infinities of both signs also make a NaN, which only costs the second attempt."""
     return count_true(watch != watch) != 0
-
-
-@inline
-def _prefetch(window: Window, at: Span) -> None:
-    """Each of the parameters `lookahead…` is the distance to data that a later window needs."""
-    corner = window[0]
-    for name in corner.spec.parameters:
-        if name.startswith("lookahead"):
-            corner.x.prefetch(at, getattr(Box(corner.spec), name))

@@ -16,12 +16,12 @@ from primnorm._kernels.pool_values import (
     combine_all,
     deliver,
     neutral,
-    overlapping_span,
+    pool_span,
     position_type,
 )
 from primnorm._runtime.dtypes import INT32
 from primnorm._runtime.frame import KernelSpec
-from primnorm._simd.box import Box, Cursor, Pointer, Span, span, whole
+from primnorm._simd.box import Box, Cursor, Pointer, Span, overlapping, span, whole
 from primnorm._simd.bridge import inline, opener
 from primnorm._simd.shuffles import every, split
 from primnorm._simd.vector import Vector, iota, maximum, minimum, natural, where
@@ -43,14 +43,6 @@ def pool_sliding(spec: KernelSpec) -> Kernel:
         planes, depth, height, length = box.sizes
         start, extent = box[0].start.scalar, box[0].extent.scalar
         end = start + (length - 1) * stride + (box.taps - 1) * box.step + 1
-        unrolled = length - length % wide if wide > narrow else 0
-
-        def pool(p, at):  # type: ignore[no-untyped-def]
-            partial = _first_taps(p, at, start)
-            for tap in range(1, 1 if is_unrolled else box.taps):
-                partial = _add_sliding_tap(partial, p, at, start, tap)
-            deliver(p, at, _thinned(box, partial))
-
         for plane in range(planes):
             for d in range(depth):
                 # All rows' padding first: a load right after a store that it straddles is slow.
@@ -60,10 +52,13 @@ def pool_sliding(spec: KernelSpec) -> Kernel:
                     for i in range(extent, end, narrow):
                         _pad(box[plane, d, h], whole(i, narrow))
                 for h in range(height):
-                    for i in range(0, unrolled, wide):
-                        pool(box[plane, d, h], whole(i, wide))
-                    for i in range(unrolled, length, narrow):
-                        pool(box[plane, d, h], overlapping_span(i, length, narrow))
+                    p = box[plane, d, h]
+                    for i in range(0, length, wide):
+                        at = pool_span(box, i, length)
+                        partial = _first_taps(p, at, start)
+                        for tap in range(1, 1 if is_unrolled else box.taps):
+                            partial = _add_sliding_tap(partial, p, at, start, tap)
+                        deliver(p, at, _thinned(box, partial))
         return 0
 
     return kernel
@@ -81,7 +76,7 @@ def pool_gathered(spec: KernelSpec) -> Kernel:
                 for h in range(height):
                     p = box[plane, d, h]
                     for i in range(0, length, narrow):
-                        at = overlapping_span(i, length, narrow)
+                        at = overlapping(i, length, narrow)
                         partial = _nothing(box, narrow)
                         for tap in range(box.taps):
                             partial = _add_gathered_tap(partial, p, at, tap)

@@ -12,7 +12,7 @@ import operator
 from primnorm._kernels.epilogue import finish, store_result
 from primnorm._runtime.dtypes import INT128, UINT64, Format
 from primnorm._runtime.frame import KernelSpec
-from primnorm._simd.box import Cursor, Span, span
+from primnorm._simd.box import Box, Cursor, Span, overlapping, whole
 from primnorm._simd.bridge import inline
 from primnorm._simd.shuffles import tree
 from primnorm._simd.vector import Vector, as_bits, constant, either_is_nan, maximum, minimum, where
@@ -69,9 +69,14 @@ def _with_nan(largest: Vector, values: list[Vector]) -> Vector:
 
 
 @inline
-def overlapping_span(start: Vector, stop: Vector, steps: int) -> Span:
-    """A row's last vector moves back to be whole, if it can: a pool may store a result twice."""
-    return span(maximum(minimum(start, stop - steps), 0), stop, steps)
+def pool_span(box: Box, start: Vector, stop: Vector) -> Span:
+    """A pool may store a result twice, so only a row shorter than a step needs a partial one."""
+    wide = box.spec.wide
+    return (
+        overlapping(start, stop, wide)
+        if box.spec.option("has_short_rows")
+        else whole(minimum(start, stop - wide), wide)
+    )
 
 
 def _operands(p: Cursor, at: Span, prefix: str) -> list[Vector]:

@@ -25,7 +25,7 @@ from primnorm._kernels.terms import (
     widened,
 )
 from primnorm._runtime.frame import KernelSpec
-from primnorm._simd.box import Box, Cursor, Span, span, whole
+from primnorm._simd.box import Box, Cursor, Span, overlapping, span, whole
 from primnorm._simd.bridge import inline, opener
 from primnorm._simd.control import choose
 from primnorm._simd.shuffles import fold_sum
@@ -72,7 +72,7 @@ def normalize_rows(spec: KernelSpec) -> Kernel:
                     for i in range(0, unrolled, wide):
                         _write(p, whole(i, wide), earlier)
                     for i in range(unrolled, length if has_tail else unrolled, narrow):
-                        _write(p, span(i, length, narrow), earlier)
+                        _write(p, overlapping(i, length, narrow, box.is_out_of_place), earlier)
                 earlier = tables
         return 0
 

@@ -100,6 +100,16 @@ class Nest:
         steps = (walk.step for walk in self.walks if walk.axis == axis)
         return min(steps, default=self.sizes[axis]) if axis else 1
 
+    def shortest(self, axis: str | None) -> int:
+        """The size of an axis within its smallest tile."""
+        size = self.sizes[axis] if axis else 1
+        tiles = (
+            (size - 1) % walk.step + 1 if walk.sizes is None else int(walk.sizes.min())
+            for walk in self.walks
+            if walk.axis == axis
+        )
+        return min(tiles, default=size)
+
     def volume(self, axes: Iterable[str] | None = None) -> int:
         return math.prod(map(self.extent, self.sizes if axes is None else axes))
 

@@ -91,7 +91,7 @@ class _Passes:
         if norm.per_channel and own and not norm.channel_blocks and nest.axes[-1] not in own:
             # Tiny planes of a large batch: each position gets cells, so that vectors span channels.
             plane = nest.sizes[last := nest.axes[-1]]
-            if plane < 32 and nest.volume() >= 8 * plane * nest.volume(own):
+            if plane < 8 and nest.volume() >= 8 * plane * nest.volume(own):
                 own.append(last)
                 self.members[last] = plane
         own = [*(a for a in own if a not in norm.channel_blocks), *norm.channel_blocks]

@@ -67,7 +67,7 @@ class Axes:
 
     @property
     def is_small(self) -> bool:
-        """Whether to make do with general kernels. Unusual windows are too many to compile early."""
+        """Whether general kernels will do. Unusual windows are too many to compile early."""
         pooled = [each for each in self.windows.values() if not each.is_identity]
         is_usual = all(each.is_usual and each.taps == pooled[0].taps for each in pooled)
         return self.volume < WORTH_SPECIALIZING * (1 if is_usual else 16)

@@ -132,6 +132,7 @@ class Passes:
             pooled |= set(this.axes)
             options: dict[str, Any] = {
                 "work": 0 if self.axes.is_small else self.axes.volume,
+                "is_exact": None,  # pools have no loop for a tail
                 "reduction": method.reduction,
                 "position": method.positions and method.positions.format,
                 "prescale": None if number else method.prescale,
@@ -264,14 +265,23 @@ class Passes:
                 for name, value in (("first", 0), ("count", 1)):
                     views[f"{name}{level}"] = self.grid.builder.constant(value, INT32)
                 parameters |= {f"step{level}": 0, f"weight{level}": 0, f"follows{level}": 1}
-        if math.prod(usual) <= _MOST_UNROLLED and not self.axes.is_small:
+        if (
+            math.prod(usual) <= (27 if usual == [3, 3, 3] else _MOST_UNROLLED)
+            and not self.axes.is_small
+        ):
             unroll = self._unroll_taps(views["x"], levels[1:4], usual, unroll, parameters, options)
-        narrow, wide = self.target.widths(self._size, 1, unroll)
-        while wide > max(narrow, nest.extent(vector)):
-            wide //= 2
-        return make_stage(
-            this.kernel, views, nest, levels, (narrow, wide), None, parameters, **options
-        )
+        widths = self._widths(nest, vector, 1, unroll, options)
+        return make_stage(this.kernel, views, nest, levels, widths, None, parameters, **options)
+
+    def _widths(
+        self, nest: Nest, axis: str | None, period: int, unroll: int, options: dict[str, Any]
+    ) -> tuple[int, int]:
+        """A row ends in a step that overlaps the one before. Pick the width that wastes least."""
+        narrow, widest = self.target.widths(self._size, period, unroll)
+        longest, shortest = nest.extent(axis), nest.shortest(axis)
+        options["has_short_rows"] = shortest < narrow or self.axes.is_small or None
+        fitting = range(narrow, max(narrow, min(widest, shortest)) + 1, narrow)
+        return narrow, min(fitting, key=lambda wide: -(-longest // wide) * (2 * wide + narrow))
 
     def _unroll_taps(
         self,
@@ -296,7 +306,11 @@ class Passes:
         if x.buffer != SCRATCH and self.target.is_beyond_cache(
             2 * self.axes.volume * x.stored.size
         ):
-            parameters |= {f"lookahead{i}": parameters[f"offset{i}"] + _LOOKAHEAD for i in fresh}
+            # The same taps of a later window, unless windows are whole long rows.
+            last = [axis for axis in axes if axis][-1:]
+            advance = sum(abs(x.stride(axis)) * self.axes.windows[axis].ratio for axis in last)
+            ahead = round_up(_LOOKAHEAD, advance if 0 < advance <= 8192 else 1)
+            parameters |= {f"lookahead{i}": parameters[f"offset{i}"] + ahead for i in fresh}
         options["unrolled"] = tuple(usual)
         method = self.method
         if method.reduction == "max" and (method.positions or method.accumulator.is_float):
@@ -321,10 +335,10 @@ class Passes:
                 "stride": row.stride,
                 "unrolled": row.taps if row.taps <= 4 and not self.axes.is_small else None,
             }
-            unroll = max(1, unroll // row.stride)
+            widths = self._widths(nest, axis, period, max(1, unroll // row.stride), options)
         else:
             views |= self._window_views(axis, "", period)
+            widths = self.target.widths(self._size, period, unroll)
         levels = self.grid.levels(nest, list(self.axes.windows), 3)
-        widths = self.target.widths(self._size, period, unroll)
         channel = next(iter(self.axes.channel), None)
         return make_stage(this.kernel, views, nest, levels, widths, channel, parameters, **options)

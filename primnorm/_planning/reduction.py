@@ -145,6 +145,8 @@ class Sums:
         for axis in reduced:
             if axis not in inner and not nest.is_walked(axis):
                 nest = nest.cut(axis, 1)
+        if not self._is_along and (chunks := -(-nest.extent(inner[0]) // chunk)) > 1:
+            chunk = -(-nest.extent(inner[0]) // round_up(chunks, 4))  # to share out evenly
         nest = nest.cut_to(chunk, [axis for axis in inner if axis], multiple)
         self._chunk_walks = nest.walks[outside:]
         self.nest = nest if schedule.is_blocked else self._spread(nest, size)

@@ -66,7 +66,12 @@ class _Planner:
         pieces = list(
             self._pieces({d: (0, size) for d, size in reorder.sizes.items()}, reorder.views)
         )
-        padding = list(self._padding())
+        padding = list(self._padding(False))
+        if reorder.permutes and "beta" not in reorder.views and any(map(_has_ragged_rows, padding)):
+            # Zeroing the last blocks whole, and then filling them, beats many partial stores.
+            zeroing = [zeros_stage(builder, v["y"], n, False) for n, v in self._padding(True)]
+            builder.add_phase(zeroing, self.moved // 4)
+            padding, self.stream = [], False
         # Pieces that share cache lines must not stream.
         self.stream &= len(pieces) + len(padding) == 1
         groups = [self._move(nest, views) for nest, views in pieces]
@@ -113,14 +118,15 @@ class _Planner:
             sizes = {axis: count for axis, (_, _, count, _) in loops.items()}
             yield Nest(memory_order(sizes, placed["y"])).merged(placed.values()), placed
 
-    def _padding(self) -> Iterator[tuple[Nest, Views]]:
+    def _padding(self, whole_blocks: bool) -> Iterator[tuple[Nest, Views]]:
         """The result's padding, each cell once."""
         reorder, y = self.reorder, self.reorder.views["y"]
         ranges = {d: (0, size) for d, size in reorder.padded.items()}
         for d, size in reorder.sizes.items():
             if size < reorder.padded[d]:
-                yield from self._pieces({**ranges, d: (size, reorder.padded[d])}, {"y": y})
-                ranges[d] = 0, size
+                start = size - size % reorder.digits["y"][d][0][0] * whole_blocks
+                yield from self._pieces({**ranges, d: (start, reorder.padded[d])}, {"y": y})
+                ranges[d] = 0, start
 
     def _convert(
         self,
@@ -245,6 +251,11 @@ def _tiles_of_runs(order: Nest, length: int) -> dict[str, int]:
         tiles[axis] = size if size < 2 * length and length > 1 else length
         length = -(-length // size)
     return tiles
+
+
+def _has_ragged_rows(piece: tuple[Nest, Views]) -> bool:
+    nest, views = piece
+    return len(nest.axes) > 1 and nest.sizes[nest.axes[-1]] * views["y"].stored.size % 32 != 0
 
 
 def _run_length(nest: Nest, views: Views, replaced: str) -> int:

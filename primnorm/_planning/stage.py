@@ -72,7 +72,7 @@ def make_stage(
     if work >= 8 * WORTH_SPECIALIZING:
         operands = _with_known_strides(operands, views, levels)
         options["unused_levels"] = tuple(i for i, axis in enumerate(levels[:-1]) if axis is None)
-        options["is_exact"] = _is_exact(nest, levels[-1], widths[1]) or None
+        options.setdefault("is_exact", _is_exact(nest, levels[-1], widths[1]) or None)
     chosen = tuple((name, value) for name, value in options.items() if value not in (None, ()))
     spec = KernelSpec(kernel, len(levels), period, *widths, operands, tuple(parameters), chosen)
     if stream := stream and "y" in views:

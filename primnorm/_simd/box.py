@@ -6,6 +6,8 @@ A `Box` gives the task's sizes and parameters. Indexing it moves to a `Cursor`, 
 
 from __future__ import annotations
 
+import functools
+import operator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,7 +16,7 @@ from primnorm._runtime.frame import KernelSpec, Operand
 from primnorm._simd import memory
 from primnorm._simd.control import advance, choose, stack_buffer
 from primnorm._simd.convert import decode, encode, raw_type
-from primnorm._simd.vector import Vector, builder, constant, index, minimum, natural, where
+from primnorm._simd.vector import Vector, builder, constant, index, maximum, minimum, natural, where
 
 # A number to the kernel that gets it, and a `Vector` without lanes to an inline function.
 Scalar = Any
@@ -57,6 +59,15 @@ def whole(start: Any, steps: int) -> Span:
     return Span(index(start), None, steps)
 
 
+def overlapping(start: Any, stop: Any, steps: int, may_repeat: Any = None) -> Span:
+    """Like `span`, but a row's last vector moves back to be whole, and so repeats some steps.
+
+    With `may_repeat`, only if that holds.
+    """
+    moved = maximum(minimum(index(start), stop - steps), 0)
+    return span(moved if may_repeat is None else where(may_repeat, moved, start), stop, steps)
+
+
 def _frame_word(position: int, in_details: bool = False) -> Vector:
     """A word of the kernel's frame, loaded once, at its entry."""
     function = builder().function
@@ -82,6 +93,16 @@ class Box:
             index(1) if i in unused else natural(_frame_word(1 + i))
             for i in range(self.spec.levels)
         )
+
+    @property
+    def is_out_of_place(self) -> Scalar:
+        """Whether `y` is no input, so that a result may be computed twice."""
+        if not self.spec.has("y") or self.spec.has("beta"):
+            return index(0) != 0
+        y, start = memory.as_number(self[0].y.address), index(0) == 0
+        inputs = (o.name for o in self.spec.operands if o.name != "y" and o.slack == "none")
+        others = (memory.as_number(getattr(self[0], name).address) != y for name in inputs)
+        return functools.reduce(operator.and_, others, start)
 
     def __getattr__(self, parameter: str) -> Scalar:
         if parameter not in self.spec.parameters:

@@ -22,7 +22,7 @@ from numba.extending import lower_builtin, models, register_model
 
 from primnorm._runtime.dtypes import FLOAT32, FLOAT64, INT64, MASK
 from primnorm._runtime.frame import KernelSpec
-from primnorm._simd.box import Box, Cursor, Pointer, Span, span, whole
+from primnorm._simd.box import Box, Cursor, Pointer, Span, overlapping, span, whole
 from primnorm._simd.vector import Vector, builder, building, index, minimum
 
 _SCALARS = {INT64: types.int64, FLOAT64: types.float64, FLOAT32: types.float32, MASK: types.boolean}
@@ -174,7 +174,7 @@ for _name in ("add", "sub", "mul", "truediv"):
 for _operation, _arity in ((operator.neg, 1), (operator.getitem, 2), (operator.setitem, 3)):
     _expose_operator(_operation, _operation, _arity)
 
-for _function in (span, whole, minimum):
+for _function in (span, whole, overlapping, minimum):
     inline(_function)
 
 _getter = functools.cache(operator.attrgetter)

@@ -50,6 +50,6 @@ def _row(stage: Stage) -> tuple[str, ...]:
     loops = [str(size) for size in (*stage.limits, spec.period) if size > 1] or ["1"]
     notes = [*spec.option("steps", ()), *["streaming stores"] * stage.streams]
     notes += [f"strided {operand.name}" for operand in ends if operand.access == "strided"]
-    types = " → ".join(repr(operand.stored) for operand in ends) or "float64"
+    types = " → ".join(repr(operand.stored) for operand in ends) or "sums, in float64"
     lanes = str(spec.wide * spec.period)
     return spec.kernel, types, str(stage.tasks), " × ".join(loops), lanes, ", ".join(notes)

@@ -243,7 +243,10 @@ def _round(
     if in_lanes:
         *outer, (plane, count) = axes.planes.items()
         axes = Axes(dict(outer), axes.windows, {plane: count})
-        tile = min(_PLANES_IN_LANES * max(1, 4 // size), round_up(count, 8))
+        fitting = (
+            target.l1 // 4 // (size * (axes.volume // math.prod(axes.planes.values()) // count))
+        )
+        tile = min(round_up(max(1, fitting), _PLANES_IN_LANES), round_up(count, 8))
         sizes = {a: each.outputs for a, each in axes.windows.items()}
         grid = Grid.of(builder, axes, {**dict.fromkeys(axes.planes, 1), **sizes, plane: tile})
         passes = choose_passes(target, replace(axes, channel={plane: 64}), size, True)

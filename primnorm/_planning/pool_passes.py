@@ -265,10 +265,8 @@ class Passes:
                 for name, value in (("first", 0), ("count", 1)):
                     views[f"{name}{level}"] = self.grid.builder.constant(value, INT32)
                 parameters |= {f"step{level}": 0, f"weight{level}": 0, f"follows{level}": 1}
-        if (
-            math.prod(usual) <= (27 if usual == [3, 3, 3] else _MOST_UNROLLED)
-            and not self.axes.is_small
-        ):
+        is_short = math.prod(usual) <= _MOST_UNROLLED or usual == [3, 3, 3]
+        if is_short and not self.axes.is_small:
             unroll = self._unroll_taps(views["x"], levels[1:4], usual, unroll, parameters, options)
         widths = self._widths(nest, vector, 1, unroll, options)
         return make_stage(this.kernel, views, nest, levels, widths, None, parameters, **options)

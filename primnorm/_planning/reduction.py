@@ -145,7 +145,9 @@ class Sums:
         for axis in reduced:
             if axis not in inner and not nest.is_walked(axis):
                 nest = nest.cut(axis, 1)
-        if not self._is_along and (chunks := -(-nest.extent(inner[0]) // chunk)) > 1:
+        if not self._is_along and schedule.is_blocked:
+            chunk *= 8  # no other thread will take a part of this block
+        elif not self._is_along and (chunks := -(-nest.extent(inner[0]) // chunk)) > 1:
             chunk = -(-nest.extent(inner[0]) // round_up(chunks, 4))  # to share out evenly
         nest = nest.cut_to(chunk, [axis for axis in inner if axis], multiple)
         self._chunk_walks = nest.walks[outside:]
@@ -253,4 +255,10 @@ def totals_stage(
     options["work"] = schedule.work if cells > 1024 else 0
     nest = Nest({**nest.sizes, CHUNK: chunks, **inside.sizes}, nest.walks)
     assert len(inside.axes) <= 2
-    return make_stage(kernel, views, nest, levels, target.widths(8, unroll=2), **options)
+    # Many statistics of one chunk each wait mostly for their square roots, so take more at once.
+    unroll = (
+        4
+        if options["work"] and chunks * inside.volume() == 1 and nest.extent(levels[-1]) >= 64
+        else 2
+    )
+    return make_stage(kernel, views, nest, levels, target.widths(8, unroll=unroll), **options)

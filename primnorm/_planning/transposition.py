@@ -106,6 +106,8 @@ def transposition_stage(builder: Builder, x: View, y: View, nest: Nest) -> Stage
     shared = contiguous_axis(nest, x, size, [])
     if shared and y.stride(shared) == size:
         taken, group = [shared], size * nest.sizes[shared]
+        if nest.is_walked(shared) or group >= LONGEST_GROUP:  # plain runs after all
+            return copy_stage(builder.target, x, y, nest)
     # Each side grows through its contiguous axes, the shorter side first.
     columns, rows = list[str](), list[str]()
     growing = [(columns, x), (rows, y)]

@@ -16,7 +16,17 @@ from primnorm._runtime.frame import KernelSpec, Operand
 from primnorm._simd import memory
 from primnorm._simd.control import advance, choose, stack_buffer
 from primnorm._simd.convert import decode, encode, raw_type
-from primnorm._simd.vector import Vector, builder, constant, index, maximum, minimum, natural, where
+from primnorm._simd.vector import (
+    Vector,
+    builder,
+    constant,
+    from_lanes,
+    index,
+    maximum,
+    minimum,
+    natural,
+    where,
+)
 
 # A number to the kernel that gets it, and a `Vector` without lanes to an inline function.
 Scalar = Any
@@ -255,6 +265,8 @@ class Pointer:
 
     def _load_strided(self, at: Span) -> Vector:
         size, period = self._raw.size, self.spec.period
+        if self._goes_lane_by_lane(at):
+            return from_lanes([memory.load(lane, self._raw) for lane in self._lane_addresses(at)])
         buffer = stack_buffer(at.steps * period * size)
         memory.store(buffer, constant(0, self._raw, at.steps * period))
         source = advance(self.address, at.start * self._strides[0])
@@ -262,7 +274,20 @@ class Pointer:
         memory.copy_groups(buffer, source, at.count, size, period, strides)
         return memory.load(buffer, self._raw, at.steps * period)
 
+    def _goes_lane_by_lane(self, at: Span) -> bool:
+        """That is more code than a loop through the stack, but spares a stall."""
+        return self.operand.access == "strided" and self.spec.period == 1 and at.steps <= 8
+
+    def _lane_addresses(self, at: Span) -> list[Any]:
+        """Lanes that do not exist get the address of the last that does."""
+        steps = (at.start + minimum(at.count - 1, lane) for lane in range(at.steps))
+        return [advance(self.address, step * self._strides[0]) for step in steps]
+
     def _scatter(self, at: Span, raw: Vector) -> None:
+        if self._goes_lane_by_lane(at):
+            for lane, address in reversed(list(enumerate(self._lane_addresses(at)))):
+                memory.store(address, raw.lane(lane))
+            return
         target = advance(self.address, at.start * self._strides[0])
         strides = [self._strides, self._packed_strides]
         size, period = self._raw.size, self.spec.period

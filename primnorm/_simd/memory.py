@@ -16,6 +16,7 @@ from primnorm._simd.vector import (
     builder,
     call,
     constant,
+    from_lanes,
     index,
     iota,
     ir_type,
@@ -129,11 +130,8 @@ def copy_groups(
 
 def gather(address: Any, element: Format, elements: Vector) -> Vector:
     """The elements at these distances from `address`."""
-    gathered = ir_type(element, elements.lanes)(None)
-    for lane, distance in enumerate(_each_lane(elements)):
-        value = load(advance(address, index(distance) * element.size), element).value
-        gathered = builder().insert_element(gathered, value, I32(lane))
-    return Vector(gathered, element)
+    places = (advance(address, index(lane) * element.size) for lane in _each_lane(elements))
+    return from_lanes([load(place, element) for place in places])
 
 
 def scatter_add(address: Any, elements: Vector, values: Vector) -> None:

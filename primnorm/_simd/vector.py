@@ -183,6 +183,13 @@ def iota(element: Format, lanes: int, period: int = 1) -> Vector:
     return Vector(ir_type(element, lanes)([number(i // period) for i in range(lanes)]), element)
 
 
+def from_lanes(scalars: Sequence[Vector]) -> Vector:
+    value = ir_type(scalars[0].element, len(scalars))(None)
+    for lane, scalar in enumerate(scalars):
+        value = builder().insert_element(value, scalar.value, I32(lane))
+    return Vector(value, scalars[0].element)
+
+
 def unify(*values: Any) -> list[Vector]:
     """Give numbers, scalars and vectors the type and lanes of the widest among them."""
     model = max((v for v in values if isinstance(v, Vector)), key=lambda v: (v.lanes, v.is_float))

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from primnorm._api.extras import Extras, Quantization
+from primnorm._planning.arrays import ArrayInfo
 from primnorm._planning.nest import View
-from primnorm._planning.plan import ArrayInfo, Builder
+from primnorm._planning.plan import Builder
 from primnorm._runtime.dtypes import UINT8
 from primnorm._values.layout import Layout, TrueSizes, as_layout
 

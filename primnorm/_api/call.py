@@ -15,7 +15,8 @@ import numpy as np
 from numpy import ndarray
 
 from primnorm import dispatch
-from primnorm._planning.plan import ArrayInfo, Builder, Plan
+from primnorm._planning.arrays import ArrayInfo
+from primnorm._planning.plan import Builder, Plan
 from primnorm._runtime.program import NO_MEMORY, Encoder
 from primnorm._runtime.threads import launcher, worker
 from primnorm._values.coerce import Array, as_array, as_real

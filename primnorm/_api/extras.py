@@ -11,9 +11,10 @@ import numpy as np
 
 from primnorm import post
 from primnorm._api.results import in_order
+from primnorm._planning.arrays import ArrayInfo
 from primnorm._planning.elementwise import Epilogue
 from primnorm._planning.nest import View
-from primnorm._planning.plan import ArrayInfo, Builder
+from primnorm._planning.plan import Builder
 from primnorm._runtime.dtypes import FLOAT64, INT32, Format
 from primnorm._values.coerce import as_axes, as_dtype
 from primnorm._values.layout import TrueSizes

@@ -289,10 +289,7 @@ def _move(
     needs_numbers: bool,
 ) -> tuple[Any, dict[str, int]]:
     """The result and the dimensions' true sizes. `options` are those after the extras."""
-    x, target = (
-        x if type(x) is np.ndarray else as_array(x, "x"),
-        None if out is None else as_out(out),
-    )
+    x, target = as_array(x, "x"), None if out is None else as_out(out)
     if format_of(x.dtype) is None:
         wanted = as_dtype(dtype) if dtype is not None else (x if target is None else target).dtype
         is_plain = not needs_numbers and src_quant is dst_quant is None

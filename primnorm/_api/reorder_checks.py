@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 from primnorm._api.extras import Extras, Quantization
 from primnorm._api.results import result_array, result_dtype
+from primnorm._planning.arrays import ArrayInfo
 from primnorm._planning.nest import View
 from primnorm._planning.pieces import Digits
-from primnorm._planning.plan import ArrayInfo, Builder, Plan
+from primnorm._planning.plan import Builder, Plan
 from primnorm._planning.reorder import Reorder, plan_reorder
 from primnorm._runtime.dtypes import FLOAT32, FLOAT64, unsigned
 from primnorm._values.coerce import as_axes

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from primnorm._planning.plan import ArrayInfo, Builder
+from primnorm._planning.arrays import ArrayInfo
+from primnorm._planning.plan import Builder
 from primnorm._planning.reorder import Reorder, plan_reorder
 from primnorm._runtime.dtypes import FORMATS, arithmetic_for, format_of
 

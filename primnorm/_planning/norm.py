@@ -1,8 +1,8 @@
-"""Plans for every norm, forward and backward.
+"""Plans for every norm.
 
 All norms are the same three passes: sum the moments of each *cell*, merge cells into statistics
 and tables, and normalize. A cell is one statistic, or one channel of one if weight and bias are per
-channel, for then the tables include them. The backward pass adds the sums of the gradient.
+channel, for then the tables include them.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from primnorm._planning.stage import make_stage
 from primnorm._runtime.dtypes import FLOAT64, Format
 
 _SHORTEST_ROW = 384  # for one kernel; shorter ones do better with vectors of square roots
-_GRADIENT_SUMS = {"first": FLOAT64, "second": FLOAT64}
+TWO_SUMS = {"first": FLOAT64, "second": FLOAT64}
 
 
 @dataclass
@@ -52,7 +52,7 @@ def folds_into_statistics(scale: View, norm: Norm) -> bool:
     return not any(scale.stride(axis) for axis in norm.sizes if axis not in norm.kept)
 
 
-class _Passes:
+class NormPasses:
     def __init__(self, builder: Builder, norm: Norm) -> None:
         self.builder, self.norm = builder, norm
         self.views = views = dict(norm.views)
@@ -60,9 +60,8 @@ class _Passes:
         if "src_scale" in views and folds_into_statistics(views["src_scale"], norm):
             self.folded |= self._take("src_scale")
         self.is_given = "given_var" in views
-        self.has_unit = (
-            views.get("sum", views["x"]).stored.limits[1] > 1e30 or "src_scale" in norm.views
-        )
+        has_wide_range = views.get("sum", views["x"]).stored.limits[1] > 1e30
+        self.has_unit = has_wide_range or "src_scale" in norm.views
         self.table_names = ["unit"] * self.has_unit + ["center", "gain", "offset"]
         self._arrange_axes()
         read = sum(views[n].stored.size for n in ("x", "dy", "residual") if n in views)
@@ -225,7 +224,7 @@ class _Passes:
         views = {**self._statistic_views(), **tables}
         partials = Partials({}, 1)
         if not self.is_given:
-            source, formats = self._some("x", "src_zero", "src_scale"), dict(_GRADIENT_SUMS)
+            source, formats = self._some("x", "src_zero", "src_scale"), dict(TWO_SUMS)
             if self.norm.centered:
                 formats |= {"pivot": self.norm.arithmetic, "count": FLOAT64}
             partials = self._sum(source, "moments" if self.norm.centered else "squares", formats)
@@ -265,100 +264,12 @@ class _Passes:
         tables = math.prod(self.cells.values()) * 16
         return tables <= max(self.nest.volume() // 16, self.builder.target.l1)
 
-    def backward(self, is_fixed: bool) -> None:
-        schedule, epilogue = self.schedule, self.norm.epilogue
-        totals = self._take("dweight", "dbias")
-        if totals and not self.norm.per_channel:
-            self._choose_runs(math.prod(self._parameter_axes().values()))
-        tables, dx_tables = self._tables(*self.table_names), self._tables("dy_gain")
-        is_kept = bool(totals) and self.norm.per_channel  # for the parameters, after all blocks
-        linear = {
-            name: schedule.table(self.statistics, FLOAT64, shared=is_kept)
-            for name in ("slope", "intercept")
-        }
-        rstd = {"rstd": schedule.table(self.statistics, FLOAT64)}
-        self.make_tables({**tables, **dx_tables, **linear, **rstd})
-        steps = {name: view for name, view in epilogue.views.items() if name.startswith("step")}
-        recomputed = {**self._some("x", "dy", "weight", "bias"), **tables, **steps}
-        if not is_fixed or is_kept:
-            partials = self._sum(recomputed, "gradients", _GRADIENT_SUMS, shared=is_kept)
-        if not is_fixed:
-            dx_tables |= (through := self._tables("x_gain", "dx_offset"))
-            views = {**partials.views, **linear, **rstd, **through}
-            if weight := self.folded.get("weight"):
-                views["weight"] = weight.but(loaded=FLOAT64)
-            self._combine("gradient_totals", views, partials.chunks, centered=self.norm.centered)
-        if totals and not self.norm.per_channel:
-            partials = self._sum_parameters(recomputed, totals)
-        views = {**recomputed, **dx_tables, **epilogue.views, **self._some("add_to_dx", "y")}
-        self._final_pass("input_gradient", views, steps=epilogue.steps)
-        if is_kept:
-            axes = {**self.statistics, **self.members}
-            self._total(partials._replace(views=partials.views | linear), totals, axes)
-        elif totals and schedule.is_blocked:
-            self._total(partials, totals, self._parameter_axes())
-
-    def _choose_runs(self, parameters: int) -> None:
-        """Each run of blocks has its own sums for the parameters, which must stay small."""
-        schedule, cores = self.schedule, self.builder.target.cores
-        affordable = max(self.nest.volume() // 128, 1 << 16) // parameters
-        threads = min(cores, self.builder.target.threads_for(12 * self.nest.volume()))
-        schedule.runs = min(schedule.blocks, max(threads, min(4 * threads, affordable // 4)))
-        if schedule.runs > max(affordable, 1):
-            schedule.unblock()
-
-    def _parameter_axes(self) -> dict[str, int]:
-        weight = self.norm.views["dweight"]
-        return {axis: size for axis, size in self.nest.sizes.items() if weight.stride(axis)}
-
-    def _sum_parameters(self, views: dict[str, View], totals: dict[str, View]) -> Partials:
-        """For weights that vary within a statistic: sum over the statistics."""
-        axes, steps = self._parameter_axes(), self.norm.epilogue.steps
-        unroll = self._gradient_unroll
-        if self.schedule.is_blocked:
-            sums = Sums(self.schedule, views, axes, unroll)
-            partials = sums.accumulators()
-            self.schedule.add(
-                sums.stage(
-                    partials, "parameters", has_unit=self.has_unit, steps=steps, accumulates=True
-                )
-            )
-            return partials._replace(views={n: v.but(jumps={}) for n, v in partials.views.items()})
-        schedule = Schedule(self.builder, self.nest, axes, views["x"], 8)
-        sums = Sums(schedule, views, axes, unroll)
-        partials = sums.partials(_GRADIENT_SUMS)
-        schedule.add(sums.stage(partials, "parameters", has_unit=self.has_unit, steps=steps))
-        stage = totals_stage(
-            schedule, "gradient_totals", partials.views | totals, axes, {}, partials.chunks
-        )
-        schedule.add(stage, 16 * partials.chunks * math.prod(axes.values()))
-        schedule.close()
-        return partials
-
-    def _total(
-        self,
-        partials: Partials,
-        totals: dict[str, View],
-        axes: dict[str, int],
-    ) -> None:
-        """A last phase adds up the partial sums over all `axes` but the parameters'."""
-        own = {axis: size for axis, size in axes.items() if totals["dweight"].stride(axis)}
-        others = {axis: size for axis, size in axes.items() if axis not in own}
-        self.schedule.unblock()
-        views, chunks = partials.views | totals, partials.chunks
-        stage = totals_stage(self.schedule, "gradient_totals", views, own, others, chunks)
-        self.schedule.add(stage, 16 * chunks * math.prod(axes.values()))
-
 
 def plan_forward(builder: Builder, norm: Norm) -> None:
-    _Passes(builder, norm).forward()
-
-
-def plan_backward(builder: Builder, norm: Norm, is_fixed: bool) -> None:
-    _Passes(builder, norm).backward(is_fixed)
+    NormPasses(builder, norm).forward()
 
 
 def plan_moments(builder: Builder, norm: Norm) -> None:
-    passes = _Passes(builder, norm)
+    passes = NormPasses(builder, norm)
     passes.make_tables({})
     passes.schedule.close()

@@ -2,69 +2,22 @@
 
 from __future__ import annotations
 
-import ctypes
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from primnorm._planning.arrays import Array, ArrayInfo, Maker, aligned_bytes, allocator
 from primnorm._planning.nest import View, dense_strides, round_up
 from primnorm._planning.stage import Stage
 from primnorm._planning.target import Target
-from primnorm._runtime.dtypes import Format, format_of, unsigned
+from primnorm._runtime.dtypes import Format
 from primnorm._runtime.frame import ABSOLUTE, SCRATCH, Guard, KernelSpec
 
-Array = NDArray[Any]
-Maker = Callable[[Sequence[Any]], Array]  # gets the call's arrays so far
-
 _SLACK = 1024  # bytes after each table, which a partial vector may touch
-_ALIGNED_FROM = 32 << 10  # below this, aligning a result costs more than it saves
-
-
-class ArrayInfo(NamedTuple):
-    """All that a plan may know of an array."""
-
-    slot: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: np.dtype[Any]
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
-
-    @property
-    def format(self) -> Format:
-        """For a dtype that can only be moved, the largest unit that it consists of."""
-        return format_of(self.dtype) or unsigned(8 * math.gcd(self.dtype.itemsize, 8))
-
-    @property
-    def order(self) -> list[int]:
-        """The axes from the slowest in memory to the fastest. Those with no say stay in place."""
-        movable = [i for i, size in enumerate(self.shape) if size > 1 and self.strides[i]]
-        ranked = iter(sorted(movable, key=lambda i: -abs(self.strides[i])))
-        return [next(ranked) if i in movable else i for i in range(len(self.shape))]
-
-    @property
-    def extent(self) -> tuple[int, int]:
-        """The first byte and the one after the last, from the array's address."""
-        reaches = [(size - 1) * step for size, step in zip(self.shape, self.strides, strict=True)]
-        return sum(min(r, 0) for r in reaches), sum(
-            max(r, 0) for r in reaches
-        ) + self.dtype.itemsize
-
-    def view(self, axes: Sequence[str], loaded: Format | None = None) -> View:
-        """Broadcast against these axes, by NumPy's rules."""
-        named = zip(reversed(axes), reversed(self.shape), reversed(self.strides), strict=False)
-        strides = {axis: stride if size > 1 else 0 for axis, size, stride in named}
-        return View(self.slot, 0, self.format, strides, loaded)
+_OVERREAD = 8192  # bytes after all scratch, which a strided pool may read and then discard
 
 
 class Phase(NamedTuple):
@@ -115,7 +68,7 @@ class Builder:
         order = range(len(shape)) if order is None else order
         by_axis = dense_strides({str(i): max(1, shape[i]) for i in order}, dtype.itemsize)
         strides = tuple(by_axis[str(i)] for i in range(len(shape)))
-        return self._add(_allocator(tuple(shape), strides, dtype, zeroed), shape, strides, dtype)
+        return self._add(allocator(tuple(shape), strides, dtype, zeroed), shape, strides, dtype)
 
     def derive(
         self,
@@ -148,7 +101,7 @@ class Builder:
         if shared:
             if not self._shared:
                 self._shared = buffer = [self._slots + len(self._makers), 0]
-                self._makers.append(lambda _: _aligned_bytes(buffer[1]))
+                self._makers.append(lambda _: aligned_bytes(buffer[1]))
             slot, offset = self._shared
             self._shared[1] += length
         else:
@@ -185,7 +138,8 @@ class Builder:
         """By default each task of the longest stage is a block."""
         blocks = blocks or max(stage.tasks for stage in stages)
         threads = min(runs or blocks, self.target.threads_for(moved))
-        phase = Phase(tuple(stages), blocks, runs or blocks, self._most_scratch, moved, threads)
+        scratch = self._most_scratch and self._most_scratch + _OVERREAD
+        phase = Phase(tuple(stages), blocks, runs or blocks, scratch, moved, threads)
         self._phases.append(phase)
 
     def finish(self, *results: ArrayInfo | None, **facts: Any) -> Plan:
@@ -206,27 +160,3 @@ class Builder:
     ) -> ArrayInfo:
         self._makers.append(maker)
         return ArrayInfo(self._slots + len(self._makers) - 1, tuple(shape), tuple(strides), dtype)
-
-
-# The quickest way to an array's address.
-_address_of = ctypes.addressof
-_first_byte: Any = ctypes.c_char.from_buffer
-
-
-def _aligned_bytes(count: int) -> Array:
-    raw = np.empty(count + 64, np.uint8)
-    return raw[-_address_of(_first_byte(raw)) & 63 :]
-
-
-def _allocator(
-    shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any], zeroed: bool
-) -> Maker:
-    nbytes, new = math.prod(shape) * dtype.itemsize, np.zeros if zeroed else np.empty
-
-    def aligned(_: Sequence[Any]) -> Array:
-        raw = new(nbytes + 64, np.uint8)
-        return np.ndarray(shape, dtype, raw, -_address_of(_first_byte(raw)) & 63, strides)
-
-    if nbytes >= _ALIGNED_FROM or (nbytes and list(strides) != sorted(strides, reverse=True)):
-        return aligned
-    return lambda _: new(shape, dtype)

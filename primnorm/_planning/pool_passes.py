@@ -1,117 +1,31 @@
-"""The passes that pool one tile: which axes each takes, with which kernel, through what scratch."""
+"""The stages that pool one tile: their tables, their widths, and the scratch between them."""
 
 from __future__ import annotations
 
 import itertools
 import math
 import operator
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from primnorm._planning.elementwise import Epilogue
 from primnorm._planning.nest import Ints, Nest, View, round_up
-from primnorm._planning.pool_grid import Axes, Grid
+from primnorm._planning.pool_grid import Grid
+from primnorm._planning.pool_method import (
+    MOST_UNROLLED,
+    Ending,
+    Method,
+    Pass,
+    Positions,
+    Views,
+)
 from primnorm._planning.stage import Stage, make_stage
-from primnorm._planning.target import Target
-from primnorm._planning.windows import Sliding, Windows
+from primnorm._planning.windows import Sliding
 from primnorm._runtime.dtypes import INT32, INT64, Format
 from primnorm._runtime.frame import SCRATCH, Access
 
-Views = dict[str, View]
-
-_MOST_UNROLLED = 9  # taps
 _LOOKAHEAD = 768  # bytes
-_LONGEST_STRIDE, _LONGEST_PADDING = 8, 4096  # that `pool_sliding` takes
-
-
-class Pass(NamedTuple):
-    kernel: Literal["pool_across", "pool_sliding", "pool_gathered", "pool_runs"]
-    axes: tuple[str, ...]
-
-
-class Positions(NamedTuple):
-    """How to count where a maximum is: in the input (`indices`) or in the window (taps)."""
-
-    format: Format
-    units: Mapping[str, int]  # for each axis that counts
-    in_input: bool
-
-
-@dataclass(frozen=True)
-class Method:
-    """What the passes compute."""
-
-    reduction: Literal["max", "sum"]
-    accumulator: Format
-    positions: Positions | None = None
-    prescale: float | None = None
-    weights: Mapping[str, int] = field(default_factory=dict)  # of taps, if there are no positions
-
-
-@dataclass(frozen=True)
-class Ending:
-    """What the last pass does beyond pooling."""
-
-    views: Views
-    quotient: Format | None = None  # the type in which to divide and dequantize
-    divided_by: Mapping[str, Windows] = field(default_factory=dict)
-    counted: Mapping[str, Windows] = field(
-        default_factory=dict
-    )  # for a zero point's share of a sum
-    epilogue: Epilogue = field(default_factory=Epilogue)
-    stream: bool | None = None
-
-
-def choose_passes(target: Target, axes: Axes, size: int, is_dense: bool) -> list[Pass]:
-    """`is_dense` says whether the source's rows are contiguous; `size` is the accumulator's."""
-    pooled = [axis for axis, each in axes.windows.items() if not each.is_identity]
-    row, period = axes.windows[axes.row], axes.channels
-    has_few_channels = period == 1 or (
-        period <= 16 and target.fits_period(period, size) and not axes.is_small
-    )
-    if row.is_identity or not has_few_channels:
-        return _across(axes, pooled) or [Pass("pool_across", ())]
-    outer, lanes = _across(axes, pooled[:-1]), target.widths(size, period)[0]
-    copy = [Pass("pool_across", ())]
-    if (
-        isinstance(row, Sliding)
-        and row.stride <= min(2 if axes.is_small else _LONGEST_STRIDE, 2 * row.span)
-        and row.span <= _LONGEST_PADDING
-        and abs(row.before) <= _LONGEST_PADDING
-        and (row.outputs > 1 or row.taps < lanes or row.step > 1)
-    ):
-        return [*(outer or copy), Pass("pool_sliding", (axes.row,))]
-    is_long = row.step == 1 and row.taps >= max(lanes, 2 * min(lanes, row.outputs))
-    along = Pass("pool_runs" if is_long else "pool_gathered", (axes.row,))
-    if outer and row.outputs <= row.inputs:
-        return [*outer, along]
-    return [*([] if is_dense else copy), along, *outer]  # a row that grows: while rows are few
-
-
-def _across(axes: Axes, pooled: Sequence[str]) -> list[Pass]:
-    """One pass over whole windows, or one for each axis if that takes fewer loads and stores."""
-    windows = [axes.windows[axis] for axis in pooled]
-    together = math.prod(each.taps for each in windows)
-    apart = sum(
-        (each.taps + 2) * math.prod(later.inputs / later.outputs for later in windows[i + 1 :])
-        for i, each in enumerate(windows)
-    )
-    if together <= max(64 if axes.is_small else _MOST_UNROLLED, 1.25 * apart):
-        return [Pass("pool_across", tuple(pooled))] if pooled else []
-    return [Pass("pool_across", (axis,)) for axis in pooled]
-
-
-def summed_in_a_row(target: Target, axes: Axes, passes: Sequence[Pass]) -> int:
-    """The most additions that one value goes through, which bounds a sum's error."""
-    depth = 0
-    for kernel, pooled in passes:
-        taps = math.prod(axes.windows[axis].taps for axis in pooled)
-        wide = target.widths(4, axes.channels)[1]
-        depth += taps // wide + 8 if kernel == "pool_runs" else taps
-    return depth
 
 
 class Passes:
@@ -265,7 +179,7 @@ class Passes:
                 for name, value in (("first", 0), ("count", 1)):
                     views[f"{name}{level}"] = self.grid.builder.constant(value, INT32)
                 parameters |= {f"step{level}": 0, f"weight{level}": 0, f"follows{level}": 1}
-        is_short = math.prod(usual) <= _MOST_UNROLLED or usual == [3, 3, 3]
+        is_short = math.prod(usual) <= MOST_UNROLLED or usual == [3, 3, 3]
         if is_short and not self.axes.is_small:
             unroll = self._unroll_taps(views["x"], levels[1:4], usual, unroll, parameters, options)
         widths = self._widths(nest, vector, 1, unroll, options)

@@ -15,14 +15,11 @@ import numpy as np
 from primnorm._planning.elementwise import Epilogue, elementwise_stage
 from primnorm._planning.nest import View
 from primnorm._planning.plan import Builder
-from primnorm._planning.pool import (
-    FLOAT32_DEPTH,
-    Pool,
-    has_dense_rows,
-    plan_forward,
-)
+from primnorm._planning.pool import FLOAT32_DEPTH, Pool, plan_forward
 from primnorm._planning.pool_grid import Axes, Grid
-from primnorm._planning.pool_passes import Ending, Method, Pass, Passes, Views, choose_passes
+from primnorm._planning.pool_method import Ending, Method, Pass, Views, choose_passes
+from primnorm._planning.pool_passes import Passes
+from primnorm._planning.pool_rounds import has_dense_rows
 from primnorm._planning.stage import Stage, make_stage
 from primnorm._planning.transposition import convert_stage
 from primnorm._planning.windows import Anywhere, Sliding, Tiles

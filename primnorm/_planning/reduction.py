@@ -256,9 +256,6 @@ def totals_stage(
     nest = Nest({**nest.sizes, CHUNK: chunks, **inside.sizes}, nest.walks)
     assert len(inside.axes) <= 2
     # Many statistics of one chunk each wait mostly for their square roots, so take more at once.
-    unroll = (
-        4
-        if options["work"] and chunks * inside.volume() == 1 and nest.extent(levels[-1]) >= 64
-        else 2
-    )
+    is_plain = chunks * inside.volume() == 1 and nest.extent(levels[-1]) >= 64
+    unroll = 4 if options["work"] and is_plain else 2
     return make_stage(kernel, views, nest, levels, target.widths(8, unroll=unroll), **options)

@@ -14,9 +14,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from primnorm._planning.arrays import ArrayInfo
 from primnorm._planning.nest import Nest, View, even_tile, memory_order, round_up
 from primnorm._planning.pieces import Digits, cut, offset_of
-from primnorm._planning.plan import ArrayInfo, Builder
+from primnorm._planning.plan import Builder
 from primnorm._planning.stage import Stage
 from primnorm._planning.transposition import (
     LONGEST_GROUP,

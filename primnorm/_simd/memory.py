@@ -93,9 +93,9 @@ def stream_first(address: Any, vector: Vector, length: Vector) -> None:
         _stream_piece(advance(address, offset), load(advance(buffer, offset), INT64, 2))
 
 
-def prefetch(address: Any, locality: int = 3) -> None:
+def prefetch(address: Any) -> None:
     """A hint, which never faults: it may point anywhere."""
-    call("llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(locality), I32(1))
+    call("llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
 
 
 def copy_short(target: Any, source: Any, length: Vector, piece: int = 16) -> None:

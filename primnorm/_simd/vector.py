@@ -13,7 +13,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from primnorm._runtime.dtypes import FLOAT32, FLOAT64, INT64, MASK, Format, signed
+from primnorm._runtime.dtypes import INT64, MASK, Format, signed
 
 I32 = ir.IntType(32)
 
@@ -263,11 +263,3 @@ def as_bits(mask: Vector, element: Format) -> Vector:
 def count_true(mask: Vector) -> Vector:
     packed = Format("packed", "unsigned", mask.lanes)
     return index(intrinsic("ctpop", Vector(builder().bitcast(mask.value, ir_type(packed)), packed)))
-
-
-def widen(value: Vector) -> Vector:
-    return value.astype(FLOAT64)
-
-
-def float_of_width(bits: int) -> Format:
-    return FLOAT64 if bits > 32 else FLOAT32

@@ -170,6 +170,7 @@ OTHER_KERNELS = {
     "blocked_int8_batch_norm": partial(
         _channels, "batch_norm", "nCw8c", types=I8, fixed=True, dtype=I8
     ),
+    "planar_batch_norm": lambda r, m, n: norm_call(r, "batch_norm", (m + 1, 2, n)),
     "indexed_max_pool": partial(_pixels, "max_pool", return_indices=True, **OVERLAPPING),
     "photo_avg_pool": lambda r, m, n: pool_call(
         r, "avg_pool", (1, 3, m, n + 1), "hwc", U8, kernel=2, dtype=U8

@@ -91,7 +91,7 @@ def test_kernels_release_the_gil(recipe, count):
     def watch():
         while not (done.is_set() or seen.is_set()):
             out = current[0]
-            if out[0] != 9 and out[-1] == 9:
+            if (out[0] == 9) != (out[-1] == 9):
                 seen.set()
 
     watcher = threading.Thread(target=watch)

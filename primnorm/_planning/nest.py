@@ -149,6 +149,7 @@ class Nest:
             if (
                 outer is not None
                 and not walked
+                and not _would_add_tiles(walks, outer)
                 and kind(outer) == kind(axis)
                 and all(view.stride(outer) == view.stride(axis) * size for view in views)
             ):
@@ -163,6 +164,12 @@ class Nest:
         ranked = sorted(open_axes, key=self.is_walked)
         chosen = ranked[max(0, len(ranked) - count) :]
         return [*[None] * (count - len(chosen)), *(axis for axis in open_axes if axis in chosen)]
+
+
+def _would_add_tiles(walks: Sequence[Walk], axis: str) -> bool:
+    """An axis walked step by step has tiles once it is merged, and a box holds only so many."""
+    is_stepped = any(walk.axis == axis and walk.step == 1 for walk in walks)
+    return is_stepped and any(walk.step > 1 for walk in walks)
 
 
 def memory_order(

@@ -14,9 +14,17 @@ from tests.safety.isolation import isolated
 
 pytestmark = pytest.mark.slow
 
-# Packed arithmetic, and for the kernel that has none, shuffles. NEON takes a maximum by comparing.
-X86 = r"v?(add|sub|mul|div|max|fn?m(add|sub)\d+)p[sd]", r"v?(p?unpck|shufp|perm)\w+"
-ARM = r"f(add|sub|mul|div|max|maxnm|ml[as]|cmg[te])", r"(zip|uzp|trn)[12]"
+# Packed arithmetic, unless a kernel only shuffles or stores. NEON takes a maximum by comparing.
+X86 = {
+    "arithmetic": r"v?(add|sub|mul|div|max|fn?m(add|sub)\d+)p[sd]",
+    "transpose": r"v?(p?unpck|shufp|perm)\w+",
+    "fill": r"v?mov(up[sd]|dqu\d*)",
+}
+ARM = {
+    "arithmetic": r"f(add|sub|mul|div|max|maxnm|ml[as]|cmg[te])",
+    "transpose": r"(zip|uzp|trn)[12]",
+    "fill": r"(dup|ld1r)",
+}
 AVX2 = "+avx,+avx2,+fma,+f16c,+sse4.1"
 AVX512 = AVX2 + ",+avx512f,+avx512bw,+avx512vl,+avx512dq,-prefer-256-bit"
 
@@ -53,10 +61,11 @@ def aarch64_assembly():
 
 def without_vectors(listings, instructions, register):
     assert set(listings) == set(dispatch.KERNELS)
+    wanted = {name: instructions.get(name, instructions["arithmetic"]) for name in listings}
     return [
         name
         for name, listing in listings.items()
-        if not re.search(rf"^\s*{instructions[name == 'transpose']}\s.*{register}", listing, re.M)
+        if not re.search(rf"^\s*{wanted[name]}\s.*{register}", listing, re.M)
     ]
 
 

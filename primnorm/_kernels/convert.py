@@ -1,7 +1,7 @@
 """The kernel of a reorder's runs: copy, cast, quantize, accumulate.
 
-So that no shape needs a kernel of its own, it looks at its box to choose a loop. While it
-writes, it fetches what the next task will read, which keeps memory busy in both directions.
+So that no shape needs a kernel of its own, it looks at its box to choose a loop. Beyond the cache
+it fetches what the next task will read while it writes, which keeps memory busy both ways.
 """
 
 from __future__ import annotations
@@ -15,36 +15,52 @@ from primnorm._simd.vector import Vector, where
 
 
 def convert(spec: KernelSpec) -> Kernel:
-    ends = [o._replace(access="dense") if o.name in ("x", "y") else o for o in spec.operands]
-    open_box, open_dense = opener(spec), opener(spec._replace(operands=tuple(ends)))
-    wide, narrow = spec.wide, spec.narrow
+    open_box, wide, narrow, double = opener(spec), spec.wide, spec.narrow, 2 * spec.narrow
+    open_cached, open_streaming = opener(_densely(spec, False)), opener(_densely(spec, True))
 
     def kernel(frame: int) -> int:
-        box, dense = open_box(), open_dense()
+        box, cached, streaming = open_box(), open_cached(), open_streaming()
         planes, rows, length = box.sizes
-        unrolled = length - length % wide
-        fetching = _first_fetch()
-        for plane in range(planes):
-            if not _is_dense(box[0]):
+        unrolled, is_far = length - length % wide, box.ahead_length > 0
+        if not _is_dense(box[0]):
+            for plane in range(planes):
                 for row in range(rows):
                     for i in range(0, length, narrow):
                         _convert(box[plane, row], span(i, length, narrow))
-            elif length == narrow or length == 2 * narrow:  # blocks of channels
+        elif length == narrow and not is_far:  # blocks of channels
+            for plane in range(planes):
                 for row in range(rows):
-                    _convert(dense[plane, row], whole(0, narrow))
-                    if length > narrow:
-                        _convert(dense[plane, row], whole(narrow, narrow))
-            else:
+                    _convert(cached[plane, row], whole(0, narrow))
+        elif length == double and not is_far:
+            for plane in range(planes):
                 for row in range(rows):
-                    p = dense[plane, row]
-                    for i in range(0, unrolled, wide):
-                        fetching = _fetch(box, fetching)
-                        _convert(p, whole(i, wide))
+                    _convert(cached[plane, row], whole(0, double))
+        else:
+            fetching = _first_fetch()
+            for plane in range(planes):
+                for row in range(rows):
+                    p = streaming[plane, row]
+                    if is_far:
+                        for i in range(0, unrolled, wide):
+                            fetching = _fetch(box, fetching)
+                            _convert(p, whole(i, wide))
+                    else:
+                        for i in range(0, unrolled, wide):
+                            _convert(cached[plane, row], whole(i, wide))
                     for i in range(unrolled, length, narrow):
                         _convert(p, overlapping(i, length, narrow, box.is_out_of_place))
         return 0
 
     return kernel
+
+
+def _densely(spec: KernelSpec, streams: bool) -> KernelSpec:
+    """The same frame, read with the knowledge that `x` and `y` are dense."""
+    operands = (
+        each._replace(access="dense", streams=streams) if each.name in ("x", "y") else each
+        for each in spec.operands
+    )
+    return spec._replace(operands=tuple(operands))
 
 
 def fill(spec: KernelSpec) -> Kernel:

@@ -198,7 +198,7 @@ class _Planner:
     def _tiled(self, nest: Nest, source: Nest, x: View, y: View) -> Nest:
         """Tiles that are contiguous for as long as they can be on both sides.
 
-        Beyond the cache, reads want long pieces, while streaming stores do well with a few lines.
+        A transposition beyond the cache reads long pieces, and streams out a few lines each.
         """
         itemsize = max(x.stored.size, y.stored.size)
         budget = self.target.l2 // 2 if self.stream else self.target.l1
@@ -210,10 +210,10 @@ class _Planner:
             tiles = _tiles_of_runs(source, read)
             tiles = {a: max(tiles[a], tile) for a, tile in _tiles_of_runs(nest, written).items()}
             volume = math.prod(tiles.values()) * itemsize
-            is_long = read * itemsize >= 4096 and 2 * volume > self.target.l1
+            is_long = is_lopsided and read * itemsize >= 4096 and 2 * volume > self.target.l1
             if 2 * volume > budget or is_long or tiles == nest.sizes:
                 break
-            read, written = 2 * read, written if self.stream else 2 * written
+            read, written = 2 * read, written if is_lopsided else 2 * written
         for axis, tile in tiles.items():
             nest = nest.cut(axis, tile, "block")
         return nest

@@ -47,7 +47,7 @@ def convert_stage(
         size,
         is_block=is_block,
         with_period=False,
-        parameters={"ahead_length": length, "ahead_pitch": pitch},
+        parameters={"ahead_length": length * stream, "ahead_pitch": pitch},
         stream=stream,
         saturate=saturate or None,
     )

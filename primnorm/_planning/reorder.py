@@ -202,10 +202,8 @@ class _Planner:
         """
         itemsize = max(x.stored.size, y.stored.size)
         budget = self.target.l2 // 2 if self.stream else self.target.l1
-        read, written = (
-            16,
-            max(32, 256 // y.stored.size) if self.stream else 16,
-        )
+        is_lopsided = self.stream and source.axes[-1] != nest.axes[-1]
+        read, written = 16, max(32, 256 // y.stored.size) if is_lopsided else 16
         while True:
             tiles = _tiles_of_runs(source, read)
             tiles = {a: max(tiles[a], tile) for a, tile in _tiles_of_runs(nest, written).items()}

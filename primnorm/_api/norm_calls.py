@@ -11,7 +11,7 @@ from primnorm._api.call import run
 from primnorm._api.extras import NO_EXTRAS
 from primnorm._planning.plan import Plan
 from primnorm._values.coerce import Array, as_flag, as_float, as_int, as_ints, as_out, as_real
-from primnorm._values.layout import as_layout
+from primnorm._values.layout import layout_key
 from primnorm._values.stats import Grads, Stats, check_variance, trusted_stats
 
 _FORWARD = "x", "weight", "bias", "out", "mean", "var", "residual", "sum_out", *extras.NAMES
@@ -24,9 +24,7 @@ def over_axes(name: str, axis: Any) -> tuple[Any, ...]:
 
 
 def over_channels(name: str, layout: Any, groups: Any = 0) -> tuple[Any, ...]:
-    if layout is not None and type(layout) is not str:
-        layout = as_layout(layout, "layout")
-    return name, layout, groups if type(groups) is int else as_int(groups, "groups")
+    return name, layout_key(layout), groups if type(groups) is int else as_int(groups, "groups")
 
 
 def forward(

@@ -9,7 +9,7 @@ from primnorm._api.call import run
 from primnorm._api.extras import NO_EXTRAS
 from primnorm._api.geometry import Geometry
 from primnorm._values.coerce import as_flag, as_int, as_ints, as_out
-from primnorm._values.layout import as_layout
+from primnorm._values.layout import layout_key
 
 _FORWARD = "x", "out", *extras.NAMES
 _BACKWARD = "dy", "x", "out", "indices", "taps"
@@ -42,7 +42,7 @@ def forward(
     if not (post_ops is _NO_STEPS and src_quant is dst_quant is dtype is None):
         more, operands = extras.gather(post_ops, src_quant, dst_quant, dtype)
         arrays += operands  # type: ignore[assignment]
-    options = reduction, geometry, _layout(layout), _divisor(divisor), position, more
+    options = reduction, geometry, layout_key(layout), _divisor(divisor), position, more
     plan, slots, _ = run(pool_checks.plan_forward, options, _FORWARD, arrays)
     y = slots[plan.results[0]] if out is None else out  # type: ignore[index]
     return (y, slots[plan.results[1]]) if position else y  # type: ignore[index]
@@ -64,7 +64,7 @@ def backward(
     x, shape = (None, as_ints(x, "x, as a shape,")) if isinstance(x, tuple) else (x, None)
     arrays = dy, x, None if out is None else as_out(out), indices, taps
     more = NO_EXTRAS if dtype is None else extras.gather(None, None, None, dtype)[0]
-    options = reduction, geometry, _layout(layout), _divisor(divisor), shape
+    options = reduction, geometry, layout_key(layout), _divisor(divisor), shape
     plan, slots, tally = run(pool_checks.plan_backward, (*options, False, more), _BACKWARD, arrays)
     if indices is not None and tally != plan.facts["tally"]:
         # Some index was not found near its window. It may still lie elsewhere in the plane.
@@ -78,10 +78,6 @@ def backward(
         name = "taps" if indices is None else "indices"
         raise ValueError(f"{name} must be from 0 to {plan.facts['positions'] - 1}; some are not")
     return slots[plan.results[0]] if out is None else out  # type: ignore[index]
-
-
-def _layout(layout: Any) -> Any:
-    return layout if layout is None or type(layout) is str else as_layout(layout, "layout")
 
 
 def _divisor(divisor: Any) -> int | None:

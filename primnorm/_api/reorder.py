@@ -23,7 +23,7 @@ from primnorm._values.coerce import (
     as_out,
     as_real,
 )
-from primnorm._values.layout import Layout, as_layout
+from primnorm._values.layout import Layout, as_layout, layout_key
 from primnorm._values.packed import PackedWeights
 from primnorm._values.quant import Quant
 
@@ -78,7 +78,7 @@ def reorder(
         beta = as_float(beta, "beta")
     if saturate is not False:
         saturate = as_flag(saturate, "saturate")
-    options = _layout(src, "src"), _layout(dst, "dst"), None, False, beta, saturate
+    options = layout_key(src, "src"), layout_key(dst, "dst"), None, False, beta, saturate
     return _move(x, options, src_quant, dst_quant, dtype, out, bool(beta) or saturate)[0]
 
 
@@ -273,10 +273,6 @@ def _totals_by_output(data: Array, layout: Layout) -> Array:
     totals = np.rint(stats.mean * stats.count).astype(np.int64)  # type: ignore[operator]
     shape = [data.shape[letters.index(c)] * layout._block(c) for c in "go" if c in kept]
     return totals.transpose(sorted(range(len(kept)), key=kept.__getitem__)).reshape(shape)  # type: ignore[no-any-return]
-
-
-def _layout(layout: Any, name: str) -> Any:
-    return layout if layout is None or type(layout) is str else as_layout(layout, name)
 
 
 def _move(

@@ -167,6 +167,11 @@ def as_layout(value: Any, name: str) -> Layout:
         raise ValueError(str(error) if name == "layout" else f"{name}: {error}") from None
 
 
+def layout_key(value: Any, name: str = "layout") -> Layout | str | None:
+    """A layout argument in a form that can key a plan. A tag is parsed only when that is made."""
+    return value if value is None or type(value) is str else as_layout(value, name)
+
+
 class TrueSizes:
     """Settles the dimensions' true sizes from every argument that tells of them."""
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import operator
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -18,11 +19,12 @@ from primnorm import dispatch
 from primnorm._planning.arrays import ArrayInfo
 from primnorm._planning.plan import Builder, Plan
 from primnorm._runtime.program import NO_MEMORY, Encoder
-from primnorm._runtime.threads import launcher, worker
-from primnorm._values.coerce import Array, as_array, as_real
+from primnorm._runtime.signature import signer
+from primnorm._runtime.threads import Job, launcher
+from primnorm._values.coerce import Array, as_array, as_out, as_real
 
 MOST_PLANS = 512
-_ASSUMED_BYTES_PER_SECOND = 1e9  # for a phase that has not been timed yet
+_ASSUMED_BYTES_PER_SECOND = 1e9  # for a job that has not been timed yet
 
 Planner = Callable[[Builder, Any], Plan]
 
@@ -37,16 +39,15 @@ explaining = contextvars.ContextVar("explaining", default=False)
 class Program:
     """A plan with its kernels compiled."""
 
-    __slots__ = "_encoder", "phases", "plan", "run_share"
+    __slots__ = "_dtypes", "_encoder", "job", "plan"
 
-    def __init__(self, plan: Plan, guarded: bool) -> None:
+    def __init__(self, plan: Plan, guarded: bool, arrays: tuple[Any, ...]) -> None:
         self.plan, self._encoder = plan, Encoder()
+        self._dtypes = [array.dtype for array in arrays if array is not None]  # see `signer`
         addresses = dispatch.link(plan, self._encoder, guarded)
-        self.run_share = worker().call if addresses else None
-        self.phases = [
-            (address, phase.threads, [phase.moved / _ASSUMED_BYTES_PER_SECOND])
-            for address, phase in zip(addresses, plan.phases, strict=True)
-        ]
+        phases = list(zip(addresses, (phase.threads for phase in plan.phases), strict=True))
+        moved = sum(phase.moved for phase in plan.phases)
+        self.job = Job(phases, moved / _ASSUMED_BYTES_PER_SECOND)
 
 
 programs: dict[Hashable, Program] = {}
@@ -63,47 +64,37 @@ def run(
 
     Arrays beyond `names` are operands of post-ops. A name that ends in "out" is written.
     """
-    key = [planner, options, guarded]
-    for array in arrays:
-        if type(array) is ndarray:
-            key += array.shape, array.strides, array.dtype
-        elif array is None:
-            key.append(None)
-        else:
-            return run(planner, options, names, _each(as_array, names, arrays), guarded)
-    program = programs.get(signature := tuple(key))
-    if program is None or explaining.get():
-        readable = _each(_readable, names, arrays)
-        if any(new is not old for new, old in zip(readable, arrays, strict=True)):
-            return run(planner, options, names, readable, guarded)
-        program = _remember(signature, Program(_plan(planner, options, names, arrays), guarded))
-    plan, slots, tally = program.plan, arrays, 0
+    program = None
+    if programs and not explaining.get():  # until there is a plan, nothing has to be compiled
+        program = programs.get((planner, options, guarded, signer()(arrays, ndarray)))
+    if program is None:
+        usable = _usable(names, arrays)
+        if any(map(operator.is_not, usable, arrays)):
+            return run(planner, options, names, usable, guarded)
+        program = Program(_plan(planner, options, names, arrays), guarded, arrays)
+        _remember((planner, options, guarded, signer()(arrays, ndarray)), program)
+    plan, slots = program.plan, arrays
     for make in plan.makers:
         slots += (make(slots),)
-    for address, threads, best in program.phases:
-        if threads == 1:
-            result = program.run_share(id(slots), address, 0, 1)  # type: ignore[misc]
-        else:
-            result = launcher.run(slots, address, threads, best)
-        if result < 0:
-            if result < NO_MEMORY // 2:
-                raise MemoryError("no memory for a kernel's scratch")
-            return run(planner, options, names, _separated(plan, names, arrays), guarded=False)
-        tally += result
-    return plan, slots, tally
+    tally = launcher.run(slots, program.job)
+    if tally >= 0:
+        return plan, slots, tally
+    if tally < NO_MEMORY // 2:
+        raise MemoryError("no memory for a kernel's scratch")
+    return run(planner, options, names, _separated(plan, names, arrays), guarded=False)
 
 
 def _named(names: tuple[str, ...], count: int) -> list[str]:
     return [*names, *(f"operand{i}" for i in range(count - len(names)))][:count]
 
 
-def _each(convert: Callable[[Any, str], Array], names: tuple[str, ...], arrays: Any) -> Any:
-    named = zip(arrays, _named(names, len(arrays)), strict=True)
-    return tuple([array if array is None else convert(array, name) for array, name in named])
-
-
-def _readable(array: Array, name: str) -> Array:
-    return array if name.endswith(("out", "bits")) else as_real(array, name)
+def _usable(names: tuple[str, ...], arrays: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Plain arrays that kernels can read or write. Any dtype will do for mere `bits`."""
+    usable = []
+    for value, name in zip(arrays, _named(names, len(arrays)), strict=True):
+        convert = as_out if name.endswith("out") else as_array if name.endswith("bits") else as_real
+        usable.append(value if value is None else convert(value, name))
+    return tuple(usable)
 
 
 def _plan(planner: Planner, options: Any, names: tuple[str, ...], arrays: tuple[Any, ...]) -> Plan:
@@ -118,12 +109,11 @@ def _plan(planner: Planner, options: Any, names: tuple[str, ...], arrays: tuple[
     return plan
 
 
-def _remember(signature: Hashable, program: Program) -> Program:
+def _remember(key: Hashable, program: Program) -> None:
     while len(programs) >= MOST_PLANS:
         with contextlib.suppress(RuntimeError, KeyError, StopIteration):  # another thread's doing
             del programs[next(iter(programs))]
-    programs[signature] = program
-    return program
+    programs[key] = program
 
 
 def _separated(plan: Plan, names: tuple[str, ...], arrays: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -10,7 +10,7 @@ from primnorm._api import extras, norm_checks
 from primnorm._api.call import run
 from primnorm._api.extras import NO_EXTRAS
 from primnorm._planning.plan import Plan
-from primnorm._values.coerce import Array, as_flag, as_float, as_int, as_ints, as_out, as_real
+from primnorm._values.coerce import Array, as_flag, as_float, as_int, as_ints, as_real
 from primnorm._values.layout import layout_key
 from primnorm._values.stats import Grads, Stats, check_variance, trusted_stats
 
@@ -44,7 +44,7 @@ def forward(
     adding: tuple[Any, Any] | None = None,
 ) -> Any:
     """`adding` has the residual and `sum_out`."""
-    arrays: tuple[Any, ...] = x, weight, bias, None if out is None else as_out(out)
+    arrays: tuple[Any, ...] = x, weight, bias, out
     if type(eps) is not float:
         eps = as_float(eps, "eps")
     if type(return_stats) is not bool:
@@ -60,7 +60,7 @@ def forward(
             mean,
             var,
             residual,
-            None if sum_out is None else as_out(sum_out, "sum_out"),
+            sum_out,
             *operands,
         )
     elif operands:
@@ -123,7 +123,7 @@ def backward(
         x,
         weight,
         bias,
-        None if out is None else as_out(out),
+        out,
         mean,
         var,
         add_to_dx,

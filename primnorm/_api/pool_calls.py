@@ -8,7 +8,7 @@ from primnorm._api import extras, pool_checks
 from primnorm._api.call import run
 from primnorm._api.extras import NO_EXTRAS
 from primnorm._api.geometry import Geometry
-from primnorm._values.coerce import as_flag, as_int, as_ints, as_out
+from primnorm._values.coerce import as_flag, as_int, as_ints
 from primnorm._values.layout import layout_key
 
 _FORWARD = "x", "out", *extras.NAMES
@@ -38,7 +38,7 @@ def forward(
     dtype: Any,
     out: Any,
 ) -> Any:
-    more, arrays = NO_EXTRAS, (x, None if out is None else as_out(out))
+    more, arrays = NO_EXTRAS, (x, out)
     if not (post_ops is _NO_STEPS and src_quant is dst_quant is dtype is None):
         more, operands = extras.gather(post_ops, src_quant, dst_quant, dtype)
         arrays += operands  # type: ignore[assignment]
@@ -62,7 +62,7 @@ def backward(
 ) -> Any:
     """An adaptive pool has no `geometry`: the shapes tell it."""
     x, shape = (None, as_ints(x, "x, as a shape,")) if isinstance(x, tuple) else (x, None)
-    arrays = dy, x, None if out is None else as_out(out), indices, taps
+    arrays = dy, x, out, indices, taps
     more = NO_EXTRAS if dtype is None else extras.gather(None, None, None, dtype)[0]
     options = reduction, geometry, layout_key(layout), _divisor(divisor), shape
     plan, slots, tally = run(pool_checks.plan_backward, (*options, False, more), _BACKWARD, arrays)

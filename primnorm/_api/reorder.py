@@ -78,8 +78,10 @@ def reorder(
         beta = as_float(beta, "beta")
     if saturate is not False:
         saturate = as_flag(saturate, "saturate")
-    options = layout_key(src, "src"), layout_key(dst, "dst"), None, False, beta, saturate
-    return _move(x, options, src_quant, dst_quant, dtype, out, bool(beta) or saturate)[0]
+    if not type(src) is type(dst) is str:
+        src, dst = layout_key(src, "src"), layout_key(dst, "dst")
+    options = src, dst, None, False, beta, saturate
+    return _move(x, options, src_quant, dst_quant, dtype, out, beta != 0 or saturate)[0]
 
 
 def transpose(
@@ -285,15 +287,16 @@ def _move(
     needs_numbers: bool,
 ) -> tuple[Any, dict[str, int]]:
     """The result and the dimensions' true sizes. `options` are those after the extras."""
-    x, target = as_array(x, "x"), None if out is None else as_out(out)
+    x = x if type(x) is np.ndarray else as_array(x, "x")
     if format_of(x.dtype) is None:
+        target = None if out is None else as_out(out)
         wanted = as_dtype(dtype) if dtype is not None else (x if target is None else target).dtype
         is_plain = not needs_numbers and src_quant is dst_quant is None
         if is_plain and native(wanted) == native(x.dtype) and not x.dtype.hasobject:
             x = x.astype(native(x.dtype) if target is None else target.dtype, copy=False)
         else:
             x = as_real(x, "x")
-    more, arrays = NO_EXTRAS, (x, target)
+    more, arrays = NO_EXTRAS, (x, out)
     if not src_quant is dst_quant is dtype is None:
         more, operands = extras.gather(None, src_quant, dst_quant, dtype)
         arrays += operands  # type: ignore[assignment]

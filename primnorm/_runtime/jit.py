@@ -64,15 +64,23 @@ class Compiled(NamedTuple):
 _compiled: dict[Hashable, Compiled] = {}
 
 
-def jit(spec: Hashable, build: Callable[[], Any], arguments: int, **options: bool) -> Compiled:
-    """Compile or load `build()`, a function from some integers to one.
+def jit(
+    spec: Hashable,
+    build: Callable[[], Any],
+    arguments: int,
+    kind: Any = numba.intp,
+    **options: bool,
+) -> Compiled:
+    """Compile or load `build()`, a function from some values of one `kind` to another such.
 
     The repr of `spec` must tell it from every other function of this package.
     """
     with compiler_lock:
         if spec not in _compiled:
             key = hashlib.sha256(repr((_environment(), spec, options)).encode()).hexdigest()[:32]
-            _compiled[spec] = _load(key) or _save(key, _compile(key, build(), arguments, options))
+            _compiled[spec] = _load(key) or _save(
+                key, _compile(key, build(), arguments, options, kind)
+            )
         return _compiled[spec]
 
 
@@ -98,12 +106,14 @@ def _numba_settings() -> Iterator[None]:
             gc.enable()
 
 
-def _compile(key: str, function: Any, arguments: int, options: dict[str, bool]) -> Any:
+def _compile(
+    key: str, function: Any, arguments: int, options: dict[str, bool], kind: Any = numba.intp
+) -> Any:
     named = FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
     named.__qualname__ = f"{function.__name__}_{key}"
-    signature = (numba.intp,) * arguments
+    signature = (kind,) * arguments
     with _numba_settings():
-        dispatcher = numba.njit(numba.intp(*signature), **_OPTIONS, **options)(named)
+        dispatcher = numba.njit(kind(*signature), **_OPTIONS, **options)(named)
     return dispatcher.overloads[signature]
 
 

@@ -6,12 +6,23 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic
+from numba.extending import NativeValue, box, intrinsic, models, register_model, unbox
 
 from primnorm._runtime import cpu
 
+
+class _Object(types.Opaque):
+    """Any Python object, passed in and out as it is."""
+
+
+register_model(_Object)(models.OpaqueModel)
+box(_Object)(lambda _, value, context: value)
+unbox(_Object)(lambda _, value, context: NativeValue(value))
+OBJECT = _Object("object")
+
 malloc = types.ExternalFunction("malloc", types.intp(types.intp))
 free = types.ExternalFunction("free", types.void(types.intp))
+new_bytes = types.ExternalFunction("PyBytes_FromStringAndSize", OBJECT(types.intp, types.intp))
 # The calling thread's team size, from Numba's threading layer.
 get_team_size = types.ExternalFunction("get_num_threads", types.intp())
 set_team_size = types.ExternalFunction("set_num_threads", types.void(types.int32))
@@ -25,6 +36,27 @@ def words(_: Any, address: Any) -> Any:
         return builder.inttoptr(values[0], context.get_value_type(signature.return_type))
 
     return types.CPointer(types.intp)(types.intp), emit
+
+
+@intrinsic
+def address_of(_: Any, value: Any) -> Any:
+    """A Python object's `id`."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.ptrtoint(values[0], context.get_value_type(types.intp))
+
+    return types.intp(OBJECT), emit
+
+
+@intrinsic
+def fetch_and_add(_: Any, address: Any, value: Any) -> Any:
+    """Add to a word atomically, and return what it was."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        pointer = builder.inttoptr(values[0], values[1].type.as_pointer())
+        return builder.atomic_rmw("add", pointer, values[1], "monotonic")
+
+    return types.intp(types.intp, types.intp), emit
 
 
 @intrinsic

@@ -4,6 +4,9 @@ A *phase* is a list of *stages* that threads run without waiting for each other.
 kernel on many *tasks*. The phase is cut into *blocks*, each with an equal part of every stage's
 tasks; a thread runs all stages of one block before the next, so a block stays in its cache.
 
+Each thread starts on its own *share* of the blocks, a portion at a time. When it is through it
+takes portions from the far end of its neighbours' shares, so a slow or late core holds nobody up.
+
 A kernel gets a *frame*: the sizes of the box that it is to cover, then the address of each
 operand. A task's frame is the stage's first frame plus one row for each of its *walks*, the loops
 outside the kernel.
@@ -18,12 +21,24 @@ import numpy as np
 from numpy.typing import NDArray
 
 from primnorm._runtime.frame import ABSOLUTE, SCRATCH, Guard
-from primnorm._runtime.native import flush_streaming_stores, free, invoke, malloc, words
+from primnorm._runtime.native import (
+    fetch_and_add,
+    flush_streaming_stores,
+    free,
+    invoke,
+    malloc,
+    words,
+)
 
 # A share's failures. Kernels return nothing negative, so these show in the sum of all shares.
 OVERLAP, NO_MEMORY = -1, -1 << 50
 
 FRAME_BYTES = 4096
+
+# Each share has a word on the *board*, which counts the portions taken from its start and its end.
+BOARD_PITCH = 128  # bytes, so that no two are fetched together
+_FROM_START, _FROM_END = 1, 1 << 32
+_MOST_PORTIONS, _MOST_HELPED = 16, 3
 
 # CPython's and NumPy's stable layouts: where a tuple keeps its items and an array its data.
 _ITEMS, _DATA = tuple.__basicsize__, object.__basicsize__
@@ -79,8 +94,11 @@ class Encoder:
         return self.keep([*header, *stages, *(word for guard in guards for word in guard)])
 
 
-def run_share(arrays: int, address: int, share: int, shares: int) -> int:
-    """Run one thread's share of a phase on the tuple with id `arrays`; sum its kernels' results."""
+def run_share(arrays: int, address: int, share: int, shares: int, board: int) -> int:
+    """Run one thread's share of a phase on the tuple with id `arrays`; sum its kernels' results.
+
+    With several shares, `board` is the address of their counts, which must start at 0.
+    """
     phase, items = words(address), words(arrays + _ITEMS)
     for index in range(phase[_GUARDS]):
         guard = words(address + 8 * (_PHASE_HEADER + phase[_STAGES] + index * _GUARD_SIZE))
@@ -92,8 +110,20 @@ def run_share(arrays: int, address: int, share: int, shares: int) -> int:
         return NO_MEMORY
     frame, scratch = words(memory + 8), (memory + FRAME_BYTES + 63) & -64
     blocks, runs, total = phase[_BLOCKS], phase[_RUNS], 0
-    run = runs * share // shares
-    for block in range(blocks * run // runs, blocks * (runs * (share + 1) // shares) // runs):
+    portions = runs // shares if runs < _MOST_PORTIONS * shares else _MOST_PORTIONS
+    run, block, end, helped = 0, 0, blocks if shares == 1 else 0, 0
+    while block < end or (shares > 1 and helped < shares and helped <= _MOST_HELPED):
+        if block == end:
+            owner = (share + helped) % shares
+            taken = fetch_and_add(board + owner * BOARD_PITCH, _FROM_END if helped else _FROM_START)
+            from_start, from_end = taken % _FROM_END, taken // _FROM_END
+            if from_start + from_end >= portions:
+                helped += 1
+                continue
+            portion = owner * portions + (portions - 1 - from_end if helped else from_start)
+            run = runs * portion // (shares * portions)
+            block = blocks * run // runs
+            end = blocks * (runs * (portion + 1) // (shares * portions)) // runs
         if runs == blocks:
             run = block
         elif block == blocks * (run + 1) // runs:
@@ -124,6 +154,7 @@ def run_share(arrays: int, address: int, share: int, shares: int) -> int:
                     if frame[level] > first[width + level]:
                         frame[level] = first[width + level]
                 total += invoke(stage[_KERNEL], (memory,))
+        block += 1
     flush_streaming_stores()
     free(memory)
     return total

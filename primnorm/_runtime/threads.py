@@ -8,7 +8,7 @@ import functools
 import multiprocessing
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from time import perf_counter
 from typing import Any
@@ -20,9 +20,11 @@ from numba import prange
 from primnorm._runtime import cpu
 from primnorm._runtime.jit import Compiled, compiler_lock, jit
 from primnorm._runtime.native import get_team_size, invoke, set_team_size, store_word, words
-from primnorm._runtime.program import run_share
+from primnorm._runtime.program import BOARD_PITCH, run_share
 
 MAX_THREADS = 4096
+
+Launch = Callable[[int, int, int], int]  # of the arrays' id, a phase, and the number of shares
 
 # True within a task of another scheduler, which already keeps every core busy.
 serial = contextvars.ContextVar("serial", default=False)
@@ -32,28 +34,35 @@ serial = contextvars.ContextVar("serial", default=False)
 _SPIN_COUNT = "1000"
 
 # Where another library started OpenMP first, the spin count is not ours to set. A launch that is
-# far slower than the phase's best shows the starving, and launches then stay serial for a while.
+# far slower than the job's best shows the starving, and launches then stay serial for a while.
 _STALL_FACTOR, _STALL_SECONDS = 4, 1e-3
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 2e-3, 2.0
 
+# Threads that had nothing to do for this long are asleep. Waking them, perhaps on cores that
+# another library still spins on, takes so long that only a job with work for many repays it.
+_ASLEEP_SECONDS, _WORTH_WAKING = 200e-6, 12
 
-def _run_team(worker: int, arrays: int, phase: int, shares: int, team: int, results: int) -> int:
+
+def _run_team(worker: int, arrays: int, phase: int, shares: int, team: int, board: int) -> int:
+    """A share's result goes beside its count on the board."""
     previous = get_team_size()
     set_team_size(team)
+    for share in range(shares):
+        store_word(board + BOARD_PITCH * share, 0)
     for share in prange(shares):
-        result = invoke(worker, (arrays, phase, numba.intp(share), shares))
-        store_word(results + 8 * numba.intp(share), result)
+        result = invoke(worker, (arrays, phase, numba.intp(share), shares, board))
+        store_word(board + BOARD_PITCH * numba.intp(share) + 8, result)
     set_team_size(previous)
     total = 0
     for share in range(shares):
-        total += words(results)[share]
+        total += words(board + BOARD_PITCH * share)[1]
     return total
 
 
 @functools.cache
 def worker() -> Compiled:
     """`run_share`, compiled."""
-    return jit("run_share", lambda: run_share, 4, nogil=True)
+    return jit("run_share", lambda: run_share, 5, nogil=True)
 
 
 def default_threads() -> int:
@@ -77,8 +86,30 @@ def _undisturbed_process() -> Iterator[None]:
         multiprocessing.set_start_method(start_method, force=True)
 
 
+class Job:
+    """Phases to run one after the other, each with the most threads that it has work for."""
+
+    __slots__ = "_phases", "_run_share", "best", "threads"
+
+    def __init__(self, phases: Sequence[tuple[int, int]], seconds: float) -> None:
+        self._phases, self._run_share = phases, worker().call
+        self.threads = max((most for _, most in phases), default=1)
+        self.best = seconds  # a guess, until it has been timed
+
+    def run(self, arrays: tuple[Any, ...], launch: Launch | None = None, team: int = 1) -> int:
+        total = 0
+        for phase, most in self._phases:
+            if launch is None or most == 1:
+                total += self._run_share(id(arrays), phase, 0, 1, 0)
+            else:
+                total += launch(id(arrays), phase, most if most < team else team)
+            if total < 0:
+                break
+        return total
+
+
 class Launcher:
-    """Runs large phases in parallel, one at a time. A caller that finds it busy runs serially."""
+    """Runs large jobs in parallel, one at a time. A caller that finds it busy runs serially."""
 
     def __init__(self) -> None:
         self.threads = default_threads()
@@ -88,9 +119,9 @@ class Launcher:
         self.layer = "not started"
         self._forked = forked
         self._serial_until = float("inf") if forked else 0.0
-        self._pause = _SHORTEST_PAUSE
+        self._pause, self._last_end = _SHORTEST_PAUSE, 0.0
         self._busy = threading.Lock()
-        self._launch: Callable[[int, int, int], int] | None = None
+        self._launch: Launch | None = None
 
     def set_threads(self, threads: int) -> None:
         """Also lets a forked child, which is serial by default, use threads."""
@@ -101,29 +132,38 @@ class Launcher:
         is_serial = serial.get() or self._serial_until > perf_counter()
         return 1 if is_serial else min(most, self.threads)
 
-    def run(self, arrays: tuple[Any, ...], phase: int, most: int, best: list[float]) -> int:
-        """Run a phase with work for `most` threads. `best[0]` tracks its shortest time."""
-        shares, busy = self.shares(most), self._busy
-        if shares == 1 or not busy.acquire(blocking=False):
-            return int(worker().call(id(arrays), phase, 0, 1))
+    def run(self, arrays: tuple[Any, ...], job: Job) -> int:
+        """Returns the sum of the kernels' tallies, or the first failure."""
+        if job.threads == 1 or self.threads == 1:
+            return job.run(arrays)
+        start, busy = perf_counter(), self._busy
+        if (
+            start < self._serial_until
+            or (job.threads < _WORTH_WAKING and start > self._last_end + _ASLEEP_SECONDS)
+            or serial.get()
+            or not busy.acquire(False)
+        ):
+            result = job.run(arrays)
+            self._last_end = perf_counter()
+            return result
         try:
-            launch = self._launch or self._start()
-            start = perf_counter()
-            result = launch(id(arrays), phase, shares)
-            end = perf_counter()
+            if (launch := self._launch) is None:
+                launch, start = self._start(), perf_counter()
+            result = job.run(arrays, launch, self.threads)
         finally:
             busy.release()
-        if end - start > _STALL_FACTOR * best[0] + _STALL_SECONDS:
+        self._last_end = end = perf_counter()
+        if end - start > _STALL_FACTOR * job.best + _STALL_SECONDS:
             self._serial_until = end + self._pause
             self._pause = min(4 * self._pause, _LONGEST_PAUSE)
-            best[0] *= 1.25  # so that a phase that has become slower for good is believed
-        else:
-            self._pause = max(0.9 * self._pause, _SHORTEST_PAUSE)
-            if result >= 0:
-                best[0] = min(best[0], end - start)
+            job.best *= 1.25  # so that a job that has become slower for good is believed
+        elif self._pause > _SHORTEST_PAUSE:
+            self._pause *= 0.9
+        if end - start < job.best and result >= 0:
+            job.best = end - start
         return result
 
-    def _start(self) -> Callable[[int, int, int], int]:
+    def _start(self) -> Launch:
         # GNU OpenMP kills or hangs a forked child, and `workqueue` aborts when the user's own
         # `prange` runs at the same time. Python threads stand in for both.
         self.layer = "thread pool"
@@ -136,31 +176,33 @@ class Launcher:
             self._launch = _pool_launch() if self.layer == "thread pool" else self._team_launch()
         return self._launch
 
-    def _team_launch(self) -> Callable[[int, int, int], int]:
+    def _team_launch(self) -> Launch:
         run_team = jit("run_team", lambda: _run_team, 6, parallel=True).call
-        self._results = np.zeros(MAX_THREADS, np.int64)
-        results, address = self._results.ctypes.data, worker().address
+        self._board = np.zeros(MAX_THREADS * BOARD_PITCH, np.uint8)
+        board, address = self._board.ctypes.data, worker().address
         most = numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
 
         def launch(arrays: int, phase: int, shares: int) -> Any:
             # Always the whole team: OpenMP ends the threads that a smaller one leaves out.
-            return run_team(address, arrays, phase, shares, min(self.threads, most), results)
+            team = self.threads if self.threads < most else most
+            return run_team(address, arrays, phase, shares, team, board)
 
         return launch
 
 
-def _pool_launch() -> Callable[[int, int, int], int]:
+def _pool_launch() -> Launch:
     pool, run = ThreadPoolExecutor(cpu.installed_cores(), "primnorm"), worker().call
 
     def launch(arrays: int, phase: int, shares: int) -> int:
-        others, mine = [], [0]
+        others, mine, counts = [], [0], np.zeros(shares * BOARD_PITCH, np.uint8)
+        board = counts.ctypes.data
         try:
             for share in range(1, shares):
                 try:
-                    others.append(pool.submit(run, arrays, phase, share, shares))
+                    others.append(pool.submit(run, arrays, phase, share, shares, board))
                 except RuntimeError:  # the interpreter is shutting down
                     mine.append(share)
-            total = sum(run(arrays, phase, share, shares) for share in mine)
+            total = sum(run(arrays, phase, share, shares, board) for share in mine)
             return int(total + sum(other.result() for other in others))
         finally:
             wait(others)  # even on Ctrl-C: the threads use the caller's arrays

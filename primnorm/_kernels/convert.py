@@ -9,8 +9,9 @@ from __future__ import annotations
 from primnorm._kernels.elementwise import Kernel, elementwise
 from primnorm._kernels.epilogue import finish, real_value
 from primnorm._runtime.frame import KernelSpec
-from primnorm._simd.box import Box, Cursor, Span, overlapping, span, whole
+from primnorm._simd.box import Box, Cursor
 from primnorm._simd.bridge import inline, opener
+from primnorm._simd.spans import Span, overlapping, span, whole
 from primnorm._simd.vector import Vector, where
 
 

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from primnorm._runtime.frame import KernelSpec
-from primnorm._simd.box import Cursor, Span, overlapping, whole
+from primnorm._simd.box import Box, Cursor
 from primnorm._simd.bridge import inline, opener
-from primnorm._simd.vector import Vector
+from primnorm._simd.control import State
+from primnorm._simd.spans import Span, over_tail, whole
+from primnorm._simd.vector import Vector, index
 
 Kernel = Callable[[int], int]
 
@@ -15,12 +17,20 @@ Kernel = Callable[[int], int]
 def elementwise(spec: KernelSpec, body: Callable[[Cursor, Span], Vector | int]) -> Kernel:
     """Run `body` over a box of (planes, rows, length), and add up what it returns."""
     open_box, wide, narrow = opener(spec), spec.wide, spec.narrow
-    has_tail = spec.has_tail
+    is_unrolled = wide > narrow or spec.tail is not None
+
+    @inline
+    def finish_row(p: Cursor, start: Vector, stop: Vector) -> Vector:
+        def step(at: Span, tally: State) -> State:
+            prefetch_ahead(p, at)
+            return (tally[0] + body(p, at),)
+
+        return over_tail(spec, start, stop, (index(0),), step, Box(spec).is_out_of_place)[0]
 
     def kernel(frame: int) -> int:
         box = open_box()
         planes, rows, length = box.sizes
-        unrolled = length - length % wide if wide > narrow or not has_tail else 0
+        unrolled = box.unrolled if is_unrolled else 0
         tally = 0
         for plane in range(planes):
             for row in range(rows):
@@ -28,9 +38,7 @@ def elementwise(spec: KernelSpec, body: Callable[[Cursor, Span], Vector | int]) 
                 for i in range(0, unrolled, wide):
                     prefetch_ahead(p, whole(i, wide))
                     tally += body(p, whole(i, wide))
-                for i in range(unrolled, length if has_tail else unrolled, narrow):
-                    prefetch_ahead(p, whole(i, narrow))
-                    tally += body(p, overlapping(i, length, narrow, box.is_out_of_place))
+                tally += finish_row(p, unrolled, length)
         return tally
 
     return kernel

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from primnorm._kernels.post_ops import FORMULAS
-from primnorm._simd.box import Cursor, Pointer, Span
+from primnorm._simd.box import Cursor, Pointer
 from primnorm._simd.convert import decode, difference, encode
+from primnorm._simd.spans import Span
 from primnorm._simd.vector import Vector, where
 
 

@@ -13,8 +13,9 @@ from collections.abc import Sequence
 from primnorm._kernels.elementwise import Kernel, elementwise
 from primnorm._kernels.epilogue import finish, gradient_before_steps, real_value, store_result
 from primnorm._runtime.frame import KernelSpec
-from primnorm._simd.box import Cursor, Span
+from primnorm._simd.box import Cursor
 from primnorm._simd.bridge import inline
+from primnorm._simd.spans import Span
 from primnorm._simd.vector import Vector, fma
 
 
@@ -46,8 +47,15 @@ def upstream(p: Cursor, at: Span) -> Vector:
     return gradient_before_steps(p, at, dy, affine(p, at)) if p.spec.option("steps") else dy
 
 
-def weighted_upstream(p: Cursor, at: Span) -> Vector:
-    return upstream(p, at) * p.weight[at] if p.spec.has("weight") else upstream(p, at)
+def weighted(p: Cursor, at: Span, gradient: Vector) -> Vector:
+    return gradient * p.weight[at] if p.spec.has("weight") else gradient
+
+
+def store_input_gradient(p: Cursor, at: Span, tables: Sequence[Vector]) -> None:
+    """`tables` are `x_gain` and `dx_offset`, or nothing if the statistics are constants."""
+    u = weighted(p, at, upstream(p, at))
+    dx = fma(u, p.dy_gain[at], fma(centered(p, at), *tables)) if tables else u * p.dy_gain[at]
+    store_result(p, at, p.y, dx + p.add_to_dx[at] if p.spec.has("add_to_dx") else dx)
 
 
 @inline
@@ -58,12 +66,7 @@ def _normalize(p: Cursor, at: Span) -> int:
 
 @inline
 def _input_gradient(p: Cursor, at: Span) -> int:
-    u = weighted_upstream(p, at)
-    if p.spec.has("x_gain"):
-        dx = fma(u, p.dy_gain[at], fma(centered(p, at), p.x_gain[at], p.dx_offset[at]))
-    else:  # the statistics are constants
-        dx = u * p.dy_gain[at]
-    store_result(p, at, p.y, dx + p.add_to_dx[at] if p.spec.has("add_to_dx") else dx)
+    store_input_gradient(p, at, (p.x_gain[at], p.dx_offset[at]) if p.spec.has("x_gain") else ())
     return 0
 
 

@@ -28,9 +28,10 @@ from primnorm._kernels.pool_values import (
     pool_span,
 )
 from primnorm._runtime.frame import KernelSpec
-from primnorm._simd.box import Box, Cursor, Span
+from primnorm._simd.box import Box, Cursor
 from primnorm._simd.bridge import inline, opener
 from primnorm._simd.shuffles import fold_sum, tree
+from primnorm._simd.spans import Span
 from primnorm._simd.vector import Vector, constant, count_true, fma, index, maximum, where
 
 SPATIAL = 1, 2, 3

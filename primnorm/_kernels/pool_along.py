@@ -21,9 +21,10 @@ from primnorm._kernels.pool_values import (
 )
 from primnorm._runtime.dtypes import INT32
 from primnorm._runtime.frame import KernelSpec
-from primnorm._simd.box import Box, Cursor, Pointer, Span, overlapping, span, whole
+from primnorm._simd.box import Box, Cursor, Pointer
 from primnorm._simd.bridge import inline, opener
 from primnorm._simd.shuffles import every, split
+from primnorm._simd.spans import Span, overlapping, span, whole
 from primnorm._simd.vector import Vector, iota, maximum, minimum, natural, where
 
 ROW = 3  # the level of the vectors

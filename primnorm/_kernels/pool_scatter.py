@@ -10,9 +10,10 @@ from __future__ import annotations
 from primnorm._kernels.elementwise import Kernel
 from primnorm._runtime.dtypes import INT32
 from primnorm._runtime.frame import KernelSpec
-from primnorm._simd.box import Box, Cursor, Span, span
+from primnorm._simd.box import Box, Cursor
 from primnorm._simd.bridge import inline, opener
 from primnorm._simd.convert import rint
+from primnorm._simd.spans import Span, span
 from primnorm._simd.vector import Vector, constant, count_true, fma, where
 
 

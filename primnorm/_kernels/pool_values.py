@@ -12,9 +12,10 @@ import operator
 from primnorm._kernels.epilogue import finish, store_result
 from primnorm._runtime.dtypes import INT128, UINT64, Format
 from primnorm._runtime.frame import KernelSpec
-from primnorm._simd.box import Box, Cursor, Span, overlapping, whole
+from primnorm._simd.box import Box, Cursor
 from primnorm._simd.bridge import inline
 from primnorm._simd.shuffles import tree
+from primnorm._simd.spans import Span, overlapping, whole
 from primnorm._simd.vector import Vector, as_bits, constant, either_is_nan, maximum, minimum, where
 
 Partial = tuple[Vector, ...]

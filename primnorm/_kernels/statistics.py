@@ -12,8 +12,9 @@ from primnorm._kernels.elementwise import Kernel
 from primnorm._kernels.terms import Sums
 from primnorm._runtime.dtypes import FLOAT32, FLOAT64
 from primnorm._runtime.frame import KernelSpec
-from primnorm._simd.box import Cursor, Span, span
+from primnorm._simd.box import Cursor
 from primnorm._simd.bridge import inline, opener
+from primnorm._simd.spans import Span, span
 from primnorm._simd.vector import Vector, constant, fma, maximum, minimum, sqrt, where
 
 Moments = tuple[Vector, Vector, Vector]  # the mean in two parts, and the variance
@@ -176,12 +177,25 @@ def store_tables(p: Cursor, at: Span, scaling: tuple[Vector, ...]) -> None:
         p.dy_gain[at] = dy_gain
 
 
+def of_normalized(p: Cursor, at: Span, sums: Sums) -> Sums:
+    """From the sums of u and of u * centered x to those of u and of u * x̂."""
+    return sums[0], fma(sums[1], p.slope[at], sums[0] * p.intercept[at])
+
+
+def through_statistics(p: Cursor, at: Span, sums: Sums) -> tuple[Vector, Vector]:
+    """The part of dx that flows through the statistics is `x_gain * centered + dx_offset`."""
+    factor = -averaged(p, p.rstd[at])
+    of_variance = sums[1] * factor
+    of_mean = sums[0] * factor if p.spec.option("centered") else _zeros(at)
+    return of_variance * p.slope[at], fma(of_variance, p.intercept[at], of_mean)
+
+
 @inline
 def _add_gradient_sums(sums: Sums, p: Cursor, at: Span) -> Sums:
     """Add a chunk's sums of u and of u * x̂."""
     first, second = p.first[at], p.second[at]
-    if p.spec.has("slope"):  # the chunk summed u * centered x
-        second = fma(second, p.slope[at], first * p.intercept[at])
+    if p.spec.has("slope"):
+        first, second = of_normalized(p, at, (first, second))
     if p.spec.has("weight"):
         first, second = first * p.weight[at], second * p.weight[at]
     return sums[0] + first, sums[1] + second
@@ -189,12 +203,7 @@ def _add_gradient_sums(sums: Sums, p: Cursor, at: Span) -> Sums:
 
 @inline
 def _store_totals(p: Cursor, at: Span, sums: Sums) -> None:
-    if not p.spec.has("x_gain"):
+    if p.spec.has("x_gain"):
+        p.x_gain[at], p.dx_offset[at] = through_statistics(p, at, sums)
+    else:
         p.dbias[at], p.dweight[at] = sums
-        return
-    # The part of dx that flows through the statistics is `x_gain * centered + dx_offset`.
-    factor = -averaged(p, p.rstd[at])
-    of_variance = sums[1] * factor
-    of_mean = sums[0] * factor if p.spec.option("centered") else _zeros(at)
-    p.x_gain[at] = of_variance * p.slope[at]
-    p.dx_offset[at] = fma(of_variance, p.intercept[at], of_mean)

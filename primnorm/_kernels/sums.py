@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from primnorm._kernels.elementwise import Kernel
+from primnorm._kernels.elementwise import Kernel, prefetch_ahead
 from primnorm._kernels.epilogue import real_value
 from primnorm._kernels.terms import (
     RUN,
     Sums,
+    add_tail,
     add_terms,
     add_widened,
     begin,
@@ -19,9 +20,10 @@ from primnorm._kernels.terms import (
     widened,
 )
 from primnorm._runtime.frame import KernelSpec
-from primnorm._simd.box import Box, Cursor, Span, span, whole
+from primnorm._simd.box import Box, Cursor
 from primnorm._simd.bridge import inline, opener
 from primnorm._simd.shuffles import tree
+from primnorm._simd.spans import Span, known, span, whole
 from primnorm._simd.vector import Vector, constant, minimum
 
 SAMPLES = 8  # elements whose mean is the pivot
@@ -43,12 +45,12 @@ def sums_along(spec: KernelSpec) -> Kernel:
                 p = box[cell, segment]
                 for start in range(0, length, stretch):
                     stop = minimum(start + stretch, length)
-                    unrolled = stop - (stop - start) % wide
+                    unrolled = minimum(stop, box.unrolled)
                     for i in range(start, unrolled, wide):
                         _prefetch(p, whole(i, wide), box.lookahead)
                         many = add_terms(many, p, whole(i, wide), pivot)
-                    for i in range(unrolled, stop, narrow):
-                        few = add_terms(few, p, span(i, stop, narrow), pivot)
+                    if stop == length:
+                        few = add_tail(few, p, unrolled, stop, pivot)
                     pending += stop - start + 3 * wide
                     if 2 * pending >= stretch or (segment == segments - 1 and stop == length):
                         total = add_widened(total, joined(many, few))
@@ -79,7 +81,7 @@ def sums_across(spec: KernelSpec) -> Kernel:
             table = box[plane]
             for top in range(0, rows, RUN):  # a few rows at a time, to walk memory nearly in order
                 for i in range(0, cells, wide):
-                    at = span(i, cells, wide)
+                    at = _columns(box, i)
                     if top == 0:
                         begin(table, at, _pivot_across(box, plane, at), rows)
                     pivot = _stored_pivot(table, at)
@@ -89,7 +91,7 @@ def sums_across(spec: KernelSpec) -> Kernel:
                         sums = add_terms(sums, box[plane, row], at, pivot, False)
                     deposit(table, at, sums, top > 0)
             for i in range(0, cells if redoes and rows else 0, wide):
-                at = span(i, cells, wide)
+                at = _columns(box, i)
                 if is_doubtful(box, _stored_sums(table, at), rows, at):
                     exact_pivot = widened(_stored_pivot(table, at))
                     exact = no_sums(exact_pivot, wide)
@@ -99,6 +101,13 @@ def sums_across(spec: KernelSpec) -> Kernel:
         return 0
 
     return kernel
+
+
+@inline
+def _columns(box: Box, start: Vector) -> Span:
+    """Here a known tail is 0, or all that there is."""
+    wide, tail = box.spec.wide, box.spec.tail
+    return span(start, box.sizes[2], wide) if tail is None else known(start, tail or wide, wide)
 
 
 def _mean_of(samples: list[Vector]) -> Vector:
@@ -140,3 +149,4 @@ def _stored_sums(p: Cursor, at: Span) -> Sums:
 def _prefetch(p: Cursor, at: Span, ahead: Vector) -> None:
     for name in p.spec.option("prefetched", ()):
         getattr(p, name).prefetch(at, ahead)
+    prefetch_ahead(p, at)

@@ -7,6 +7,8 @@ The option `terms` says what is summed:
     gradients   the weighted gradient u, and u * centered x
     parameters  the gradient g, and g * normalized x
 
+With rows `recent_dbias` and `recent_dweight`, `gradients` adds the terms of `parameters` to those.
+
 Short runs are summed in the arithmetic's type and then added up in float64. Moments whose pivot
 turns out far from the mean, or whose squares leave float32's range, are summed again in float64.
 """
@@ -14,12 +16,13 @@ turns out far from the mean, or whose squares leave float32's range, are summed 
 from __future__ import annotations
 
 from primnorm._kernels.epilogue import real_value
-from primnorm._kernels.normalize import centered, normalized, upstream, weighted_upstream
+from primnorm._kernels.normalize import centered, normalized, upstream, weighted
 from primnorm._runtime.dtypes import FLOAT32, FLOAT64
 from primnorm._runtime.frame import KernelSpec
-from primnorm._simd.box import Box, Cursor, Span
+from primnorm._simd.box import Box, Cursor
 from primnorm._simd.bridge import inline
 from primnorm._simd.shuffles import fold_sum
+from primnorm._simd.spans import Span, over_tail
 from primnorm._simd.vector import Vector, constant, count_true, fma, where
 
 Sums = tuple[Vector, Vector]
@@ -42,16 +45,29 @@ def add_terms(sums: Sums, p: Cursor, at: Span, pivot: Vector, along: bool = True
     first, second = sums
     match p.spec.option("terms"):
         case "squares":
-            term = factor = kept(real_value(p, at))
-        case "moments":
-            term = factor = kept(
-                real_value(p, at).astype(pivot.element) - pivot.tile(at.steps * p.spec.period)
-            )
+            term = kept(real_value(p, at))
+            return first, fma(term, term, second)
+        case "moments":  # this way round, the subtraction takes x straight from memory
+            term = kept(pivot.tile(first.lanes) - real_value(p, at).astype(pivot.element))
+            return first - term, fma(term, term, second)
         case "gradients":
-            term, factor = kept(weighted_upstream(p, at)), kept(centered(p, at))
+            g, x = upstream(p, at), centered(p, at)
+            term, factor = kept(weighted(p, at, g)), kept(x)
+            if p.spec.has("recent_dbias"):
+                dbias, dweight = p.recent_dbias.reload(at), p.recent_dweight.reload(at)
+                p.recent_dweight[at] = fma(g, fma(x, p.gain[at], p.offset[at]), dweight)
+                p.recent_dbias[at] = dbias + g
         case _:
             term, factor = kept(upstream(p, at)), kept(normalized(p, at))
-    return first if p.spec.option("terms") == "squares" else first + term, fma(term, factor, second)
+    return first + term, fma(term, factor, second)
+
+
+@inline
+def add_tail(sums: Sums, p: Cursor, start: Vector, stop: Vector, pivot: Vector) -> Sums:
+    """Apart at first, so that one row's additions need not wait for another's."""
+    own = no_sums(pivot, sums[0].lanes)
+    own = over_tail(p.spec, start, stop, own, lambda at, own: add_terms(own, p, at, pivot))
+    return sums[0] + own[0], sums[1] + own[1]
 
 
 @inline
@@ -67,7 +83,8 @@ def is_doubtful(box: Box, sums: Sums, count: Vector, at: Span) -> Vector:
 
 @inline
 def no_sums(pivot: Vector, lanes: int) -> Sums:
-    return constant(0, pivot.element, lanes), constant(0, pivot.element, lanes)
+    """Only -0 changes nothing that it is added to, and so costs no instruction."""
+    return constant(-0.0, pivot.element, lanes), constant(-0.0, pivot.element, lanes)
 
 
 @inline

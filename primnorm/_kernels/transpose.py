@@ -11,10 +11,11 @@ from __future__ import annotations
 
 from primnorm._kernels.elementwise import Kernel
 from primnorm._runtime.frame import KernelSpec
-from primnorm._simd.box import Box, Cursor, Pointer, whole
+from primnorm._simd.box import Box, Cursor, Pointer
 from primnorm._simd.bridge import inline, opener
 from primnorm._simd.memory import copy_short
 from primnorm._simd.shuffles import HALF_LINE, concatenate, every, interleave, transpose_squares
+from primnorm._simd.spans import whole
 from primnorm._simd.vector import Vector, minimum
 
 

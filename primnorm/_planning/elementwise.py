@@ -15,6 +15,10 @@ _LONG_STEPS = {"elu", "gelu", "gelu_tanh", "softplus", "mish", "sigmoid", "tanh"
 _LONG_STEPS |= {"silu", "pow"}
 
 
+def has_long_steps(steps: Collection[str]) -> bool:
+    return not _LONG_STEPS.isdisjoint(steps)
+
+
 class Epilogue(NamedTuple):
     """Post-ops and quantization: the formulas' names, and their operands with those of `dst`."""
 
@@ -66,4 +70,4 @@ def elementwise_stage(
         nest = nest.cut_to(elements, axes, 64)
     open_axes = [axis for axis in axes if nest.extent(axis) > 1]
     levels = [*nest.pick(open_axes[:-1], 2), open_axes[-1] if open_axes else None]
-    return make_stage(kernel, views, nest, levels, widths, period, **options)
+    return make_stage(kernel, views, nest, levels, widths, period, knows_tail=True, **options)

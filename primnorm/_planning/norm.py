@@ -12,20 +12,19 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from primnorm._planning.elementwise import Epilogue, elementwise_stage
-from primnorm._planning.nest import Nest, View, memory_order
+from primnorm._planning.nest import Nest, View, memory_order, round_up
 from primnorm._planning.plan import Builder
 from primnorm._planning.reduction import (
     LONGEST_SUM,
-    ROW_STRETCH,
     Partials,
     Schedule,
     Sums,
+    rows_stage,
     totals_stage,
 )
-from primnorm._planning.stage import make_stage
 from primnorm._runtime.dtypes import FLOAT64, Format
 
-_SHORTEST_ROW = 384  # for one kernel; shorter ones do better with vectors of square roots
+_LOOKAHEAD = 4096  # bytes
 TWO_SUMS = {"first": FLOAT64, "second": FLOAT64}
 
 
@@ -60,15 +59,16 @@ class NormPasses:
         if "src_scale" in views and folds_into_statistics(views["src_scale"], norm):
             self.folded |= self._take("src_scale")
         self.is_given = "given_var" in views
+        self._fetched = 0  # parts of the next block, before the final pass
         has_wide_range = views.get("sum", views["x"]).stored.limits[1] > 1e30
         self.has_unit = has_wide_range or "src_scale" in norm.views
         self.table_names = ["unit"] * self.has_unit + ["center", "gain", "offset"]
         self._arrange_axes()
         read = sum(views[n].stored.size for n in ("x", "dy", "residual") if n in views)
-        # Sums over rows, for the parameters, pay for a trip to their table once in each block.
-        fewest = (
-            16 if "dweight" in views and not norm.per_channel else 8 if "residual" in views else 1
-        )
+        fewest = 8 if "residual" in views else 1
+        if "dweight" in views and not norm.per_channel:
+            # Sums over rows, for the parameters, pay for a trip to their table once in each block.
+            fewest = min(32, max(4, math.prod(self.kept.values()) // (4 * builder.target.cores)))
         self.schedule = Schedule(builder, self.nest, self.kept, views["x"], read, fewest)
         written = views["y"].stored.size if "y" in views else 0
         self.is_far = builder.target.is_beyond_cache(2 * self.nest.volume() * (read + written))
@@ -126,6 +126,8 @@ class NormPasses:
     ) -> Partials:
         is_gradient = terms == "gradients"
         unroll = self._gradient_unroll if is_gradient else self.builder.target.unroll
+        if "residual" not in self.norm.views and (is_gradient or "dy" not in self.views):
+            views, self._fetched = views | self._ahead(0, 2), 1
         sums = Sums(self.schedule, views, self.cells, unroll)
         partials = sums.partials(formats, shared)
         steps = self.norm.epilogue.steps if is_gradient else ()
@@ -160,16 +162,18 @@ class NormPasses:
             )
         )
 
+    def _ahead(self, part: int, parts: int) -> dict[str, View]:
+        """Memory is only kept busy if each pass over a block fetches its part of the next."""
+        schedule = self.schedule
+        has_next = schedule.is_blocked and schedule.blocks > 2 * self.builder.target.cores
+        if not (self.is_far and has_next and "y" in self.views):
+            return {}
+        inputs = {n: self.norm.views[n] for n in ("x", "dy", "residual") if n in self.norm.views}
+        ahead = {name: schedule.next_block(view, part, parts) for name, view in inputs.items()}
+        return {f"ahead_{name}": view for name, view in ahead.items() if view}
+
     def _final_pass(self, kernel: str, views: dict[str, View], **options: Any) -> None:
-        """While it writes a block, it fetches the next, which keeps memory busy both ways."""
-        if (
-            self.is_far
-            and self.schedule.blocks > 2 * self.builder.target.cores
-            and self.schedule.is_blocked
-        ):
-            for name in ("x", "dy", "residual"):
-                if view := self.norm.views.get(name):
-                    views[f"ahead_{name}"] = view.but(**self.schedule.next_block(view))
+        views |= self._ahead(self._fetched, self._fetched + 1)
         self._each_element(kernel, views, stream=self.stream, **options)
         self.schedule.close()
 
@@ -179,36 +183,42 @@ class NormPasses:
         return {**views, "eps": self.builder.constant(self.norm.eps, FLOAT64)}
 
     @property
-    def _has_rows(self) -> bool:
-        """Whether each statistic is computed from one row, short enough for `normalize_rows`."""
+    def _is_by_rows(self) -> bool:
+        """Whether each statistic belongs to one row, short enough for `normalize_rows`."""
         reduced = [axis for axis in self.nest.axes if axis not in self.kept]
         is_row = len(reduced) == 1 and reduced == self.nest.axes[-1:]
-        is_plain = not (self.norm.per_channel or self.is_given or "src_scale" in self.norm.views)
-        return is_row and is_plain and _SHORTEST_ROW <= self.norm.count <= LONGEST_SUM
+        is_plain = not (self.norm.per_channel or "src_scale" in self.norm.views)
+        return is_row and is_plain and self.norm.count <= LONGEST_SUM
 
-    def _rows(self, results: dict[str, View], epilogue: Epilogue, **options: Any) -> None:
+    @property
+    def _has_rows(self) -> bool:
+        return self._is_by_rows and not self.is_given
+
+    def _rows(self, views: dict[str, View], per_row: dict[str, View], **options: Any) -> None:
         norm, target, nest = self.norm, self.builder.target, self.schedule.nest
         *outer, row = nest.axes
         if not self.schedule.is_blocked:  # long tasks, because each has to fill a pipeline
-            threads = min(target.cores, target.threads_for(8 * nest.volume()))
-            nest = nest.cut_to(
-                -(-math.prod(self.kept.values()) // (threads * (1 if threads < 3 else 4))), outer
-            )
-        views = {**self._some("x"), **self._statistic_views(), **results, **epilogue.views}
-        views["reciprocal_count"] = self.builder.constant(1 / norm.count, FLOAT64)
-        options |= {"terms": "moments" if norm.centered else "squares", **epilogue.options}
-        levels, widths = [*nest.pick(outer, 2), row], target.widths(norm.arithmetic.size)
-        options["is_long"] = norm.count > ROW_STRETCH * widths[1] or None
-        pitch = views["x"].stride(levels[1])
-        ahead = {"lookahead": pitch * (1 if options["is_long"] else 2)} if self.is_far else {}
-        stage = make_stage(
-            "normalize_rows",
+            tasks = min(16 * target.cores, target.threads_for(8 * nest.volume()))
+            tasks = round_up(tasks, target.cores) if tasks > target.cores else tasks
+            nest = nest.cut_to(-(-math.prod(self.kept.values()) // tasks), outer)
+        if "dy" in views:
+            options |= {"terms": "gradients", "centered": norm.centered}
+        else:
+            per_row = self._statistic_views() | per_row
+            options["terms"] = "moments" if norm.centered else "squares"
+        per_row["reciprocal_count"] = self.builder.constant(1 / norm.count, FLOAT64)
+        levels = [*nest.pick(outer, 2), row]
+        if self.is_far and "y" in views:
+            ahead = -(-_LOOKAHEAD // (norm.count * views["x"].stored.size))
+            options["parameters"] = {"rows_ahead": ahead}
+        stage = rows_stage(
             views,
+            per_row,
             nest,
             levels,
-            widths,
-            None,
-            ahead,
+            target.widths(
+                norm.arithmetic.size, 1, self._gradient_unroll if "dy" in views else None
+            ),
             work=self.schedule.work,
             has_unit=self.has_unit,
             arithmetic=norm.arithmetic,
@@ -219,7 +229,7 @@ class NormPasses:
     def make_tables(self, tables: dict[str, View]) -> None:
         """Find the statistics, and from them fill `tables`."""
         if self._has_rows:
-            self._rows(tables, Epilogue())
+            self._rows(self._some("x"), tables)
             return
         views = {**self._statistic_views(), **tables}
         partials = Partials({}, 1)
@@ -251,7 +261,8 @@ class NormPasses:
             self._each_element("add_residual", {**addends, "y": total})
             views["x"] = total.but(loaded=self.norm.arithmetic)
         if self._has_rows:
-            self._rows(self._some("weight", "bias", "y"), epilogue, stream=self.stream)
+            operands = self._some("x", "weight", "bias", "y") | dict(epilogue.views)
+            self._rows(operands, {}, stream=self.stream, **epilogue.options)
             self.schedule.close()
             return
         tables = self._tables(*self.table_names)

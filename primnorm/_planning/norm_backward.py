@@ -40,6 +40,10 @@ class _BackwardPasses(NormPasses):
         self.make_tables({**tables, **dx_tables, **linear, **rstd})
         steps = {name: view for name, view in epilogue.views.items() if name.startswith("step")}
         recomputed = {**self._some("x", "dy", "weight", "bias"), **tables, **steps}
+        if self._is_by_rows and schedule.is_blocked and not is_fixed:
+            views = {**recomputed, **dx_tables, **epilogue.views, **self._some("add_to_dx", "y")}
+            self._by_rows(views, linear | rstd, totals)
+            return
         if not is_fixed or is_kept:
             partials = self._sum(recomputed, "gradients", TWO_SUMS, shared=is_kept)
         if not is_fixed:
@@ -57,6 +61,21 @@ class _BackwardPasses(NormPasses):
             self._total(partials._replace(views=partials.views | linear), totals, axes)
         elif totals and schedule.is_blocked:
             self._total(partials, totals, self._parameter_axes())
+
+    def _by_rows(
+        self, views: dict[str, View], per_row: dict[str, View], totals: dict[str, View]
+    ) -> None:
+        """One kernel takes the sums of a row, those of the parameters too, and then its dx."""
+        axes = self._parameter_axes() if totals else {}
+        if totals:
+            partials = self.schedule.accumulators(axes)
+            for name, total in zip(("dbias", "dweight"), partials.views.values(), strict=True):
+                views[name] = total
+                views[f"recent_{name}"] = self.builder.table(axes, self.norm.arithmetic, False)
+        self._rows(views, per_row, stream=self.stream, steps=self.norm.epilogue.steps)
+        self.schedule.close()
+        if totals:
+            self._total(partials, totals, axes)
 
     def _choose_runs(self, parameters: int) -> None:
         """Each run of blocks has its own sums for the parameters, which must stay small."""
@@ -77,13 +96,13 @@ class _BackwardPasses(NormPasses):
         unroll = self._gradient_unroll
         if self.schedule.is_blocked:
             sums = Sums(self.schedule, views, axes, unroll)
-            partials = sums.accumulators()
+            partials = self.schedule.accumulators(axes)
             self.schedule.add(
                 sums.stage(
                     partials, "parameters", has_unit=self.has_unit, steps=steps, accumulates=True
                 )
             )
-            return partials._replace(views={n: v.but(jumps={}) for n, v in partials.views.items()})
+            return partials
         schedule = Schedule(self.builder, self.nest, axes, views["x"], 8)
         sums = Sums(schedule, views, axes, unroll)
         partials = sums.partials(TWO_SUMS)
@@ -105,6 +124,7 @@ class _BackwardPasses(NormPasses):
         own = {axis: size for axis, size in axes.items() if totals["dweight"].stride(axis)}
         others = {axis: size for axis, size in axes.items() if axis not in own}
         self.schedule.unblock()
-        views, chunks = partials.views | totals, partials.chunks
+        views = {name: view.but(jumps={}) for name, view in partials.views.items()} | totals
+        chunks = partials.chunks
         stage = totals_stage(self.schedule, "gradient_totals", views, own, others, chunks)
         self.schedule.add(stage, 16 * chunks * math.prod(axes.values()))

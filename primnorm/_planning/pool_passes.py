@@ -46,7 +46,6 @@ class Passes:
             pooled |= set(this.axes)
             options: dict[str, Any] = {
                 "work": 0 if self.axes.is_small else self.axes.volume,
-                "is_exact": None,  # pools have no loop for a tail
                 "reduction": method.reduction,
                 "position": method.positions and method.positions.format,
                 "prescale": None if number else method.prescale,

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from primnorm._planning.elementwise import period_axis
-from primnorm._planning.nest import RUN, Nest, View, Walk, even_tile, round_up
+from primnorm._planning.elementwise import has_long_steps, period_axis
+from primnorm._planning.nest import RUN, Nest, View, Walk, dense_strides, even_tile, round_up
 from primnorm._planning.plan import Builder
-from primnorm._planning.stage import Stage, make_stage
+from primnorm._planning.stage import Stage, is_short, make_stage
 from primnorm._planning.target import WORTH_SPECIALIZING
-from primnorm._runtime.dtypes import FLOAT64, Format
+from primnorm._runtime.dtypes import FLOAT64, Format, unsigned
 
 # Elements in one partial sum. It is fixed, so that a row's bits depend on nothing but the row.
 LONGEST_SUM = 1 << 14
-ROW_STRETCH = 64  # wide steps beyond which `normalize_rows` moves its sums to float64 on the way
+_ROW_STRETCH = 64  # wide steps beyond which `normalize_rows` moves its sums to float64 on the way
+_GROUP_BYTES = 12 << 10  # of the rows that wait in L1 for their statistics
 _MOST_COLUMNS = 512  # whose running sums stay in L1 beside the data
 
 CHUNK = "chunk"  # the axis of a table of partial sums that counts them
@@ -58,7 +60,10 @@ class Schedule:
         wanted = min(target.task_bytes(total), target.l1)
         shortest = 512 if target.is_beyond_cache(2 * total) else 2048  # bytes of a contiguous piece
         block = nest.volume(axis for axis in nest.axes if axis not in kept) * cell_bytes
-        wanted, tiles = max(wanted, min(self._fewest * block, target.l2 // 2)), dict[str, int]()
+        wanted, tiles = (
+            max(wanted, min(self._fewest * block, target.cache_per_core // 2)),
+            dict[str, int](),
+        )
         for position, axis in reversed(list(enumerate(nest.axes))):
             if axis not in kept:
                 continue
@@ -86,6 +91,15 @@ class Schedule:
         extents = {axis: nest.extent(axis) for axis in sizes}
         return self.builder.table(extents, stored, shared=False).within(nest.walks)
 
+    def accumulators(self, cells: Mapping[str, int]) -> Partials:
+        """Zeroed tables, one for each run of blocks, to which every task of that run adds."""
+        pitch = round_up(math.prod(cells.values()), 16) + 128  # no shared cache lines
+        memory = self.builder.allocate((2, self.runs, pitch), FLOAT64.dtype, zeroed=True)
+        strides = {**dense_strides(cells, 8), CHUNK: 8 * pitch}
+        first = View(memory.slot, 0, FLOAT64, strides, jumps={RUN: 8 * pitch}, slack="read")
+        second = first.but(offset=8 * pitch * self.runs)
+        return Partials({"first": first, "second": second}, self.runs)
+
     def add(self, stage: Stage, moved: int | None = None) -> None:
         """`moved` is the stage's work, if it does not pass over the data."""
         if self.is_blocked:
@@ -97,9 +111,24 @@ class Schedule:
         if self.is_blocked:
             self.builder.add_phase(self._stages, self._moved, self.blocks, self.runs)
 
-    def next_block(self, view: View) -> dict[str, Any]:
-        """The changes that point a view one block further on."""
-        return {"offset": view.offset + int(view.jump(self.nest.walks[-1]))}
+    def next_block(self, view: View, part: int, parts: int) -> View | None:
+        """One of 1 or 2 `parts` of each run of memory in the next block, to be fetched.
+
+        Its elements are that much smaller, so a pass that walks it like `view` covers just that.
+        """
+        size, strides = view.stored.size, dict(view.strides)
+        if size < parts:
+            return self.next_block(view, 0, 1) if part else None
+        run = size
+        for axis in reversed(self.nest.axes):
+            if view.stride(axis) != run:
+                break
+            strides[axis] //= parts
+            run *= self.nest.extent(axis)
+        offset = view.offset + int(view.jump(self.nest.walks[-1])) + run * part // parts
+        return view.pinned(self.nest.walks).but(
+            offset=offset, strides=strides, stored=unsigned(8 * size // parts), loaded=None
+        )
 
 
 class Partials(NamedTuple):
@@ -119,7 +148,8 @@ class Sums:
         self._schedule, self._views, self._cells = schedule, views, cells
         target, x = schedule.builder.target, views["x"]
         assert x.loaded
-        size, index = x.loaded.size, _cell_index(schedule, cells, x.loaded)
+        size = x.loaded.size
+        index = View(0, 0, x.loaded, dense_strides(cells, size))  # stands for the tables
         nest = schedule.nest.merged([*views.values(), index], lambda axis: axis in cells)
         axes = [axis for axis in nest.axes if nest.extent(axis) > 1]
         kept, reduced = ([a for a in axes if (a in cells) == side] for side in (True, False))
@@ -176,28 +206,21 @@ class Sums:
             views[name] = view.but(jumps={**view.jumps, **_counting(self._chunk_walks, view)})
         return Partials(views, chunks)
 
-    def accumulators(self) -> Partials:
-        """Zeroed tables, one for each run of blocks, to which every task of that run adds."""
-        builder, runs = self._schedule.builder, self._schedule.runs
-        pitch = round_up(math.prod(self._cells.values()), 16) + 128  # no shared cache lines
-        memory = builder.allocate((2, runs, pitch), FLOAT64.dtype, zeroed=True)
-        strides = {**_cell_index(self._schedule, self._cells, FLOAT64).strides, CHUNK: 8 * pitch}
-        first = View(memory.slot, 0, FLOAT64, strides, jumps={RUN: 8 * pitch}, slack="read")
-        return Partials({"first": first, "second": first.but(offset=8 * pitch * runs)}, runs)
-
     def stage(self, partials: Partials, terms: str, **options: Any) -> Stage:
         views, (_, middle, _) = {**self._views, **partials.views}, self._levels
         x = views["x"]
         if self._is_along and not (middle or self._period):
             cells, _, run = self._levels
-            is_long = self.nest.extent(run) > ROW_STRETCH * self._widths[1] or None
-            options |= {"terms": terms, "work": self._schedule.work, "is_long": is_long}
-            return make_stage(
-                "normalize_rows", views, self.nest, [None, cells, run], self._widths, **options
+            options |= {"terms": terms, "work": self._schedule.work}
+            levels = [None, cells, run]
+            return rows_stage(
+                self._views, partials.views, self.nest, levels, self._widths, **options
             )
+        length, wide = self.nest.extent(self._levels[-1]), self._widths[1]
         # Along a row the hardware prefetches; across rows, ask for the next few.
         lookahead = 2048 if self._is_along else 32 * x.stride(middle)
         alike = [n for n in ("x", "dy") if n in views and views[n].strides == x.strides]
+        is_fetched = self._is_along or options.get("accumulates") or "ahead_x" in views
         return make_stage(
             "sums_along" if self._is_along else "sums_across",
             views,
@@ -207,19 +230,39 @@ class Sums:
             self._period,
             {"lookahead": lookahead},
             work=self._schedule.work,
+            knows_tail=self._is_along or length < wide or length % wide == 0,
             terms=terms,
-            prefetched=() if self._is_along or options.get("accumulates") else tuple(alike),
+            prefetched=() if is_fetched else tuple(alike),
             **options,
         )
 
 
-def _cell_index(schedule: Schedule, cells: Mapping[str, int], stored: Format) -> View:
-    """A stand-in with the strides of a table over `cells`."""
-    strides, stride = {}, stored.size
-    for axis in reversed(list(cells)):
-        strides[axis] = stride
-        stride *= cells[axis]
-    return View(0, 0, stored, strides)
+def rows_stage(
+    views: Mapping[str, View],
+    per_row: Mapping[str, View],
+    nest: Nest,
+    levels: Sequence[str | None],
+    widths: tuple[int, int],
+    **options: Any,
+) -> Stage:
+    """A stage of `normalize_rows`, whose order of summing depends only on the rows' length."""
+    (_, rows, row), (narrow, wide), x = levels, widths, views["x"]
+    length, stretch = nest.extent(row), _ROW_STRETCH * wide
+    is_grouped = length * narrow * (x.loaded or x.stored).size <= int(
+        os.environ.get("GB", _GROUP_BYTES)
+    )
+    if row and is_grouped:
+        options |= {"group": narrow, "is_short": is_short(nest, row, wide) or None}
+        per_row = {
+            name: view.pinned(nest.walks).but(strides={**view.strides, row: view.stride(rows)})
+            for name, view in per_row.items()
+        }
+    options["stretch"] = stretch if length > stretch else None
+    # A long formula for each vector of a whole row would take long to compile.
+    options["knows_tail"] = not (
+        options.get("is_short") and has_long_steps(options.get("steps", ()))
+    )
+    return make_stage("normalize_rows", {**views, **per_row}, nest, levels, widths, **options)
 
 
 def _counting(walks: Sequence[Walk], table: View) -> dict[str, int]:

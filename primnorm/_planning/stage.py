@@ -13,6 +13,10 @@ from primnorm._planning.nest import RUN, Ints, Nest, View, Walk
 from primnorm._planning.target import WORTH_SPECIALIZING
 from primnorm._runtime.frame import NEVER_STREAM, STREAM_IF_ALIGNED, Access, KernelSpec, Operand
 
+_LONGEST_TAILED = (
+    512  # steps; the way that a longer row ends costs too little to compile a kernel for
+)
+
 
 @dataclass(frozen=True, eq=False)
 class Stage:
@@ -44,13 +48,15 @@ def make_stage(
     parameters: Mapping[str, int] | None = None,
     stream: bool | None = None,
     work: int = 0,
+    knows_tail: bool = False,
     **options: Any,
 ) -> Stage:
     """The kernel covers `levels`; other axes are walked one element at a time.
 
     `stream` says whether stores to `y` should bypass the cache; None compiles no such stores.
-    If the call's `work`, in elements, is large, the kernel drops the loops, strides and tail that
-    this nest does not need, which matters when rows are short.
+    If the call's `work`, in elements, is large, the kernel drops the loops and strides that this
+    nest does not need, which matters when rows are short. With `knows_tail`, it is also compiled
+    for the way that the rows end.
     """
     for axis in nest.sizes:
         if axis not in levels and axis != period_axis:
@@ -68,13 +74,17 @@ def make_stage(
         )
         for name, view in views.items()
     )
-    parameters = parameters or {}
+    parameters, tail = parameters or {}, None
     if work >= 8 * WORTH_SPECIALIZING:
         operands = _with_known_strides(operands, views, levels)
         options["unused_levels"] = tuple(i for i, axis in enumerate(levels[:-1]) if axis is None)
-        options.setdefault("is_exact", _is_exact(nest, levels[-1], widths[1]) or None)
+        if knows_tail and levels[-1]:
+            tail = _tail(nest, levels[-1], widths[1])
+            options["is_short"] = is_short(nest, levels[-1], widths[1]) or None
     chosen = tuple((name, value) for name, value in options.items() if value not in (None, ()))
-    spec = KernelSpec(kernel, len(levels), period, *widths, operands, tuple(parameters), chosen)
+    spec = KernelSpec(
+        kernel, len(levels), period, *widths, tail, operands, tuple(parameters), chosen
+    )
     if stream := stream and "y" in views:
         # A line that gets both streaming and plain stores is very slow, so rows must fit.
         group = period * views["y"].stored.size
@@ -106,11 +116,19 @@ def _with_known_strides(
     )
 
 
-def _is_exact(nest: Nest, axis: str | None, wide: int) -> bool:
-    """Whether every tile of an axis is a multiple of `wide`."""
-    walks = (walk for walk in nest.walks if walk.axis == axis)
+def is_short(nest: Nest, axis: str, wide: int) -> bool:
+    """Whether a row is too short for a loop of wide steps to pay."""
+    return nest.sizes[axis] <= 4 * wide and not nest.is_walked(axis)
+
+
+def _tail(nest: Nest, axis: str, wide: int) -> int | None:
+    size, walks = nest.sizes[axis], [walk for walk in nest.walks if walk.axis == axis]
+    if is_short(nest, axis, wide):
+        return size
     tiles = [walk.step if walk.sizes is None else np.gcd.reduce(walk.sizes) for walk in walks]
-    return axis is not None and math.gcd(nest.sizes[axis], *tiles) % wide == 0
+    if math.gcd(size, *tiles) % wide == 0:
+        return 0
+    return size % wide if size <= _LONGEST_TAILED and not walks else None
 
 
 def access_of(view: View, axis: str | None, period_axis: str | None, period: int) -> Access:

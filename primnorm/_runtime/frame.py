@@ -45,17 +45,13 @@ class KernelSpec(NamedTuple):
     period: int
     narrow: int  # steps of the last loop that fill whole registers
     wide: int  # and as many as the unrolled loop takes at once
+    tail: int | None  # the steps that every row has after its last wide one, if that is known
     operands: tuple[Operand, ...]
     parameters: tuple[str, ...]
     options: tuple[tuple[str, Any], ...]
 
     def option(self, name: str, default: Any = None) -> Any:
         return dict(self.options).get(name, default)
-
-    @property
-    def has_tail(self) -> bool:
-        """Whether a row may end in less than a wide step."""
-        return not self.option("is_exact")
 
     def has(self, name: str) -> bool:
         return any(operand.name == name for operand in self.operands)

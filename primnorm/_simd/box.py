@@ -1,7 +1,7 @@
 """A kernel's view of its task: `box[row].x[at]` is a vector of operand `x`, converted.
 
 A `Box` gives the task's sizes and parameters. Indexing it moves to a `Cursor`, whose attributes are
-`Pointer`s into the operands. A `Span` picks the lanes, and may be a partial vector at a row's end.
+`Pointer`s into the operands. A `Span` picks the lanes.
 """
 
 from __future__ import annotations
@@ -16,66 +16,19 @@ from primnorm._runtime.frame import KernelSpec, Operand
 from primnorm._simd import memory
 from primnorm._simd.control import advance, choose, stack_buffer
 from primnorm._simd.convert import decode, encode, raw_type
+from primnorm._simd.spans import Span
 from primnorm._simd.vector import (
     Vector,
     builder,
     constant,
     from_lanes,
     index,
-    maximum,
     minimum,
     natural,
-    where,
 )
 
 # A number to the kernel that gets it, and a `Vector` without lanes to an inline function.
 Scalar = Any
-
-
-@dataclass
-class Span:
-    """`steps` consecutive steps of the innermost loop, of which only `left` may exist."""
-
-    start: Vector
-    left: Vector | None  # None if all of them do
-    steps: int
-
-    @property
-    def is_whole(self) -> Vector:
-        assert self.left is not None
-        return self.left >= self.steps
-
-    @property
-    def count(self) -> Vector:
-        return index(self.steps) if self.left is None else minimum(self.left, self.steps)
-
-    def keep(self, value: Vector, otherwise: Any = 0) -> Vector:
-        """`value`, with `otherwise` in the lanes that do not exist."""
-        if (left := self.left) is None:
-            return value
-
-        def masked() -> Vector:
-            exists = memory.first_lanes(value.lanes, left * (value.lanes // self.steps))
-            return where(exists, value, otherwise)
-
-        return choose(self.is_whole, lambda: value, masked)
-
-
-def span(start: Any, stop: Any, steps: int) -> Span:
-    return Span(index(start), index(stop) - start, steps)
-
-
-def whole(start: Any, steps: int) -> Span:
-    return Span(index(start), None, steps)
-
-
-def overlapping(start: Any, stop: Any, steps: int, may_repeat: Any = None) -> Span:
-    """Like `span`, but a row's last vector moves back to be whole, and so repeats some steps.
-
-    With `may_repeat`, only if that holds.
-    """
-    moved = maximum(minimum(index(start), stop - steps), 0)
-    return span(moved if may_repeat is None else where(may_repeat, moved, start), stop, steps)
 
 
 def _frame_word(position: int, in_details: bool = False) -> Vector:
@@ -98,11 +51,19 @@ class Box:
 
     @property
     def sizes(self) -> tuple[Scalar, ...]:
-        unused = self.spec.option("unused_levels", ())
+        known = dict.fromkeys(self.spec.option("unused_levels", ()), 1)
+        if self.spec.option("is_short") and self.spec.tail is not None:
+            known[self.spec.levels - 1] = self.spec.tail
         return tuple(
-            index(1) if i in unused else natural(_frame_word(1 + i))
+            index(known[i]) if i in known else natural(_frame_word(1 + i))
             for i in range(self.spec.levels)
         )
+
+    @property
+    def unrolled(self) -> Scalar:
+        """How much of a row goes in wide steps. A short one is all tail."""
+        length, wide = self.sizes[-1], self.spec.wide
+        return index(0) if self.spec.option("is_short") else length / wide * wide
 
     @property
     def is_out_of_place(self) -> Scalar:
@@ -192,12 +153,13 @@ class Pointer:
     def scatter_add(self, elements: Vector, values: Vector) -> None:
         memory.scatter_add(self.address, elements, values)
 
-    def prefetch(self, at: Span, ahead: Any) -> None:
-        """Ask for what lies `ahead` bytes beyond these lanes."""
+    def prefetch(self, at: Span, ahead: Any, parts: int = 1) -> None:
+        """Ask for what lies `ahead` bytes beyond these lanes, or for 1 in `parts` of as much."""
         if self.operand.access in ("dense", "any"):
             size = self.operand.stored.size * self.spec.period
-            for line in range(0, at.steps * size, 64):
-                memory.prefetch(advance(self.address, at.start * size + ahead + line))
+            start = advance(self.address, (at.start * size >> parts.bit_length() - 1) + ahead)
+            for line in range(0, at.steps * size // parts, 64):
+                memory.prefetch(advance(start, line))
 
     def load_raw(self, at: Span, unchanging: bool = True) -> Vector:
         """The lanes' bits; those that do not exist are unspecified."""
@@ -255,12 +217,11 @@ class Pointer:
             advance(self.address, at.start * self._packed_strides[0]),
             at.steps * period,
         )
-        if (left := at.left) is None or self.operand.slack != "none":
+        if self.operand.slack != "none":
             return memory.load(address, self._raw, lanes)
-        return choose(
-            at.is_whole,
+        return at.branch(  # type: ignore[no-any-return]
             lambda: memory.load(address, self._raw, lanes),
-            lambda: memory.load_first(address, self._raw, lanes, left * period),
+            lambda: memory.load_first(address, self._raw, lanes, at.left * period),
         )
 
     def _load_strided(self, at: Span) -> Vector:
@@ -308,15 +269,15 @@ class Pointer:
                 0, lambda: memory.stream(address, raw), lambda: memory.store(address, raw)
             )
 
-        def first_lanes(left: Vector) -> None:
-            length = left * self._packed_strides[0]
+        def first_lanes() -> None:
+            length = index(at.left * self._packed_strides[0])
             streamed_if_aligned(
                 length,
                 lambda: memory.stream_first(address, raw, length),
-                lambda: memory.store_first(address, raw, left * self.spec.period),
+                lambda: memory.store_first(address, raw, at.left * self.spec.period),
             )
 
-        if (left := at.left) is None or self.operand.slack == "write":
+        if self.operand.slack == "write":
             all_lanes()
         else:
-            choose(at.is_whole, all_lanes, lambda: first_lanes(left))
+            at.branch(all_lanes, first_lanes)

@@ -22,12 +22,15 @@ from numba.extending import lower_builtin, models, register_model
 
 from primnorm._runtime.dtypes import FLOAT32, FLOAT64, INT64, MASK
 from primnorm._runtime.frame import KernelSpec
-from primnorm._simd.box import Box, Cursor, Pointer, Span, overlapping, span, whole
+from primnorm._simd.box import Box, Cursor, Pointer
+from primnorm._simd.ring import Ring
+from primnorm._simd.shuffles import concatenate, split
+from primnorm._simd.spans import Span, overlapping, span, whole
 from primnorm._simd.vector import Vector, builder, building, index, minimum
 
 _SCALARS = {INT64: types.int64, FLOAT64: types.float64, FLOAT32: types.float32, MASK: types.boolean}
 _ELEMENTS = {kind: element for element, kind in _SCALARS.items()}
-_RECORDS = Vector, Box, Cursor, Pointer, Span
+_RECORDS = Vector, Box, Cursor, Pointer, Ring, Span
 
 
 class _Structure(NamedTuple):
@@ -37,10 +40,17 @@ class _Structure(NamedTuple):
     content: Any
 
 
+def _joined(*parts: Vector) -> Vector:
+    return concatenate(parts)
+
+
 def _flatten(value: Any, registers: list[Any]) -> _Structure:
     if isinstance(value, ir.Value):
         registers.append(value)
         return _Structure("register", value.type)
+    if isinstance(value, Vector) and 4 <= (piece := value.lanes & -value.lanes) < value.lanes:
+        # LLVM takes a vector through a loop lane by lane unless its lanes are a power of two.
+        return _Structure(_joined, tuple(_flatten(part, registers) for part in split(value, piece)))
     if isinstance(value, _RECORDS):
         parts = [getattr(value, field.name) for field in dataclasses.fields(value)]
     elif type(value) is tuple:
@@ -59,7 +69,7 @@ def _rebuild(structure: _Structure, registers: Iterator[Any]) -> Any:
 
 
 class RecordType(types.Type):
-    """The Numba type of a vector, box, cursor, pointer or span."""
+    """The Numba type of a vector, box, cursor, pointer, ring or span."""
 
     _numbers = itertools.count()
 

@@ -14,6 +14,8 @@ from primnorm._simd.vector import Vector, builder, index
 
 BYTE_POINTER = ir.IntType(8).as_pointer()
 
+State = tuple[Vector, ...]
+
 
 def choose(
     condition: Vector, usual: Callable[[], Any], otherwise: Callable[[], Any], likely: bool = True
@@ -49,6 +51,23 @@ def loop(count: Any) -> Iterator[Vector]:
     identity = ir.MDValue(module, [], name=str(len(module.metadata)))
     identity.operands = (identity, *hints)
     body.terminator.set_metadata("llvm.loop", identity)
+
+
+def carry(
+    start: Vector, stop: Vector, step: int, state: State, body: Callable[[Vector, State], State]
+) -> State:
+    """Loop over a range at run time. `body` gets the index and the state, and returns the next."""
+    places = [cgutils.alloca_once_value(builder(), vector.value) for vector in state]
+
+    def current() -> State:
+        return tuple(
+            Vector(builder().load(p), v.element) for p, v in zip(places, state, strict=True)
+        )
+
+    with cgutils.for_range_slice(builder(), start.value, stop.value, index(step).value) as (i, _):
+        for place, vector in zip(places, body(Vector(i, INT64), current()), strict=True):
+            builder().store(vector.value, place)
+    return current()
 
 
 def stack_buffer(size: int) -> Any:

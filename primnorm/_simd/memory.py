@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -38,9 +39,12 @@ def store(address: Any, vector: Vector) -> None:
     builder().store(vector.value, _typed(address, vector.value.type), align=1)
 
 
-def load_first(address: Any, element: Format, lanes: int, count: Vector) -> Vector:
+def load_first(address: Any, element: Format, lanes: int, count: Vector | int) -> Vector:
     """The first `count` lanes, and zeros after them."""
     size = element.size
+    if isinstance(count, int):
+        picks = [min(lane, count) for lane in range(lanes)]
+        return load(address, element, count).shuffle(picks, constant(0, element, count))
     if size >= 4 or "avx512bw" in cpu.features():
         return _masked_load(address, element, lanes, count)
     # Smaller elements have no masked load: take whole 32-bit words, then the last bytes.
@@ -57,8 +61,11 @@ def load_first(address: Any, element: Format, lanes: int, count: Vector) -> Vect
     return choose((length & 3) == 0, lambda: whole, with_last_bytes).view(element).part(0, lanes)
 
 
-def store_first(address: Any, vector: Vector, count: Vector) -> None:
+def store_first(address: Any, vector: Vector, count: Vector | int) -> None:
     """Store the first `count` lanes, fewer than all."""
+    if isinstance(count, int):
+        store(address, vector.part(0, count))
+        return
     if "avx512bw" in cpu.features():
         mask, pointer = first_lanes(vector.lanes, count), _typed(address, vector.value.type)
         name = f"llvm.masked.store.{vector.suffix}.p0"
@@ -79,10 +86,24 @@ def can_stream(vector: Vector) -> bool:
 
 
 def stream(address: Any, vector: Vector) -> None:
-    """Store around the cache, at an address that is a multiple of 16."""
+    """Store around the cache, at an address that is a multiple of 16.
+
+    Pieces of 32 bytes are a sixth faster, but must be aligned to that.
+    """
     words = vector.view(INT64)
-    for start in range(0, words.lanes, 2):
-        _stream_piece(advance(address, 8 * start), words.part(start, 2))
+
+    def in_pieces(*borders: int) -> None:
+        for start, stop in itertools.pairwise([0, *borders, words.lanes]):
+            _stream_piece(advance(address, 8 * start), words.part(start, stop - start))
+
+    if "avx" not in cpu.features() or words.lanes < 4:
+        in_pieces(*range(2, words.lanes, 2))
+    else:
+        choose(
+            (as_number(address) & _STREAM_PIECE) == 0,
+            lambda: in_pieces(*range(4, words.lanes, 4)),
+            lambda: in_pieces(*range(2, words.lanes, 4)),
+        )
 
 
 def stream_first(address: Any, vector: Vector, length: Vector) -> None:
@@ -179,5 +200,5 @@ def _masked_load(address: Any, element: Format, lanes: int, count: Vector) -> Ve
 
 
 def _stream_piece(address: Any, piece: Vector) -> None:
-    stored = builder().store(piece.value, _typed(address, piece.value.type), align=_STREAM_PIECE)
+    stored = builder().store(piece.value, _typed(address, piece.value.type), align=8 * piece.lanes)
     stored.set_metadata("nontemporal", builder().module.add_metadata([I32(1)]))

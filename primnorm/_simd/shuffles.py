@@ -8,6 +8,7 @@ from typing import TypeVar
 from primnorm._simd.vector import Vector
 
 T = TypeVar("T")
+Combine = Callable[[Vector, Vector], Vector]
 
 HALF_LINE = 16  # bytes within which every SIMD instruction set shuffles cheaply
 
@@ -20,7 +21,7 @@ def tree(combine: Callable[[T, T], T], values: Sequence[T]) -> T:
     return combine(tree(combine, values[:half]), tree(combine, values[half:]))
 
 
-def fold(value: Vector, lanes: int, combine: Callable[[Vector, Vector], Vector]) -> Vector:
+def fold(value: Vector, lanes: int, combine: Combine) -> Vector:
     """Combine the lanes whose numbers are equal modulo `lanes`."""
     while value.lanes % (2 * lanes) == 0:
         half = value.lanes // 2
@@ -30,6 +31,23 @@ def fold(value: Vector, lanes: int, combine: Callable[[Vector, Vector], Vector])
 
 def fold_sum(value: Vector, lanes: int) -> Vector:
     return fold(value, lanes, Vector.__add__)
+
+
+def fold_each(values: Sequence[Vector], combine: Combine = Vector.__add__) -> Vector:
+    """Fold each of a power of two of vectors into its own lane, all in the same order.
+
+    Pairs share their first folds, so that it takes three operations a vector, not three a fold.
+    """
+    lanes, count = values[0].lanes, len(values)
+    side = min(count, lanes, HALF_LINE // values[0].element.size)
+    blocks = range(0, lanes, side)
+    even = [block + own + i for block in blocks for own in (0, lanes) for i in range(0, side, 2)]
+    while len(values) * side > count:
+        pairs = zip(values[::2], values[1::2], strict=True)
+        values = [
+            combine(a.shuffle(even, b), a.shuffle([i + 1 for i in even], b)) for a, b in pairs
+        ]
+    return concatenate([fold(value, side, combine) for value in values])
 
 
 def split(value: Vector, lanes: int) -> list[Vector]:

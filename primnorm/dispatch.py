@@ -54,6 +54,7 @@ KERNELS = {
         normalize.add_residual,
         pool_across.pool_across,
         pool_along.pool_sliding,
+        pool_along.pool_blocks,
         pool_along.pool_gathered,
         pool_along.pool_runs,
         pool_scatter.pool_scatter,

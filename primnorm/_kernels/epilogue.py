@@ -26,7 +26,7 @@ def finish(p: Cursor, at: Span, t: Vector) -> None:
     if spec.option("steps") or spec.has("dst_scale") or spec.has("dst_reciprocal"):
         t = t.astype(p.y.operand.loaded)
     for number, name in enumerate(spec.option("steps", ())):
-        t = FORMULAS[name].value(t, *_step_operands(p, at, number))
+        t = FORMULAS[name].value(t, *operands(p, at, f"step{number}_"))
     if spec.has("dst_scale"):
         t /= p.dst_scale[at]
     if spec.has("dst_reciprocal"):
@@ -46,18 +46,18 @@ def gradient_before_steps(p: Cursor, at: Span, g: Vector, t: Vector) -> Vector:
     """Carry a gradient back through the post-ops of `t`, storing those of operands if asked."""
     steps = []
     for number, name in enumerate(p.spec.option("steps", ())):
-        steps.append((number, FORMULAS[name], t, operands := _step_operands(p, at, number)))
-        t = FORMULAS[name].value(t, *operands)
-    for number, formula, t, operands in reversed(steps):
+        steps.append((number, FORMULAS[name], t, own := operands(p, at, f"step{number}_")))
+        t = FORMULAS[name].value(t, *own)
+    for number, formula, t, own in reversed(steps):
         assert formula.gradient
         if formula.operand_gradient and p.spec.has(name := f"gradient{number}"):
             store_result(p, at, getattr(p, name), formula.operand_gradient(g, t))
-        g = formula.gradient(g, t, *operands)
+        g = formula.gradient(g, t, *own)
     return g
 
 
-def _step_operands(p: Cursor, at: Span, number: int) -> list[Vector]:
-    return [getattr(p, name)[at] for name in p.spec.names(f"step{number}_")]
+def operands(p: Cursor, at: Span, prefix: str) -> list[Vector]:
+    return [getattr(p, name)[at] for name in p.spec.names(prefix)]
 
 
 def _store(p: Cursor, at: Span, target: Pointer, raw: Vector) -> None:

@@ -16,16 +16,16 @@ from primnorm._kernels.pool_values import (
     combine_all,
     deliver,
     neutral,
-    pool_span,
-    position_type,
+    over_row,
 )
 from primnorm._runtime.dtypes import INT32
 from primnorm._runtime.frame import KernelSpec
 from primnorm._simd.box import Box, Cursor, Pointer
 from primnorm._simd.bridge import inline, opener
+from primnorm._simd.control import State, carry
 from primnorm._simd.shuffles import every, split
 from primnorm._simd.spans import Span, overlapping, span, whole
-from primnorm._simd.vector import Vector, iota, maximum, minimum, natural, where
+from primnorm._simd.vector import Vector, index, iota, maximum, minimum, natural, where
 
 ROW = 3  # the level of the vectors
 
@@ -36,8 +36,7 @@ def pool_sliding(spec: KernelSpec) -> Kernel:
     The source is scratch, with room around each row of `extent` pixels for padding, which this
     kernel fills. The first window starts at `start`, which is negative in the padding.
     """
-    open_box, wide, narrow, stride = opener(spec), spec.wide, spec.narrow, spec.option("stride")
-    is_unrolled = spec.option("unrolled") is not None
+    open_box, narrow, stride = opener(spec), spec.narrow, spec.option("stride")
 
     def kernel(frame: int) -> int:
         box = open_box()
@@ -53,13 +52,23 @@ def pool_sliding(spec: KernelSpec) -> Kernel:
                     for i in range(extent, end, narrow):
                         _pad(box[plane, d, h], whole(i, narrow))
                 for h in range(height):
-                    p = box[plane, d, h]
-                    for i in range(0, length, wide):
-                        at = pool_span(box, i, length)
-                        partial = _first_taps(p, at, start)
-                        for tap in range(1, 1 if is_unrolled else box.taps):
-                            partial = _add_sliding_tap(partial, p, at, start, tap)
-                        deliver(p, at, _thinned(box, partial))
+                    _slide(box[plane, d, h], start)
+        return 0
+
+    return kernel
+
+
+def pool_blocks(spec: KernelSpec) -> Kernel:
+    """Small windows side by side, all axes in one pass. Their rows are `offset…` bytes on."""
+    open_box = opener(spec)
+
+    def kernel(frame: int) -> int:
+        box = open_box()
+        planes, depth, height, _ = box.sizes
+        for plane in range(planes):
+            for d in range(depth):
+                for h in range(height):
+                    _pool_blocks(box[plane, d, h])
         return 0
 
     return kernel
@@ -136,19 +145,39 @@ def _sliding_tap(p: Cursor, at: Span, start: Vector, tap: Vector | int) -> Parti
 
 
 @inline
-def _first_taps(p: Cursor, at: Span, start: Vector) -> Partial:
-    taps = range(p.spec.option("unrolled") or 1)
-    return combine_all(p.spec, [_sliding_tap(p, at, start, tap) for tap in taps])
+def _slide(p: Cursor, start: Vector) -> None:
+    spec, box = p.spec, Box(p.spec)
+
+    def step(at: Span, _: State) -> State:
+        def add_tap(tap: Vector, partial: Partial) -> Partial:
+            return combine(spec, partial, _sliding_tap(p, at, start, tap))
+
+        unrolled = spec.option("unrolled")
+        partial = combine_all(spec, [_sliding_tap(p, at, start, k) for k in range(unrolled or 1)])
+        partial = partial if unrolled else carry(index(1), box.taps, 1, partial, add_tap)
+        deliver(p, at, tuple(every(v, spec.option("stride"), 0, spec.period) for v in partial))
+        return ()
+
+    over_row(box, (), step)
 
 
 @inline
-def _add_sliding_tap(partial: Partial, p: Cursor, at: Span, start: Vector, tap: Vector) -> Partial:
-    return combine(p.spec, partial, _sliding_tap(p, at, start, tap))
+def _pool_blocks(p: Cursor) -> None:
+    spec, box, width = p.spec, Box(p.spec), p.spec.option("stride")
+    rows = [p.x + getattr(box, name) for name in spec.parameters if name.startswith("offset")]
 
+    def step(at: Span, _: State) -> State:
+        source = whole(at.start * width, at.steps * width)
+        if "lookahead" in spec.parameters:  # later rows, in the order that they lie in memory
+            p.x.prefetch(whole(source.start * len(rows), source.steps * len(rows)), box.lookahead)
+        (value,) = combine_all(spec, [as_partial(p, row[source], None, 0) for row in rows])
+        for factor in (2, 2) if width == 4 else (width,):
+            taps = [(every(value, factor, k, spec.period),) for k in range(factor)]
+            (value,) = combine_all(spec, taps)  # type: ignore[arg-type]
+        deliver(p, at, (value,))
+        return ()
 
-@inline
-def _thinned(box: Box, partial: Partial) -> Partial:
-    return tuple(every(part, box.spec.option("stride"), 0, box.spec.period) for part in partial)
+    over_row(box, (), step)
 
 
 @inline
@@ -159,7 +188,7 @@ def _add_gathered_tap(partial: Partial, p: Cursor, at: Span, tap: Vector) -> Par
     own_tap = maximum(minimum(count - 1, tap), 0)
     channel = iota(INT32, first.lanes) - iota(INT32, first.lanes, spec.period) * spec.period
     elements = (first + own_tap * box.step) * spec.period + channel
-    position = own_tap.astype(position_type(spec)) * box.weight if len(partial) == 2 else 0
+    position = own_tap.astype(spec.option("position")) * box.weight if len(partial) == 2 else 0
     taken = _taken(p, lambda pointer: pointer.gather(elements), position)
     if spec.option("reduction") == "sum":
         taken = (where(count > tap, taken[0], 0),)
@@ -176,7 +205,7 @@ def _add_run(partial: Partial, p: Cursor, first: Vector, at: Span) -> Partial:
     spec, lanes = p.spec, partial[0].lanes
     position: Vector | int = 0
     if len(partial) == 2:
-        position = (iota(position_type(spec), lanes, spec.period) + at.start) * Box(spec).weight
+        position = (iota(spec.option("position"), lanes, spec.period) + at.start) * Box(spec).weight
     taken = _taken(p, lambda pointer: pointer.step(ROW, first)[at], position)
     kept = tuple(map(at.keep, taken, neutral(spec, lanes)))
     return combine(spec, partial, kept)

@@ -8,15 +8,26 @@ from __future__ import annotations
 import functools
 import math
 import operator
+from collections.abc import Callable
 
-from primnorm._kernels.epilogue import finish, store_result
-from primnorm._runtime.dtypes import INT128, UINT64, Format
+from primnorm._kernels.epilogue import finish, operands, store_result
+from primnorm._runtime.dtypes import INT128, UINT64
 from primnorm._runtime.frame import KernelSpec
 from primnorm._simd.box import Box, Cursor
 from primnorm._simd.bridge import inline
+from primnorm._simd.control import State, carry
 from primnorm._simd.shuffles import tree
-from primnorm._simd.spans import Span, overlapping, whole
-from primnorm._simd.vector import Vector, as_bits, constant, either_is_nan, maximum, minimum, where
+from primnorm._simd.spans import Span, known, overlapping, whole
+from primnorm._simd.vector import (
+    Vector,
+    as_bits,
+    constant,
+    either_is_nan,
+    index,
+    maximum,
+    minimum,
+    where,
+)
 
 Partial = tuple[Vector, ...]
 
@@ -80,23 +91,32 @@ def pool_span(box: Box, start: Vector, stop: Vector) -> Span:
     )
 
 
-def _operands(p: Cursor, at: Span, prefix: str) -> list[Vector]:
-    return [getattr(p, name)[at] for name in p.spec.names(prefix)]
+def over_row(box: Box, state: State, body: Callable[[Span, State], State]) -> State:
+    """Run `body` on each step of a row. A short one of known length needs no loop."""
+    spec, length = box.spec, box.sizes[-1]
+    if spec.tail is None:
+        return carry(
+            index(0), length, spec.wide, state, lambda i, s: body(pool_span(box, i, length), s)
+        )
+    start = 0
+    while (left := spec.tail - start) > 0:
+        steps = min(spec.wide, -(-left // spec.narrow) * spec.narrow)
+        state = body(known(max(0, min(start, spec.tail - steps)), spec.tail, steps), state)
+        start += steps
+    return state
 
 
 @inline
 def deliver(p: Cursor, at: Span, partial: Partial) -> None:
     """Store a partial for the next pass, or divide, dequantize and finish it."""
     value, spec = partial[0], p.spec
-    divisors = _operands(p, at, "divisor")
+    divisors = operands(p, at, "divisor")
     if value.element == INT128 and divisors:
         value = _exact_quotient(value, tree(operator.mul, divisors).astype(UINT64))
     elif quotient := spec.option("quotient"):
         value = value.astype(quotient)
         if spec.has("src_zero"):
-            value -= tree(
-                operator.mul, [p.src_zero[at].astype(quotient), *_operands(p, at, "real")]
-            )
+            value -= tree(operator.mul, [p.src_zero[at].astype(quotient), *operands(p, at, "real")])
         if divisors:
             value /= tree(operator.mul, divisors)
         if spec.has("inverse_divisor"):
@@ -104,7 +124,7 @@ def deliver(p: Cursor, at: Span, partial: Partial) -> None:
         if spec.has("src_scale"):
             value *= p.src_scale[at].astype(quotient)
     if len(partial) == 2:
-        position = tree(operator.add, [partial[1], *_operands(p, at, "base")])
+        position = tree(operator.add, [partial[1], *operands(p, at, "base")])
         store_result(p, at, p.y_position, position)
     if spec.has("y"):  # a backward pass needs only the position
         finish(p, at, value)
@@ -120,7 +140,3 @@ def _exact_quotient(total: Vector, divisor: Vector) -> Vector:
         quotient, remainder = quotient << 16 | digit.astype(INT128), current - digit * divisor
     quotient += (2 * remainder + (quotient.astype(UINT64) & 1) > divisor).astype(INT128)
     return where(total < 0, -quotient, quotient)
-
-
-def position_type(spec: KernelSpec) -> Format:
-    return spec.option("position")  # type: ignore[no-any-return]

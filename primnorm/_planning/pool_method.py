@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from primnorm._planning.elementwise import Epilogue
 from primnorm._planning.nest import View
 from primnorm._planning.pool_grid import Axes
-from primnorm._planning.target import Target
+from primnorm._planning.target import WORTH_UNROLLING, Target
 from primnorm._planning.windows import Sliding, Windows
 from primnorm._runtime.dtypes import Format
 
@@ -20,7 +20,7 @@ _LONGEST_STRIDE, _LONGEST_PADDING = 8, 4096  # that `pool_sliding` takes
 
 
 class Pass(NamedTuple):
-    kernel: Literal["pool_across", "pool_sliding", "pool_gathered", "pool_runs"]
+    kernel: Literal["pool_across", "pool_blocks", "pool_sliding", "pool_gathered", "pool_runs"]
     axes: tuple[str, ...]
 
 
@@ -57,7 +57,9 @@ class Ending:
     stream: bool | None = None
 
 
-def choose_passes(target: Target, axes: Axes, size: int, is_dense: bool) -> list[Pass]:
+def choose_passes(
+    target: Target, axes: Axes, size: int, is_dense: bool, has_positions: bool = False
+) -> list[Pass]:
     """`is_dense` says whether the source's rows are contiguous; `size` is the accumulator's."""
     pooled = [axis for axis, each in axes.windows.items() if not each.is_identity]
     row, period = axes.windows[axes.row], axes.channels
@@ -67,6 +69,8 @@ def choose_passes(target: Target, axes: Axes, size: int, is_dense: bool) -> list
     if row.is_identity or not has_few_channels:
         return _across(axes, pooled) or [Pass("pool_across", ())]
     outer, lanes = _across(axes, pooled[:-1]), target.widths(size, period)[0]
+    if is_dense and not has_positions and row.outputs >= lanes and _are_blocks(axes):
+        return [Pass("pool_blocks", tuple(pooled))]
     copy = [Pass("pool_across", ())]
     if (
         isinstance(row, Sliding)
@@ -81,6 +85,15 @@ def choose_passes(target: Target, axes: Axes, size: int, is_dense: bool) -> list
     if outer and row.outputs <= row.inputs:
         return [*outer, along]
     return [*([] if is_dense else copy), along, *outer]  # a row that grows: while rows are few
+
+
+def _are_blocks(axes: Axes) -> bool:
+    """Whether windows are small, whole and side by side, in an input that repays its own kernel."""
+    *outer, row = windows = list(axes.windows.values())
+    is_small = row.taps <= 4 and math.prod(each.taps for each in outer) <= MOST_UNROLLED
+    if axes.volume < WORTH_UNROLLING or not is_small:
+        return False
+    return all(isinstance(each, Sliding) and each.are_blocks for each in windows)
 
 
 def _across(axes: Axes, pooled: Sequence[str]) -> list[Pass]:

@@ -20,12 +20,13 @@ from primnorm._planning.pool_method import (
     Positions,
     Views,
 )
-from primnorm._planning.stage import Stage, make_stage
+from primnorm._planning.stage import Stage, is_short, make_stage
+from primnorm._planning.target import WORTH_UNROLLING
 from primnorm._planning.windows import Sliding
 from primnorm._runtime.dtypes import INT32, INT64, Format
 from primnorm._runtime.frame import SCRATCH, Access
 
-_LOOKAHEAD = 768  # bytes
+_LOOKAHEAD, _PAGE = 768, 4096  # bytes
 
 
 class Passes:
@@ -63,7 +64,9 @@ class Passes:
                 result = self._scratch(pooled, self.passes[number + 1])
             if method.positions or self.axes.is_small:
                 unroll = 1 if self.axes.is_small else min(unroll, 2)
-            build = self._across if this.kernel == "pool_across" else self._along
+            build = {"pool_across": self._across, "pool_blocks": self._blocks}.get(
+                this.kernel, self._along
+            )
             stages.append(
                 build(this, {**source, **result}, self.grid.nest(pooled), unroll, options)
             )
@@ -178,10 +181,14 @@ class Passes:
                 for name, value in (("first", 0), ("count", 1)):
                     views[f"{name}{level}"] = self.grid.builder.constant(value, INT32)
                 parameters |= {f"step{level}": 0, f"weight{level}": 0, f"follows{level}": 1}
-        is_short = math.prod(usual) <= MOST_UNROLLED or usual == [3, 3, 3]
-        if is_short and not self.axes.is_small:
+        has_few_taps = math.prod(usual) <= MOST_UNROLLED or usual == [3, 3, 3]
+        if has_few_taps and not self.axes.is_small:
             unroll = self._unroll_taps(views["x"], levels[1:4], usual, unroll, parameters, options)
         widths = self._widths(nest, vector, 1, unroll, options)
+        if options["knows_tail"] and "unrolled" in options and levels[3] in this.axes:
+            pitch = views["x"].stride(levels[3]) * parameters["step3"]
+            is_packed = pitch == nest.extent(vector) * views["x"].stored.size
+            options["pitch"] = pitch if is_packed and options["work"] >= WORTH_UNROLLING else None
         return make_stage(this.kernel, views, nest, levels, widths, None, parameters, **options)
 
     def _widths(
@@ -192,7 +199,9 @@ class Passes:
         longest, shortest = nest.extent(axis), nest.shortest(axis)
         options["has_short_rows"] = shortest < narrow or self.axes.is_small or None
         fitting = range(narrow, max(narrow, min(widest, shortest)) + 1, narrow)
-        return narrow, min(fitting, key=lambda wide: -(-longest // wide) * (2 * wide + narrow))
+        wide = min(fitting, key=lambda wide: -(-longest // wide) * (2 * wide + narrow))
+        options["knows_tail"] = axis and is_short(nest, axis, wide)
+        return narrow, wide
 
     def _unroll_taps(
         self,
@@ -204,33 +213,44 @@ class Passes:
         options: dict[str, Any],
     ) -> int:
         """Add what a kernel needs to take a usual window in one go. Returns how far to unroll."""
-        strides, seen = [0, 0, 0], [0, 0, 0]  # `seen` taps were in the window before, too
+        seen = [0, 0, 0]  # taps that were in the window before, too
         for i, axis in enumerate(axes):
-            if axis and usual[i] > 1:
-                windows = self.axes.windows[axis]
-                strides[i] = x.stride(axis) * windows.step
-                if isinstance(windows, Sliding) and windows.step == 1:
-                    seen[i] = max(0, windows.taps - windows.stride)
-        taps = list(itertools.product(*map(range, usual)))
-        fresh = [number for number, tap in enumerate(taps) if all(map(operator.ge, tap, seen))]
-        parameters |= {f"offset{i}": int(np.dot(tap, strides)) for i, tap in enumerate(taps)}
-        if x.buffer != SCRATCH and self.target.is_beyond_cache(
-            2 * self.axes.volume * x.stored.size
-        ):
+            windows = self.axes.windows.get(axis or "")
+            if usual[i] > 1 and isinstance(windows, Sliding) and windows.step == 1:
+                seen[i] = max(0, windows.taps - windows.stride)
+        taps = dict(enumerate(itertools.product(*map(range, usual))))
+        if self._is_far(x):
             # The same taps of a later window, unless windows are whole long rows.
             last = [axis for axis in axes if axis][-1:]
             advance = sum(abs(x.stride(axis)) * self.axes.windows[axis].ratio for axis in last)
-            ahead = round_up(_LOOKAHEAD, advance if 0 < advance <= 8192 else 1)
-            parameters |= {f"lookahead{i}": parameters[f"offset{i}"] + ahead for i in fresh}
+            parameters["lookahead"] = round_up(_LOOKAHEAD, advance if 0 < advance <= 8192 else 1)
+            options["fetched"] = tuple(i for i in taps if all(map(operator.ge, taps[i], seen)))
         options["unrolled"] = tuple(usual)
         method = self.method
-        if method.reduction == "max" and (method.positions or method.accumulator.is_float):
-            if not method.positions and len(taps) > 4 and 2 * len(fresh) < len(taps):
-                options["fresh"] = tuple(fresh)
-                return min(unroll, 2)
-            # Every tap is needed twice, for NaN or for its position, and all must fit in registers.
+        if method.positions:  # every tap is needed twice, and all must fit in registers
             return min(unroll, 1 << max(1, 12 // len(taps)).bit_length() - 1)
+        if method.reduction == "max" and method.accumulator.is_float and len(taps) > 1:
+            options["watched"] = tuple(i for i in taps if taps[i][-1] >= seen[-1])
+            return min(unroll, 2 if len(taps) > 3 else 4)
         return unroll
+
+    def _is_far(self, x: View) -> bool:
+        is_large = self.target.is_beyond_cache(2 * self.axes.volume * x.stored.size)
+        return is_large and x.buffer != SCRATCH
+
+    def _blocks(
+        self, this: Pass, views: Views, nest: Nest, unroll: int, options: dict[str, Any]
+    ) -> Stage:
+        x, (*outer, row) = views["x"], self.axes.windows
+        taps = {axis: each.taps for axis, each in self.axes.windows.items()}
+        steps = ([x.stride(axis) * tap for tap in range(taps[axis])] for axis in outer)
+        parameters = {f"offset{i}": sum(each) for i, each in enumerate(itertools.product(*steps))}
+        # The hardware loses track of streams that take turns within a page.
+        if self._is_far(x) and len(parameters) > 1 and 256 < max(parameters.values()) < _PAGE:
+            parameters["lookahead"] = _PAGE
+        views["x"] = x.but(strides={**x.strides, **{a: x.stride(a) * taps[a] for a in outer}})
+        widths = self._widths(nest, row, self.axes.channels, max(1, unroll // 2), options)
+        return self._stage_along(this, views, nest, widths, parameters, stride=taps[row], **options)
 
     def _along(
         self, this: Pass, views: Views, nest: Nest, unroll: int, options: dict[str, Any]
@@ -250,6 +270,17 @@ class Passes:
         else:
             views |= self._window_views(axis, "", period)
             widths = self.target.widths(self._size, period, unroll)
+        return self._stage_along(this, views, nest, widths, parameters, **options)
+
+    def _stage_along(
+        self,
+        this: Pass,
+        views: Views,
+        nest: Nest,
+        widths: tuple[int, int],
+        parameters: dict[str, int],
+        **options: Any,
+    ) -> Stage:
         levels = self.grid.levels(nest, list(self.axes.windows), 3)
         channel = next(iter(self.axes.channel), None)
         return make_stage(this.kernel, views, nest, levels, widths, channel, parameters, **options)

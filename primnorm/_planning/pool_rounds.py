@@ -87,7 +87,8 @@ def _round(
     target, size, x = builder.target, method.accumulator.size, source["x"]
     builder.reuse_scratch()
     moved = axes.volume * (max(x.stored.size, size) + 2)
-    passes = choose_passes(target, axes, size, has_dense_rows(axes, x) or bool(source_divided_by))
+    is_dense = has_dense_rows(axes, x) or bool(source_divided_by)
+    passes = choose_passes(target, axes, size, is_dense, bool(method.positions))
     in_lanes = _wants_planes_in_lanes(builder, axes, passes, source, ending)
     if in_lanes:
         *outer, (plane, count) = axes.planes.items()
@@ -124,7 +125,12 @@ def _wants_planes_in_lanes(
     builder: Builder, axes: Axes, passes: list[Pass], source: Views, ending: Ending
 ) -> bool:
     """Whether rows are so short that it pays to transpose planes into the lanes, and back."""
-    if axes.channel or not axes.planes or len(source) > 1 or passes[-1].kernel == "pool_runs":
+    if (
+        axes.channel
+        or not axes.planes
+        or len(source) > 1
+        or passes[-1].kernel in ("pool_runs", "pool_blocks")
+    ):
         return False
     row, planes = axes.windows[axes.row], list(axes.planes.values())[-1]
     area = axes.volume // math.prod(axes.planes.values())

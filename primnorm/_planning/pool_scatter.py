@@ -129,7 +129,11 @@ def _recompute(grid: Grid, pool: Pool, axes: Axes, views: Views) -> list[Stage]:
     method = Method("max", x.stored.in_registers, pool.positions())
     views["position"] = forward.scratch(tiles, _position_format(pool))
     passes = choose_passes(
-        grid.builder.target, axes, method.accumulator.size, has_dense_rows(axes, x)
+        grid.builder.target,
+        axes,
+        method.accumulator.size,
+        has_dense_rows(axes, x),
+        has_positions=True,
     )
     ending = Ending({"y_position": views["position"]})
     return Passes(forward, method, passes).stages({"x": forward.source(x)}, ending)

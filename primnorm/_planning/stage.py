@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from primnorm._planning.nest import RUN, Ints, Nest, View, Walk
-from primnorm._planning.target import WORTH_SPECIALIZING
+from primnorm._planning.target import WORTH_UNROLLING
 from primnorm._runtime.frame import NEVER_STREAM, STREAM_IF_ALIGNED, Access, KernelSpec, Operand
 
 _LONGEST_TAILED = (
@@ -75,7 +75,7 @@ def make_stage(
         for name, view in views.items()
     )
     parameters, tail = parameters or {}, None
-    if work >= 8 * WORTH_SPECIALIZING:
+    if work >= WORTH_UNROLLING:
         operands = _with_known_strides(operands, views, levels)
         options["unused_levels"] = tuple(i for i, axis in enumerate(levels[:-1]) if axis is None)
         if knows_tail and levels[-1]:

@@ -8,6 +8,8 @@ from typing import NamedTuple
 # Below this many elements a call takes microseconds with a general kernel, so a kernel compiled
 # for its particular channel count or window would never repay its compile.
 WORTH_SPECIALIZING = 1 << 13
+# And from this many, one for the very length of short rows does.
+WORTH_UNROLLING = 1 << 16
 
 
 class Target(NamedTuple):

@@ -102,6 +102,11 @@ class Sliding(Windows):
         return is_short or self.is_global
 
     @property
+    def are_blocks(self) -> bool:
+        is_whole = not self.before and self.outputs * self.taps <= self.inputs
+        return is_whole and self.span == self.taps == self.stride
+
+    @property
     def is_global(self) -> bool:
         return self.outputs == 1 and self.taps == self.inputs == self.span and not self.before
 

@@ -24,7 +24,7 @@ from primnorm._runtime.dtypes import FLOAT32, FLOAT64, INT64, MASK
 from primnorm._runtime.frame import KernelSpec
 from primnorm._simd.box import Box, Cursor, Pointer
 from primnorm._simd.ring import Ring
-from primnorm._simd.shuffles import concatenate, split
+from primnorm._simd.shuffles import concatenate, pieces
 from primnorm._simd.spans import Span, overlapping, span, whole
 from primnorm._simd.vector import Vector, builder, building, index, minimum
 
@@ -48,9 +48,8 @@ def _flatten(value: Any, registers: list[Any]) -> _Structure:
     if isinstance(value, ir.Value):
         registers.append(value)
         return _Structure("register", value.type)
-    if isinstance(value, Vector) and 4 <= (piece := value.lanes & -value.lanes) < value.lanes:
-        # LLVM takes a vector through a loop lane by lane unless its lanes are a power of two.
-        return _Structure(_joined, tuple(_flatten(part, registers) for part in split(value, piece)))
+    if isinstance(value, Vector) and len(own := pieces(value)) > 1:
+        return _Structure(_joined, tuple(_flatten(piece, registers) for piece in own))
     if isinstance(value, _RECORDS):
         parts = [getattr(value, field.name) for field in dataclasses.fields(value)]
     elif type(value) is tuple:

@@ -10,6 +10,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from primnorm._runtime.dtypes import INT64
+from primnorm._simd.shuffles import concatenate, pieces
 from primnorm._simd.vector import Vector, builder, index
 
 BYTE_POINTER = ir.IntType(8).as_pointer()
@@ -57,16 +58,18 @@ def carry(
     start: Vector, stop: Vector, step: int, state: State, body: Callable[[Vector, State], State]
 ) -> State:
     """Loop over a range at run time. `body` gets the index and the state, and returns the next."""
-    places = [cgutils.alloca_once_value(builder(), vector.value) for vector in state]
+    places = [[cgutils.alloca_once_value(builder(), p.value) for p in pieces(v)] for v in state]
 
     def current() -> State:
         return tuple(
-            Vector(builder().load(p), v.element) for p, v in zip(places, state, strict=True)
+            concatenate([Vector(builder().load(place), vector.element) for place in own])
+            for own, vector in zip(places, state, strict=True)
         )
 
     with cgutils.for_range_slice(builder(), start.value, stop.value, index(step).value) as (i, _):
-        for place, vector in zip(places, body(Vector(i, INT64), current()), strict=True):
-            builder().store(vector.value, place)
+        for own, vector in zip(places, body(Vector(i, INT64), current()), strict=True):
+            for place, piece in zip(own, pieces(vector), strict=True):
+                builder().store(piece.value, place)
     return current()
 
 

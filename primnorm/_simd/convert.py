@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from primnorm._runtime import cpu
@@ -93,8 +95,8 @@ def encode(
     if stored == FLOAT16 and _converts_halves():
         return value.astype(FLOAT16).view(raw_type(stored))
     if stored == BFLOAT16:
-        rounded = value.bits + 0x7FFF + (value.bits >> 16 & 1)
-        return (where(value != value, 0x7FC00000, rounded) >> 16).astype(raw_type(stored))
+        bits = where(value == value, value, math.nan).bits  # a full payload would carry
+        return (bits + 0x7FFF + (bits >> 16 & 1) >> 16).astype(raw_type(stored))
     return _encode_small_float(value, stored)
 
 

@@ -54,6 +54,12 @@ def split(value: Vector, lanes: int) -> list[Vector]:
     return [value.part(start, lanes) for start in range(0, value.lanes, lanes)]
 
 
+def pieces(value: Vector) -> list[Vector]:
+    """For a loop, which LLVM takes a vector through lane by lane unless they are a power of two."""
+    lanes = value.lanes & -value.lanes
+    return split(value, lanes) if lanes >= 4 else [value]
+
+
 def concatenate(parts: Sequence[Vector]) -> Vector:
     def join(left: Vector, right: Vector) -> Vector:
         lanes = max(left.lanes, right.lanes)

@@ -68,10 +68,16 @@ def over_tail(
     body: Callable[[Span, State], State],
     may_repeat: Vector | None = None,
 ) -> State:
-    """Run `body` on the narrow steps after a row's last wide one; if known, without a loop."""
+    """Run `body` on the narrow steps after a row's last wide one; if known, without a loop.
+
+    `may_repeat` is for a body that takes any steps, and says if it may take some twice.
+    """
     narrow = spec.narrow
     if spec.tail is not None:
-        for offset in range(0, spec.tail, narrow):
+        pairs = 0 if may_repeat is None or spec.wide % (2 * narrow) else spec.tail // (2 * narrow)
+        for offset in range(0, 2 * narrow * pairs, 2 * narrow):  # narrowing packs two at once
+            state = body(whole(start + offset, 2 * narrow), state)
+        for offset in range(2 * narrow * pairs, spec.tail, narrow):
             state = body(known(start + offset, spec.tail - offset, narrow), state)
         return state
 

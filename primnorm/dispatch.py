@@ -103,5 +103,7 @@ def link(plan: Plan, encoder: Encoder, guarded: bool) -> list[int]:
             for s in phase.stages
         ]
         guards = plan.guards if guarded and not addresses else ()
-        addresses.append(encoder.phase(stages, phase.blocks, phase.runs, phase.scratch, guards))
+        addresses.append(
+            encoder.phase(stages, phase.blocks, phase.runs, phase.scratch, plan.shared, guards)
+        )
     return addresses

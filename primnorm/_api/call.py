@@ -19,12 +19,11 @@ from primnorm import dispatch
 from primnorm._planning.arrays import ArrayInfo
 from primnorm._planning.plan import Builder, Plan
 from primnorm._runtime.program import NO_MEMORY, Encoder
-from primnorm._runtime.signature import signer
+from primnorm._runtime.signature import is_large_and_aligned, signer
 from primnorm._runtime.threads import Job, launcher
 from primnorm._values.coerce import Array, as_array, as_out, as_real
 
 MOST_PLANS = 512
-_ASSUMED_BYTES_PER_SECOND = 1e9  # for a job that has not been timed yet
 
 Planner = Callable[[Builder, Any], Plan]
 
@@ -46,8 +45,7 @@ class Program:
         self._dtypes = [array.dtype for array in arrays if array is not None]  # see `signer`
         addresses = dispatch.link(plan, self._encoder, guarded)
         phases = list(zip(addresses, (phase.threads for phase in plan.phases), strict=True))
-        moved = sum(phase.moved for phase in plan.phases)
-        self.job = Job(phases, moved / _ASSUMED_BYTES_PER_SECOND)
+        self.job = Job(phases, sum(phase.moved for phase in plan.phases))
 
 
 programs: dict[Hashable, Program] = {}
@@ -99,7 +97,7 @@ def _usable(names: tuple[str, ...], arrays: tuple[Any, ...]) -> tuple[Any, ...]:
 
 def _plan(planner: Planner, options: Any, names: tuple[str, ...], arrays: tuple[Any, ...]) -> Plan:
     infos = {
-        name: ArrayInfo(slot, array.shape, array.strides, array.dtype)
+        name: ArrayInfo(slot, array.shape, array.strides, array.dtype, is_large_and_aligned(array))
         for slot, (name, array) in enumerate(zip(_named(names, len(arrays)), arrays, strict=True))
         if array is not None
     }

@@ -96,6 +96,7 @@ def plan(builder: Builder, arguments: tuple[Any, ...]) -> Plan:
     digits: dict[str, Any] = {"x": src.digits(x.strides), "y": dst.digits(y.strides)}
     padded = {d: -(-size // dst.block(d)) * dst.block(d) for d, size in sizes.items()}
     reorder = Reorder(dict(sizes), padded, {}, digits, False, src.tag != dst.tag)
+    reorder.is_aligned = y.is_aligned
     reorder.saturate = y.format.is_float and (options.saturate or extras.dst is not None)
     if extras.src or extras.dst or options.beta or options.scale_adjust != 1:
         _add_arithmetic(builder, reorder, x, y, options, quantizations)

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 from primnorm._kernels.elementwise import Kernel, elementwise
 from primnorm._kernels.epilogue import finish, real_value
+from primnorm._kernels.fetching import fetch, first_fetch
 from primnorm._runtime.frame import KernelSpec
-from primnorm._simd.box import Box, Cursor
+from primnorm._simd.box import Cursor
 from primnorm._simd.bridge import inline, opener
 from primnorm._simd.spans import Span, overlapping, span, whole
-from primnorm._simd.vector import Vector, where
+from primnorm._simd.vector import Vector
 
 
 def convert(spec: KernelSpec) -> Kernel:
@@ -37,13 +38,13 @@ def convert(spec: KernelSpec) -> Kernel:
                 for row in range(rows):
                     _convert(cached[plane, row], whole(0, double))
         else:
-            fetching = _first_fetch()
+            fetching = first_fetch()
             for plane in range(planes):
                 for row in range(rows):
                     p = streaming[plane, row]
                     if is_far:
                         for i in range(0, unrolled, wide):
-                            fetching = _fetch(box, fetching)
+                            fetching = fetch(box, fetching, wide)
                             _convert(p, whole(i, wide))
                     else:
                         for i in range(0, unrolled, wide):
@@ -72,21 +73,6 @@ def fill(spec: KernelSpec) -> Kernel:
 @inline
 def _is_dense(p: Cursor) -> Vector:
     return p.x.is_dense & p.y.is_dense
-
-
-@inline
-def _first_fetch() -> tuple[int, int]:
-    return 0, 0
-
-
-@inline
-def _fetch(box: Box, place: tuple[Vector, Vector]) -> tuple[Vector, Vector]:
-    """Fetch the next piece of `ahead`, whose rows are its own. Returns a row and a place in it."""
-    row, column = place
-    size = box.spec.wide * box.spec.operand("x").stored.size
-    box[0].ahead.prefetch(whole(0, size), row + column)
-    ends_row = column + size >= box.ahead_length
-    return where(ends_row, row + box.ahead_pitch, row), where(ends_row, 0, column + size)
 
 
 @inline

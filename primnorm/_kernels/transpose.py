@@ -1,8 +1,12 @@
 """The kernel that transposes elements of one size, through register tiles.
 
 Its box is (volumes, planes, columns, rows). The source is contiguous along the columns, and a table
-gives each row's offset in it. The target is contiguous along the rows, and a table gives each
-column's offset. Tiles at an edge move back to overlap their neighbours, so none is partial.
+gives each row's offset in it, or says to read `zeros`. The target is contiguous along the rows, and
+a table gives each column's offset. Tiles at an edge move back to overlap their neighbours, so none
+is partial.
+
+With `streams`, tiles as long as a cache line of the target bypass the cache. The target's rows must
+then be whole lines. If it also fetches, it goes down the rows first, to write each in order.
 
 With a `group` of more bytes than an element, such as a pixel's channels, groups move whole.
 """
@@ -10,13 +14,14 @@ With a `group` of more bytes than an element, such as a pixel's channels, groups
 from __future__ import annotations
 
 from primnorm._kernels.elementwise import Kernel
-from primnorm._runtime.frame import KernelSpec
+from primnorm._kernels.fetching import fetch, first_fetch
+from primnorm._runtime.frame import CACHE_LINE, SMALLEST_STREAMED, ZERO_ROW, KernelSpec
 from primnorm._simd.box import Box, Cursor, Pointer
 from primnorm._simd.bridge import inline, opener
-from primnorm._simd.memory import copy_short
+from primnorm._simd.memory import as_number, copy_short
 from primnorm._simd.shuffles import HALF_LINE, concatenate, every, interleave, transpose_squares
 from primnorm._simd.spans import whole
-from primnorm._simd.vector import Vector, minimum
+from primnorm._simd.vector import Vector, minimum, where
 
 
 def transpose(spec: KernelSpec) -> Kernel:
@@ -25,6 +30,9 @@ def transpose(spec: KernelSpec) -> Kernel:
     broad = max(side, 8)  # enough columns to repay finding the rows
     # Squares of three sizes, so that few shapes are left to move element by element.
     middle, small = min(side, 8), min(side, 4)
+    open_streaming, can_stream = opener(_streaming(spec)), size >= SMALLEST_STREAMED
+    line = CACHE_LINE // size if can_stream else side
+    line_tile, broad_tile = side * line, broad * lanes
 
     def kernel(frame: int) -> int:
         box = open_box()
@@ -37,6 +45,7 @@ def transpose(spec: KernelSpec) -> Kernel:
                     column = minimum(left, columns - tile_columns)
                     move(p, column, row, tile_columns, tile_rows)
 
+        fetching, is_far = first_fetch(), box.ahead_length > 0
         for plane in range(volumes * planes):
             p = box[plane // planes, plane % planes]
             unzips = columns if box.source_is_packed and rows >= lanes else 0
@@ -45,6 +54,16 @@ def transpose(spec: KernelSpec) -> Kernel:
                 for row in range(rows):
                     for column in range(columns):
                         _move_group(p, column, row)
+            elif can_stream and box.streams and columns >= side and rows >= line:
+                q = open_streaming()[plane // planes, plane % planes]
+                across, down = (columns + side - 1) // side, (rows + line - 1) // line
+                for outer in range(across if is_far else down):
+                    for inner in range(down if is_far else across):
+                        left, top = (outer, inner) if is_far else (inner, outer)
+                        if is_far:
+                            fetching = fetch(box, fetching, line_tile)
+                        column, row = minimum(left * side, columns - side), top * line
+                        _transpose_tile(q, column, minimum(row, rows - line), side, line)
             elif unzips == 2:
                 sweep(p, _deinterleave, 2, lanes)
             elif unzips == 3:
@@ -58,7 +77,12 @@ def transpose(spec: KernelSpec) -> Kernel:
             elif zips == 4:
                 sweep(p, _interleave, lanes, 4)
             elif columns >= broad and rows >= lanes:
-                sweep(p, _transpose_tile, broad, lanes)
+                for top in range(0, rows, lanes):
+                    for left in range(0, columns, broad):
+                        if is_far:
+                            fetching = fetch(box, fetching, broad_tile)
+                        column, row = minimum(left, columns - broad), minimum(top, rows - lanes)
+                        _transpose_tile(p, column, row, broad, lanes)
             elif columns >= middle and rows >= middle:
                 sweep(p, _transpose_tile, middle, middle)
             elif small < middle and columns >= small and rows >= small:
@@ -70,8 +94,15 @@ def transpose(spec: KernelSpec) -> Kernel:
     return kernel
 
 
+def _streaming(spec: KernelSpec) -> KernelSpec:
+    return spec._replace(operands=tuple(o._replace(streams=o.name == "y") for o in spec.operands))
+
+
 def _source(p: Cursor, row: Vector | int) -> Pointer:
-    return p.x + Box(p.spec)[0, 0, 0, row].row_offset.scalar
+    box = Box(p.spec)
+    offset = box[0, 0, 0, row].row_offset.scalar
+    to_zeros = as_number(box[0].zeros.address) - as_number(p.x.address)
+    return p.x + where(offset == ZERO_ROW, to_zeros, offset)
 
 
 def _target(p: Cursor, column: Vector | int) -> Pointer:

@@ -15,7 +15,7 @@ from primnorm._runtime.dtypes import Format, format_of, unsigned
 
 Array = NDArray[Any]
 Maker = Callable[[Sequence[Any]], Array]  # gets the call's arrays so far
-_ALIGNED_FROM = 32 << 10  # below this, aligning a result costs more than it saves
+ALIGNED_FROM = 32 << 10  # below this, aligning a result costs more than it saves
 
 
 class ArrayInfo(NamedTuple):
@@ -25,6 +25,7 @@ class ArrayInfo(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: np.dtype[Any]
+    is_aligned: bool = False  # it is known to start a cache line
 
     @property
     def size(self) -> int:
@@ -66,11 +67,6 @@ _address_of = ctypes.addressof
 _first_byte: Any = ctypes.c_char.from_buffer
 
 
-def aligned_bytes(count: int) -> Array:
-    raw = np.empty(count + 64, np.uint8)
-    return raw[-_address_of(_first_byte(raw)) & 63 :]
-
-
 def allocator(
     shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any], zeroed: bool
 ) -> Maker:
@@ -80,6 +76,6 @@ def allocator(
         raw = new(nbytes + 64, np.uint8)
         return np.ndarray(shape, dtype, raw, -_address_of(_first_byte(raw)) & 63, strides)
 
-    if nbytes >= _ALIGNED_FROM or (nbytes and list(strides) != sorted(strides, reverse=True)):
+    if nbytes >= ALIGNED_FROM or (nbytes and list(strides) != sorted(strides, reverse=True)):
         return aligned
     return lambda _: new(shape, dtype)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from primnorm._planning.arrays import Array, ArrayInfo, Maker, aligned_bytes, allocator
+from primnorm._planning.arrays import ALIGNED_FROM, Array, ArrayInfo, Maker, allocator
 from primnorm._planning.nest import View, dense_strides, round_up
 from primnorm._planning.stage import Stage
 from primnorm._planning.target import Target
@@ -18,6 +18,7 @@ from primnorm._runtime.frame import ABSOLUTE, SCRATCH, Guard, KernelSpec
 
 _SLACK = 1024  # bytes after each table, which a partial vector may touch
 _OVERREAD = 8192  # bytes after all scratch, which a strided pool may read and then discard
+_BYTE = np.dtype(np.uint8)
 
 
 class Phase(NamedTuple):
@@ -33,6 +34,7 @@ class Phase(NamedTuple):
 class Plan:
     target: Target
     makers: tuple[Maker, ...]
+    shared: int  # the slot of the tables that all threads use, or -1
     phases: tuple[Phase, ...]
     guards: tuple[Guard, ...]
     results: tuple[int | None, ...]  # slots
@@ -68,7 +70,8 @@ class Builder:
         order = range(len(shape)) if order is None else order
         by_axis = dense_strides({str(i): max(1, shape[i]) for i in order}, dtype.itemsize)
         strides = tuple(by_axis[str(i)] for i in range(len(shape)))
-        return self._add(allocator(tuple(shape), strides, dtype, zeroed), shape, strides, dtype)
+        array = self._add(allocator(tuple(shape), strides, dtype, zeroed), shape, strides, dtype)
+        return array._replace(is_aligned=array.nbytes >= ALIGNED_FROM)
 
     def derive(
         self,
@@ -101,7 +104,7 @@ class Builder:
         if shared:
             if not self._shared:
                 self._shared = buffer = [self._slots + len(self._makers), 0]
-                self._makers.append(lambda _: aligned_bytes(buffer[1]))
+                self._makers.append(lambda _: np.empty(buffer[1] + 63, _BYTE))
             slot, offset = self._shared
             self._shared[1] += length
         else:
@@ -146,6 +149,7 @@ class Builder:
         return Plan(
             self.target,
             tuple(self._makers),
+            self._shared[0] if self._shared else -1,
             tuple(self._phases),
             tuple(self._guards),
             tuple(result and result.slot for result in results),

@@ -49,7 +49,10 @@ class Schedule:
         self.blocks = math.prod(walk.tiles for walk in blocked.walks)
         threads = min(target.cores, target.threads_for(self._moved))
         is_balanced = self.blocks >= 0.8 * round_up(self.blocks, threads)
-        self.is_blocked = is_balanced and blocked.volume() * cell_bytes <= target.cache_per_core
+        block = blocked.volume() * cell_bytes
+        if block > target.l2 and not target.is_beyond_cache(2 * total):
+            is_balanced &= self.blocks >= 4 * threads  # all of it stays in L3, blocks or not
+        self.is_blocked = is_balanced and block <= target.cache_per_core
         self.nest = blocked if self.is_blocked else nest
         self._whole, self.runs, self.work = nest, 0, nest.volume()
 

@@ -21,16 +21,18 @@ from primnorm._planning.plan import Builder
 from primnorm._planning.stage import Stage
 from primnorm._planning.transposition import (
     LONGEST_GROUP,
+    Fetch,
     contiguous_axis,
     convert_stage,
     copy_stage,
     transposition_stage,
     zeros_stage,
 )
-from primnorm._runtime.frame import Access
+from primnorm._runtime.frame import CACHE_LINE, SMALLEST_STREAMED, Access
 
 _STAGES_PER_PHASE = 24
 _ALIASING = 1024  # rows a multiple of this many bytes apart fight over a few sets of the cache
+_SHORT_ROW, _STREAMED_ROW = 1024, 256  # bytes that a streaming tile reads, and writes, in a row
 
 Views = dict[str, View]
 
@@ -46,6 +48,7 @@ class Reorder:
     is_pure: bool  # bits move unchanged
     permutes: bool  # whether other shapes may need a transposition
     saturate: bool = False
+    is_aligned: bool = False  # the result is known to start a cache line
 
 
 def plan_reorder(builder: Builder, reorder: Reorder) -> None:
@@ -64,10 +67,10 @@ class _Planner:
 
     def plan(self) -> None:
         reorder, builder = self.reorder, self.builder
-        pieces = list(
-            self._pieces({d: (0, size) for d, size in reorder.sizes.items()}, reorder.views)
-        )
-        padding = list(self._padding(False))
+        ranges = {d: (0, size) for d, size in reorder.sizes.items()}
+        last_blocks = self._last_blocks(ranges)
+        pieces = list(self._pieces(ranges, reorder.views))
+        padding = [] if last_blocks else list(self._padding(False))
         if reorder.permutes and "beta" not in reorder.views and any(map(_has_ragged_rows, padding)):
             # Zeroing the last blocks whole, and then filling them, beats many partial stores.
             zeroing = [zeros_stage(builder, v["y"], n, False) for n, v in self._padding(True)]
@@ -76,6 +79,7 @@ class _Planner:
         # Pieces that share cache lines must not stream.
         self.stream &= len(pieces) + len(padding) == 1
         groups = [self._move(nest, views) for nest, views in pieces]
+        groups += [[stage] for stage in last_blocks]
         groups += [[zeros_stage(builder, views["y"], nest, False)] for nest, views in padding]
         for start in range(0, len(groups), _STAGES_PER_PHASE):
             some = groups[start : start + _STAGES_PER_PHASE]
@@ -91,6 +95,30 @@ class _Planner:
             for view in (moved, reorder.views["y"]):
                 stages.append(copy_stage(self.target, view, view, point, True))
             builder.companions += [stage.spec for stage in stages]
+
+    def _last_blocks(self, ranges: dict[str, tuple[int, int]]) -> list[Stage]:
+        """Transpose the blocks with padding whole, if they can be, and cut them off `ranges`."""
+        reorder, stages = self.reorder, []
+        padded = [d for d, size in reorder.sizes.items() if size < reorder.padded[d]]
+        if len(padded) != 1 or not reorder.is_pure:
+            return []
+        (d,) = padded
+        sides = [reorder.digits[name][d] for name in "xy"]
+        if list(map(len, sides)) != [1, 2]:  # only the result has blocks, of one level
+            return []
+        start = reorder.padded[d] - (block := sides[1][0][0])
+        for nest, views in self._pieces({**ranges, d: (start, reorder.padded[d])}, reorder.views):
+            x, y, lanes = views["x"], views["y"], f"{d}0"
+            source = Nest(memory_order(nest.sizes, x))
+            is_crossed = nest.axes[-1] == lanes != source.axes[-1] and nest.sizes[lanes] == block
+            if not (is_crossed and x.stride(source.axes[-1]) == y.stride(lanes) == y.stored.size):
+                return []
+            if (nest := self._tiled(nest, source, x, y)).is_walked(lanes):
+                return []
+            real = lanes, reorder.sizes[d] - start
+            stages.append(transposition_stage(self.builder, x, y, nest, real=real))
+        ranges[d] = 0, start
+        return stages
 
     def _pieces(
         self, ranges: dict[str, tuple[int, int]], views: Views
@@ -135,17 +163,17 @@ class _Planner:
         nest: Nest,
         is_block: bool = True,
         stream: bool = False,
-        source: View | None = None,
+        fetch: Fetch | None = None,
     ) -> Stage:
         """Accesses are decided at run time, so that one kernel serves all shapes and strides."""
         if self.reorder.is_pure:
-            return copy_stage(self.target, views["x"], views["y"], nest, is_block, stream, source)
+            return copy_stage(self.target, views["x"], views["y"], nest, is_block, stream, fetch)
         accesses: dict[str, Access] = dict.fromkeys(self.reorder.digits, "any")
         views = {
             name: view.but(access=accesses.get(name, "uniform")) for name, view in views.items()
         }
         return convert_stage(
-            self.target, views, nest, is_block, stream, self.reorder.saturate, source
+            self.target, views, nest, is_block, stream, self.reorder.saturate, fetch
         )
 
     def _move(self, nest: Nest, views: Views) -> list[Stage]:
@@ -155,6 +183,8 @@ class _Planner:
         if source.axes == nest.axes:
             nest, views = self._with_long_runs(nest, views)
             return [self._convert(views, nest, bool(nest.walks), self.stream)]
+        if self._streams_lines(nest, source, x, y):
+            return [self._streamed(nest, source, x, y)]
         tiled, inner = self._tiled(nest, source, x, y), nest.axes[-1]
         # A short run that both sides share moves as one element of a transposition.
         run = nest.sizes[inner] * (y if self.narrows else x).stored.size
@@ -190,10 +220,38 @@ class _Planner:
         is_direct = is_finished and y.stride(nest.axes[-1]) == y.stored.size
         if is_direct and not self.stream and not _aliases(y, source.axes[-1], nest):
             return [*stages, transposition_stage(self.builder, x, y, nest)]
-        stages.append(transposition_stage(self.builder, x, tile := tile_of(nest, x), nest))
+        first, second = Fetch(views["x"], 0) if self.stream else None, Fetch(views["x"], 1)
+        tile = tile_of(nest, x)
+        stages.append(transposition_stage(self.builder, x, tile, nest, fetch=first))
         if is_finished:
-            return [*stages, copy_stage(self.target, tile, y, nest, True, self.stream, views["x"])]
-        return [*stages, self._convert({**views, "x": tile}, nest, True, self.stream, views["x"])]
+            return [*stages, copy_stage(self.target, tile, y, nest, True, self.stream, second)]
+        return [*stages, self._convert({**views, "x": tile}, nest, True, self.stream, second)]
+
+    def _streams_lines(self, nest: Nest, source: Nest, x: View, y: View) -> bool:
+        """Whether a transposition does best to stream straight to whole lines of the target.
+
+        One side's rows must be short, or too many pages of memory are open at once.
+        """
+        size, rows, columns = y.stored.size, nest.axes[-1], source.axes[-1]
+        is_plain = self.stream and self.reorder.is_pure and size >= SMALLEST_STREAMED
+        is_crossed = columns != rows and x.stride(columns) == y.stride(rows) == size
+        read, written = nest.sizes[columns] * size, nest.sizes[rows] * size
+        is_narrow = CACHE_LINE <= read <= _SHORT_ROW or written <= _STREAMED_ROW < read
+        has_lines = math.gcd(y.offset, written, *map(y.stride, nest.axes[:-1])) % CACHE_LINE == 0
+        return is_plain and is_crossed and is_narrow and has_lines and self.reorder.is_aligned
+
+    def _streamed(self, nest: Nest, source: Nest, x: View, y: View) -> Stage:
+        """Long rows of the source are read a few at a time, which the hardware prefetches.
+
+        Short ones lie close together. Then the kernel fetches a tile while it writes the last.
+        """
+        size, rows, columns = y.stored.size, nest.axes[-1], source.axes[-1]
+        length = round_up(even_tile(nest.sizes[columns], self.target.l1 // (2 * size)), 16)
+        tiles = {rows: _STREAMED_ROW // size, columns: length}
+        fetch = Fetch(x) if nest.sizes[columns] * size <= _SHORT_ROW else None
+        for axis in (*(axis for axis in source.axes if axis not in tiles), *tiles):
+            nest = nest.cut(axis, tiles.get(axis, 1), "block")
+        return transposition_stage(self.builder, x, y, nest, True, fetch)
 
     def _tiled(self, nest: Nest, source: Nest, x: View, y: View) -> Nest:
         """Tiles that are contiguous for as long as they can be on both sides.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,9 @@ class Stage:
     @property
     def streams(self) -> bool:
         return self.details[0] != NEVER_STREAM
+
+    def streaming(self) -> Stage:
+        return replace(self, details=(STREAM_IF_ALIGNED, *self.details[1:]))
 
 
 def make_stage(

@@ -28,7 +28,7 @@ class Target(NamedTuple):
 
     def is_beyond_cache(self, moved: int) -> bool:
         """Whether the result would leave the cache anyway, so that its stores should stream."""
-        return moved > 0.75 * self.l3 * max(1, self.cores // self.l3_cores)
+        return 3 * moved > 2 * self.l3 * max(1, self.cores // self.l3_cores)
 
     @property
     def cache_per_core(self) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from primnorm._planning.plan import Builder
 from primnorm._planning.stage import Stage, make_stage
 from primnorm._planning.target import Target
 from primnorm._runtime.dtypes import INT64, UINT8, unsigned
+from primnorm._runtime.frame import ZERO_ROW
 
 LONGEST_GROUP = 32  # bytes; a shared run under this moves as one element of a transposition
 _LONGEST_ZEROS = 1024
@@ -23,6 +25,13 @@ def raw(view: View) -> View:
     return view.but(stored=unsigned(view.stored.bits), loaded=None, slack="none")
 
 
+class Fetch(NamedTuple):
+    """Of the next tile of `source`, what a stage fetches: all, or the first or second half."""
+
+    source: View
+    half: int | None = None
+
+
 def convert_stage(
     target: Target,
     views: Mapping[str, View],
@@ -30,15 +39,12 @@ def convert_stage(
     is_block: bool = True,
     stream: bool = False,
     saturate: bool = False,
-    source: View | None = None,
+    fetch: Fetch | None = None,
 ) -> Stage:
-    """The accesses of `x` and `y` are decided at run time: one kernel serves all strides.
-
-    If `x` is scratch, `source` is the array whose next tile to fetch.
-    """
+    """The accesses of `x` and `y` are decided at run time: one kernel serves all strides."""
     ends = {name: views[name].but(access="any", slack="none") for name in "xy"}
     size = max((view.loaded or view.stored).size for view in ends.values())
-    ends["ahead"], length, pitch = _next_tile(source or ends["x"], nest)
+    ends["ahead"], parameters = _ahead(fetch or Fetch(ends["x"]), nest, stream)
     return elementwise_stage(
         target,
         "convert",
@@ -47,26 +53,33 @@ def convert_stage(
         size,
         is_block=is_block,
         with_period=False,
-        parameters={"ahead_length": length * stream, "ahead_pitch": pitch},
+        parameters=parameters,
         stream=stream,
         saturate=saturate or None,
     )
 
 
-def _next_tile(source: View, nest: Nest) -> tuple[View, int, int]:
-    """What to fetch, as bytes: where it starts, how long its rows are, and how far apart."""
-    ahead = source.but(stored=UINT8, loaded=None, access="dense", slack="none")
-    jump = source.jump(nest.walks[-1]) if nest.walks else _LOOKAHEAD
-    if not nest.walks or not isinstance(jump, int):
-        return ahead.but(offset=source.offset + _LOOKAHEAD), 1 << 60, 0
-    length, pitch = source.stored.size, 0
-    for axis in reversed(memory_order(nest.sizes, source)):
-        if nest.extent(axis) > 1 and source.stride(axis) != length:
-            pitch = source.stride(axis)
-            break
-        length *= nest.extent(axis)
+def _ahead(fetch: Fetch, nest: Nest, is_wanted: bool) -> tuple[View, dict[str, int]]:
+    """The operand and the parameters with which a kernel fetches."""
+    source, half = fetch
     # With no strides of its own, it does not keep other operands' axes from merging.
-    return ahead.pinned(nest.walks).but(offset=source.offset + jump, strides={}), length, pitch
+    ahead = source.but(stored=UINT8, loaded=None, access="dense", slack="none")
+    jump = source.jump(nest.walks[-1]) if nest.walks else None
+    length, pitch = source.stored.size, 0
+    if isinstance(jump, int):
+        for axis in reversed(memory_order(nest.sizes, source)):
+            if nest.extent(axis) > 1 and source.stride(axis) != length:
+                pitch = source.stride(axis)
+                jump += nest.extent(axis) // 2 * pitch * bool(half)
+                break
+            length *= nest.extent(axis)
+        else:
+            jump += length // 2 * bool(half)
+        ahead = ahead.pinned(nest.walks).but(offset=source.offset + jump, strides={})
+    else:
+        ahead, length = ahead.but(offset=source.offset + _LOOKAHEAD), 1 << 60
+    halves = int(half is not None)
+    return ahead, {"ahead_length": length * is_wanted, "ahead_pitch": pitch, "ahead_halves": halves}
 
 
 def copy_stage(
@@ -76,9 +89,9 @@ def copy_stage(
     nest: Nest,
     is_block: bool = True,
     stream: bool = False,
-    source: View | None = None,
+    fetch: Fetch | None = None,
 ) -> Stage:
-    return convert_stage(target, {"x": raw(x), "y": raw(y)}, nest, is_block, stream, source=source)
+    return convert_stage(target, {"x": raw(x), "y": raw(y)}, nest, is_block, stream, fetch=fetch)
 
 
 def zeros_stage(builder: Builder, y: View, nest: Nest, is_block: bool = True) -> Stage:
@@ -99,8 +112,20 @@ def contiguous_axis(nest: Nest, view: View, element: int, taken: list[str]) -> s
     return next((axis for axis in free if view.stride(axis) == element), None)
 
 
-def transposition_stage(builder: Builder, x: View, y: View, nest: Nest) -> Stage:
-    """Move each tile of `nest`, whose walks leave at most two axes in tiles."""
+def transposition_stage(
+    builder: Builder,
+    x: View,
+    y: View,
+    nest: Nest,
+    stream: bool = False,
+    fetch: Fetch | None = None,
+    real: tuple[str, int] = ("", 0),
+) -> Stage:
+    """Move each tile of `nest`, whose walks leave at most two axes in tiles.
+
+    `real` may name the target's last axis, and how much of it the source has. The rest is zeroed.
+    """
+    ahead, parameters = _ahead(fetch or Fetch(x), nest, fetch is not None)
     group = size = x.stored.size
     taken: list[str] = []
     shared = contiguous_axis(nest, x, size, [])
@@ -123,12 +148,14 @@ def transposition_stage(builder: Builder, x: View, y: View, nest: Nest) -> Stage
     sizes, walks = {axis: nest.sizes[axis] for axis in others}, nest.walks
     views = {"x": raw(x).pinned(walks), "y": raw(y).pinned(walks)}
     views = {name: view.but(access="dense") for name, view in views.items()}
-    is_packed = {}
+    views["ahead"], is_packed = ahead.pinned(walks).but(strides={}), {}
     for name, chain, other, across in (("column", columns, y, rows), ("row", rows, x, columns)):
         offsets = np.zeros(1, np.int64)
         for axis in chain:
             steps = np.arange(nest.extent(axis)) * other.stride(axis)
             offsets = (offsets[:, None] + steps).ravel()
+        if real[0] in chain:
+            offsets.reshape(-1, nest.extent(real[0]))[:, real[1] :] = ZERO_ROW
         table = builder.constant(offsets, INT64, [name]).within(walks)
         views[f"{name}_offset"] = table.but(access="dense" if name == "row" else "uniform")
         is_whole = not any(map(nest.is_walked, across))
@@ -138,12 +165,16 @@ def transposition_stage(builder: Builder, x: View, y: View, nest: Nest) -> Stage
         sizes[name] = nest.sizes[chain[0]] * inner if chain else 1
         walks = tuple(w.scaled(name, inner) if w.axis in chain[:1] else w for w in walks)
     nest = Nest(sizes, walks)
-    parameters = {
+    zeros = np.zeros(nest.extent("column") if real[0] else 1)
+    views["zeros"] = builder.constant(zeros, raw(x).stored, [""]).but(strides={}, access="dense")
+    parameters |= {
+        "streams": int(stream),
         "group": group,
         "source_is_packed": is_packed["row"],
         "target_is_packed": is_packed["column"],
     }
     levels = [*nest.pick(others, 2), "column", "row"]
-    return make_stage(
+    stage = make_stage(
         "transpose", views, nest, levels, builder.target.widths(size), None, parameters
     )
+    return stage.streaming() if stream else stage

@@ -66,6 +66,10 @@ class KernelSpec(NamedTuple):
 # A store streams if its address has none of the mask's bits.
 STREAM_IF_ALIGNED, NEVER_STREAM = 15, -1
 
+CACHE_LINE = 64
+ZERO_ROW = -1 << 63  # in a transposition, the offset of a row that the source lacks
+SMALLEST_STREAMED = 4  # bytes; a transposition of smaller elements has no registers for whole lines
+
 # Where an operand lies, when not in one of the call's arrays.
 SCRATCH = -1  # in the running thread's own memory
 ABSOLUTE = -2  # its offset is its address

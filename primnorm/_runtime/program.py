@@ -43,7 +43,7 @@ _MOST_PORTIONS, _MOST_HELPED = 16, 3
 # CPython's and NumPy's stable layouts: where a tuple keeps its items and an array its data.
 _ITEMS, _DATA = tuple.__basicsize__, object.__basicsize__
 
-_SCRATCH_BYTES, _BLOCKS, _RUNS, _STAGES, _GUARDS, _PHASE_HEADER = range(6)
+_SCRATCH_BYTES, _BLOCKS, _RUNS, _SHARED, _STAGES, _GUARDS, _PHASE_HEADER = range(7)
 _KERNEL, _BATCHES, _GRAIN, _LEVELS, _WIDTH, _WALKS, _DETAILS, _STAGE_HEADER = range(8)
 _COUNT, _IS_TABLE, _ROWS, _WALK_SIZE = range(4)
 _GUARD_SIZE = 5
@@ -87,10 +87,19 @@ class Encoder:
         return self.keep([*header, *first_frame, *limits, *buffers, *run_row, *encoded])
 
     def phase(
-        self, stages: Sequence[int], blocks: int, runs: int, scratch: int, guards: Sequence[Guard]
+        self,
+        stages: Sequence[int],
+        blocks: int,
+        runs: int,
+        scratch: int,
+        shared: int,
+        guards: Sequence[Guard],
     ) -> int:
-        """Threads get whole runs of blocks. A frame moves by its stage's `run_row` for each run."""
-        header = scratch, blocks, runs, len(stages), len(guards)
+        """Threads get whole runs of blocks. A frame moves by its stage's `run_row` for each run.
+
+        The array in the slot `shared` is used from its first whole cache line.
+        """
+        header = scratch, blocks, runs, shared, len(stages), len(guards)
         return self.keep([*header, *stages, *(word for guard in guards for word in guard)])
 
 
@@ -141,6 +150,7 @@ def run_share(arrays: int, address: int, share: int, shares: int, board: int) ->
                     base = scratch if buffer == SCRATCH else 0
                     if buffer >= 0:
                         base = words(items[buffer] + _DATA)[0]
+                        base += -base & 63 if buffer == phase[_SHARED] else 0
                     frame[word] = base + first[word] + run * first[2 * width + word]
                 rest = task
                 for walk in range(3 * width, 3 * width + stage[_WALKS] * _WALK_SIZE, _WALK_SIZE):

@@ -12,13 +12,14 @@ from typing import Any
 
 import numpy as np
 
+from primnorm._runtime.frame import CACHE_LINE
 from primnorm._runtime.jit import jit
 from primnorm._runtime.native import OBJECT, address_of, new_bytes, words
 
 # Words of the objects, after their common header. CPython's and NumPy's ABIs keep them in place.
 _HEADER = object.__basicsize__
 _TYPE, _LENGTH, _ITEMS = -1, 0, 1  # of any object, and of a tuple
-_RANK, _SHAPE, _STRIDES, _DTYPE, _FLAGS = 1, 2, 3, 5, 6  # of an array
+_DATA, _RANK, _SHAPE, _STRIDES, _DTYPE, _FLAGS = 0, 1, 2, 3, 5, 6  # of an array
 _SCALAR_TYPE, _CODES = 0, 1  # of a dtype: its kind, character, byte order and number
 _CONTENTS = bytes.__basicsize__ - 1
 _WRITEABLE = 0x400
@@ -26,6 +27,14 @@ _WRITEABLE = 0x400
 # The numbers of dtypes that their scalar type and byte order tell in full: NumPy's, then others'.
 _LAST_NUMERIC, _HALF = np.dtype(np.clongdouble).num, np.dtype(np.half).num
 _FIRST_FOREIGN, _END_FOREIGN = 256, 2048
+
+
+_LARGE = 1 << 20  # elements; smaller arrays land anywhere, and would need a plan for each place
+
+
+def is_large_and_aligned(array: Any) -> bool:
+    """What a signature tells of an array's address."""
+    return bool(array.size >= _LARGE and array.__array_interface__["data"][0] % CACHE_LINE == 0)
 
 
 def _signature(arrays: Any, ndarray: Any) -> Any:
@@ -48,10 +57,13 @@ def _signature(arrays: Any, ndarray: Any) -> Any:
             is_plain = (number <= _LAST_NUMERIC) | (number == _HALF)
             is_plain |= (number >= _FIRST_FOREIGN) & (number < _END_FOREIGN)
             signature[end] = dtype[_SCALAR_TYPE] if is_plain else array[_DTYPE]
-            signature[end + 1] = rank | array[_FLAGS] & _WRITEABLE | byte_order
+            size = 1
             for axis in range(rank):
+                size *= words(array[_SHAPE])[axis]
                 signature[end + 2 + axis] = words(array[_SHAPE])[axis]
                 signature[end + 2 + rank + axis] = words(array[_STRIDES])[axis]
+            is_aligned = (size >= _LARGE) & (array[_DATA] % CACHE_LINE == 0)
+            signature[end + 1] = rank | is_aligned << 8 | array[_FLAGS] & _WRITEABLE | byte_order
             end += 2 + 2 * rank
     return result
 

@@ -31,7 +31,7 @@ serial = contextvars.ContextVar("serial", default=False)
 
 # Idle OpenMP threads spin for milliseconds by default, and so do OpenBLAS's: between matmuls the
 # two pools starve each other. This many spins still bridge back-to-back calls.
-_SPIN_COUNT = "1000"
+_SPIN_COUNT = "2000"
 
 # Where another library started OpenMP first, the spin count is not ours to set. A launch that is
 # far slower than the job's best shows the starving, and launches then stay serial for a while.
@@ -39,8 +39,10 @@ _STALL_FACTOR, _STALL_SECONDS = 4, 1e-3
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 2e-3, 2.0
 
 # Threads that had nothing to do for this long are asleep. Waking them, perhaps on cores that
-# another library still spins on, takes so long that only a job with work for many repays it.
-_ASLEEP_SECONDS, _WORTH_WAKING = 200e-6, 12
+# another library still spins on, takes so long that only a large job repays it.
+_ASLEEP_SECONDS, _WORTH_WAKING = 200e-6, 4 << 20  # bytes moved
+
+_ASSUMED_BYTES_PER_SECOND = 1e9  # for a job that has not been timed yet
 
 
 def _run_team(worker: int, arrays: int, phase: int, shares: int, team: int, board: int) -> int:
@@ -89,12 +91,12 @@ def _undisturbed_process() -> Iterator[None]:
 class Job:
     """Phases to run one after the other, each with the most threads that it has work for."""
 
-    __slots__ = "_phases", "_run_share", "best", "threads"
+    __slots__ = "_phases", "_run_share", "best", "moved", "threads"
 
-    def __init__(self, phases: Sequence[tuple[int, int]], seconds: float) -> None:
+    def __init__(self, phases: Sequence[tuple[int, int]], moved: int) -> None:
         self._phases, self._run_share = phases, worker().call
         self.threads = max((most for _, most in phases), default=1)
-        self.best = seconds  # a guess, until it has been timed
+        self.moved, self.best = moved, moved / _ASSUMED_BYTES_PER_SECOND
 
     def run(self, arrays: tuple[Any, ...], launch: Launch | None = None, team: int = 1) -> int:
         total = 0
@@ -139,7 +141,7 @@ class Launcher:
         start, busy = perf_counter(), self._busy
         if (
             start < self._serial_until
-            or (job.threads < _WORTH_WAKING and start > self._last_end + _ASLEEP_SECONDS)
+            or (job.moved < _WORTH_WAKING and start > self._last_end + _ASLEEP_SECONDS)
             or serial.get()
             or not busy.acquire(False)
         ):

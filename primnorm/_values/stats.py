@@ -15,7 +15,7 @@ from primnorm._values.display import html_table, summary
 def check_variance(var: Array, name: str = "var") -> None:
     """NaN passes: it spoils only its own row or channel."""
     # `argmin` is several times quicker than any reduction on a small array.
-    if var.size and not var.flat[var.argmin()] >= 0 and (var < 0).any():
+    if var.size and not var.item(var.argmin()) >= 0 and (var < 0).any():
         raise ValueError(f"{name} cannot be negative; got {np.nanmin(var.astype(np.float64))}")
 
 

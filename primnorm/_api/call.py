@@ -74,7 +74,8 @@ def run(
     plan, slots = program.plan, arrays
     for make in plan.makers:
         slots += (make(slots),)
-    tally = launcher.run(slots, program.job)
+    job = program.job
+    tally = job.run(slots) if job.threads == 1 else launcher.run(slots, job)
     if tally >= 0:
         return plan, slots, tally
     if tally < NO_MEMORY // 2:

@@ -166,7 +166,9 @@ class NormPasses:
         """Memory is only kept busy if each pass over a block fetches its part of the next."""
         schedule = self.schedule
         has_next = schedule.is_blocked and schedule.blocks > 2 * self.builder.target.cores
-        if not (self.is_far and has_next and "y" in self.views):
+        # Two blocks that are far beyond L2 would only crowd each other out of L3.
+        is_near = schedule.block_bytes <= 2 * self.builder.target.l2
+        if not (self.is_far and has_next and is_near and "y" in self.views):
             return {}
         inputs = {n: self.norm.views[n] for n in ("x", "dy", "residual") if n in self.norm.views}
         ahead = {name: schedule.next_block(view, part, parts) for name, view in inputs.items()}

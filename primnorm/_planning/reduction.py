@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -17,7 +16,7 @@ from primnorm._runtime.dtypes import FLOAT64, Format, unsigned
 # Elements in one partial sum. It is fixed, so that a row's bits depend on nothing but the row.
 LONGEST_SUM = 1 << 14
 _ROW_STRETCH = 64  # wide steps beyond which `normalize_rows` moves its sums to float64 on the way
-_GROUP_BYTES = 12 << 10  # of the rows that wait in L1 for their statistics
+_GROUP_BYTES = 64 << 10
 _MOST_COLUMNS = 512  # whose running sums stay in L1 beside the data
 
 CHUNK = "chunk"  # the axis of a table of partial sums that counts them
@@ -49,7 +48,7 @@ class Schedule:
         self.blocks = math.prod(walk.tiles for walk in blocked.walks)
         threads = min(target.cores, target.threads_for(self._moved))
         is_balanced = self.blocks >= 0.8 * round_up(self.blocks, threads)
-        block = blocked.volume() * cell_bytes
+        self.block_bytes = block = blocked.volume() * cell_bytes
         if block > target.l2 and not target.is_beyond_cache(2 * total):
             is_balanced &= self.blocks >= 4 * threads  # all of it stays in L3, blocks or not
         self.is_blocked = is_balanced and block <= target.cache_per_core
@@ -251,11 +250,11 @@ def rows_stage(
     """A stage of `normalize_rows`, whose order of summing depends only on the rows' length."""
     (_, rows, row), (narrow, wide), x = levels, widths, views["x"]
     length, stretch = nest.extent(row), _ROW_STRETCH * wide
-    is_grouped = length * narrow * (x.loaded or x.stored).size <= int(
-        os.environ.get("GB", _GROUP_BYTES)
-    )
-    if row and is_grouped:
-        options |= {"group": narrow, "is_short": is_short(nest, row, wide) or None}
+    # Rows wait in cache for their group's statistics; there is less room beside those of dy.
+    room = _GROUP_BYTES // (5 if "dy" in views else 1)
+    options["is_short"] = (row and is_short(nest, row, wide)) or None
+    if row and rows and length * narrow * (x.loaded or x.stored).size <= room:
+        options["group"] = narrow
         per_row = {
             name: view.pinned(nest.walks).but(strides={**view.strides, row: view.stride(rows)})
             for name, view in per_row.items()

@@ -259,15 +259,14 @@ class _Planner:
         A transposition beyond the cache reads long pieces, and streams out a few lines each.
         """
         itemsize = max(x.stored.size, y.stored.size)
-        budget = self.target.l2 // 2 if self.stream else self.target.l1
+        budget = self.target.l1 * (2 if self.stream else 1)
         is_lopsided = self.stream and source.axes[-1] != nest.axes[-1]
         read, written = 16, max(32, 256 // y.stored.size) if is_lopsided else 16
         while True:
             tiles = _tiles_of_runs(source, read)
             tiles = {a: max(tiles[a], tile) for a, tile in _tiles_of_runs(nest, written).items()}
             volume = math.prod(tiles.values()) * itemsize
-            is_long = is_lopsided and read * itemsize >= 4096 and 2 * volume > self.target.l1
-            if 2 * volume > budget or is_long or tiles == nest.sizes:
+            if 2 * volume > budget or tiles == nest.sizes:
                 break
             read, written = 2 * read, written if is_lopsided else 2 * written
         for axis, tile in tiles.items():

@@ -136,7 +136,7 @@ class Launcher:
 
     def run(self, arrays: tuple[Any, ...], job: Job) -> int:
         """Returns the sum of the kernels' tallies, or the first failure."""
-        if job.threads == 1 or self.threads == 1:
+        if self.threads == 1:
             return job.run(arrays)
         start, busy = perf_counter(), self._busy
         if (

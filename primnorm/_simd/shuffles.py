@@ -34,12 +34,13 @@ def fold_sum(value: Vector, lanes: int) -> Vector:
 
 
 def fold_each(values: Sequence[Vector], combine: Combine = Vector.__add__) -> Vector:
-    """Fold each of a power of two of vectors into its own lane, all in the same order.
+    """Fold each of 2**n vectors into its own lane, in an order that is always the same.
 
     Pairs share their first folds, so that it takes three operations a vector, not three a fold.
     """
     lanes, count = values[0].lanes, len(values)
-    side = min(count, lanes, HALF_LINE // values[0].element.size)
+    if count < (side := min(lanes, HALF_LINE // values[0].element.size)):
+        return fold_each([*values] * (side // count), combine).part(0, count)
     blocks = range(0, lanes, side)
     even = [block + own + i for block in blocks for own in (0, lanes) for i in range(0, side, 2)]
     while len(values) * side > count:

@@ -288,7 +288,7 @@ def _move(
 ) -> tuple[Any, dict[str, int]]:
     """The result and the dimensions' true sizes. `options` are those after the extras."""
     x = x if type(x) is np.ndarray else as_array(x, "x")
-    if format_of(x.dtype) is None:
+    if x.dtype.char not in "fdebBhHiI" and format_of(x.dtype) is None:  # the first test is quicker
         target = None if out is None else as_out(out)
         wanted = as_dtype(dtype) if dtype is not None else (x if target is None else target).dtype
         is_plain = not needs_numbers and src_quant is dst_quant is None

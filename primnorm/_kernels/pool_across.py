@@ -4,7 +4,8 @@ The box is (planes, three spatial levels, length). Level `n` is pooled if it has
 and `count{n}`: where each window's real elements start, and how many there are. They lie
 `step{n}` apart, and each adds `weight{n}` to a position. With `follows{n}`, the start moves with
 the output. Windows of the size `unrolled` take a path without loops, which with a `pitch` also
-knows how many bytes apart the taps of the last level are.
+knows how many bytes apart the taps of the last level are. With `is_ragged`, each smaller size has
+such a path too.
 
 Testing every tap of a maximum for NaN doubles its work. So with `watched`, that path only watches
 the taps that the window before has not seen, and a box with a suspect is done again.
@@ -17,6 +18,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 
 from primnorm._kernels.elementwise import Kernel
 from primnorm._kernels.pool_values import (
@@ -32,7 +34,7 @@ from primnorm._kernels.pool_values import (
 from primnorm._runtime.frame import KernelSpec
 from primnorm._simd.box import Box, Cursor, Pointer
 from primnorm._simd.bridge import inline, opener
-from primnorm._simd.control import State
+from primnorm._simd.control import State, when
 from primnorm._simd.shuffles import split, tree
 from primnorm._simd.spans import Span
 from primnorm._simd.vector import Vector, constant, count_true, fma, index, maximum, minimum, where
@@ -47,6 +49,7 @@ Tap = tuple[Vector | int, ...]
 def pool_across(spec: KernelSpec) -> Kernel:
     open_box, wide, watches = opener(spec), spec.wide, spec.option("watched") is not None
     first_usual = int(watches and len(spec.option("watched")) < math.prod(spec.option("unrolled")))
+    fewest = 1 if spec.option("is_ragged") else spec.option("unrolled", (0,))[-1]
 
     def kernel(frame: int) -> int:
         box = open_box()
@@ -61,7 +64,7 @@ def pool_across(spec: KernelSpec) -> Kernel:
                             p = box[plane, d, h, w]
                             window = _window(p)
                             counts = window[1]
-                            if counts[2] == usual_count and w >= first_usual:
+                            if fewest <= counts[2] <= usual_count and w >= first_usual:
                                 watch = _usual(p, window, watch)
                                 continue
                             for i in range(0, length, wide):
@@ -138,24 +141,35 @@ def _usual_count(p: Cursor, attempt: Vector) -> Vector:
         return index(-1)
     fits = attempt == 0
     for count, size in zip(_window(p)[1][:-1], usual, strict=False):
-        fits &= count > 0 if _may_repeat_taps(p.spec) else count == size
+        fits &= (
+            count > 0 if _may_repeat_taps(p.spec) or p.spec.option("is_ragged") else count == size
+        )
     return where(fits, index(usual[-1]), -1)
 
 
 @inline
 def _usual(p: Cursor, window: Window, watch: State) -> State:
+    if (usual := p.spec.option("unrolled")) is None:
+        return watch
+    if not p.spec.option("is_ragged"):
+        return _unrolled(p, window, watch, usual)
+    for counts in itertools.product(*(range(1, size + 1) for size in usual)):
+        with when(tree(operator.and_, list(map(operator.eq, window[1], counts)))):
+            _unrolled(p, window, watch, counts)
+    return watch
+
+
+def _unrolled(p: Cursor, window: Window, watch: State, usual: tuple[int, ...]) -> State:
     """The `fetched` taps ask for what a later window needs, `lookahead` bytes on."""
     spec, box = p.spec, Box(p.spec)
-    if (usual := spec.option("unrolled")) is None:
-        return watch
     taps: list[Tap] = list(itertools.product(*map(range, usual)))
     if _may_repeat_taps(spec):
         last = [count - 1 for count in window[1]]
         taps = [(a and minimum(last[0], a), b and minimum(last[1], b), c) for a, b, c in taps]
 
     def step(at: Span, watch: State) -> State:
-        for number in spec.option("fetched", ()):
-            _at_tap(window, "x", taps[number]).prefetch(at, box.lookahead)
+        for tap in spec.option("fetched", ()) if usual == spec.option("unrolled") else ():
+            _at_tap(window, "x", taps[tap]).prefetch(at, box.lookahead)
         partials = [_tap(window, at, tap) for tap in taps]
         if (watched := spec.option("watched")) is None:
             deliver(p, at, combine_all(spec, partials))

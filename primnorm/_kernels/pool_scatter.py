@@ -1,7 +1,7 @@
 """Max pooling's backward pass: add each gradient to the element that won its window.
 
-The target is a tile of dx in scratch. A gradient whose element lies outside the tile, or on
-padding, counts as 0 here; the task that owns the right tile gets to it too.
+The target is a tile of dx. A gradient whose element lies outside the tile, or on padding, counts
+as 0 here; the task that owns the right tile gets to it too.
 Coordinates are floats, which divide quickly and hold these integers exactly.
 """
 
@@ -13,7 +13,7 @@ from primnorm._runtime.frame import KernelSpec
 from primnorm._simd.box import Box, Cursor
 from primnorm._simd.bridge import inline, opener
 from primnorm._simd.convert import rint
-from primnorm._simd.spans import Span, span
+from primnorm._simd.spans import Span, span, whole
 from primnorm._simd.vector import Vector, constant, count_true, fma, where
 
 
@@ -51,8 +51,11 @@ def pool_scatter(spec: KernelSpec) -> Kernel:
             for d in range(depth):
                 for h in range(height):
                     for w in range(width):
-                        for i in range(0, length, narrow):
-                            tally += _scatter(box[plane, d, h, w], span(i, length, narrow))
+                        p = box[plane, d, h, w]
+                        for i in range(0, box.unrolled, narrow):
+                            tally += _scatter(p, whole(i, narrow))
+                        if box.unrolled < length:
+                            tally += _scatter(p, span(box.unrolled, length, narrow))
         return tally
 
     return kernel

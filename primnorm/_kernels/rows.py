@@ -80,7 +80,7 @@ def normalize_rows(spec: KernelSpec) -> Kernel:
                     _keep(lanes, row, _of_row(box, total, many, few))
                     if row % group == group - 1 or row == rows - 1:
                         top = row - row % group
-                        at, sums = span(0, rows - top, group), _folded(lanes, totals)
+                        at, sums = span(0, rows - top, group), _folded(box, lanes, totals)
                         if redoes and is_doubtful(box, sums, length, at):
                             for each in range(top, row + 1):  # no row's bits depend on another's
                                 if is_doubtful(box, _kept(totals, each), length, whole(0, 1)):
@@ -102,6 +102,10 @@ def normalize_rows(spec: KernelSpec) -> Kernel:
         return 0
 
     return kernel
+
+
+def _is_about_zero(spec: KernelSpec) -> bool:
+    return bool(spec.option("terms") == "squares")
 
 
 def _lag(spec: KernelSpec) -> int:
@@ -155,8 +159,10 @@ def _of_row(box: Box, total: Sums, many: Sums, few: Sums) -> Sums:
 
 
 @inline
-def _folded(lanes: Pair, totals: Pair) -> tuple[Vector, ...]:
+def _folded(box: Box, lanes: Pair, totals: Pair) -> tuple[Vector, ...]:
     sums = tuple(widened(fold_each([ring[i] for i in range(ring.slots)])) for ring in lanes)
+    if _is_about_zero(box.spec):
+        sums = constant(0, FLOAT64, sums[0].lanes), sums[1]
     _keep(totals, 0, sums)
     return sums
 
@@ -167,6 +173,8 @@ def _conclude(
 ) -> None:
     """From a group's sums to its partial sums, or to its statistics and tables."""
     pivot, first, second = (ring.all for ring in (pivots, *totals))
+    if _is_about_zero(p.spec):
+        pivot, first = (constant(0, each.element, each.lanes) for each in (pivot, first))
     if p.spec.has("second"):
         begin(p, at, pivot, Box(p.spec).sizes[2])
         deposit(p, at, (first, second), False)
@@ -201,6 +209,9 @@ def _write(p: Cursor, at: Span, tables: Tables) -> tuple[()]:
     if p.spec.has("y") and p.spec.has("dy"):
         store_input_gradient(p, at, scalars)
     elif p.spec.has("y"):
+        if _is_about_zero(p.spec):  # there is nothing to add
+            nothing = constant(-0.0, scalars[0].element)
+            scalars = scalars[0], nothing, scalars[2], nothing
         finish(p, at, affine(p, at, scalars))
     return ()
 

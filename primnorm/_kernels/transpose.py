@@ -76,6 +76,16 @@ def transpose(spec: KernelSpec) -> Kernel:
                 sweep(p, _deinterleave, 4, lanes)
             elif zips == 4:
                 sweep(p, _interleave, lanes, 4)
+            elif (
+                columns >= side
+                and rows >= lanes
+                and (columns < broad or (rows % lanes and rows < 4 * lanes))
+            ):
+                # Down first, so that a line which two tiles share is still at hand for the second.
+                for left in range(0, columns, side):
+                    for top in range(0, rows, lanes):
+                        column, row = minimum(left, columns - side), minimum(top, rows - lanes)
+                        _transpose_tile(p, column, row, side, lanes)
             elif columns >= broad and rows >= lanes:
                 for top in range(0, rows, lanes):
                     for left in range(0, columns, broad):

@@ -22,7 +22,7 @@ from primnorm._planning.pool_method import (
 )
 from primnorm._planning.stage import Stage, is_short, make_stage
 from primnorm._planning.target import WORTH_UNROLLING
-from primnorm._planning.windows import Sliding
+from primnorm._planning.windows import Covers, Sliding
 from primnorm._runtime.dtypes import INT32, INT64, Format
 from primnorm._runtime.frame import SCRATCH, Access
 
@@ -226,6 +226,11 @@ class Passes:
             parameters["lookahead"] = round_up(_LOOKAHEAD, advance if 0 < advance <= 8192 else 1)
             options["fetched"] = tuple(i for i in taps if all(map(operator.ge, taps[i], seen)))
         options["unrolled"] = tuple(usual)
+        # Transposed windows with a stride take turns in size.
+        kinds = [self.axes.windows.get(axis or "") for axis in axes]
+        options["is_ragged"] = (
+            1 < len(taps) <= 4 and any(isinstance(w, Covers) for w in kinds)
+        ) or None
         method = self.method
         if method.positions:  # every tap is needed twice, and all must fit in registers
             return min(unroll, 1 << max(1, 12 // len(taps)).bit_length() - 1)

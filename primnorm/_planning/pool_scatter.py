@@ -1,19 +1,20 @@
 """Plans for max pooling's backward pass.
 
-Each task owns a tile of dx. It zeroes that tile in scratch, adds the gradients of all windows that
-touch it, and narrows it into dx. No two tasks write one element, so there are no atomics.
+Each task owns a tile of dx. It zeroes that tile, in scratch unless dx itself will do, and adds the
+gradients of all windows that touch it. No two tasks write one element, so there are no atomics.
 With many channels and small windows, each element of dx gathers its gradients instead.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 import numpy as np
 
 from primnorm._planning.elementwise import Epilogue, elementwise_stage
-from primnorm._planning.nest import View
+from primnorm._planning.nest import Ints, Nest, View
 from primnorm._planning.plan import Builder
 from primnorm._planning.pool import FLOAT32_DEPTH, Pool, plan_forward
 from primnorm._planning.pool_grid import Axes, Grid
@@ -24,6 +25,8 @@ from primnorm._planning.stage import Stage, make_stage
 from primnorm._planning.transposition import convert_stage
 from primnorm._planning.windows import Anywhere, Sliding, Tiles
 from primnorm._runtime.dtypes import FLOAT32, FLOAT64, INT32, UINT8, Format
+
+_LONG_RUN, _LARGEST_TABLE = 128, 4096  # elements
 
 
 def plan_max_backward(builder: Builder, pool: Pool, anywhere: bool = False) -> bool:
@@ -49,20 +52,34 @@ def plan_max_backward(builder: Builder, pool: Pool, anywhere: bool = False) -> b
     wide = FLOAT64 if overlaps > FLOAT32_DEPTH else pool.arithmetic
     spread = replace(axes, windows=covers)
     budget = 1 << 24 if anywhere else target.task_bytes(axes.volume * wide.size)
+    if (
+        math.prod(each.outputs for each in axes.windows.values()) * axes.channels < _LONG_RUN
+        and not anywhere
+    ):
+        budget = min(budget, _LARGEST_TABLE * wide.size)  # so that a run can span planes
     grid = Grid.of(builder, spread, spread.tile_sizes(budget // wide.size))
     builder.reuse_scratch()
     stages, everything = list[Stage](), grid.nest(grid.tiles)
     if "position" not in views:
         stages += _recompute(grid, pool, axes, views)
-    sums = grid.scratch(grid.tiles, wide)
     moved = axes.volume * (dx.stored.size + 2)
+    sums, stream = grid.scratch(grid.tiles, wide), target.is_beyond_cache(moved)
+    is_like_dx = dx.stored == wide and all(
+        dx.stride(a) == sums.stride(a) for a in everything.axes if everything.extent(a) > 1
+    )
+    if (
+        is_direct := is_like_dx
+        and not stream
+        and all(w.axis in axes.planes for w in everything.walks)
+    ):
+        sums = grid.result(dx)
     zeros = {"x": builder.constant(0, wide), "y": sums}
     stages.append(elementwise_stage(target, "fill", zeros, everything, wide.size, is_block=True))
     stages.append(_scatter(grid, pool, axes, views, sums))
-    narrowing = {"x": sums, "y": grid.result(dx)}
-    stages.append(
-        convert_stage(target, narrowing, everything, stream=target.is_beyond_cache(moved))
-    )
+    if not is_direct:
+        stages.append(
+            convert_stage(target, {"x": sums, "y": grid.result(dx)}, everything, stream=stream)
+        )
     builder.add_phase(stages, moved, grid.blocks)
     return True
 
@@ -72,7 +89,7 @@ def _can_gather(builder: Builder, pool: Pool, axes: Axes, position: View) -> boo
     if pool.position != "taps" or position.stored != UINT8 or pool.epilogue.views or axes.is_small:
         return False
     asked = math.prod(each.taps / each.ratio for each in axes.windows.values())
-    return axes.channels >= builder.target.widths(4)[0] and asked <= 9
+    return axes.channels > builder.target.widths(4)[0] and asked <= 9
 
 
 def _gather(builder: Builder, pool: Pool, axes: Axes, given: Views) -> None:
@@ -139,30 +156,63 @@ def _recompute(grid: Grid, pool: Pool, axes: Axes, views: Views) -> list[Stage]:
     return Passes(forward, method, passes).stages({"x": forward.source(x)}, ending)
 
 
+class _Run:
+    """The innermost axes of a tile of dy, which tables over all of them turn into one long row."""
+
+    def __init__(self, grid: Grid, dense: Collection[View], stored: Format) -> None:
+        self._grid, self._stored, self.nest = grid, stored, grid.nest(())
+        self.axes = self.nest.axes[-1:]
+        if not all(view.stride(self.axes[0]) for view in dense):
+            return
+        for axis in self.nest.axes[-2::-1] if not grid.axes.is_small else ():
+            inner, volume = self.axes[0], self.nest.volume(self.axes)
+            is_joined = all(v.stride(axis) == v.stride(self.nest.axes[-1]) * volume for v in dense)
+            is_long = volume >= _LONG_RUN or volume * self.nest.extent(axis) > _LARGEST_TABLE
+            if (
+                self.nest.is_walked(inner)
+                or is_long
+                or not (is_joined or self.nest.extent(axis) == 1)
+            ):
+                break
+            self.axes.insert(0, axis)
+
+    @property
+    def joined(self) -> Nest:
+        """The tile's nest, with the run as one axis that has the name of its last."""
+        first, last, inner = self.axes[0], self.axes[-1], self.nest.volume(self.axes[1:])
+        sizes = {a: size for a, size in self.nest.sizes.items() if a not in self.axes}
+        walks = (w.scaled(last, inner) if w.axis == first else w for w in self.nest.walks)
+        return Nest({**sizes, last: self.nest.sizes[first] * inner}, tuple(walks))
+
+    def table(self, values: Mapping[str, Ints]) -> View:
+        """The sum of values along some axes. Any with a walk must be the run's first, or alone."""
+        axes = self.axes if set(values) <= set(self.axes) else list(values)
+        columns = [values.get(axis, np.zeros(self.nest.extent(axis), int)) for axis in axes]
+        return self._grid.builder.constant(sum(np.ix_(*columns)), self._stored, axes).within(
+            self.nest.walks
+        )
+
+
 def _scatter(grid: Grid, pool: Pool, axes: Axes, given: Views, sums: View) -> Stage:
-    builder, nest, tile = grid.builder, grid.nest(()), grid.nest(grid.tiles)
+    builder, tile = grid.builder, grid.nest(grid.tiles)
     positions, size = pool.positions(), sums.stored.size
     assert positions
     total = math.prod(w.inputs if positions.in_input else w.taps for w in axes.windows.values())
     farthest = max(w.inputs + w.taps * w.step for w in axes.windows.values())
     exact = FLOAT32 if max(total, farthest, tile.volume() // 8) < 1 << 20 else FLOAT64
-    spans_pixels = axes.channels == 1 or (
-        axes.channels < 8 and not axes.is_small and builder.target.fits_period(axes.channels, 4)
-    )
-    period = axes.channels if spans_pixels else 1
-    channel = next(iter(axes.channel), None)
     views = {
         "dy": given["dy"].but(loaded=sums.stored),
         "position": given["position"].but(loaded=exact),
-        "sums": sums.but(
-            strides={axis: sums.stride(axis) for axis in axes.planes}, access="uniform"
-        ),
-        "place": builder.constant(
-            np.arange(tile.extent(channel)) if channel else 0, exact, [*axes.channel]
-        ).within(nest.walks),
     }
     if is_real := pool.epilogue.views.get("is_real"):
         views["is_real"] = is_real
+    run = _Run(grid, views.values(), exact)
+    unpooled = {axis: sums.stride(axis) for axis in (*axes.planes, *axes.channel)}
+    places = {
+        a: np.arange(tile.extent(a)) * unpooled.pop(a) // size for a in run.axes if a in unpooled
+    }
+    views["place"] = run.table(places) if places else builder.constant(0, exact)
+    views["sums"] = sums.but(strides=unpooled, access="uniform")
     parameters = {"positions": total}
     for number, axis in enumerate(pool.windows):
         windows, tiles = axes.windows[axis], grid.tiles[axis]
@@ -174,23 +224,27 @@ def _scatter(grid: Grid, pool: Pool, axes: Axes, given: Views, sums: View) -> St
             starts = tiles.input_starts * windows.stride - windows.before - tiles.starts
             offsets, kinds = np.unique(starts, return_inverse=True)
             longest = int(tiles.input_sizes.max())
-            values = (offsets[:, None] + np.arange(longest) * windows.stride).ravel()
-            repeats = period if axis == axes.row else 1
-            views[f"start{number}"] = grid.table(axis, values, kinds * longest, exact, repeats)
+            table = run.table(
+                {axis: (offsets[:, None] + np.arange(longest) * windows.stride).ravel()}
+            )
+            jumps = {**table.jumps, axis: kinds * longest * table.stride(axis)}
+            views[f"start{number}"] = table.but(jumps=jumps)
         if number < len(pool.windows) - 1:
             views[f"radix{number}"] = builder.constant(positions.units[axis], exact)
             views[f"inverse_radix{number}"] = builder.constant(1 / positions.units[axis], exact)
         parameters[f"step{number}"] = 1 if positions.in_input else windows.step
         parameters[f"tile{number}"] = tile.extent(axis)
         parameters[f"stride{number}"] = sums.stride(axis) // size
-    levels = grid.levels(nest, [*axes.windows, *([] if spans_pixels else axes.channel)], 4)
+    views = {name: view.pinned(run.nest.walks) for name, view in views.items()}
+    nest = run.joined
+    *outer, row = nest.axes
     return make_stage(
         "pool_scatter",
         views,
         nest,
-        levels,
-        builder.target.widths(4, period, 1),
-        channel if spans_pixels else None,
+        [*nest.pick(outer, 4), row],
+        builder.target.widths(4, 1, 1),
+        None,
         parameters,
         work=0 if axes.is_small else axes.volume,
         rank=len(pool.windows),

@@ -219,8 +219,8 @@ class Sums:
                 self._views, partials.views, self.nest, levels, self._widths, **options
             )
         length, wide = self.nest.extent(self._levels[-1]), self._widths[1]
-        # Along a row the hardware prefetches; across rows, ask for the next few.
-        lookahead = 2048 if self._is_along else 32 * x.stride(middle)
+        # Along a row the hardware prefetches. Across rows, ask for the next few, if there are any.
+        lookahead = 32 * x.stride(middle) if self.nest.extent(middle) > 32 else 512
         alike = [n for n in ("x", "dy") if n in views and views[n].strides == x.strides]
         is_fetched = self._is_along or options.get("accumulates") or "ahead_x" in views
         return make_stage(

@@ -1,8 +1,8 @@
 """Plans for reorders.
 
 Both layouts are cut into pieces with common loops. A piece whose innermost loop is contiguous on
-both sides is converted run by run. Any other is transposed in tiles that fit L1, and converted on
-its way into or out of the tile, whichever leaves the narrower elements to transpose.
+both sides is converted run by run. Any other is transposed in tiles of about the size of L1, and
+converted on its way into or out of the tile, whichever leaves the narrower elements to transpose.
 """
 
 from __future__ import annotations
@@ -20,8 +20,10 @@ from primnorm._planning.pieces import Digits, cut, offset_of
 from primnorm._planning.plan import Builder
 from primnorm._planning.stage import Stage
 from primnorm._planning.transposition import (
+    ALL_REAL,
     LONGEST_GROUP,
     Fetch,
+    Real,
     contiguous_axis,
     convert_stage,
     copy_stage,
@@ -113,10 +115,13 @@ class _Planner:
             is_crossed = nest.axes[-1] == lanes != source.axes[-1] and nest.sizes[lanes] == block
             if not (is_crossed and x.stride(source.axes[-1]) == y.stride(lanes) == y.stored.size):
                 return []
-            if (nest := self._tiled(nest, source, x, y)).is_walked(lanes):
+            real, tiled = (lanes, reorder.sizes[d] - start), self._tiled(nest, source, x, y)
+            if tiled.is_walked(lanes) or block * y.stored.size > _STREAMED_ROW:
                 return []
-            real = lanes, reorder.sizes[d] - start
-            stages.append(transposition_stage(self.builder, x, y, nest, real=real))
+            if self._streams_lines(nest, source, x, y):
+                stages.append(self._streamed(nest, source, x, y, real))
+            else:
+                stages.append(transposition_stage(self.builder, x, y, tiled, real=real))
         ranges[d] = 0, start
         return stages
 
@@ -240,7 +245,7 @@ class _Planner:
         has_lines = math.gcd(y.offset, written, *map(y.stride, nest.axes[:-1])) % CACHE_LINE == 0
         return is_plain and is_crossed and is_narrow and has_lines and self.reorder.is_aligned
 
-    def _streamed(self, nest: Nest, source: Nest, x: View, y: View) -> Stage:
+    def _streamed(self, nest: Nest, source: Nest, x: View, y: View, real: Real = ALL_REAL) -> Stage:
         """Long rows of the source are read a few at a time, which the hardware prefetches.
 
         Short ones lie close together. Then the kernel fetches a tile while it writes the last.
@@ -251,7 +256,7 @@ class _Planner:
         fetch = Fetch(x) if nest.sizes[columns] * size <= _SHORT_ROW else None
         for axis in (*(axis for axis in source.axes if axis not in tiles), *tiles):
             nest = nest.cut(axis, tiles.get(axis, 1), "block")
-        return transposition_stage(self.builder, x, y, nest, True, fetch)
+        return transposition_stage(self.builder, x, y, nest, True, fetch, real)
 
     def _tiled(self, nest: Nest, source: Nest, x: View, y: View) -> Nest:
         """Tiles that are contiguous for as long as they can be on both sides.
@@ -259,7 +264,8 @@ class _Planner:
         A transposition beyond the cache reads long pieces, and streams out a few lines each.
         """
         itemsize = max(x.stored.size, y.stored.size)
-        budget = self.target.l1 * (2 if self.stream else 1)
+        is_cramped = not self.stream and _aliases(y, source.axes[-1], nest)
+        budget = self.target.l1 // 2 if is_cramped else 2 * self.target.l1
         is_lopsided = self.stream and source.axes[-1] != nest.axes[-1]
         read, written = 16, max(32, 256 // y.stored.size) if is_lopsided else 16
         while True:

@@ -20,6 +20,10 @@ _LONGEST_ZEROS = 1024
 _LOOKAHEAD = 2048  # bytes
 _ENOUGH = 64  # elements along a side of a transposition
 
+# The target's last axis, and how much of it the source has. The rest is zeroed.
+Real = tuple[str, int]
+ALL_REAL = "", 0
+
 
 def raw(view: View) -> View:
     return view.but(stored=unsigned(view.stored.bits), loaded=None, slack="none")
@@ -119,12 +123,9 @@ def transposition_stage(
     nest: Nest,
     stream: bool = False,
     fetch: Fetch | None = None,
-    real: tuple[str, int] = ("", 0),
+    real: Real = ALL_REAL,
 ) -> Stage:
-    """Move each tile of `nest`, whose walks leave at most two axes in tiles.
-
-    `real` may name the target's last axis, and how much of it the source has. The rest is zeroed.
-    """
+    """Move each tile of `nest`, whose walks leave at most two axes in tiles."""
     ahead, parameters = _ahead(fetch or Fetch(x), nest, fetch is not None)
     group = size = x.stored.size
     taken: list[str] = []

@@ -165,9 +165,10 @@ def scatter_add(address: Any, elements: Vector, values: Vector) -> None:
 def _each_lane(vector: Vector) -> Iterator[Vector]:
     """Through the stack: a load costs less than extracting a lane, which LLVM would prefer."""
     buffer, element = spill(vector), vector.element
+    nothing = ir.FunctionType(ir.VoidType(), [buffer.type])
+    builder().asm(nothing, "", "r", [buffer], side_effect=True)  # that might change the buffer
     for lane in range(vector.lanes):
-        pointer = _typed(advance(buffer, lane * element.size), ir_type(element))
-        yield Vector(builder().load_atomic(pointer, "monotonic", element.size), element)
+        yield load(advance(buffer, lane * element.size), element)
 
 
 def spill(vector: Vector) -> Any:

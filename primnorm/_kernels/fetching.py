@@ -1,6 +1,6 @@
-"""Fetching the next tile of a reorder, bit by bit, while a kernel works on this one.
+"""Fetching the next tile, bit by bit, while a kernel works on this one.
 
-The operand `ahead` is where to start. Its rows have `ahead_length` bytes, `ahead_pitch` apart. A
+In a reorder, `ahead` is where to start. Its rows have `ahead_length` bytes, `ahead_pitch` apart. A
 kernel fetches what it reads itself, or with `ahead_halves` half of that; with no length, nothing.
 """
 
@@ -11,7 +11,7 @@ from primnorm._simd.bridge import inline
 from primnorm._simd.spans import whole
 from primnorm._simd.vector import Vector, where
 
-Place = tuple[Vector, Vector]  # in bytes: a row, and how far along it
+Place = tuple[Vector, Vector]  # where a row starts, and how far along it
 
 
 @inline
@@ -22,9 +22,11 @@ def first_fetch() -> tuple[int, int]:
 @inline
 def fetch(box: Box, place: Place, elements: int) -> Place:
     """Fetch the piece that goes with so many elements of `x`. Returns the next one's place."""
-    row, column = place
     size = elements * box.spec.operand("x").stored.size
-    box[0].ahead.prefetch(whole(0, size), row + column)
-    column += size >> box.ahead_halves
-    ends_row = column >= box.ahead_length
-    return where(ends_row, row + box.ahead_pitch, row), where(ends_row, 0, column)
+    box[0].ahead.prefetch(whole(0, size), place[0] + place[1])
+    return next_place(place, size >> box.ahead_halves, box.ahead_length, box.ahead_pitch)
+
+
+def next_place(place: Place, step: Vector | int, length: Vector, pitch: Vector) -> Place:
+    row, column = place[0], place[1] + step
+    return where(column >= length, row + pitch, row), where(column >= length, 0, column)

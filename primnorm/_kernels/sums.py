@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from primnorm._kernels.elementwise import Kernel, prefetch_ahead
 from primnorm._kernels.epilogue import real_value
+from primnorm._kernels.fetching import Place, first_fetch, next_place
 from primnorm._kernels.terms import (
     RUN,
     Sums,
@@ -27,6 +28,7 @@ from primnorm._simd.spans import Span, known, span, whole
 from primnorm._simd.vector import Vector, constant, minimum
 
 SAMPLES = 8  # elements whose mean is the pivot
+_LOOKAHEAD = 512  # bytes
 
 
 def sums_along(spec: KernelSpec) -> Kernel:
@@ -47,7 +49,7 @@ def sums_along(spec: KernelSpec) -> Kernel:
                     stop = minimum(start + stretch, length)
                     unrolled = minimum(stop, box.unrolled)
                     for i in range(start, unrolled, wide):
-                        _prefetch(p, whole(i, wide), box.lookahead)
+                        prefetch_ahead(p, whole(i, wide))
                         many = add_terms(many, p, whole(i, wide), pivot)
                     if stop == length:
                         few = add_tail(few, p, unrolled, stop, pivot)
@@ -80,6 +82,7 @@ def sums_across(spec: KernelSpec) -> Kernel:
         for plane in range(planes):
             table = box[plane]
             for top in range(0, rows, RUN):  # a few rows at a time, to walk memory nearly in order
+                fetching = first_fetch()
                 for i in range(0, cells, wide):
                     at = _columns(box, i)
                     if top == 0:
@@ -87,7 +90,9 @@ def sums_across(spec: KernelSpec) -> Kernel:
                     pivot = _stored_pivot(table, at)
                     sums = no_sums(pivot, wide)
                     for row in range(top, minimum(top + RUN, rows)):
-                        _prefetch(box[plane, row], at, box.lookahead)
+                        fetching = _fetch_across(
+                            box[plane, top + RUN], box[plane, row], at, fetching
+                        )
                         sums = add_terms(sums, box[plane, row], at, pivot, False)
                     deposit(table, at, sums, top > 0)
             for i in range(0, cells if redoes and rows else 0, wide):
@@ -146,7 +151,12 @@ def _stored_sums(p: Cursor, at: Span) -> Sums:
 
 
 @inline
-def _prefetch(p: Cursor, at: Span, ahead: Vector) -> None:
-    for name in p.spec.option("prefetched", ()):
-        getattr(p, name).prefetch(at, ahead)
+def _fetch_across(later: Cursor, p: Cursor, at: Span, place: Place) -> Place:
+    """Fetch the `later` rows in memory order; or if there are none, what follows in this one."""
     prefetch_ahead(p, at)
+    for name in p.spec.option("prefetched", ()):
+        if p.spec.option("fetches_along"):
+            getattr(p, name).prefetch(at, _LOOKAHEAD)
+        else:
+            (getattr(later, name) + place[0]).prefetch(whole(place[1], at.steps), 0)
+    return next_place(place, at.steps, Box(p.spec).sizes[2], p.x.stride(1))

@@ -17,6 +17,7 @@ from primnorm._runtime.dtypes import FLOAT64, Format, unsigned
 LONGEST_SUM = 1 << 14
 _ROW_STRETCH = 64  # wide steps beyond which `normalize_rows` moves its sums to float64 on the way
 _GROUP_BYTES = 64 << 10
+_SHORTEST_PIECE = 4096  # bytes of a block that lie together; memory is slow at less
 _MOST_COLUMNS = 512  # whose running sums stay in L1 beside the data
 
 CHUNK = "chunk"  # the axis of a table of partial sums that counts them
@@ -60,7 +61,6 @@ class Schedule:
     ) -> Nest:
         target = self.builder.target
         wanted = min(target.task_bytes(total), target.l1)
-        shortest = 512 if target.is_beyond_cache(2 * total) else 2048  # bytes of a contiguous piece
         block = nest.volume(axis for axis in nest.axes if axis not in kept) * cell_bytes
         wanted, tiles = (
             max(wanted, min(self._fewest * block, target.cache_per_core // 2)),
@@ -71,7 +71,7 @@ class Schedule:
                 continue
             tile, size = max(1, wanted // block), nest.sizes[axis]
             if any(outer not in kept for outer in nest.axes[:position]):
-                tile = max(tile, shortest // max(1, abs(x.stride(axis))))
+                tile = max(tile, _SHORTEST_PIECE // max(1, abs(x.stride(axis))))
             tile = round_up(even_tile(size, tile), 32 if axis == nest.axes[-1] else 1)
             tiles[axis] = 1 if any(tiles[a] < nest.sizes[a] for a in tiles) else min(tile, size)
             block *= tiles[axis]
@@ -219,8 +219,6 @@ class Sums:
                 self._views, partials.views, self.nest, levels, self._widths, **options
             )
         length, wide = self.nest.extent(self._levels[-1]), self._widths[1]
-        # Along a row the hardware prefetches. Across rows, ask for the next few, if there are any.
-        lookahead = 32 * x.stride(middle) if self.nest.extent(middle) > 32 else 512
         alike = [n for n in ("x", "dy") if n in views and views[n].strides == x.strides]
         is_fetched = self._is_along or options.get("accumulates") or "ahead_x" in views
         return make_stage(
@@ -230,10 +228,10 @@ class Sums:
             self._levels,
             self._widths,
             self._period,
-            {"lookahead": lookahead},
             work=self._schedule.work,
             knows_tail=self._is_along or length < wide or length % wide == 0,
             terms=terms,
+            fetches_along=(not is_fetched and self.nest.extent(middle) <= 32) or None,
             prefetched=() if is_fetched else tuple(alike),
             **options,
         )

@@ -140,7 +140,8 @@ def test_the_same_bits_for_any_thread_count(rng, case):
     [(pn.layer_norm, F32), (pn.rms_norm, F32), (pn.layer_norm, F16), (pn.layer_norm, BF16)],
 )
 @pytest.mark.parametrize(
-    ("rows", "length"), [(37, 3), (37, 8), (4001, 33), (37, 128), (403, 771), (5, 200_003)]
+    ("rows", "length"),
+    [(37, 3), (37, 8), (4001, 33), (37, 128), (403, 200), (403, 771), (5, 200_003)],
 )
 def test_a_row_has_the_same_bits_whatever_its_neighbours(rng, function, dtype, rows, length):
     x, (weight, bias) = sample(rng, (rows, length), dtype), sample(rng, (2, length))

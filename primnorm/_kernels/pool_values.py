@@ -1,6 +1,9 @@
 """What the pooling kernels do with values: take one, combine two, deliver the result.
 
 A *partial* is a sum, a maximum, or a maximum and its position in the window.
+
+A plain maximum of small floats is taken of *keys*: integers of their size that sort like them. Less
+the number of NaNs of one sign, the negative NaNs wrap around and join the others at the top.
 """
 
 from __future__ import annotations
@@ -47,9 +50,16 @@ def as_partial(p: Cursor, value: Vector, earlier: Vector | None, tap: Vector | i
     """`tap` is the value's position in this pass, and `earlier` that from the passes before."""
     if prescale := p.spec.option("prescale"):  # so that a sum of huge floats stays finite
         value *= prescale
+    if nans := p.spec.option("to_key"):
+        value = _in_order(value) - nans
     if (position := p.spec.option("position")) is None:
         return (value,)
     return value, (constant(0, position, value.lanes) if earlier is None else earlier) + tap
+
+
+def _in_order(bits: Vector) -> Vector:
+    """Between a float's bits and an integer that sorts like it. Both ways are the same."""
+    return bits ^ where(bits < 0, constant(bits.element.limits[1], bits.element), 0)
 
 
 def combine(spec: KernelSpec, left: Partial, right: Partial) -> Partial:
@@ -110,6 +120,8 @@ def over_row(box: Box, state: State, body: Callable[[Span, State], State]) -> St
 def deliver(p: Cursor, at: Span, partial: Partial) -> None:
     """Store a partial for the next pass, or divide, dequantize and finish it."""
     value, spec = partial[0], p.spec
+    if nans := spec.option("from_key"):
+        value = _in_order(value + nans)
     divisors = operands(p, at, "divisor")
     if value.element == INT128 and divisors:
         value = _exact_quotient(value, tree(operator.mul, divisors).astype(UINT64))

@@ -59,7 +59,11 @@ class Pool:
 def plan_forward(builder: Builder, pool: Pool) -> None:
     x, positions = pool.views["x"], pool.positions()
     axes, positions = _with_global_axes_merged(pool.axes(x), x, positions)
-    if pool.reduction == "max":
+    if _has_keys(pool):
+        nans, key = x.stored.nans, dtypes.signed(x.stored.bits)
+        x, y = (pool.views[name].but(stored=key, loaded=None) for name in "xy")
+        method, ending = Method("max", key, to_key=nans), Ending({"y": y}, from_key=nans)
+    elif pool.reduction == "max":
         method = Method("max", x.stored.in_registers, positions)
         quotient = pool.arithmetic if "src_scale" in pool.views else None
         ending = Ending({}, quotient)
@@ -73,6 +77,13 @@ def plan_forward(builder: Builder, pool: Pool) -> None:
         stream=builder.target.is_beyond_cache(moved),
     )
     run_rounds(builder, axes, method, {"x": x}, ending)
+
+
+def _has_keys(pool: Pool) -> bool:
+    """Whether it only picks among small floats, which then need not be widened."""
+    x, views = pool.views["x"].stored, {*pool.views, *pool.epilogue.views} - {"is_real"}
+    is_plain = pool.reduction == "max" and views == {"x", "y"} and not pool.epilogue.steps
+    return is_plain and x.is_float and x.bits < 32 and x == x.native == pool.views["y"].stored
 
 
 def plan_average_backward(builder: Builder, pool: Pool) -> None:

@@ -40,6 +40,7 @@ class Method:
     accumulator: Format
     positions: Positions | None = None
     prescale: float | None = None
+    to_key: int | None = None  # the NaNs of one sign, if the source is floats as integers
     weights: Mapping[str, int] = field(default_factory=dict)  # of taps, if there are no positions
 
 
@@ -55,6 +56,7 @@ class Ending:
     )  # for a zero point's share of a sum
     epilogue: Epilogue = field(default_factory=Epilogue)
     stream: bool | None = None
+    from_key: int | None = None
 
 
 def choose_passes(

@@ -50,13 +50,14 @@ class Passes:
                 "reduction": method.reduction,
                 "position": method.positions and method.positions.format,
                 "prescale": None if number else method.prescale,
+                "to_key": None if number else method.to_key,
             }
             is_last, unroll = number == len(self.passes) - 1, self.target.unroll
             if is_last:
                 period = 1 if this.kernel == "pool_across" else self.axes.channels
                 result = self._ending_views(ending, period)
                 options |= {"quotient": ending.quotient, "stream": ending.stream or None}
-                options |= ending.epilogue.options
+                options |= {"from_key": ending.from_key, **ending.epilogue.options}
                 unroll = ending.epilogue.unroll(self.target)
                 if ending.quotient or ending.epilogue.steps:
                     unroll = max(1, unroll * min(4, method.accumulator.size) // 4)

@@ -55,7 +55,7 @@ def run_rounds(
         }
         axes = replace(axes, windows=dict(joining))
         method = replace(
-            method, prescale=None, positions=positions and positions._replace(units={})
+            method, prescale=None, to_key=None, positions=positions and positions._replace(units={})
         )
     _round(builder, axes, method, source, ending, source_divided_by or {})
 

@@ -50,6 +50,11 @@ class Format(NamedTuple):
         return named_dtype(self.name)
 
     @property
+    def nans(self) -> int:
+        """How many codes of a float, of one sign, are NaN."""
+        return 1 if self.name == "float8_e4m3fn" else (1 << self.mantissa) - 1
+
+    @property
     def limits(self) -> tuple[Any, Any]:
         """The lowest and highest finite values."""
         if self.is_float:

@@ -178,6 +178,9 @@ OTHER_KERNELS = {
     "adaptive_avg_pool": lambda r, m, n: _planes(
         "adaptive_avg_pool", r, m, n, output_size=(2, 2 * n // 3 + 1)
     ),
+    "block_max_pool": lambda r, m, n: pool_call(
+        r, "max_pool", (1, 110 // m + 1, 2 * m, 300 + n), kernel=2
+    ),
     "global_max_pool": partial(_planes, "adaptive_max_pool", types=F16, output_size=1),
     "unblock": _unblocked,
     "interleave": lambda r, m, n: _moved(r, "reorder", (3, n), U8, src="cw", dst="wc"),

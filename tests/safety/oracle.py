@@ -64,6 +64,8 @@ def _some(given, *names):
 
 
 def _steps(given):
+    if isinstance(given.get("post_ops"), str):
+        return [(given["post_ops"],)]
     has_operand = "operand" in given
     return [("mul", _logical(given["operand"], given.get("layout")))] if has_operand else []
 

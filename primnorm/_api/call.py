@@ -63,14 +63,15 @@ def run(
     Arrays beyond `names` are operands of post-ops. A name that ends in "out" is written.
     """
     program = None
-    if programs and not explaining.get():  # until there is a plan, nothing has to be compiled
+    if programs and not explaining.get():  # a key takes compiled code, which may not be needed
         program = programs.get((planner, options, guarded, signer()(arrays, ndarray)))
     if program is None:
         usable = _usable(names, arrays)
         if any(map(operator.is_not, usable, arrays)):
             return run(planner, options, names, usable, guarded)
         program = Program(_plan(planner, options, names, arrays), guarded, arrays)
-        _remember((planner, options, guarded, signer()(arrays, ndarray)), program)
+        if programs or program.plan.phases:  # an empty call compiles nothing
+            _remember((planner, options, guarded, signer()(arrays, ndarray)), program)
     plan, slots = program.plan, arrays
     for make in plan.makers:
         slots += (make(slots),)

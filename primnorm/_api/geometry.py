@@ -122,6 +122,11 @@ def sliding(
     return _new(Geometry, (kernel, stride, padding, dilation, ceil_mode, count_include_pad, False))  # type: ignore[no-any-return]
 
 
+def taps_dtype(taps: int) -> np.dtype[Any]:
+    """What numbers the taps of a window."""
+    return np.dtype(np.uint8 if taps <= 256 else np.uint32)
+
+
 def adapting(output_size: Any) -> Geometry:
     return Geometry(as_ints(output_size, "output_size"), is_adaptive=True)
 

@@ -49,20 +49,15 @@ def forward(
         eps = as_float(eps, "eps")
     if type(return_stats) is not bool:
         return_stats = as_flag(return_stats, "return_stats")
-    more, operands = NO_EXTRAS, ()
+    operands: tuple[Any, ...] = ()
+    more = NO_EXTRAS
     if not (post_ops is _NO_STEPS and src_quant is dst_quant is dtype is None):
-        more, operands = extras.gather(post_ops, src_quant, dst_quant, dtype)  # type: ignore[assignment]
+        more, operands = extras.gather(post_ops, src_quant, dst_quant, dtype)
     if var is not None:
         check_variance(var := as_real(var, "var"))
     if adding:
         residual, sum_out = as_real(adding[0], "residual"), adding[1]
-        arrays += (
-            mean,
-            var,
-            residual,
-            sum_out,
-            *operands,
-        )
+        arrays += mean, var, residual, sum_out, *operands
     elif operands:
         arrays += mean, var, None, None, *operands
     elif var is not None or mean is not None:
@@ -73,12 +68,12 @@ def forward(
     plan, slots, _ = run(
         norm_checks.plan_forward, (kind, eps, return_stats, more), _FORWARD, arrays
     )
-    y = slots[plan.results[0]] if out is None else out  # type: ignore[index]
+    y = slots[plan.results[0]] if out is None else out
     if not (adding or return_stats):
         return y
     results = [y]
     if adding:
-        results.append(slots[plan.results[1]] if sum_out is None else sum_out)  # type: ignore[index]
+        results.append(slots[plan.results[1]] if sum_out is None else sum_out)
     if return_stats:
         mean, var = given or _small_results(plan, slots, 2)
         results.append(trusted_stats(mean, var, plan.facts["count"], given is not None))
@@ -118,21 +113,11 @@ def backward(
     wants_operands = as_flag(return_operand_grads, "return_operand_grads")
     flags = is_fixed, as_flag(param_grads, "param_grads"), wants_operands
     options = kind, eps if type(eps) is float else as_float(eps, "eps"), *flags, more
-    arrays = (
-        dy,
-        x,
-        weight,
-        bias,
-        out,
-        mean,
-        var,
-        add_to_dx,
-        *operands,
-    )
+    arrays = dy, x, weight, bias, out, mean, var, add_to_dx, *operands
     plan, slots, _ = run(norm_checks.plan_backward, options, _BACKWARD, arrays)
-    dx = slots[plan.results[0]] if out is None else out  # type: ignore[index]
+    dx = slots[plan.results[0]] if out is None else out
     grads = Grads(dx, *_small_results(plan, slots, 1))
-    return (grads, [slots[slot] for slot in plan.results[3:]]) if wants_operands else grads  # type: ignore[index]
+    return (grads, [slots[slot] for slot in plan.results[3:]]) if wants_operands else grads
 
 
 def _small_results(plan: Plan, slots: tuple[Array, ...], first: int) -> list[Any]:

@@ -38,14 +38,15 @@ def forward(
     dtype: Any,
     out: Any,
 ) -> Any:
-    more, arrays = NO_EXTRAS, (x, out)
+    arrays: tuple[Any, ...] = x, out
+    more = NO_EXTRAS
     if not (post_ops is _NO_STEPS and src_quant is dst_quant is dtype is None):
         more, operands = extras.gather(post_ops, src_quant, dst_quant, dtype)
-        arrays += operands  # type: ignore[assignment]
+        arrays += operands
     options = reduction, geometry, layout_key(layout), _divisor(divisor), position, more
     plan, slots, _ = run(pool_checks.plan_forward, options, _FORWARD, arrays)
-    y = slots[plan.results[0]] if out is None else out  # type: ignore[index]
-    return (y, slots[plan.results[1]]) if position else y  # type: ignore[index]
+    y = slots[plan.results[0]] if out is None else out
+    return (y, slots[plan.results[1]]) if position else y
 
 
 def backward(
@@ -62,13 +63,13 @@ def backward(
 ) -> Any:
     """An adaptive pool has no `geometry`: the shapes tell it."""
     x, shape = (None, as_ints(x, "x, as a shape,")) if isinstance(x, tuple) else (x, None)
-    arrays = dy, x, out, indices, taps
+    arrays: tuple[Any, ...] = dy, x, out, indices, taps
     more = NO_EXTRAS if dtype is None else extras.gather(None, None, None, dtype)[0]
     options = reduction, geometry, layout_key(layout), _divisor(divisor), shape
     plan, slots, tally = run(pool_checks.plan_backward, (*options, False, more), _BACKWARD, arrays)
     if indices is not None and tally != plan.facts["tally"]:
         # Some index was not found near its window. It may still lie elsewhere in the plane.
-        arrays = slots[: len(arrays)]  # type: ignore[assignment]
+        arrays = slots[: len(arrays)]
         plan, slots, tally = run(
             pool_checks.plan_backward, (*options, True, more), _BACKWARD, arrays
         )
@@ -77,7 +78,7 @@ def backward(
     if tally != plan.facts["tally"]:
         name = "taps" if indices is None else "indices"
         raise ValueError(f"{name} must be from 0 to {plan.facts['positions'] - 1}; some are not")
-    return slots[plan.results[0]] if out is None else out  # type: ignore[index]
+    return slots[plan.results[0]] if out is None else out
 
 
 def _divisor(divisor: Any) -> int | None:

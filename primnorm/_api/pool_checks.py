@@ -9,13 +9,13 @@ import numpy as np
 
 from primnorm._api.axes import NamedAxes
 from primnorm._api.extras import Extras, epilogue_of, step_views
-from primnorm._api.geometry import Geometry
+from primnorm._api.geometry import Geometry, taps_dtype
 from primnorm._api.results import Result, check_shape, in_order, required, result_dtype
 from primnorm._planning import pool as planning
 from primnorm._planning.elementwise import Epilogue
+from primnorm._planning.max_pool_backward import plan_max_backward
 from primnorm._planning.plan import Builder, Plan
 from primnorm._planning.pool import Pool
-from primnorm._planning.pool_scatter import plan_max_backward
 from primnorm._runtime.dtypes import arithmetic_for
 from primnorm._values.layout import TrueSizes
 
@@ -78,10 +78,8 @@ def plan_forward(builder: Builder, options: tuple[Any, ...]) -> Plan:
             raise ValueError(
                 f"return_taps needs a kernel of at most 2**32 taps; got {windowed.taps}"
             )
-        kind = (
-            np.int64 if position == "indices" else np.uint8 if windowed.taps <= 256 else np.uint32
-        )
-        positions = builder.allocate(y.shape, np.dtype(kind), x.order)
+        kind = np.dtype(np.int64) if position == "indices" else taps_dtype(windowed.taps)
+        positions = builder.allocate(y.shape, kind, x.order)
         views["y_position"] = positions.view(axes.names)
     operands = step_views(builder, extras.steps, y, axes.names, arithmetic)
     operands |= axes.dst.views(y.format, arithmetic, axes.place, reciprocal=True) | windowed.padding

@@ -296,9 +296,10 @@ def _move(
             x = x.astype(native(x.dtype) if target is None else target.dtype, copy=False)
         else:
             x = as_real(x, "x")
-    more, arrays = NO_EXTRAS, (x, out)
+    arrays: tuple[Any, ...] = x, out
+    more = NO_EXTRAS
     if not src_quant is dst_quant is dtype is None:
         more, operands = extras.gather(None, src_quant, dst_quant, dtype)
-        arrays += operands  # type: ignore[assignment]
+        arrays += operands
     plan, slots, _ = run(reorder_checks.plan, (more, *options), _NAMES, arrays)
-    return slots[plan.results[0]] if out is None else out, plan.facts["sizes"]  # type: ignore[index]
+    return slots[plan.results[0]] if out is None else out, plan.facts["sizes"]

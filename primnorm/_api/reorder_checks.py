@@ -11,7 +11,8 @@ from primnorm._planning.arrays import ArrayInfo
 from primnorm._planning.nest import View
 from primnorm._planning.pieces import Digits
 from primnorm._planning.plan import Builder, Plan
-from primnorm._planning.reorder import Reorder, plan_reorder
+from primnorm._planning.reorder import plan_reorder
+from primnorm._planning.reorder_moves import Reorder
 from primnorm._runtime.dtypes import FLOAT32, FLOAT64, unsigned
 from primnorm._values.coerce import as_axes
 from primnorm._values.layout import Layout, TrueSizes, as_layout
@@ -103,14 +104,14 @@ def plan(builder: Builder, arguments: tuple[Any, ...]) -> Plan:
     elif x.format.native != y.format.native or reorder.saturate:
         reorder.views = {n: a.view((), a.format.in_registers) for n, a in (("x", x), ("y", y))}
     else:
-        _add_bits(reorder, x, y)
+        _move_as_bits(reorder, x, y)
     builder.guard("out", [] if reorder.permutes else ["x_bits"])
     if y.nbytes:
         plan_reorder(builder, reorder)
     return builder.finish(y, sizes=sizes)
 
 
-def _add_bits(reorder: Reorder, x: ArrayInfo, y: ArrayInfo) -> None:
+def _move_as_bits(reorder: Reorder, x: ArrayInfo, y: ArrayInfo) -> None:
     """Move elements as integers; several each, if they are of no size that a register has."""
     unit = unsigned(x.format.bits)
     for name, array in (("x", x), ("y", y)):

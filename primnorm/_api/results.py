@@ -10,7 +10,8 @@ import numpy as np
 
 from primnorm._planning.arrays import ArrayInfo
 from primnorm._planning.plan import Builder
-from primnorm._planning.reorder import Reorder, plan_reorder
+from primnorm._planning.reorder import plan_reorder
+from primnorm._planning.reorder_moves import Reorder
 from primnorm._runtime.dtypes import FORMATS, arithmetic_for, format_of
 
 LARGEST_RESULT = 1 << 44  # bytes

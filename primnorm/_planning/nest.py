@@ -31,6 +31,10 @@ class View:
     slack: Slack = "none"
     access: Access | None = None  # if not what the strides suggest
 
+    @property
+    def in_registers(self) -> Format:
+        return self.loaded or self.stored
+
     def stride(self, axis: str | None) -> int:
         return self.strides.get(axis, 0) if axis else 0
 

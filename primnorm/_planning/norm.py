@@ -16,12 +16,11 @@ from primnorm._planning.nest import Nest, View, memory_order, round_up
 from primnorm._planning.plan import Builder
 from primnorm._planning.reduction import (
     LONGEST_SUM,
-    Partials,
-    Schedule,
     Sums,
     rows_stage,
     totals_stage,
 )
+from primnorm._planning.schedule import Partials, Schedule
 from primnorm._runtime.dtypes import FLOAT64, Format
 
 _LOOKAHEAD = 4096  # bytes
@@ -65,7 +64,7 @@ class NormPasses:
         self.table_names = ["unit"] * self.has_unit + ["center", "gain", "offset"]
         self._arrange_axes()
         read = sum(views[n].stored.size for n in ("x", "dy", "residual") if n in views)
-        fewest = 8 if "residual" in views else 1
+        fewest = min(8, builder.target.l2 // (2 * norm.count * read)) if "residual" in views else 1
         if "dweight" in views and not norm.per_channel:
             # Sums over rows, for the parameters, pay for a trip to their table once in each block.
             fewest = min(32, max(4, math.prod(self.kept.values()) // (4 * builder.target.cores)))
@@ -146,7 +145,7 @@ class NormPasses:
 
     def _each_element(self, kernel: str, views: dict[str, View], **options: Any) -> None:
         schedule, target = self.schedule, self.builder.target
-        size, unroll = views["x"].loaded.size, self.norm.epilogue.unroll(target)  # type: ignore[union-attr]
+        size, unroll = views["x"].in_registers.size, self.norm.epilogue.unroll(target)
         schedule.add(
             elementwise_stage(
                 target,
@@ -214,6 +213,7 @@ class NormPasses:
             ahead = -(-_LOOKAHEAD // (norm.count * views["x"].stored.size))
             options["parameters"] = {"rows_ahead": ahead}
         stage = rows_stage(
+            target,
             views,
             per_row,
             nest,

@@ -12,11 +12,10 @@ from primnorm._planning.nest import View
 from primnorm._planning.norm import TWO_SUMS, Norm, NormPasses
 from primnorm._planning.plan import Builder
 from primnorm._planning.reduction import (
-    Partials,
-    Schedule,
     Sums,
     totals_stage,
 )
+from primnorm._planning.schedule import Partials, Schedule
 from primnorm._runtime.dtypes import FLOAT64
 
 
@@ -40,7 +39,8 @@ class _BackwardPasses(NormPasses):
         self.make_tables({**tables, **dx_tables, **linear, **rstd})
         steps = {name: view for name, view in epilogue.views.items() if name.startswith("step")}
         recomputed = {**self._some("x", "dy", "weight", "bias"), **tables, **steps}
-        if self._is_by_rows and schedule.is_blocked and not is_fixed:
+        has_one_weight = not totals or list(self._parameter_axes()) == self.nest.axes[-1:]
+        if self._is_by_rows and has_one_weight and schedule.is_blocked and not is_fixed:
             views = {**recomputed, **dx_tables, **epilogue.views, **self._some("add_to_dx", "y")}
             self._by_rows(views, linear | rstd, totals)
             return

@@ -37,7 +37,7 @@ class Plan:
     shared: int  # the slot of the tables that all threads use, or -1
     phases: tuple[Phase, ...]
     guards: tuple[Guard, ...]
-    results: tuple[int | None, ...]  # slots
+    results: tuple[Any, ...]  # slots, or None for results that the call does not have
     facts: Mapping[str, Any]  # whatever else the caller needs to build its result
     copies: tuple[str, ...]  # described for `explain`
     companions: tuple[KernelSpec, ...]  # to compile now, because other shapes will need them

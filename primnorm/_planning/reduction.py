@@ -1,143 +1,22 @@
-"""Scheduling for passes that reduce and then revisit their data: blocks, tables and sums."""
+"""The stages of a norm that add things up: sums, whole rows, and the merging of partial sums."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from primnorm._planning.elementwise import has_long_steps, period_axis
-from primnorm._planning.nest import RUN, Nest, View, Walk, dense_strides, even_tile, round_up
-from primnorm._planning.plan import Builder
+from primnorm._planning.nest import Nest, View, Walk, dense_strides, even_tile, round_up
+from primnorm._planning.schedule import CHUNK, Partials, Schedule
 from primnorm._planning.stage import Stage, is_short, make_stage
-from primnorm._planning.target import WORTH_SPECIALIZING
-from primnorm._runtime.dtypes import FLOAT64, Format, unsigned
+from primnorm._planning.target import WORTH_SPECIALIZING, Target
+from primnorm._runtime.dtypes import Format
 
 # Elements in one partial sum. It is fixed, so that a row's bits depend on nothing but the row.
 LONGEST_SUM = 1 << 14
 _ROW_STRETCH = 64  # wide steps beyond which `normalize_rows` moves its sums to float64 on the way
-_GROUP_BYTES = 64 << 10
-_SHORTEST_PIECE = 4096  # bytes of a block that lie together; memory is slow at less
 _MOST_COLUMNS = 512  # whose running sums stay in L1 beside the data
-
-CHUNK = "chunk"  # the axis of a table of partial sums that counts them
-
-
-class Schedule:
-    """Runs a series of stages either block by block, or one whole stage after the other.
-
-    A block is a tile of the `kept` axes with all of the others. Where blocks fit the cache and
-    occupy the cores, memory is read once and the tables are each thread's own. The sums are the
-    same either way.
-    """
-
-    def __init__(
-        self,
-        builder: Builder,
-        nest: Nest,
-        kept: Collection[str],
-        x: View,
-        cell_bytes: int,
-        fewest: int = 1,
-    ) -> None:
-        """`cell_bytes` are read for each element. A block should have `fewest` statistics."""
-        self._fewest = fewest
-        self.builder, self._stages = builder, list[Stage]()
-        self._moved = nest.volume() * (max(cell_bytes, 4) + 4)
-        target, total = builder.target, nest.volume() * cell_bytes
-        blocked = self._blocked(nest, kept, x, cell_bytes, total)
-        self.blocks = math.prod(walk.tiles for walk in blocked.walks)
-        threads = min(target.cores, target.threads_for(self._moved))
-        is_balanced = self.blocks >= 0.8 * round_up(self.blocks, threads)
-        self.block_bytes = block = blocked.volume() * cell_bytes
-        if block > target.l2 and not target.is_beyond_cache(2 * total):
-            is_balanced &= self.blocks >= 4 * threads  # all of it stays in L3, blocks or not
-        self.is_blocked = is_balanced and block <= target.cache_per_core
-        self.nest = blocked if self.is_blocked else nest
-        self._whole, self.runs, self.work = nest, 0, nest.volume()
-
-    def _blocked(
-        self, nest: Nest, kept: Collection[str], x: View, cell_bytes: int, total: int
-    ) -> Nest:
-        target = self.builder.target
-        wanted = min(target.task_bytes(total), target.l1)
-        block = nest.volume(axis for axis in nest.axes if axis not in kept) * cell_bytes
-        wanted, tiles = (
-            max(wanted, min(self._fewest * block, target.cache_per_core // 2)),
-            dict[str, int](),
-        )
-        for position, axis in reversed(list(enumerate(nest.axes))):
-            if axis not in kept:
-                continue
-            tile, size = max(1, wanted // block), nest.sizes[axis]
-            if any(outer not in kept for outer in nest.axes[:position]):
-                tile = max(tile, _SHORTEST_PIECE // max(1, abs(x.stride(axis))))
-            tile = round_up(even_tile(size, tile), 32 if axis == nest.axes[-1] else 1)
-            tiles[axis] = 1 if any(tiles[a] < nest.sizes[a] for a in tiles) else min(tile, size)
-            block *= tiles[axis]
-        for axis in reversed(tiles):
-            nest = nest.cut(axis, tiles[axis], "block")
-        return nest
-
-    def unblock(self) -> None:
-        self.is_blocked, self.nest = False, self._whole
-
-    def over(self, sizes: Mapping[str, int]) -> Nest:
-        """A nest of other axes, with the same blocks."""
-        return Nest(sizes, self.nest.walks)
-
-    def table(self, sizes: Mapping[str, int], stored: Format, shared: bool = False) -> View:
-        if shared or not self.is_blocked:
-            return self.builder.table(sizes, stored, shared=True)
-        nest = self.over(sizes)
-        extents = {axis: nest.extent(axis) for axis in sizes}
-        return self.builder.table(extents, stored, shared=False).within(nest.walks)
-
-    def accumulators(self, cells: Mapping[str, int]) -> Partials:
-        """Zeroed tables, one for each run of blocks, to which every task of that run adds."""
-        pitch = round_up(math.prod(cells.values()), 16) + 128  # no shared cache lines
-        memory = self.builder.allocate((2, self.runs, pitch), FLOAT64.dtype, zeroed=True)
-        strides = {**dense_strides(cells, 8), CHUNK: 8 * pitch}
-        first = View(memory.slot, 0, FLOAT64, strides, jumps={RUN: 8 * pitch}, slack="read")
-        second = first.but(offset=8 * pitch * self.runs)
-        return Partials({"first": first, "second": second}, self.runs)
-
-    def add(self, stage: Stage, moved: int | None = None) -> None:
-        """`moved` is the stage's work, if it does not pass over the data."""
-        if self.is_blocked:
-            self._stages.append(stage)
-        else:
-            self.builder.add_phase([stage], self._moved if moved is None else moved)
-
-    def close(self) -> None:
-        if self.is_blocked:
-            self.builder.add_phase(self._stages, self._moved, self.blocks, self.runs)
-
-    def next_block(self, view: View, part: int, parts: int) -> View | None:
-        """One of 1 or 2 `parts` of each run of memory in the next block, to be fetched.
-
-        Its elements are that much smaller, so a pass that walks it like `view` covers just that.
-        """
-        size, strides = view.stored.size, dict(view.strides)
-        if size < parts:
-            return self.next_block(view, 0, 1) if part else None
-        run = size
-        for axis in reversed(self.nest.axes):
-            if view.stride(axis) != run:
-                break
-            strides[axis] //= parts
-            run *= self.nest.extent(axis)
-        offset = view.offset + int(view.jump(self.nest.walks[-1])) + run * part // parts
-        return view.pinned(self.nest.walks).but(
-            offset=offset, strides=strides, stored=unsigned(8 * size // parts), loaded=None
-        )
-
-
-class Partials(NamedTuple):
-    """Tables of partial sums, over `CHUNK` and the cells."""
-
-    views: dict[str, View]
-    chunks: int
 
 
 class Sums:
@@ -149,9 +28,8 @@ class Sums:
         """`cells` are the axes that keep their own sums, in the order of their tables."""
         self._schedule, self._views, self._cells = schedule, views, cells
         target, x = schedule.builder.target, views["x"]
-        assert x.loaded
-        size = x.loaded.size
-        index = View(0, 0, x.loaded, dense_strides(cells, size))  # stands for the tables
+        size = x.in_registers.size
+        index = View(0, 0, x.in_registers, dense_strides(cells, size))  # stands for the tables
         nest = schedule.nest.merged([*views.values(), index], lambda axis: axis in cells)
         axes = [axis for axis in nest.axes if nest.extent(axis) > 1]
         kept, reduced = ([a for a in axes if (a in cells) == side] for side in (True, False))
@@ -215,8 +93,9 @@ class Sums:
             cells, _, run = self._levels
             options |= {"terms": terms, "work": self._schedule.work}
             levels = [None, cells, run]
+            target = self._schedule.builder.target
             return rows_stage(
-                self._views, partials.views, self.nest, levels, self._widths, **options
+                target, self._views, partials.views, self.nest, levels, self._widths, **options
             )
         length, wide = self.nest.extent(self._levels[-1]), self._widths[1]
         alike = [n for n in ("x", "dy") if n in views and views[n].strides == x.strides]
@@ -238,6 +117,7 @@ class Sums:
 
 
 def rows_stage(
+    target: Target,
     views: Mapping[str, View],
     per_row: Mapping[str, View],
     nest: Nest,
@@ -249,9 +129,9 @@ def rows_stage(
     (_, rows, row), (narrow, wide), x = levels, widths, views["x"]
     length, stretch = nest.extent(row), _ROW_STRETCH * wide
     # Rows wait in cache for their group's statistics; there is less room beside those of dy.
-    room = _GROUP_BYTES // (5 if "dy" in views else 1)
+    room = target.l1 // 2 if "dy" in views else 2 * target.l1
     options["is_short"] = (row and is_short(nest, row, wide)) or None
-    if row and rows and length * narrow * (x.loaded or x.stored).size <= room:
+    if row and rows and length * narrow * x.in_registers.size <= room:
         options["group"] = narrow
         per_row = {
             name: view.pinned(nest.walks).but(strides={**view.strides, row: view.stride(rows)})

@@ -70,7 +70,7 @@ def make_stage(
         Operand(
             name,
             view.stored,
-            view.loaded or view.stored,
+            view.in_registers,
             view.access or access_of(view, levels[-1], period_axis, period),
             view.slack,
             name == "y" and stream is not None,

@@ -47,7 +47,7 @@ def convert_stage(
 ) -> Stage:
     """The accesses of `x` and `y` are decided at run time: one kernel serves all strides."""
     ends = {name: views[name].but(access="any", slack="none") for name in "xy"}
-    size = max((view.loaded or view.stored).size for view in ends.values())
+    size = max(view.in_registers.size for view in ends.values())
     ends["ahead"], parameters = _ahead(fetch or Fetch(ends["x"]), nest, stream)
     return elementwise_stage(
         target,

@@ -50,6 +50,11 @@ class Format(NamedTuple):
         return named_dtype(self.name)
 
     @property
+    def bias(self) -> int:
+        """That of a float's exponent."""
+        return (1 << self.bits - self.mantissa - 2) - 1
+
+    @property
     def nans(self) -> int:
         """How many codes of a float, of one sign, are NaN."""
         return 1 if self.name == "float8_e4m3fn" else (1 << self.mantissa) - 1
@@ -58,8 +63,7 @@ class Format(NamedTuple):
     def limits(self) -> tuple[Any, Any]:
         """The lowest and highest finite values."""
         if self.is_float:
-            largest_exponent = (1 << self.bits - self.mantissa - 2) - 1
-            highest = (2 - 2.0**-self.mantissa) * 2.0**largest_exponent
+            highest = (2 - 2.0**-self.mantissa) * 2.0**self.bias
             if self.name == "float8_e4m3fn":  # it has numbers where others have infinity
                 highest = 448.0
             return -highest, highest

@@ -94,7 +94,8 @@ class Job:
     __slots__ = "_phases", "_run_share", "best", "moved", "threads"
 
     def __init__(self, phases: Sequence[tuple[int, int]], moved: int) -> None:
-        self._phases, self._run_share = phases, worker().call
+        self._phases = phases
+        self._run_share: Any = worker().call if phases else None
         self.threads = max((most for _, most in phases), default=1)
         self.moved, self.best = moved, moved / _ASSUMED_BYTES_PER_SECOND
 

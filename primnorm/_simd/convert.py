@@ -126,10 +126,6 @@ def _converts_halves() -> bool:
     return bool(cpu.features() & {"f16c", "neon"})
 
 
-def _exponent_bias(stored: Format) -> int:
-    return (1 << stored.bits - stored.mantissa - 2) - 1
-
-
 def _infinity_code(stored: Format) -> int:
     """The lowest magnitude that is not finite; in e4m3fn, which has no infinity, its NaN."""
     all_ones = (1 << stored.bits - 1) - 1
@@ -137,7 +133,7 @@ def _infinity_code(stored: Format) -> int:
 
 
 def _decode_small_float(raw: Vector, stored: Format) -> Vector:
-    code, bias = raw.astype(INT32), _exponent_bias(stored)
+    code, bias = raw.astype(INT32), stored.bias
     magnitude = code & (1 << stored.bits - 1) - 1
     shifted = magnitude << 23 - stored.mantissa
     normal = where(
@@ -149,7 +145,7 @@ def _decode_small_float(raw: Vector, stored: Format) -> Vector:
 
 
 def _encode_small_float(value: Vector, stored: Format) -> Vector:
-    dropped, bias = 23 - stored.mantissa, _exponent_bias(stored)
+    dropped, bias = 23 - stored.mantissa, stored.bias
     magnitude = abs(value)
     bits = magnitude.bits
     rebias_and_round = (bias - 127 << 23) + (1 << dropped - 1) - 1

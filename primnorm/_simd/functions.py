@@ -38,7 +38,7 @@ def exp(x: Vector) -> Vector:
 
 def exp_roughly_ranged(x: Vector) -> Vector:
     """A cheaper `exp`, which gives 0 for subnormal results and inf for the very largest."""
-    bias = _bias(x)
+    bias = x.element.bias
     exponent, fraction = _reduced(clamp(x, -bias * math.log(2), (bias + 1) * math.log(2)))
     return (fraction + 1) * _power_of_two(exponent, x)
 
@@ -61,7 +61,7 @@ def tanh(x: Vector) -> Vector:
 
 def log(x: Vector) -> Vector:
     element = x.element
-    is_subnormal = x < 2.0 ** (1 - _bias(x))
+    is_subnormal = x < 2.0 ** (1 - x.element.bias)
     bits = where(is_subnormal, x * 2.0**element.mantissa, x).bits
     # Split into a power of two and a factor within √2 of 1.
     offset = bits - int(np.array(math.sqrt(0.5), element.dtype).view(f"i{element.size}"))
@@ -109,12 +109,8 @@ def _mills_ratio() -> list[float]:
     return [float(c) for c in series.convert(kind=Polynomial).coef]
 
 
-def _bias(x: Vector) -> int:
-    return (1 << x.element.bits - x.element.mantissa - 2) - 1
-
-
 def _power_of_two(exponent: Vector, like: Vector) -> Vector:
-    return (exponent + _bias(like) << like.element.mantissa).view(like.element)
+    return (exponent + like.element.bias << like.element.mantissa).view(like.element)
 
 
 def _reduced(x: Vector) -> tuple[Vector, Vector]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ import dask.array as da
 import numpy as np
 
 import primnorm as pn
-from primnorm._api.geometry import sliding
+from primnorm._api.geometry import sliding, taps_dtype
 from primnorm._values.coerce import Array
 from primnorm.dask._arguments import (
     as_chunked,
@@ -65,8 +66,7 @@ def pool(function: Callable[..., Any], x: Any, **options: Any) -> Any:
     if options.get("return_indices"):
         return _unzip(results, np.int64)
     if options.get("return_taps"):
-        taps = np.prod([each.taps for each in windows.values()])
-        return _unzip(results, np.uint8 if taps <= 256 else np.uint32)
+        return _unzip(results, taps_dtype(math.prod(each.taps for each in windows.values())))
     return results
 
 
@@ -107,7 +107,7 @@ def _pool(
     return y, indices
 
 
-def _unzip(pairs: da.Array, position_type: type) -> tuple[da.Array, ...]:
+def _unzip(pairs: da.Array, position_type: Any) -> tuple[da.Array, ...]:
     """The two arrays of one whose chunks are pairs of values and positions."""
     return tuple(
         pairs.map_blocks(operator.getitem, number, meta=np.empty((0,) * pairs.ndim, dtype))

@@ -1,4 +1,4 @@
-"""What must not compile: an import, `explain`, and a reorder of a new shape."""
+"""What must not compile: an import, an empty call, `explain`, and a reorder of a new shape."""
 
 import json
 
@@ -18,6 +18,7 @@ before = dict(os.environ)
 with event.install_recorder("numba:compile") as recorder:
     import numpy, primnorm
     imported = sorted(sys.modules)
+    primnorm.cast(numpy.ones(0), "float32")
     primnorm.explain(primnorm.layer_norm, numpy.ones((2000, 2000)))
 print(json.dumps([imported, len(recorder.buffer), threading.active_count(), os.environ == before]))
 """

@@ -29,6 +29,7 @@ def padded(rng, shape, src, dst, types=F32):
 QUICK = {
     "short rows": lambda r: norm_call(r, "layer_norm", batch(19)),
     "rows with a tail": lambda r: norm_call(r, "layer_norm_backward", batch(139)),
+    "groups without pixels": lambda r: norm_call(r, "group_norm_backward", batch(60), groups=3),
     "odd pixels": lambda r: pool_call(r, "max_pool", batch(19, 9, 11), "nhwc", **OVERLAPPING),
     "ragged windows": lambda r: with_taps(r, batch(19, 9, 10), "nhwc", **OVERLAPPING),
     "runs of planes": lambda r: with_taps(r, batch(5, 7, 7), "nchw", **OVERLAPPING),

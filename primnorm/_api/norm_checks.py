@@ -78,7 +78,8 @@ def plan_forward(builder: Builder, options: tuple[Any, ...]) -> Plan:
     builder.guard("out", ["x", "residual", *_operand_names(builder)])
     builder.guard("sum_out", ["x", "residual"])
     if x.size:
-        planning.plan_forward(builder, sets.norm(arithmetic, views, eps=eps, epilogue=epilogue))
+        norm = sets.norm(arithmetic, views, eps=eps, epilogue=epilogue)
+        planning.plan_forward(builder, sets.as_rows(norm, x))
     return builder.finish(result.finish(), total, *statistics, **sets.facts)
 
 

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from primnorm._api.axes import LANE, NamedAxes
 from primnorm._api.extras import Extras
-from primnorm._api.results import (
-    check_shape,
-)
+from primnorm._api.results import check_shape
 from primnorm._planning.arrays import ArrayInfo
 from primnorm._planning.nest import View
 from primnorm._planning.norm import Norm
 from primnorm._planning.plan import Builder
+from primnorm._planning.reduction import LONGEST_SUM
+from primnorm._planning.target import WORTH_UNROLLING
 from primnorm._runtime.dtypes import FLOAT64, Format
 from primnorm._values.coerce import as_axes
+
+_TINY_PLANE = 64  # elements, for which tables of their own would be too much work
 
 
 class Kind(NamedTuple):
@@ -137,6 +140,31 @@ class Sets:
             channel_blocks=blocks,
             **more,
         )
+
+    def as_rows(self, norm: Norm, x: ArrayInfo) -> Norm:
+        """Group norm of tiny planes as a layer norm, whose weight and bias repeat over each plane.
+
+        Not with post-ops, for which a backward pass has to round as the forward did.
+        """
+        plane = tuple(self.axes.sizes[axis] for axis in self.axes.spatial)
+        shape, is_plain = (self.axes.channels, *plane), not (norm.epilogue.steps or self.axes.block)
+        is_planar = self.axes.names[:2] == ["n", "c"] and x.order == sorted(x.order)
+        is_tiny = math.prod(plane) <= _TINY_PLANE and math.prod(shape) <= min(
+            LONGEST_SUM, x.size // 8
+        )
+        if not (norm.members and is_plain and is_planar and is_tiny and x.size >= WORTH_UNROLLING):
+            return norm
+        views = dict(norm.views)
+        for name in filter(views.__contains__, ("weight", "bias")):
+            repeated = self.builder.derive(
+                self.builder.arrays[name],
+                lambda values: values.repeat(math.prod(plane)),
+                shape,
+                norm.arithmetic.dtype,
+                f"{name}, repeated over each plane",
+            )
+            views[name] = self.data(repeated)
+        return replace(norm, views=views, members={}, per_channel=False)
 
     def statistics(self, views: dict[str, View], is_empty: bool) -> list[ArrayInfo | None]:
         """Make room for computed statistics."""

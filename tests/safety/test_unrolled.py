@@ -44,6 +44,12 @@ SLOW = {
     "residual": lambda r: norm_call(r, "add_layer_norm", batch(50), extra=["residual"]),
     "small planes": lambda r: norm_call(r, "batch_norm_backward", batch(5, 3, 3)),
     "small groups": lambda r: norm_call(r, "group_norm", batch(6, 7, 7), types=F16, groups=2),
+    "tiny groups": lambda r: norm_call(
+        r, "group_norm", batch(12, 2, 3), groups=3, return_stats=True
+    ),
+    "groups with a post-op": lambda r: norm_call(
+        r, "group_norm", batch(6, 7, 7), groups=2, post_ops="relu"
+    ),
     "odd channels": lambda r: norm_call(r, "batch_norm_backward", batch(19, 5), "nwc"),
     "three channels": lambda r: norm_call(r, "batch_norm", batch(3, 50), "nwc"),
     "volume": lambda r: pool_call(r, "avg_pool", batch(9, 5, 6, 7), "ndhwc", **OVERLAPPING),

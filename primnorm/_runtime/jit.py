@@ -38,10 +38,7 @@ _OPTIONS = {
     "_nrt": False,
 }
 
-KERNEL = {
-    "no_cpython_wrapper": True,
-    "no_rewrites": True,
-}  # options for what only native code calls
+KERNEL = {"no_cpython_wrapper": True, "no_rewrites": True}  # for what only native code calls
 
 # Kernels have no interpreted form, and bring their own vectors.
 _SETTINGS = {"DISABLE_JIT": 0, "LOOP_VECTORIZE": 0, "SLP_VECTORIZE": 0}

@@ -7,7 +7,6 @@ a row of a few thousand elements.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -69,6 +68,6 @@ def _signature(arrays: Any, ndarray: Any) -> Any:
 
 
 @functools.cache
-def signer() -> Callable[[tuple[Any, ...], type], bytes]:
-    """The compiled function. It takes a tuple of anything, and the type `ndarray`."""
-    return jit("signature", lambda: _signature, 2, OBJECT).call  # type: ignore[no-any-return]
+def signer() -> Any:
+    """The compiled function. From a tuple of anything and the type `ndarray`, to bytes."""
+    return jit("signature", lambda: _signature, 2, OBJECT, no_rewrites=True).call

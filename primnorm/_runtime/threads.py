@@ -64,7 +64,7 @@ def _run_team(worker: int, arrays: int, phase: int, shares: int, team: int, boar
 @functools.cache
 def worker() -> Compiled:
     """`run_share`, compiled."""
-    return jit("run_share", lambda: run_share, 5, nogil=True)
+    return jit("run_share", lambda: run_share, 5, nogil=True, no_rewrites=True)
 
 
 def default_threads() -> int:

@@ -30,6 +30,7 @@ from primnorm._simd.vector import Vector, builder, building, index, minimum
 
 _SCALARS = {INT64: types.int64, FLOAT64: types.float64, FLOAT32: types.float32, MASK: types.boolean}
 _ELEMENTS = {kind: element for element, kind in _SCALARS.items()}
+_DECLARED = {"None": types.none, "int": types.int64}  # results that need no trial
 _RECORDS = Vector, Box, Cursor, Pointer, Ring, Span
 
 
@@ -128,6 +129,8 @@ def _trace(function: Any, context: Any, target: Any, kinds: Any, values: Any) ->
 @functools.lru_cache(maxsize=1024)
 def _result_type(function: Any, kinds: tuple[Any, ...]) -> Any:
     """Find what a function returns by running it into a module that is thrown away."""
+    if declared := _DECLARED.get(getattr(function, "__annotations__", {}).get("return", "")):
+        return declared
     context = cpu_target.target_context
     arguments = [*map(context.get_value_type, kinds), ir.IntType(64)]  # the last is the frame
     trial = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), arguments), "trial")

@@ -17,11 +17,13 @@ pytestmark = pytest.mark.slow
 # Packed arithmetic, unless a kernel only shuffles or stores. NEON takes a maximum by comparing.
 X86 = {
     "arithmetic": r"v?(add|sub|mul|div|max|fn?m(add|sub)\d+)p[sd]",
+    "pool_runs": r"v?pmaxsw",  # of float16, as integers
     "transpose": r"v?(p?unpck|shufp|perm)\w+",
     "fill": r"v?mov(up[sd]|dqu\d*)",
 }
 ARM = {
     "arithmetic": r"f(add|sub|mul|div|max|maxnm|ml[as]|cmg[te])",
+    "pool_runs": r"smax",
     "transpose": r"(zip|uzp|trn)[12]",
     "fill": r"(dup|ld1r)",
 }
@@ -90,4 +92,4 @@ def test_x86(isa, processor, features, register):
 def test_aarch64():
     detected, listings = isolated(aarch64_assembly, PRIMNORM_ISA=None)
     assert detected == "neon"
-    assert without_vectors(listings, ARM, r"v\d+\.(4s|2d)") == []
+    assert without_vectors(listings, ARM, r"v\d+\.(8h|4s|2d)") == []

@@ -113,7 +113,8 @@ def test_an_upgraded_package_does_not_load_old_code(folder, tmp_path, file, addi
     with (package / file).open("a") as source:
         source.write(addition)
     path = os.pathsep.join(map(str, [package.parent, *ROOTS]))
-    assert compiles_with(folder, CASTS[:1], PYTHONPATH=path) == 2 * is_stale
+    # The kernel, the loop that calls it, and the signature of its arrays.
+    assert compiles_with(folder, CASTS[:1], PYTHONPATH=path) == 3 * is_stale
 
 
 def test_old_files_are_pruned_but_not_other_peoples(tmp_path, monkeypatch):

@@ -257,25 +257,31 @@ class Pointer:
     def _store_dense(self, at: Span, raw: Vector) -> None:
         address = advance(self.address, at.start * self._packed_strides[0])
 
-        def streamed_if_aligned(length: Any, streaming: Any, plain: Any) -> None:
-            if self.operand.streams and memory.can_stream(raw):
-                misfit = (memory.as_number(address) | length) & _frame_word(0, in_details=True)
-                choose(misfit != 0, plain, streaming, likely=False)
-            else:
-                plain()
+        may_stream = self.operand.streams and memory.can_stream(raw)
+
+        def misfit(length: Any) -> Vector:
+            return ((memory.as_number(address) | length) & _frame_word(0, in_details=True)) != 0
 
         def all_lanes() -> None:
-            streamed_if_aligned(
-                0, lambda: memory.stream(address, raw), lambda: memory.store(address, raw)
-            )
+            if may_stream:
+                memory.store_or_stream(address, raw, misfit(0))
+            else:
+                memory.store(address, raw)
 
         def first_lanes() -> None:
             length = index(at.left * self._packed_strides[0])
-            streamed_if_aligned(
-                length,
-                lambda: memory.stream_first(address, raw, length),
-                lambda: memory.store_first(address, raw, at.left * self.spec.period),
+            plainly = functools.partial(
+                memory.store_first, address, raw, at.left * self.spec.period
             )
+            if may_stream:
+                choose(
+                    misfit(length),
+                    plainly,
+                    lambda: memory.stream_first(address, raw, length),
+                    False,
+                )
+            else:
+                plainly()
 
         if self.operand.slack == "write":
             all_lanes()

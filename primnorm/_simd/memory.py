@@ -11,6 +11,7 @@ from llvmlite import ir
 from primnorm._runtime import cpu
 from primnorm._runtime.dtypes import INT32, INT64, UINT8, Format, signed
 from primnorm._simd.control import BYTE_POINTER, advance, choose, loop, stack_buffer, when
+from primnorm._simd.shuffles import pieces
 from primnorm._simd.vector import (
     I32,
     Vector,
@@ -85,25 +86,31 @@ def can_stream(vector: Vector) -> bool:
     return vector.lanes * vector.element.size % _STREAM_PIECE == 0
 
 
-def stream(address: Any, vector: Vector) -> None:
-    """Store around the cache, at an address that is a multiple of 16.
+def store_or_stream(address: Any, vector: Vector, misfit: Vector) -> None:
+    """Store around the cache unless `misfit`; the address is then a multiple of 16.
 
     Pieces of 32 bytes are a sixth faster, but must be aligned to that.
     """
-    words = vector.view(INT64)
+    parts = pieces(vector.view(INT64))  # before any branch
+    size = 8 * parts[0].lanes
 
-    def in_pieces(*borders: int) -> None:
-        for start, stop in itertools.pairwise([0, *borders, words.lanes]):
-            _stream_piece(advance(address, 8 * start), words.part(start, stop - start))
+    def plainly() -> None:
+        for number, part in enumerate(parts):
+            store(advance(address, number * size), part)
 
-    if "avx" not in cpu.features() or words.lanes < 4:
-        in_pieces(*range(2, words.lanes, 2))
-    else:
-        choose(
-            (as_number(address) & _STREAM_PIECE) == 0,
-            lambda: in_pieces(*range(4, words.lanes, 4)),
-            lambda: in_pieces(*range(2, words.lanes, 4)),
-        )
+    def streamed(first: int, step: int) -> None:
+        borders = [0, *range(first, size // 8, step), size // 8]
+        for number, part in enumerate(parts):
+            for start, stop in itertools.pairwise(borders):
+                place = advance(address, number * size + 8 * start)
+                _stream_piece(place, part.part(start, stop - start))
+
+    def streamed_widely() -> None:
+        is_aligned = (as_number(address) & _STREAM_PIECE) == 0
+        choose(is_aligned, lambda: streamed(4, 4), lambda: streamed(2, 4))
+
+    is_wide = "avx" in cpu.features() and size >= 32
+    choose(misfit, plainly, streamed_widely if is_wide else lambda: streamed(2, 2), likely=False)
 
 
 def stream_first(address: Any, vector: Vector, length: Vector) -> None:

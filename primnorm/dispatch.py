@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+from collections.abc import Callable
 from typing import NamedTuple
 
 from primnorm._kernels import (
@@ -74,8 +75,21 @@ def target() -> Target:
     return Target(isa, *VARIANTS[isa][1:], *cpu.caches(), cpu.installed_cores())
 
 
+def compile_kernel(spec: KernelSpec) -> jit.Compiled:
+    return jit.jit(spec, lambda: KERNELS[spec.kernel](spec), 1, **jit.KERNEL)
+
+
+_redirection: Callable[[KernelSpec], int] | None = None
+
+
+def redirect_kernels(entry_point: Callable[[KernelSpec], int]) -> None:
+    """Before the first call: have the executor call other code for each kernel, as an emulator."""
+    global _redirection
+    _redirection = entry_point
+
+
 def kernel(spec: KernelSpec) -> int:
-    return jit.jit(spec, lambda: KERNELS[spec.kernel](spec), 1, **jit.KERNEL).address
+    return _redirection(spec) if _redirection else compile_kernel(spec).address
 
 
 def assembly(spec: KernelSpec) -> str:

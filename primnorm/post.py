@@ -11,7 +11,7 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from primnorm._values.coerce import as_float, as_real
+from primnorm._values.coerce import as_float, as_real, brief
 from primnorm._values.steps import Step
 
 __all__ = [
@@ -51,8 +51,24 @@ __all__ = [
 ]
 
 
+def _refuse_data(name: str, value: Any) -> None:
+    if isinstance(value, list) or getattr(value, "ndim", 0):
+        raise TypeError(
+            f"{name} cannot be {brief(value)}: the functions of primnorm.post take no data,"
+            " but make a step to pass as post_ops="
+        )
+
+
+def _number(value: Any, name: str, infinite: bool = False) -> float:
+    try:
+        return as_float(value, name, infinite)
+    except TypeError:
+        _refuse_data(name, value)
+        raise
+
+
 def _numbers(**arguments: Any) -> dict[str, float]:
-    return {name: as_float(value, name) for name, value in arguments.items()}
+    return {name: _number(value, name) for name, value in arguments.items()}
 
 
 def _binary(name: str, **arguments: Any) -> Step:
@@ -104,8 +120,9 @@ def gelu(approximate: str = "none") -> Step:
     >>> pn.max_pool([-1.0, 2.0], 1, layout="w", post_ops=pn.post.gelu()).round(3)
     array([-0.159,  1.954])
     """
+    _refuse_data("approximate", approximate)
     if not isinstance(approximate, str) or approximate not in ("none", "tanh"):
-        raise ValueError(f"approximate must be 'none' or 'tanh'; got {approximate!r}")
+        raise ValueError(f"approximate must be 'none' or 'tanh'; got {brief(approximate)}")
     formula = "gelu" if approximate == "none" else "gelu_tanh"
     return Step("gelu", {"approximate": approximate}, formula, ())
 
@@ -303,8 +320,8 @@ def clip(lo: float | None, hi: float | None) -> Step:
     >>> pn.max_pool([-1.0, 2.0], 1, layout="w", post_ops=pn.post.clip(0, 3)).round(3)
     array([0., 2.])
     """
-    low = -math.inf if lo is None else as_float(lo, "lo", infinite=True)
-    high = math.inf if hi is None else as_float(hi, "hi", infinite=True)
+    low = -math.inf if lo is None else _number(lo, "lo", infinite=True)
+    high = math.inf if hi is None else _number(hi, "hi", infinite=True)
     return Step("clip", {"lo": low, "hi": high})
 
 

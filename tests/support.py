@@ -3,6 +3,7 @@
 Cases take and return logical arrays, and move them to and from the layout under test.
 """
 
+import contextlib
 import importlib
 import os
 import re
@@ -12,6 +13,7 @@ import numpy as np
 import pytest
 
 import primnorm as pn
+from primnorm._runtime.threads import launcher
 from tests.reference import layouts, norm, pool, post
 from tests.reference.narrowing import along, dequantize, is_integer, narrow, quantize, widen
 
@@ -118,13 +120,23 @@ def assert_refused(function, named, *args, out=None, **options):
         assert_same_bits(out, before)
 
 
+@contextlib.contextmanager
+def every_worker():
+    """Each worker does its own share, however late it is, and at least one has to."""
+    before = launcher.shares_by_workers
+    with launcher.waiting_for_all():
+        yield
+    assert launcher.shares_by_workers > before, "no call was shared among threads"
+
+
 def assert_same_for_any_thread_count(call):
     """`call` returns a sequence of arrays."""
     default, results = pn.get_num_threads(), []
     try:
-        for count in sorted({1, 2, min(3, default), default}):
+        for count in sorted({1, 2, 3, default}):
             pn.set_num_threads(count)
-            results.append(call())
+            with every_worker() if count > 1 else contextlib.nullcontext():
+                results.append(call())
     finally:
         pn.set_num_threads(default)
     for result in results[1:]:

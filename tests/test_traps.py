@@ -1,12 +1,14 @@
 """Small inputs that other libraries get wrong, with the right values written out."""
 
+import contextlib
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
 import primnorm as pn
 from tests.reference.norm import KINDS
-from tests.support import BF16, E4M3, F16, F32, U8, NormCase, assert_same
+from tests.support import BF16, E4M3, F16, F32, U8, NormCase, assert_same, every_worker
 
 FOUR_STEPS = [-1.34164, -0.44721, 0.44721, 1.34164]
 NAN, INF = np.nan, np.inf
@@ -27,7 +29,8 @@ def test_batch_norm_mean_of_a_million_rows(request, threads):
     request.addfinalizer(lambda: pn.set_num_threads(default))
     pn.set_num_threads(threads)
     x = np.tile(np.float32([[100.1, 100.1], [100.3, 100.3]]), (500_000, 1))
-    _, stats = pn.batch_norm(x, return_stats=True)
+    with every_worker() if threads > 1 else contextlib.nullcontext():
+        _, stats = pn.batch_norm(x, return_stats=True)
     assert_allclose(stats.mean, x[:2].astype(np.float64).mean(axis=0), rtol=0, atol=1e-6)
 
 

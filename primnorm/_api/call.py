@@ -21,7 +21,7 @@ from primnorm._planning.plan import Builder, Plan
 from primnorm._runtime.program import NO_MEMORY, Encoder
 from primnorm._runtime.signature import is_large_and_aligned, signer
 from primnorm._runtime.threads import Job, launcher
-from primnorm._values.coerce import Array, as_array, as_out, as_real
+from primnorm._values.coerce import Array, as_array, as_out, as_real, mark_written, with_usual_dtype
 
 MOST_PLANS = 512
 
@@ -45,7 +45,7 @@ class Program:
         self._dtypes = [array.dtype for array in arrays if array is not None]  # see `signer`
         addresses = dispatch.link(plan, self._encoder, guarded)
         phases = list(zip(addresses, (phase.threads for phase in plan.phases), strict=True))
-        self.job = Job(phases, sum(phase.moved for phase in plan.phases))
+        self.job = Job(phases)
 
 
 programs: dict[Hashable, Program] = {}
@@ -68,7 +68,11 @@ def run(
     if program is None:
         usable = _usable(names, arrays)
         if any(map(operator.is_not, usable, arrays)):
-            return run(planner, options, names, usable, guarded)
+            outcome = run(planner, options, names, usable, guarded)
+            for name, value in zip(names, arrays, strict=False):
+                if name.endswith("out"):
+                    mark_written(value)
+            return outcome
         program = Program(_plan(planner, options, names, arrays), guarded, arrays)
         if programs or program.plan.phases:  # an empty call compiles nothing
             _remember((planner, options, guarded, signer()(arrays, ndarray)), program)
@@ -93,7 +97,7 @@ def _usable(names: tuple[str, ...], arrays: tuple[Any, ...]) -> tuple[Any, ...]:
     usable = []
     for value, name in zip(arrays, _named(names, len(arrays)), strict=True):
         convert = as_out if name.endswith("out") else as_array if name.endswith("bits") else as_real
-        usable.append(value if value is None else convert(value, name))
+        usable.append(value if value is None else with_usual_dtype(convert(value, name)))
     return tuple(usable)
 
 

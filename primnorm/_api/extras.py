@@ -16,7 +16,7 @@ from primnorm._planning.elementwise import Epilogue
 from primnorm._planning.nest import View
 from primnorm._planning.plan import Builder
 from primnorm._runtime.dtypes import FLOAT64, INT32, Format
-from primnorm._values.coerce import as_axes, as_dtype
+from primnorm._values.coerce import as_axes, as_dtype, brief
 from primnorm._values.layout import TrueSizes
 from primnorm._values.quant import Quant, QuantKind, unpack
 from primnorm._values.steps import MOST_STEPS, Step, StepKind
@@ -68,7 +68,9 @@ def _as_step(step: Any) -> Step:
     if isinstance(step, str):
         return _named_step(step)
     if not isinstance(step, Step):
-        raise TypeError(f"post_ops must be steps from primnorm.post or their names; got {step!r}")
+        raise TypeError(
+            f"post_ops must be steps from primnorm.post or their names; got {brief(step)}"
+        )
     return step
 
 
@@ -94,7 +96,7 @@ def step_views(
     arithmetic: Format,
 ) -> dict[str, View]:
     views, used = {}, 0
-    for number, (formula, constants, operands) in enumerate(steps):
+    for number, (formula, constants, operands, _) in enumerate(steps):
         for position, value in enumerate(constants):
             # A float32 exponent would be too coarse for a large base.
             stored = FLOAT64 if (formula, position) == ("pow", 1) else arithmetic
@@ -127,10 +129,12 @@ class Quantization:
         dimensions: Sequence[str],
         is_blocked: bool = False,
         has_letters: bool = True,
+        is_spelled_out: bool = False,
     ) -> None:
-        """`dimensions` are those of the input's axes."""
+        """`dimensions` are the input's. `is_spelled_out` says that the caller passed no `Quant`."""
         self._builder, self._side, self.kind = builder, side, kind
-        self.name, axis = f"{side}_quant", kind and kind.axis
+        self._owner = "" if is_spelled_out else f" of {side}_quant"
+        axis = kind and kind.axis
         self.dimensions: tuple[str, ...] = ()
         if isinstance(axis, str):
             self.dimensions = tuple(axis)
@@ -140,18 +144,20 @@ class Quantization:
                     if has_letters
                     else "numbers here"
                 )
-                raise ValueError(f"{self.name} has axis={axis!r}, but its axes must be {known}")
+                raise ValueError(f"the axis{self._owner} must be {known}; got {axis!r}")
         elif axis is not None:
             if is_blocked:
-                raise ValueError(f"{self.name} has axis={axis}, but a blocked layout needs letters")
-            numbers = as_axes(axis, len(dimensions), f"{self.name} axis")
+                raise ValueError(
+                    f"the axis{self._owner} must be letters in a blocked layout; got {axis}"
+                )
+            numbers = as_axes(axis, len(dimensions), f"axis{self._owner}")
             self.dimensions = tuple(dimensions[number] for number in numbers)
 
     def state_sizes(self, sizes: TrueSizes, ignored: Sequence[str] = ()) -> None:
         for part, label in (("scale", "scale"), ("zero", "zero_point")):
             array = self._builder.arrays.get(f"{self._side}_{part}")
             if array and array.shape:
-                source = f"the {label} of {self.name}, of shape {array.shape},"
+                source = f"the {label}{self._owner}, of shape {array.shape},"
                 if len(array.shape) != len(self.dimensions):
                     raise ValueError(f"{source} must have {len(self.dimensions)} axes")
                 for dimension, size in zip(self.dimensions, array.shape, strict=True):
@@ -170,7 +176,9 @@ class Quantization:
             return {}
         builder, side, views = self._builder, self._side, {}
         if arithmetic != FLOAT64 and not self.kind.fits_float32:
-            raise ValueError(f"{self.name} has a scale that is 0 or infinite in float32")
+            raise ValueError(f"the scale{self._owner} is 0 or infinite in float32")
+        if reciprocal and not self.kind.has_reciprocal:
+            arithmetic, reciprocal = FLOAT64, False
         scale, name = (
             builder.arrays[f"{side}_scale"],
             f"{side}_{'reciprocal' if reciprocal else 'scale'}",
@@ -188,9 +196,7 @@ class Quantization:
                     if stored.kind in ("float", "bool")
                     else "from {} to {}".format(*stored.limits)
                 )
-                raise ValueError(
-                    f"{self.name} is for {stored.name}, so its zero_point must be {room}"
-                )
+                raise ValueError(f"for {stored.name}, the zero_point{self._owner} must be {room}")
             zero, name = builder.arrays[f"{side}_zero"], f"{side}_zero"
             loaded = INT32 if stored.bits < 32 else stored.native
             views[name] = place(zero, self.dimensions[: len(zero.shape)], name).but(loaded=loaded)

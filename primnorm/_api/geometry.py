@@ -29,6 +29,11 @@ class Geometry(NamedTuple):
         return "output_size" if self.is_adaptive else "kernel"
 
     def check_default_layout(self, shape: tuple[int, ...]) -> None:
+        if isinstance(self.kernel, tuple) and not 1 <= len(self.kernel) <= 3:
+            raise ValueError(
+                f"{self.name} must have one entry for each of 1 to 3 spatial axes, and none for the"
+                f" batch or the channels; got {self.kernel}"
+            )
         ranks = (len(self.kernel) + 2,) if isinstance(self.kernel, tuple) else (4, 5)
         if len(shape) not in ranks or not 3 <= len(shape) <= 5:
             raise ValueError(

@@ -54,7 +54,7 @@ def forward(
     if not (post_ops is _NO_STEPS and src_quant is dst_quant is dtype is None):
         more, operands = extras.gather(post_ops, src_quant, dst_quant, dtype)
     if var is not None:
-        check_variance(var := as_real(var, "var"))
+        check_variance(var := as_real(var, "var"), eps)
     if adding:
         residual, sum_out = as_real(adding[0], "residual"), adding[1]
         arrays += mean, var, residual, sum_out, *operands
@@ -103,16 +103,20 @@ def backward(
     out: Any,
 ) -> Any:
     mean, var, is_fixed = None, None, False
+    if type(eps) is not float:
+        eps = as_float(eps, "eps")
     if stats is not None:
         if not isinstance(stats, Stats):
             raise TypeError(
                 f"stats must be the Stats that the forward returned; got {type(stats).__name__}"
             )
         mean, var, is_fixed = stats.mean, stats.var, stats.fixed
+        if is_fixed:
+            check_variance(var, eps)
     more, operands = extras.gather(post_ops, None, None, dtype)
     wants_operands = as_flag(return_operand_grads, "return_operand_grads")
     flags = is_fixed, as_flag(param_grads, "param_grads"), wants_operands
-    options = kind, eps if type(eps) is float else as_float(eps, "eps"), *flags, more
+    options = kind, eps, *flags, more
     arrays = dy, x, weight, bias, out, mean, var, add_to_dx, *operands
     plan, slots, _ = run(norm_checks.plan_backward, options, _BACKWARD, arrays)
     dx = slots[plan.results[0]] if out is None else out

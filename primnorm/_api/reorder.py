@@ -213,7 +213,15 @@ def dequantize(
     """
     dtype = np.float32 if dtype is None and out is None else dtype
     quant = Quant(scale, zero_point, axis)
-    return _move(as_real(q, "q"), (None, None, None, True), quant, None, dtype, out, True)[0]
+    return _move(
+        as_real(q, "q"),
+        (None, None, None, True, 0.0, False, 1.0, "q"),
+        quant,
+        None,
+        dtype,
+        out,
+        True,
+    )[0]
 
 
 def pack_weights(
@@ -260,7 +268,7 @@ def pack_weights(
     if (scale_adjust := as_float(scale_adjust, "scale_adjust")) <= 0:
         raise ValueError(f"scale_adjust must be positive; got {scale_adjust}")
     src._check((w := as_real(w, "w")).shape, "w")
-    options = src, dst, None, False, 0.0, False, scale_adjust
+    options = src, dst, None, False, 0.0, False, scale_adjust, "w"
     data, sizes = _move(w, options, src_quant, dst_quant, np.int8, None, True)
     totals = _totals_by_output(data, dst)
     compensations = ((factor * totals).astype(np.int32) for factor in (-128, -1))

@@ -27,6 +27,7 @@ class Options(NamedTuple):
     beta: float = 0.0
     saturate: bool = False
     scale_adjust: float = 1.0
+    name: str = "x"  # of the input, for messages
 
 
 class _Side(NamedTuple):
@@ -62,14 +63,14 @@ def _sides(
         if set(src._letters) != set(dst._letters):
             raise ValueError(f"src {src.tag!r} and dst {dst.tag!r} must have the same letters")
         out = builder.arrays.get("out")
-        sizes.read(src, "x", x.shape)
+        sizes.read(src, options.name, x.shape)
         sizes.read(dst, "out", out and out.shape)
         return _Side(src._letters, src), _Side(dst._letters, dst)
     if options.dst is not None:
         raise ValueError(f"dst={options.dst!r} needs src, the layout that x has now")
     names = [f"axis {number} " for number in range(len(x.shape))]
     for name, size in zip(names, x.shape, strict=True):
-        sizes.state(name, size, f"x of shape {x.shape}")
+        sizes.state(name, size, f"{options.name} of shape {x.shape}")
     if options.axes is None or options.axes is True:
         return _Side(names), _Side(names[:: -1 if options.axes else 1])
     if len(axes := as_axes(options.axes, len(names), "axes")) != len(names):
@@ -86,7 +87,15 @@ def plan(builder: Builder, arguments: tuple[Any, ...]) -> Plan:
     src, dst = _sides(builder, x, options, true_sizes)
     is_blocked = bool(src.layout and src.layout._blocks)
     quantizations = [
-        Quantization(builder, side, kind, src.dimensions, is_blocked, src.layout is not None)
+        Quantization(
+            builder,
+            side,
+            kind,
+            src.dimensions,
+            is_blocked,
+            src.layout is not None,
+            options.keeps_order,
+        )
         for side, kind in (("src", extras.src), ("dst", extras.dst))
     ]
     for quantization in quantizations:

@@ -54,7 +54,10 @@ def result_dtype(
     if not format_of(chosen) and (format_of(x.dtype) or chosen != native(x.dtype)):
         name = "the dtype of out" if dtype is None else "dtype"
         raise TypeError(f"{name} must be one of {', '.join(FORMATS)}; got {chosen}")
-    return chosen
+    if dtype is None:
+        return chosen
+    # Equal dtypes share a plan, though their metadata or scalar types may differ.
+    return stored.dtype if (stored := format_of(chosen)) else native(x.dtype)
 
 
 def native(dtype: np.dtype[Any]) -> np.dtype[Any]:

@@ -12,7 +12,7 @@ from primnorm._api.call import Planned, explaining
 from primnorm._api.explanation import Explanation
 from primnorm._runtime import cache, cpu
 from primnorm._runtime.threads import MAX_THREADS, launcher
-from primnorm._values.coerce import as_int
+from primnorm._values.coerce import as_int, brief
 from primnorm._version import VERSION
 
 _FEATURES_THAT_MATTER = "sse4", "avx", "fma", "f16c", "neon"
@@ -71,7 +71,7 @@ def show_config(mode: str = "stdout") -> dict[str, Any] | None:
     True
     """
     if not isinstance(mode, str) or mode not in ("stdout", "dicts"):
-        raise ValueError(f"mode must be 'stdout' or 'dicts'; got {mode!r}")
+        raise ValueError(f"mode must be 'stdout' or 'dicts'; got {brief(mode)}")
     target, libraries = dispatch.target(), ("numpy", "numba", "llvmlite", "ml_dtypes")
     versions = {"primnorm": VERSION, "python": platform.python_version()}
     config = {
@@ -123,5 +123,5 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
         finally:
             explaining.reset(token)
     raise TypeError(
-        f"function must be one of primnorm's norms, pools or reorders; got {function!r}"
+        f"function must be one of primnorm's norms, pools or reorders; got {brief(function)}"
     )

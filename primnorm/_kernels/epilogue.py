@@ -28,7 +28,7 @@ def finish(p: Cursor, at: Span, t: Vector) -> None:
     for number, name in enumerate(spec.option("steps", ())):
         t = FORMULAS[name].value(t, *operands(p, at, f"step{number}_"))
     if spec.has("dst_scale"):
-        t /= p.dst_scale[at]
+        t = t.astype(p.dst_scale.operand.loaded) / p.dst_scale[at]
     if spec.has("dst_reciprocal"):
         t *= p.dst_reciprocal[at]
     if spec.has("scale_adjust"):

@@ -181,7 +181,7 @@ class NormPasses:
     def _statistic_views(self) -> dict[str, View]:
         views = {**self._some("given_mean", "given_var", "mean", "var"), **self.folded}
         views = {name: view.but(loaded=FLOAT64) for name, view in views.items()}
-        return {**views, "eps": self.builder.constant(self.norm.eps, FLOAT64)}
+        return {**views, "eps": self.builder.constant(abs(self.norm.eps), FLOAT64)}
 
     @property
     def _is_by_rows(self) -> bool:

@@ -170,7 +170,7 @@ def _averaging(builder: Builder, pool: Pool, axes: Axes) -> tuple[Method, Ending
         quotient = pool.arithmetic if max(largest, constant) < 1 << 22 else FLOAT64
         is_unscaled = not (
             pool.epilogue.steps
-            or {"src_scale", "dst_reciprocal"} & {*pool.views, *pool.epilogue.views}
+            or {"src_scale", "dst_reciprocal", "dst_scale"} & {*pool.views, *pool.epilogue.views}
         )
         if largest >= 1 << 52 and is_unscaled and not y.is_float:
             accumulator, quotient = dtypes.INT128, None

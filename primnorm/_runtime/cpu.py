@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 from numba.core.registry import cpu_target
 
+from primnorm._runtime.interrupts import uninterrupted
+
 
 class Caches(NamedTuple):
     """Data cache sizes in bytes; the defaults serve where the system does not tell."""
@@ -22,9 +24,10 @@ class Caches(NamedTuple):
     l3_cores: int = 8  # that share one last-level cache
 
 
+@functools.cache
 def compile_target() -> tuple[str, str, str]:
     """The triple, CPU name and feature string that Numba compiles for."""
-    triple, name, flags = cpu_target.target_context.codegen().magic_tuple()
+    triple, name, flags = uninterrupted(lambda: cpu_target.target_context.codegen().magic_tuple())
     return triple, name, flags
 
 
@@ -89,13 +92,26 @@ def cgroup_quota(
         if controllers and "cpu" not in controllers.split(","):
             continue
         group = Path(path.lstrip("/"))
-        for folder in (root / controllers / part for part in (group, *group.parents)):
+        # Version 1 has a folder for each set of controllers, named in an order of its own.
+        mounts = (
+            [m for m in root.glob("*") if "cpu" in m.name.split(",")] if controllers else [root]
+        )
+        for folder in (mount / part for mount in mounts for part in (group, *group.parents)):
             words = _read(folder / "cpu.max").split() or [
                 _read(folder / f"cpu.cfs_{name}_us").strip() for name in ("quota", "period")
             ]
             if len(words) == 2 and all(word.isdigit() for word in words):
                 quota = min(quota, int(words[0]) / int(words[1]))
     return quota
+
+
+def has_address_space_limit() -> bool:
+    if sys.platform == "win32":
+        return False
+    import resource
+
+    limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
+    return any(limit != resource.RLIM_INFINITY for limit in limits)
 
 
 def is_forked() -> bool:

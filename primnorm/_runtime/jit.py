@@ -11,11 +11,13 @@ import contextlib
 import functools
 import gc
 import hashlib
+import importlib.resources
+import logging
 import os
 import pickle
 import sys
 from collections.abc import Callable, Hashable, Iterator
-from pathlib import Path
+from importlib.resources.abc import Traversable
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -26,6 +28,7 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
 from primnorm._runtime import cache, cpu
+from primnorm._runtime.interrupts import uninterrupted
 from primnorm._version import VERSION
 
 # No fast-math: it deletes NaN tests and rounding tricks, and contraction would let a backward pass
@@ -40,8 +43,14 @@ _OPTIONS = {
 
 KERNEL = {"no_cpython_wrapper": True, "no_rewrites": True}  # for what only native code calls
 
-# Kernels have no interpreted form, and bring their own vectors.
-_SETTINGS = {"DISABLE_JIT": 0, "LOOP_VECTORIZE": 0, "SLP_VECTORIZE": 0}
+_SETTINGS = {
+    # Kernels have no interpreted form, and bring their own vectors.
+    "DISABLE_JIT": 0,
+    "LOOP_VECTORIZE": 0,
+    "SLP_VECTORIZE": 0,
+    # Numba would read the environment again, and raise if NUMBA_NUM_THREADS has changed.
+    "reload_config": lambda: None,
+}
 
 compiler_lock = global_compiler_lock
 if hasattr(os, "register_at_fork"):  # a child that inherited a held lock would hang
@@ -56,6 +65,7 @@ class Compiled(NamedTuple):
     address: int  # for native callers
     call: Any  # for Python, if it was asked for
     library: Any  # owns the machine code
+    key: str  # in the disk cache
 
 
 _compiled: dict[Hashable, Compiled] = {}
@@ -72,13 +82,19 @@ def jit(
 
     The repr of `spec` must tell it from every other function of this package.
     """
-    with compiler_lock:
-        if spec not in _compiled:
-            key = hashlib.sha256(repr((_environment(), spec, options)).encode()).hexdigest()[:32]
-            _compiled[spec] = _load(key) or _save(
-                key, _compile(key, build(), arguments, options, kind)
-            )
-        return _compiled[spec]
+
+    def load_or_compile() -> None:
+        with compiler_lock, _numba_settings():
+            if spec not in _compiled:
+                identity = repr((_environment(), spec, options))
+                key = hashlib.sha256(identity.encode()).hexdigest()[:32]
+                _compiled[spec] = load(key) or _save(
+                    key, _compile(key, build(), arguments, options, kind)
+                )
+
+    if spec not in _compiled:
+        uninterrupted(load_or_compile)
+    return _compiled[spec]
 
 
 def assembly(function: Any, arguments: int) -> str:
@@ -94,11 +110,16 @@ def _numba_settings() -> Iterator[None]:
     saved = {name: getattr(numba.config, name) for name in _SETTINGS}
     was_collecting = gc.isenabled()
     vars(numba.config).update(_SETTINGS)
+    logger = logging.getLogger("numba")
+    level = logger.level
+    # It would follow the root logger down to DEBUG, and write megabytes for each kernel.
+    logger.setLevel(level or max(logging.INFO, logger.getEffectiveLevel()))
     gc.disable()  # a compile makes so many objects that collecting would take a fifth of its time
     try:
         yield
     finally:
         vars(numba.config).update(saved)
+        logger.setLevel(level)
         if was_collecting:
             gc.enable()
 
@@ -120,11 +141,11 @@ def _save(key: str, result: Any) -> Compiled:
         whole = result._reduce() if result.entry_point else None
         code = None if whole else library.serialize_using_object_code()
         cache.save(key, serialize.dumps((name, whole, code)))
-    return Compiled(library.get_pointer_to_function(name), result.entry_point, library)
+    return Compiled(library.get_pointer_to_function(name), result.entry_point, library, key)
 
 
-def _load(key: str) -> Compiled | None:
-    if (payload := cache.load(key)) is None:
+def load(key: str) -> Compiled | None:
+    if not _SOURCE_HASH or (payload := cache.load(key)) is None:
         return None
     context = cpu_target.target_context
     try:
@@ -134,18 +155,26 @@ def _load(key: str) -> Compiled | None:
             library, call = result.library, result.entry_point
         else:
             library, call = context.codegen().unserialize_library(code), None
-        return Compiled(library.get_pointer_to_function(name), call, library)
+        return Compiled(library.get_pointer_to_function(name), call, library, key)
     except Exception:
         return None
 
 
-def _source_hash() -> str:
-    digest = hashlib.sha256(VERSION.encode())
-    package = Path(__file__).parents[1]
-    for layer in ("_runtime", "_simd", "_kernels"):
-        for path in sorted((package / layer).glob("*.py")):
-            digest.update(path.read_bytes())
-    return digest.hexdigest()
+def _sources(folder: Traversable) -> Iterator[bytes]:
+    for entry in sorted(folder.iterdir(), key=lambda entry: entry.name):
+        if entry.name.endswith((".py", ".pyc")):
+            yield hashlib.sha256(entry.name.encode() + entry.read_bytes()).digest()
+        elif entry.is_dir() and entry.name != "__pycache__":
+            yield from _sources(entry)
+
+
+def _source_hash() -> str | None:
+    """Of the whole package, in a folder or a zip. Without files, no cache can be trusted."""
+    try:
+        sources = b"".join(_sources(importlib.resources.files("primnorm")))
+    except OSError:
+        return None
+    return hashlib.sha256(VERSION.encode() + sources).hexdigest() if sources else None
 
 
 # Read at import: an upgrade under a running process must not file old code under the new hash.

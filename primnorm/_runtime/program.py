@@ -20,6 +20,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from primnorm._runtime import abi
 from primnorm._runtime.frame import ABSOLUTE, SCRATCH, Guard
 from primnorm._runtime.native import (
     fetch_and_add,
@@ -38,10 +39,7 @@ FRAME_BYTES = 4096
 # Each share has a word on the *board*, which counts the portions taken from its start and its end.
 BOARD_PITCH = 128  # bytes, so that no two are fetched together
 _FROM_START, _FROM_END = 1, 1 << 32
-_MOST_PORTIONS, _MOST_HELPED = 16, 3
-
-# CPython's and NumPy's stable layouts: where a tuple keeps its items and an array its data.
-_ITEMS, _DATA = tuple.__basicsize__, object.__basicsize__
+_MOST_PORTIONS = 16
 
 _SCRATCH_BYTES, _BLOCKS, _RUNS, _SHARED, _STAGES, _GUARDS, _PHASE_HEADER = range(7)
 _KERNEL, _BATCHES, _GRAIN, _LEVELS, _WIDTH, _WALKS, _DETAILS, _STAGE_HEADER = range(8)
@@ -103,68 +101,85 @@ class Encoder:
         return self.keep([*header, *stages, *(word for guard in guards for word in guard)])
 
 
-def run_share(arrays: int, address: int, share: int, shares: int, board: int) -> int:
-    """Run one thread's share of a phase on the tuple with id `arrays`; sum its kernels' results.
+def run_share_function() -> Any:
+    at = abi.offsets()
 
-    With several shares, `board` is the address of their counts, which must start at 0.
-    """
-    phase, items = words(address), words(arrays + _ITEMS)
-    for index in range(phase[_GUARDS]):
-        guard = words(address + 8 * (_PHASE_HEADER + phase[_STAGES] + index * _GUARD_SIZE))
-        distance = words(items[guard[0]] + _DATA)[0] - words(items[guard[1]] + _DATA)[0]
-        if guard[2] < distance < guard[3] and not (distance == 0 and guard[4]):
-            return OVERLAP
-    memory = malloc(FRAME_BYTES + 64 + phase[_SCRATCH_BYTES])
-    if memory == 0:
-        return NO_MEMORY
-    frame, scratch = words(memory + 8), (memory + FRAME_BYTES + 63) & -64
-    blocks, runs, total = phase[_BLOCKS], phase[_RUNS], 0
-    portions = runs // shares if runs < _MOST_PORTIONS * shares else _MOST_PORTIONS
-    run, block, end, helped = 0, 0, blocks if shares == 1 else 0, 0
-    while block < end or (shares > 1 and helped < shares and helped <= _MOST_HELPED):
-        if block == end:
-            owner = (share + helped) % shares
-            taken = fetch_and_add(board + owner * BOARD_PITCH, _FROM_END if helped else _FROM_START)
-            from_start, from_end = taken % _FROM_END, taken // _FROM_END
-            if from_start + from_end >= portions:
-                helped += 1
-                continue
-            portion = owner * portions + (portions - 1 - from_end if helped else from_start)
-            run = runs * portion // (shares * portions)
-            block = blocks * run // runs
-            end = blocks * (runs * (portion + 1) // (shares * portions)) // runs
-        if runs == blocks:
-            run = block
-        elif block == blocks * (run + 1) // runs:
-            run += 1
-        for index in range(phase[_STAGES]):
-            stage = words(phase[_PHASE_HEADER + index])
-            batches, grain = stage[_BATCHES], stage[_GRAIN]
-            levels, width = stage[_LEVELS], stage[_WIDTH]
-            first = words(phase[_PHASE_HEADER + index] + 8 * _STAGE_HEADER)
-            words(memory)[0] = stage[_DETAILS]
-            start, stop = batches * block // blocks, batches * (block + 1) // blocks
-            for task in range(start * grain, stop * grain):
-                for word in range(width):
-                    buffer = first[width + word] if word >= levels else ABSOLUTE
-                    base = scratch if buffer == SCRATCH else 0
-                    if buffer >= 0:
-                        base = words(items[buffer] + _DATA)[0]
-                        base += -base & 63 if buffer == phase[_SHARED] else 0
-                    frame[word] = base + first[word] + run * first[2 * width + word]
-                rest = task
-                for walk in range(3 * width, 3 * width + stage[_WALKS] * _WALK_SIZE, _WALK_SIZE):
-                    outer = rest // first[walk + _COUNT]
-                    rest, turn = outer, rest - outer * first[walk + _COUNT]
-                    row = words(first[walk + _ROWS] + first[walk + _IS_TABLE] * turn * 8 * width)
-                    times = 1 if first[walk + _IS_TABLE] else turn
+    def run_share(
+        arrays: int, address: int, share: int, shares: int, board: int, neighbours: int
+    ) -> int:
+        """Run one thread's share of a phase on the tuple with id `arrays`; sum the results.
+
+        With several shares, `board` is the address of their counts, which must start at 0. The
+        thread then helps so many `neighbours`.
+        """
+        phase, items = words(address), words(arrays + at.tuple_items)
+        for index in range(phase[_GUARDS]):
+            guard = words(address + 8 * (_PHASE_HEADER + phase[_STAGES] + index * _GUARD_SIZE))
+            distance = (
+                words(items[guard[0]] + at.array_data)[0]
+                - words(items[guard[1]] + at.array_data)[0]
+            )
+            if guard[2] < distance < guard[3] and not (distance == 0 and guard[4]):
+                return OVERLAP
+        memory = malloc(FRAME_BYTES + 64 + phase[_SCRATCH_BYTES])
+        if memory == 0:
+            return NO_MEMORY
+        frame, scratch = words(memory + 8), (memory + FRAME_BYTES + 63) & -64
+        blocks, runs, total = phase[_BLOCKS], phase[_RUNS], 0
+        portions = runs // shares if runs < _MOST_PORTIONS * shares else _MOST_PORTIONS
+        run, block, end, helped = 0, 0, blocks if shares == 1 else 0, 0
+        while block < end or (shares > 1 and helped <= neighbours):
+            if block == end:
+                owner = (share + helped) % shares
+                taken = fetch_and_add(
+                    board + owner * BOARD_PITCH, _FROM_END if helped else _FROM_START
+                )
+                from_start, from_end = taken % _FROM_END, taken // _FROM_END
+                if from_start + from_end >= portions:
+                    helped += 1
+                    continue
+                portion = owner * portions + (portions - 1 - from_end if helped else from_start)
+                run = runs * portion // (shares * portions)
+                block = blocks * run // runs
+                end = blocks * (runs * (portion + 1) // (shares * portions)) // runs
+            if runs == blocks:
+                run = block
+            elif block == blocks * (run + 1) // runs:
+                run += 1
+            for index in range(phase[_STAGES]):
+                stage = words(phase[_PHASE_HEADER + index])
+                batches, grain = stage[_BATCHES], stage[_GRAIN]
+                levels, width = stage[_LEVELS], stage[_WIDTH]
+                first = words(phase[_PHASE_HEADER + index] + 8 * _STAGE_HEADER)
+                words(memory)[0] = stage[_DETAILS]
+                start, stop = batches * block // blocks, batches * (block + 1) // blocks
+                for task in range(start * grain, stop * grain):
                     for word in range(width):
-                        frame[word] += times * row[word]
-                for level in range(levels):
-                    if frame[level] > first[width + level]:
-                        frame[level] = first[width + level]
-                total += invoke(stage[_KERNEL], (memory,))
-        block += 1
-    flush_streaming_stores()
-    free(memory)
-    return total
+                        buffer = first[width + word] if word >= levels else ABSOLUTE
+                        base = scratch if buffer == SCRATCH else 0
+                        if buffer >= 0:
+                            base = words(items[buffer] + at.array_data)[0]
+                            base += -base & 63 if buffer == phase[_SHARED] else 0
+                        frame[word] = base + first[word] + run * first[2 * width + word]
+                    rest = task
+                    for walk in range(
+                        3 * width, 3 * width + stage[_WALKS] * _WALK_SIZE, _WALK_SIZE
+                    ):
+                        outer = rest // first[walk + _COUNT]
+                        rest, turn = outer, rest - outer * first[walk + _COUNT]
+                        row = words(
+                            first[walk + _ROWS] + first[walk + _IS_TABLE] * turn * 8 * width
+                        )
+                        times = 1 if first[walk + _IS_TABLE] else turn
+                        for word in range(width):
+                            frame[word] += times * row[word]
+                    for level in range(levels):
+                        if frame[level] > first[width + level]:
+                            frame[level] = first[width + level]
+                    total += invoke(stage[_KERNEL], (memory,))
+            block += 1
+        flush_streaming_stores()
+        free(memory)
+        return total
+
+    return run_share

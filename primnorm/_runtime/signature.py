@@ -9,24 +9,10 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-import numpy as np
-
+from primnorm._runtime import abi
 from primnorm._runtime.frame import CACHE_LINE
 from primnorm._runtime.jit import jit
-from primnorm._runtime.native import OBJECT, address_of, new_bytes, words
-
-# Words of the objects, after their common header. CPython's and NumPy's ABIs keep them in place.
-_HEADER = object.__basicsize__
-_TYPE, _LENGTH, _ITEMS = -1, 0, 1  # of any object, and of a tuple
-_DATA, _RANK, _SHAPE, _STRIDES, _DTYPE, _FLAGS = 0, 1, 2, 3, 5, 6  # of an array
-_SCALAR_TYPE, _CODES = 0, 1  # of a dtype: its kind, character, byte order and number
-_CONTENTS = bytes.__basicsize__ - 1
-_WRITEABLE = 0x400
-
-# The numbers of dtypes that their scalar type and byte order tell in full: NumPy's, then others'.
-_LAST_NUMERIC, _HALF = np.dtype(np.clongdouble).num, np.dtype(np.half).num
-_FIRST_FOREIGN, _END_FOREIGN = 256, 2048
-
+from primnorm._runtime.native import OBJECT, address_of, c_ints, new_bytes, words
 
 _LARGE = 1 << 20  # elements; smaller arrays land anywhere, and would need a plan for each place
 
@@ -36,38 +22,41 @@ def is_large_and_aligned(array: Any) -> bool:
     return bool(array.size >= _LARGE and array.__array_interface__["data"][0] % CACHE_LINE == 0)
 
 
-def _signature(arrays: Any, ndarray: Any) -> Any:
-    """Any other dtype counts by its address, so whoever keeps the result must keep the dtypes."""
-    items, wanted = words(address_of(arrays) + _HEADER), address_of(ndarray)
-    length = count = items[_LENGTH]
-    for index in range(count):
-        array = words(items[_ITEMS + index] + _HEADER)
-        if array[_TYPE] == wanted:
-            length += 2 + 2 * (array[_RANK] & 0xFF)
-    result = new_bytes(0, 8 * length)
-    signature, end = words(address_of(result) + _CONTENTS), 0
-    for index in range(count if address_of(result) else 0):
-        array = words(items[_ITEMS + index] + _HEADER)
-        signature[end] = array[_TYPE]
-        end += 1
-        if array[_TYPE] == wanted:
-            rank, dtype = array[_RANK] & 0xFF, words(array[_DTYPE] + _HEADER)
-            number, byte_order = dtype[_CODES] >> 32, dtype[_CODES] & 0xFF0000
-            is_plain = (number <= _LAST_NUMERIC) | (number == _HALF)
-            is_plain |= (number >= _FIRST_FOREIGN) & (number < _END_FOREIGN)
-            signature[end] = dtype[_SCALAR_TYPE] if is_plain else array[_DTYPE]
-            size = 1
-            for axis in range(rank):
-                size *= words(array[_SHAPE])[axis]
-                signature[end + 2 + axis] = words(array[_SHAPE])[axis]
-                signature[end + 2 + rank + axis] = words(array[_STRIDES])[axis]
-            is_aligned = (size >= _LARGE) & (array[_DATA] % CACHE_LINE == 0)
-            signature[end + 1] = rank | is_aligned << 8 | array[_FLAGS] & _WRITEABLE | byte_order
-            end += 2 + 2 * rank
-    return result
+def _signature_function() -> Any:
+    at, writeable = abi.offsets(), abi.WRITEABLE
+
+    def signature(arrays: Any, ndarray: Any) -> Any:
+        """A dtype counts by its address, so whoever keeps the result must keep the dtypes."""
+        items, wanted = words(address_of(arrays) + at.tuple_items), address_of(ndarray)
+        length = count = words(address_of(arrays) + at.tuple_length)[0]
+        for index in range(count):
+            if words(items[index] + at.object_type)[0] == wanted:
+                length += 2 + 2 * c_ints(items[index] + at.array_rank)[0]
+        result = new_bytes(0, 8 * length)
+        written, end = words(address_of(result) + at.bytes_contents), 0
+        for index in range(count if address_of(result) else 0):
+            array = items[index]
+            written[end] = words(array + at.object_type)[0]
+            end += 1
+            if written[end - 1] == wanted:
+                rank, size = c_ints(array + at.array_rank)[0], 1
+                shape = words(words(array + at.array_shape)[0])
+                strides = words(words(array + at.array_strides)[0])
+                for axis in range(rank):
+                    size *= shape[axis]
+                    written[end + 2 + axis] = shape[axis]
+                    written[end + 2 + rank + axis] = strides[axis]
+                is_aligned = (size >= _LARGE) & (words(array + at.array_data)[0] % CACHE_LINE == 0)
+                flags = c_ints(array + at.array_flags)[0] & writeable
+                written[end] = words(array + at.array_dtype)[0]
+                written[end + 1] = rank | is_aligned << 8 | flags
+                end += 2 + 2 * rank
+        return result
+
+    return signature
 
 
 @functools.cache
 def signer() -> Any:
     """The compiled function. From a tuple of anything and the type `ndarray`, to bytes."""
-    return jit("signature", lambda: _signature, 2, OBJECT, no_rewrites=True).call
+    return jit(("signature", abi.offsets()), _signature_function, 2, OBJECT, no_rewrites=True).call

@@ -1,70 +1,39 @@
-"""The one launcher: runs a phase on one thread or many, whatever the process around it does."""
+"""How many threads a call may use, whose threads they are, and how they start."""
 
 from __future__ import annotations
 
 import contextlib
 import contextvars
+import ctypes
 import functools
 import multiprocessing
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
-from time import perf_counter
 from typing import Any
 
 import numba
-import numpy as np
-from numba import prange
 
-from primnorm._runtime import cpu
+from primnorm._runtime import abi, cpu, workers
+from primnorm._runtime.interrupts import THREAD_NAME, is_own_thread, uninterrupted
 from primnorm._runtime.jit import Compiled, compiler_lock, jit
-from primnorm._runtime.native import get_team_size, invoke, set_team_size, store_word, words
-from primnorm._runtime.program import BOARD_PITCH, run_share
+from primnorm._runtime.native import permanent_records
+from primnorm._runtime.program import run_share_function
 
 MAX_THREADS = 4096
-
-Launch = Callable[[int, int, int], int]  # of the arrays' id, a phase, and the number of shares
+NOT_STARTED, PYTHON_THREADS = "not started", "python"
 
 # True within a task of another scheduler, which already keeps every core busy.
 serial = contextvars.ContextVar("serial", default=False)
 
-# Idle OpenMP threads spin for milliseconds by default, and so do OpenBLAS's: between matmuls the
-# two pools starve each other. This many spins still bridge back-to-back calls.
-_SPIN_COUNT = "2000"
-
-# Where another library started OpenMP first, the spin count is not ours to set. A launch that is
-# far slower than the job's best shows the starving, and launches then stay serial for a while.
-_STALL_FACTOR, _STALL_SECONDS = 4, 1e-3
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 2e-3, 2.0
-
-# Threads that had nothing to do for this long are asleep. Waking them, perhaps on cores that
-# another library still spins on, takes so long that only a large job repays it.
-_ASLEEP_SECONDS, _WORTH_WAKING = 200e-6, 4 << 20  # bytes moved
-
-_ASSUMED_BYTES_PER_SECOND = 1e9  # for a job that has not been timed yet
-
-
-def _run_team(worker: int, arrays: int, phase: int, shares: int, team: int, board: int) -> int:
-    """A share's result goes beside its count on the board."""
-    previous = get_team_size()
-    set_team_size(team)
-    for share in range(shares):
-        store_word(board + BOARD_PITCH * share, 0)
-    for share in prange(shares):
-        result = invoke(worker, (arrays, phase, numba.intp(share), shares, board))
-        store_word(board + BOARD_PITCH * numba.intp(share) + 8, result)
-    set_team_size(previous)
-    total = 0
-    for share in range(shares):
-        total += words(board + BOARD_PITCH * share)[1]
-    return total
+_IS_MACOS = sys.platform == "darwin"
 
 
 @functools.cache
 def worker() -> Compiled:
     """`run_share`, compiled."""
-    return jit("run_share", lambda: run_share, 5, nogil=True, no_rewrites=True)
+    return jit(("run_share", abi.offsets()), run_share_function, 6, nogil=True, no_rewrites=True)
 
 
 def default_threads() -> int:
@@ -73,37 +42,28 @@ def default_threads() -> int:
     return min([cpu.usable_cores(), *(int(n) for n in numbers if n.isdecimal() and int(n))])
 
 
-@contextlib.contextmanager
-def _undisturbed_process() -> Iterator[None]:
-    """Give a starting threading layer our spin count, and undo what it does to the process."""
-    ours = not {"GOMP_SPINCOUNT", "OMP_WAIT_POLICY"} & os.environ.keys()
-    start_method = multiprocessing.get_start_method(allow_none=True)
-    if ours:
-        os.environ["GOMP_SPINCOUNT"] = _SPIN_COUNT
-    try:
-        yield
-    finally:
-        if ours:
-            del os.environ["GOMP_SPINCOUNT"]
-        multiprocessing.set_start_method(start_method, force=True)
+def threading_choice() -> str:
+    choice = os.environ.get("PRIMNORM_THREADING", "").strip().lower() or "numba"
+    if choice not in ("numba", PYTHON_THREADS):
+        raise ValueError(f"PRIMNORM_THREADING is {choice!r}; it must be numba or python")
+    return choice
 
 
 class Job:
     """Phases to run one after the other, each with the most threads that it has work for."""
 
-    __slots__ = "_phases", "_run_share", "best", "moved", "threads"
+    __slots__ = "_phases", "_run_share", "threads"
 
-    def __init__(self, phases: Sequence[tuple[int, int]], moved: int) -> None:
+    def __init__(self, phases: Sequence[tuple[int, int]]) -> None:
         self._phases = phases
         self._run_share: Any = worker().call if phases else None
         self.threads = max((most for _, most in phases), default=1)
-        self.moved, self.best = moved, moved / _ASSUMED_BYTES_PER_SECOND
 
-    def run(self, arrays: tuple[Any, ...], launch: Launch | None = None, team: int = 1) -> int:
+    def run(self, arrays: tuple[Any, ...], launch: Any = None, team: int = 1) -> int:
         total = 0
         for phase, most in self._phases:
-            if launch is None or most == 1:
-                total += self._run_share(id(arrays), phase, 0, 1, 0)
+            if team == 1 or most == 1:
+                total += self._run_share(id(arrays), phase, 0, 1, 0, 0)
             else:
                 total += launch(id(arrays), phase, most if most < team else team)
             if total < 0:
@@ -112,107 +72,159 @@ class Job:
 
 
 class Launcher:
-    """Runs large jobs in parallel, one at a time. A caller that finds it busy runs serially."""
+    """Owns the workers. They start when a call first has work for them, and never end."""
 
     def __init__(self) -> None:
         self.threads = default_threads()
         self._reset(cpu.is_forked())
 
-    def _reset(self, forked: bool) -> None:
-        self.layer = "not started"
-        self._forked = forked
-        self._serial_until = float("inf") if forked else 0.0
-        self._pause, self._last_end = _SHORTEST_PAUSE, 0.0
-        self._busy = threading.Lock()
-        self._launch: Launch | None = None
+    def _reset(self, is_forked: bool) -> None:
+        self.layer = NOT_STARTED
+        self._is_forked = is_forked
+        self._allowed = 1 if is_forked else self.threads
+        self._size = 1  # the caller, and the workers that have started
+        self._launch: Any = None
+        self._team = permanent_records(workers.Team, 1)
+        self._seats = permanent_records(workers.Seat, MAX_THREADS, workers.SEAT_BYTES)
+        self._counts = permanent_records(workers.Seat, MAX_THREADS + 2, workers.SEAT_BYTES)
+        self._team.seats = self._seats.ctypes.data
+        self._team.tally = self._counts.ctypes.data
+        self._team.shares_by_workers = self._counts[1:].ctypes.data
+        self._team.claims = self._counts[2:].ctypes.data
 
     def set_threads(self, threads: int) -> None:
         """Also lets a forked child, which is serial by default, use threads."""
-        self.threads, self._serial_until = threads, 0.0
+        self.threads = self._allowed = threads
 
     def shares(self, most: int) -> int:
         """The threads that a phase with work for `most` would use now."""
-        is_serial = serial.get() or self._serial_until > perf_counter()
-        return 1 if is_serial else min(most, self.threads)
+        return 1 if serial.get() else min(most, self._allowed)
+
+    @property
+    def shares_by_workers(self) -> int:
+        return int(self._counts.state[1])
+
+    @contextlib.contextmanager
+    def waiting_for_all(self) -> Iterator[None]:
+        """For tests: have every worker do its own share, however late it comes."""
+        before, self._team.waits_for_all = self._team.waits_for_all.item(), 1
+        try:
+            yield
+        finally:
+            self._team.waits_for_all = before
 
     def run(self, arrays: tuple[Any, ...], job: Job) -> int:
         """Returns the sum of the kernels' tallies, or the first failure."""
-        if self.threads == 1:
-            return job.run(arrays)
-        start, busy = perf_counter(), self._busy
-        if (
-            start < self._serial_until
-            or (job.moved < _WORTH_WAKING and start > self._last_end + _ASLEEP_SECONDS)
-            or serial.get()
-            or not busy.acquire(False)
-        ):
-            result = job.run(arrays)
-            self._last_end = perf_counter()
-            return result
-        try:
-            if (launch := self._launch) is None:
-                launch, start = self._start(), perf_counter()
-            result = job.run(arrays, launch, self.threads)
-        finally:
-            busy.release()
-        self._last_end = end = perf_counter()
-        if end - start > _STALL_FACTOR * job.best + _STALL_SECONDS:
-            self._serial_until = end + self._pause
-            self._pause = min(4 * self._pause, _LONGEST_PAUSE)
-            job.best *= 1.25  # so that a job that has become slower for good is believed
-        elif self._pause > _SHORTEST_PAUSE:
-            self._pause *= 0.9
-        if end - start < job.best and result >= 0:
-            job.best = end - start
-        return result
+        wanted = self.shares(job.threads)
+        if wanted > self._size:
+            uninterrupted(functools.partial(self._grow, wanted))
+        return job.run(arrays, self._launch, wanted if wanted < self._size else self._size)
 
-    def _start(self) -> Launch:
-        # GNU OpenMP kills or hangs a forked child, and `workqueue` aborts when the user's own
-        # `prange` runs at the same time. Python threads stand in for both.
-        self.layer = "thread pool"
-        with compiler_lock:  # no fork in the middle
-            if not self._forked:
-                with _undisturbed_process(), contextlib.suppress(ValueError):  # no layer loads
-                    numba.get_num_threads()
-                    if numba.threading_layer() != "workqueue":
-                        self.layer = numba.threading_layer()
-            self._launch = _pool_launch() if self.layer == "thread pool" else self._team_launch()
-        return self._launch
+    def _grow(self, size: int) -> None:
+        with compiler_lock:  # one thread at a time, and no fork in the middle
+            prefers_numba = threading_choice() == "numba" and not self._is_forked
+            while self._size < size:
+                missing = size - self._size
+                if not _can_start_threads(1):
+                    self._allowed = self._size
+                    return
+                self._compile()
+                started = prefers_numba and self._start_numba_threads(missing)
+                if not (started := started or self._start_python_thread()):
+                    self._allowed = self._size
+                    return
+                self._size += started
 
-    def _team_launch(self) -> Launch:
-        run_team = jit("run_team", lambda: _run_team, 6, parallel=True).call
-        self._board = np.zeros(MAX_THREADS * BOARD_PITCH, np.uint8)
-        board, address = self._board.ctypes.data, worker().address
-        most = numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
+    def _compile(self) -> None:
+        self._team.run_share = worker().address
+        launch = jit("launch", lambda: workers.launch, 4, nogil=True, no_rewrites=True).call
+        self._launch = functools.partial(launch, self._team.ctypes.data)
 
-        def launch(arrays: int, phase: int, shares: int) -> Any:
-            # Always the whole team: OpenMP ends the threads that a smaller one leaves out.
-            team = self.threads if self.threads < most else most
-            return run_team(address, arrays, phase, shares, team, board)
+    def _server(self, count: int) -> Compiled:
+        """`serve`, with the locks that the next seats sleep on."""
+        for seat in self._seats[self._size : self._size + count]:
+            seat.lock = seat.lock or _held_lock()
+        return jit("serve", lambda: workers.serve, 2, nogil=True, no_rewrites=True)
 
-        return launch
+    def _start_python_thread(self) -> int:
+        if self.layer == NOT_STARTED:
+            self.layer = PYTHON_THREADS
+        return _start_thread(self._server(1).call, self._team.ctypes.data, self._size)
+
+    def _start_numba_threads(self, count: int) -> int:
+        """A keeper thread enters one endless `prange`. Returns how many workers that made."""
+        count = min(count, numba.config.NUMBA_NUM_THREADS)  # type: ignore[attr-defined]
+        if self.layer == PYTHON_THREADS or not (_may_start_openmp(count) and _start_openmp()):
+            return 0
+        options = {"parallel": True, "nogil": True}
+        serve_all = jit("serve_all", lambda: workers.serve_on_numba_threads, 4, **options).call
+        arguments = self._server(count).address, self._team.ctypes.data, self._size, count
+
+        def keep() -> None:
+            numba.set_num_threads(count)  # of this thread alone
+            serve_all(*arguments)
+
+        self.layer = "omp"
+        return count * _start_thread(keep)
 
 
-def _pool_launch() -> Launch:
-    pool, run = ThreadPoolExecutor(cpu.installed_cores(), "primnorm"), worker().call
+def _may_start_openmp(count: int) -> bool:
+    """GNU's runtime ends the process if a thread cannot start, and two runtimes crash macOS."""
+    if _IS_MACOS:
+        import threadpoolctl
 
-    def launch(arrays: int, phase: int, shares: int) -> int:
-        others, mine, counts = [], [0], np.zeros(shares * BOARD_PITCH, np.uint8)
-        board = counts.ctypes.data
-        try:
-            for share in range(1, shares):
-                try:
-                    others.append(pool.submit(run, arrays, phase, share, shares, board))
-                except RuntimeError:  # the interpreter is shutting down
-                    mine.append(share)
-            total = sum(run(arrays, phase, share, shares, board) for share in mine)
-            return int(total + sum(other.result() for other in others))
-        finally:
-            wait(others)  # even on Ctrl-C: the threads use the caller's arrays
+        if threadpoolctl.ThreadpoolController().select(user_api="openmp").lib_controllers:
+            return False
+    # Starting it resets the OpenMP count of the thread that does so, which must not be the user's.
+    return is_own_thread() and not cpu.has_address_space_limit() and _can_start_threads(count)
 
-    return launch
+
+def _start_openmp() -> bool:
+    """Whether Numba's layer is OpenMP. Endless workers would hog another's only team."""
+    start_method = multiprocessing.get_start_method(allow_none=True)
+    try:
+        numba.get_num_threads()
+    except ValueError:  # no layer loads
+        return False
+    finally:
+        multiprocessing.set_start_method(start_method, force=True)  # which starting has fixed
+    return bool(numba.threading_layer() == "omp")
+
+
+def _start_thread(function: Callable[..., Any], *arguments: Any) -> bool:
+    try:
+        threading.Thread(target=function, args=arguments, name=THREAD_NAME, daemon=True).start()
+    except (RuntimeError, MemoryError):
+        return False
+    return True
+
+
+def _can_start_threads(count: int) -> bool:
+    """Whether so many can exist at once."""
+    if sys.is_finalizing():
+        return False
+    gate, probes = threading.Event(), list[threading.Thread]()
+    with contextlib.suppress(RuntimeError, MemoryError):
+        while len(probes) < count:
+            (probe := threading.Thread(target=gate.wait, name=THREAD_NAME)).start()
+            probes.append(probe)
+    gate.set()
+    for probe in probes:
+        probe.join()
+    return len(probes) == count
+
+
+def _held_lock() -> int:
+    """One of CPython's plain locks, which native code can sleep on without the GIL."""
+    api = ctypes.pythonapi
+    lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", api))()
+    if not lock:
+        raise MemoryError("no memory for a worker's lock")
+    acquire = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)
+    acquire(("PyThread_acquire_lock", api))(lock, 0)
+    return int(lock)
 
 
 launcher = Launcher()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: launcher._reset(forked=True))
+    os.register_at_fork(after_in_child=lambda: launcher._reset(is_forked=True))

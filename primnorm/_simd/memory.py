@@ -37,6 +37,8 @@ def load(address: Any, element: Format, lanes: int = 0, unchanging: bool = False
 
 
 def store(address: Any, vector: Vector) -> None:
+    if vector.lanes == 1:  # as a scalar, so that LLVM makes no one-lane shuffle of it either
+        vector = vector.lane(0)
     builder().store(vector.value, _typed(address, vector.value.type), align=1)
 
 
@@ -202,6 +204,11 @@ def _typed(address: Any, kind: Any) -> Any:
 
 def _masked_load(address: Any, element: Format, lanes: int, count: Vector) -> Vector:
     zeros = constant(0, element, lanes)
+    if "avx512f" in cpu.features():
+        # LLVM 22 drops the mask of a load whose other lanes it knows to be 0, so hide that.
+        hide = ir.FunctionType(ir_type(INT64), [ir_type(INT64)])
+        zero = builder().asm(hide, "", "=r,0", [index(0).value], side_effect=False)
+        zeros = Vector(zero, INT64).astype(signed(element.bits)).tile(lanes).view(element)
     kind, mask = zeros.value.type, first_lanes(lanes, count)
     name = f"llvm.masked.load.{zeros.suffix}.p0"
     return Vector(call(name, kind, _typed(address, kind), I32(1), mask.value, zeros.value), element)

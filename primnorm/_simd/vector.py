@@ -140,6 +140,9 @@ class Vector:
 
     def shuffle(self, indices: Sequence[int], other: Vector | None = None) -> Vector:
         """The lanes at `indices`, which count through this vector and then `other`."""
+        if len(indices) == 1:  # LLVM 22 aborts on a one-lane shuffle of two selects
+            source, lane = divmod(indices[0], self.lanes)
+            return from_lanes([(other if source and other is not None else self).lane(lane)])
         second = self.value.type(ir.Undefined) if other is None else other.value
         picks = ir.Constant(ir.VectorType(I32, len(indices)), list(indices))
         return Vector(builder().shuffle_vector(self.value, second, picks), self.element)

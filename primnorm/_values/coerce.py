@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import operator
+import reprlib
 import sys
 from typing import Any
 
@@ -15,23 +16,59 @@ from primnorm._runtime.dtypes import FORMATS, format_of, named_dtype
 
 Array = NDArray[Any]
 
+_UNREADABLE = ValueError, TypeError, RuntimeError, BufferError, OverflowError
+_MOST_AXES = 64  # NumPy's
+
+
+def brief(value: Any) -> str:
+    """A value for an error message, however large it is."""
+    if getattr(value, "ndim", 0) and hasattr(value, "shape"):
+        return f"an array of shape {tuple(value.shape)}"
+    return _BRIEF.repr(value)
+
+
+_BRIEF = reprlib.Repr()
+_BRIEF.maxstring = _BRIEF.maxother = 80
+
 
 def as_array(value: Any, name: str) -> Array:
     """A plain ndarray that shares the value's memory where it has any."""
     if type(value) is np.ndarray:
         return value
-    if "numpy.ma" in sys.modules and isinstance(value, np.ma.MaskedArray):
-        raise TypeError(f"{name} is a masked array; pass {name}.filled(...) or {name}.data")
-    if (torch := sys.modules.get("torch")) and isinstance(value, getattr(torch, "Tensor", ())):
-        return _from_tensor(torch, value, name)
+    if _is_tensor(value):
+        return _from_tensor(sys.modules["torch"], value, name)
+    _refuse_masks(value, name)
     try:
         has_numpy_protocol = hasattr(value, "__array__") or hasattr(value, "__array_interface__")
         if hasattr(value, "__dlpack__") and not has_numpy_protocol:
             return np.from_dlpack(value)
-        return np.asarray(value)
-    except (ValueError, TypeError, RuntimeError, BufferError, OverflowError) as error:
+        array = np.asanyarray(value)
+    except _UNREADABLE as error:
         kind = ValueError if isinstance(error, ValueError) else TypeError
         raise kind(f"{name} cannot be read as an array: {error}") from None
+    _refuse_masks(array, name)  # which the value's `__array__` may have given
+    return np.asarray(array)
+
+
+def _refuse_masks(value: Any, name: str, depth: int = 0) -> None:
+    if "numpy.ma" in sys.modules and isinstance(value, np.ma.MaskedArray):
+        raise TypeError(f"{name} is a masked array; pass {name}.filled(...) or {name}.data")
+    if not isinstance(value, list | tuple) or depth > _MOST_AXES:
+        return
+    if not set(map(type, value)) <= {float, int, np.ndarray}:
+        for item in value:
+            is_foreign = hasattr(item, "__array__") and not isinstance(item, np.generic)
+            _refuse_masks(as_array(item, name) if is_foreign else item, name, depth + 1)
+
+
+def _is_tensor(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def mark_written(out: Any) -> None:
+    """Tell autograd that a tensor has changed, so that no backward pass uses it unawares."""
+    if _is_tensor(out) and not out.is_inference():
+        sys.modules["torch"].autograd.graph.increment_version(out)
 
 
 def _from_tensor(torch: Any, tensor: Any, name: str) -> Array:
@@ -67,9 +104,38 @@ def as_out(value: Any, name: str = "out") -> Array:
     if not (isinstance(value, np.ndarray) or hasattr(value, "__dlpack__")):
         raise TypeError(f"{name} must be an array or a tensor; got {type(value).__name__}")
     array = as_array(value, name)
+    if not (isinstance(value, np.ndarray) or _is_tensor(value)):
+        array = _own_memory(value, array, name)
     if not array.flags.writeable:
         raise ValueError(f"{name} is read-only; it must be writeable")
     return array
+
+
+def _own_memory(value: Any, converted: Array, name: str) -> Array:
+    """`__array__` may copy. DLPack does not, but may fail to say that writing is allowed."""
+    try:
+        shared = np.from_dlpack(value)
+    except (*_UNREADABLE, AttributeError):  # for one, it lacks most of the small floats
+        try:
+            return np.asarray(value, copy=False)
+        except _UNREADABLE as error:
+            raise TypeError(f"{name} does not share its memory: {error}") from None
+    return converted if np.may_share_memory(shared, converted) else shared
+
+
+_USUAL_DTYPES: dict[tuple[type, str], np.dtype[Any]] = {}
+
+
+def with_usual_dtype(array: Array) -> Array:
+    """Plans know a dtype by its address, so swap an equal one, as from a pickle, for the usual."""
+    dtype = array.dtype
+    if dtype.metadata or dtype.names or not (format_of(dtype) or dtype.kind in "cmM"):
+        return array
+    usual = _USUAL_DTYPES.get(key := (dtype.type, dtype.str))
+    if usual is None:
+        is_plain = dtype.isnative and dtype.kind not in "mM"
+        usual = _USUAL_DTYPES.setdefault(key, np.dtype(dtype.type) if is_plain else dtype)
+    return array if usual is dtype else array.view(usual)
 
 
 def as_dtype(value: Any) -> np.dtype[Any]:
@@ -79,7 +145,7 @@ def as_dtype(value: Any) -> np.dtype[Any]:
         value = str(value)[6:] if type(value).__module__ == "torch" else value
         return named_dtype(value) if isinstance(value, str) else np.dtype(value)
     except (TypeError, ValueError, SyntaxError):
-        raise TypeError(f"dtype must be one of {', '.join(FORMATS)}; got {value!r}") from None
+        raise TypeError(f"dtype must be one of {', '.join(FORMATS)}; got {brief(value)}") from None
 
 
 def as_int(value: Any, name: str) -> int:
@@ -88,7 +154,7 @@ def as_int(value: Any, name: str) -> int:
             return operator.index(value)
         except TypeError:
             pass
-    raise TypeError(f"{name} must be an integer; got {value!r}")
+    raise TypeError(f"{name} must be an integer; got {brief(value)}")
 
 
 def as_ints(value: Any, name: str) -> Any:
@@ -121,7 +187,7 @@ def as_flag(value: Any, name: str) -> bool:
         isinstance(value, numbers.Integral) and value in (0, 1)
     ):
         return bool(value)
-    raise TypeError(f"{name} must be True or False; got {value!r}")
+    raise TypeError(f"{name} must be True or False; got {brief(value)}")
 
 
 def as_axes(axis: int | tuple[Any, ...], ndim: int, name: str = "axis") -> tuple[int, ...]:

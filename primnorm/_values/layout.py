@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from primnorm._values.coerce import as_int
+from primnorm._values.coerce import as_int, brief
 from primnorm._values.display import html_table
 
 MOST_DIMENSIONS, MOST_BLOCKS, LARGEST_BLOCK = 12, 12, 1 << 20
@@ -44,9 +44,9 @@ class Layout:
     __module__ = "primnorm"
     __slots__ = "_blocks", "_key", "_letters"
 
-    def __init__(self, tag: str, /, **sizes: int) -> None:
+    def __init__(self, tag: str, **sizes: int) -> None:
         if not isinstance(tag, str):
-            raise TypeError(f"a layout tag must be a string such as 'nhwc'; got {tag!r}")
+            raise TypeError(f"a layout tag must be a string such as 'nhwc'; got {brief(tag)}")
         self._letters, self._blocks = _parse(tag)
         true_sizes = {}
         for letter, size in sizes.items():
@@ -160,7 +160,7 @@ def _parse(tag: str) -> tuple[str, tuple[tuple[str, int], ...]]:
 
 def as_layout(value: Any, name: str) -> Layout:
     if not isinstance(value, Layout | str):
-        raise TypeError(f"{name} must be a tag such as 'nhwc' or a Layout; got {value!r}")
+        raise TypeError(f"{name} must be a tag such as 'nhwc' or a Layout; got {brief(value)}")
     try:
         return Layout(value) if isinstance(value, str) else value
     except ValueError as error:

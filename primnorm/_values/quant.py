@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from primnorm._runtime.dtypes import FORMATS
-from primnorm._values.coerce import Array, as_ints, as_real
+from primnorm._values.coerce import Array, as_ints, as_real, brief
 from primnorm._values.display import html_table, summary
 
 _INTEGER_LIMITS = {
@@ -24,6 +24,7 @@ class QuantKind(NamedTuple):
     has_zero_point: bool
     zero_point_fits: frozenset[str]  # the integer types that hold it
     fits_float32: bool  # whether every scale is still positive and finite there
+    has_reciprocal: bool  # whether every scale's is a normal float32
 
 
 class Quant:
@@ -79,7 +80,8 @@ class Quant:
                     f"{name} has shape {values.shape}, so it needs an axis to vary over"
                 )
         fits_float32 = least >= _SMALLEST_FLOAT32 and most <= _LARGEST_FLOAT32
-        self._kind = QuantKind(axis, bool(low or high), fits, fits_float32)
+        has_reciprocal = least >= 2.0**-126 and most <= 2.0**126
+        self._kind = QuantKind(axis, bool(low or high), fits, fits_float32, has_reciprocal)
 
     @property
     def scale(self) -> Array:
@@ -125,5 +127,5 @@ def unpack(quant: Any, name: str) -> tuple[QuantKind | None, tuple[Array | None,
     if quant is None:
         return None, (None, None)
     if not isinstance(quant, Quant):
-        raise TypeError(f"{name} must be a Quant; got {quant!r}")
+        raise TypeError(f"{name} must be a Quant; got {brief(quant)}")
     return quant._kind, (quant._scale, quant._zero_point)

@@ -8,15 +8,17 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from primnorm._runtime.dtypes import format_of
-from primnorm._values.coerce import Array, as_flag, as_float, as_int, as_out, as_real
+from primnorm._values.coerce import Array, as_flag, as_float, as_int, as_out, as_real, mark_written
 from primnorm._values.display import html_table, summary
 
 
-def check_variance(var: Array, name: str = "var") -> None:
+def check_variance(var: Array, eps: float = 0.0) -> None:
     """NaN passes: it spoils only its own row or channel."""
     # `argmin` is several times quicker than any reduction on a small array.
-    if var.size and not var.item(var.argmin()) >= 0 and (var < 0).any():
-        raise ValueError(f"{name} cannot be negative; got {np.nanmin(var.astype(np.float64))}")
+    if var.size and not var.item(var.argmin()) >= 0 and (var.astype(np.float64) + eps < 0).any():
+        least = np.nanmin(var.astype(np.float64))
+        what = f"var + eps, with eps={eps}," if eps else "var"
+        raise ValueError(f"{what} cannot be negative; got a var of {least}")
 
 
 class Stats:
@@ -53,7 +55,8 @@ class Stats:
         self.var = as_real(var, "var").astype(np.float64, copy=False)
         self.mean = None if mean is None else as_real(mean, "mean").astype(np.float64, copy=False)
         self.count, self.fixed = as_int(count, "count"), as_flag(fixed, "fixed")
-        check_variance(self.var)
+        if not self.fixed:  # a constant may lie below 0 by up to the eps that it is used with
+            check_variance(self.var)
         if self.mean is not None and self.mean.shape != self.var.shape:
             raise ValueError(
                 f"mean has shape {self.mean.shape}, but var has shape {self.var.shape}"
@@ -134,6 +137,8 @@ class Stats:
         for (running, new), factor in zip(updates, factors, strict=False):
             new = new.mean(axis=0) if new.ndim > running.ndim else new
             running[...] = (1 - momentum) * running.astype(np.float64) + momentum * factor * new
+        mark_written(running_mean)
+        mark_written(running_var)
 
     def _running(self, value: Any, name: str) -> Array:
         running, shape = as_out(value, name), self.var.shape

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 from primnorm._values.coerce import Array
@@ -18,6 +19,7 @@ class StepKind(NamedTuple):
     formula: str
     constants: tuple[float, ...]
     operands: int
+    signs: tuple[float, ...]  # of the constants, since -0.0 equals 0.0
 
 
 class Step:
@@ -37,7 +39,8 @@ class Step:
         self._name, self._arguments, self._operands = name, arguments, operands
         if constants is None:
             constants = () if operands else tuple(arguments.values())
-        self._kind = StepKind(formula or name, constants, len(operands))
+        signs = tuple(math.copysign(1, constant) for constant in constants)
+        self._kind = StepKind(formula or name, constants, len(operands), signs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Step, (self._name, self._arguments, *self._kind[:2], self._operands)

@@ -1,5 +1,10 @@
 """primnorm's norms and pools for PyTorch on the CPU, as in `torch.nn.functional`."""
 
+import torch
+
+if torch.__version__ < "2.7":  # it compares as a version
+    raise ImportError(f"primnorm.torch needs PyTorch 2.7 or later; found {torch.__version__}")
+
 from primnorm.torch._layers import convert
 from primnorm.torch._norms import batch_norm, group_norm, layer_norm, rms_norm
 from primnorm.torch._pools import (

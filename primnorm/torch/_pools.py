@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from primnorm._values.coerce import brief
 from primnorm.torch import _pool_ops
 from primnorm.torch._operators import needs_grad
 from primnorm.torch._tensors import REALS, check_tensor
@@ -281,7 +282,7 @@ def _per_axis(value: Any, name: str, rank: int, least: int) -> tuple[int, ...]:
         if not isinstance(size, (int, torch.SymInt)) and hasattr(size, "__index__"):
             size = operator.index(size)
         if isinstance(size, bool) or not isinstance(size, (int, torch.SymInt)):
-            raise TypeError(f"{name} must be an int or a sequence of ints; got {value!r}")
+            raise TypeError(f"{name} must be an int or a sequence of ints; got {brief(value)}")
         if size < least:
             raise ValueError(f"{name} must be at least {least}; got {value}")
         sizes.append(size)

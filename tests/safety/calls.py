@@ -101,6 +101,8 @@ def norm_call(rng, name, shape, tag=None, types=F32, extra=(), fixed=False, **op
     keys = ["x", *["dy"] * name.endswith("backward"), *extra]
     options |= zip(("weight", "bias"), case.parameters(rng), strict=True)
     options |= case.statistics(rng, spread=30) if fixed else {}
+    if fixed and "dy" in keys:
+        options["stats"] = pn.Stats(options.pop("mean"), options.pop("var"), 0, fixed=True)
     return _laid_out(name, case, {key: sample(rng, shape, types) for key in keys}, **options)
 
 

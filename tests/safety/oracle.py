@@ -11,6 +11,7 @@ from tests.reference.narrowing import along, is_integer, narrow, widen
 from tests.support import F32, F64, I8, NormCase, PoolCase, assert_close, assert_same, assert_stats
 
 WINDOW = "kernel", "stride", "padding", "dilation", "ceil_mode", "output_size"
+FORWARD = "x", "weight", "bias", "axis", "groups", "layout"
 
 
 def arrays_of(result):
@@ -75,6 +76,8 @@ def _norm(name, given, first, *others):
     x, constants = _logical(given["x"], layout), _some(given, "eps", "mean", "var")
     kind = name.removeprefix("add_").partition("_")[0]
     case = NormCase(kind, x.shape, _tag(layout), **_some(given, "axis", "groups"))
+    if "stats" in given:
+        constants |= {"mean": given["stats"].mean, "var": given["stats"].var}
     first = case.read(first, x.shape)
     if name.startswith("add_"):
         x = narrow(widen(x) + widen(given["residual"]), others[0].dtype)
@@ -84,6 +87,11 @@ def _norm(name, given, first, *others):
         case.assert_stored(first, exact.y, 4e-6 * exact.size, _steps(given))
         return
     dy = widen(_logical(given["dy"], layout)) * given.get("operand", 1)
+    if given.get("post_ops") == "relu":  # the mask is promised to be the forward's own
+        forward = {key: value for key, value in given.items() if key in FORWARD}
+        forward["dtype"] = F64 if x.dtype == F64 else F32
+        y = getattr(pn, name.removesuffix("_backward"))(**forward, **constants)
+        dy = dy * (_logical(y, layout) > 0)
     exact, size = case.reference.backward(dy, x, weight, **constants)
     added = widen(given.get("add_to_dx", 0))
     assert_close(first, exact.dx + added, 1e-5 * (size.dx + abs(added)))

@@ -11,8 +11,9 @@ import primnorm as pn
 from primnorm import dispatch
 from primnorm._api.call import programs
 from primnorm._planning.target import WORTH_SPECIALIZING
+from primnorm._runtime.threads import launcher
 from tests.safety.calls import make
-from tests.support import assert_same_bits
+from tests.support import assert_same_bits, every_worker
 
 CANARY, PROT_NONE = 0xA5, 0
 
@@ -61,8 +62,9 @@ def check_between_pages(call):
     for at_end in (False, True):
         fence = Fence(at_end)
         fenced = call.with_out().placed(fence)
-        pn.set_num_threads(pn.get_num_threads())  # ends any pause that a slow launch has begun
-        fenced.assert_gives(expected)
+        is_shared = any(launcher.shares(phase.threads) > 1 for phase in fenced.plan().phases)
+        with every_worker() if is_shared else contextlib.nullcontext():
+            fenced.assert_gives(expected)
         assert fence.is_intact()
         for key, array in call.arrays.items():
             assert_same_bits(fenced.arguments[key], array)

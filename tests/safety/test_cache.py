@@ -117,6 +117,18 @@ def test_an_upgraded_package_does_not_load_old_code(folder, tmp_path, file, addi
     assert compiles_with(folder, CASTS[:1], PYTHONPATH=path) == 3 * is_stale
 
 
+def test_a_package_in_a_zip_does_not_load_old_code(folder, tmp_path):
+    package = shutil.copytree(Path(pn.__file__).parent, tmp_path / "site" / "primnorm")
+    counts = []
+    for addition in ("", "# a helper has changed"):
+        with (package / "_simd/convert.py").open("a") as source:
+            source.write(addition)
+        archive = shutil.make_archive(str(tmp_path / "site"), "zip", package.parent)
+        path = os.pathsep.join(map(str, [archive, *ROOTS]))
+        counts.append(compiles_with(folder, CASTS[:1], PYTHONPATH=path))
+    assert counts[0] == 0 < counts[1]
+
+
 def test_old_files_are_pruned_but_not_other_peoples(tmp_path, monkeypatch):
     monkeypatch.setenv("PRIMNORM_CACHE_DIR", str(tmp_path))
     for name in ("old" + cache.SUFFIX, "notes.txt"):

@@ -6,7 +6,7 @@ import pytest
 from tests.safety import pages
 from tests.safety.calls import EVERY_KERNEL, FAMILIES, RECIPES, make, slow_but_for_families
 from tests.safety.isolation import python
-from tests.support import assert_same_bits
+from tests.support import assert_same_bits, every_worker
 
 
 @pytest.mark.parametrize("recipe", slow_but_for_families(RECIPES))
@@ -57,7 +57,8 @@ def test_streaming_stores_to_every_alignment(recipe):
 def test_64_threads_give_the_bits_of_one(recipe):
     with pages.planning_for("64 cores"):
         call = make(recipe, 67, 131)
-        shared = call.check()
+        with every_worker():
+            shared = call.check()
         with pages.threads(1):
             for got, expected in zip(call.results(), shared, strict=True):
                 assert_same_bits(got, expected)

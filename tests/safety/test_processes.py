@@ -1,5 +1,6 @@
 """Forked and spawned children. Each parent is a new interpreter, so that its history is known."""
 
+import contextlib
 import multiprocessing
 import threading
 from concurrent.futures import ProcessPoolExecutor
@@ -11,7 +12,7 @@ import primnorm as pn
 from primnorm._runtime import jit
 from tests.safety.calls import FAMILIES, make, threaded
 from tests.safety.isolation import PATIENCE, isolated, python
-from tests.support import need
+from tests.support import every_worker, need
 
 pytestmark = pytest.mark.slow
 
@@ -20,7 +21,8 @@ def check_families(threads=None):
     if threads:
         pn.set_num_threads(threads)
     for recipe in FAMILIES:
-        threaded(recipe).check()
+        with every_worker() if threads else contextlib.nullcontext():
+            threaded(recipe).check()
     return len(FAMILIES)
 
 
@@ -90,17 +92,20 @@ def test_fork_during_a_compile(tmp_path):
 
 def check_layer_norm():
     pn.set_num_threads(2)
-    return len(threaded("layer_norm").check())
+    with every_worker():
+        return len(threaded("layer_norm").check())
 
 
 def fork_during_calls():
     call, done = threaded("batch_norm"), threading.Event()
+    pn.set_num_threads(2)
     expected = call.check()
 
     def keep_calling():
-        while not done.is_set():
-            pn.set_num_threads(2)
+        with every_worker():
             call.run()
+            while not done.is_set():
+                call.run()
 
     thread = threading.Thread(target=keep_calling)
     thread.start()
@@ -128,7 +133,9 @@ class Results:
 
 def load_data():
     torch = need("torch")
-    expected = [threaded(recipe).check() for recipe in FAMILIES]
+    pn.set_num_threads(2)
+    with every_worker():
+        expected = [threaded(recipe).check() for recipe in FAMILIES]
     loader = torch.utils.data.DataLoader(Results(), batch_size=None, num_workers=2)
     return [
         all(torch.equal(a, torch.from_numpy(b)) for a, b in zip(got, wanted, strict=True))

@@ -62,6 +62,11 @@ def test_the_default_thread_count(monkeypatch, affinity, quota, numba_cap, omp_c
         ("0::/outside/the/container", {"cpu.max": "300000 100000"}, 3),
         ("3:cpu:/a", {"cpu/a/cpu.cfs_quota_us": "5", "cpu/a/cpu.cfs_period_us": "10"}, 0.5),
         ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "10"}, math.inf),
+        (
+            "3:cpuacct,cpu:/a",
+            {"cpu,cpuacct/a/cpu.cfs_quota_us": "30", "cpu,cpuacct/a/cpu.cfs_period_us": "10"},
+            3,
+        ),
         ("4:cpuset:/", {"cpuset/cpu.max": "1 1"}, math.inf),
         ("0::/", {"cpu.max": "nonsense"}, math.inf),
         ("", {}, math.inf),

@@ -1,5 +1,6 @@
 """Calls from many threads at once, under each of Numba's threading layers."""
 
+import contextlib
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,7 +13,7 @@ from primnorm._api.call import MOST_PLANS
 from tests.safety import pages
 from tests.safety.calls import FAMILIES, make, threaded
 from tests.safety.isolation import PATIENCE, isolated
-from tests.support import missing_peer
+from tests.support import every_worker, missing_peer
 
 CALLERS = 8
 
@@ -55,6 +56,8 @@ def crowd():
             calls[index].assert_gives(first[0][index])
 
     in_threads(work)
+    with every_worker():
+        in_threads(work)
     return numba.threading_layer(), numba.get_num_threads()
 
 
@@ -95,7 +98,7 @@ def test_kernels_release_the_gil(recipe, count):
                 seen.set()
 
     watcher = threading.Thread(target=watch)
-    with pages.threads(count):
+    with pages.threads(count), every_worker() if count > 1 else contextlib.nullcontext():
         watcher.start()
         try:
             for _ in range(5000):

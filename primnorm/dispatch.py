@@ -1,69 +1,58 @@
-"""From the CPU to a variant, and from a kernel's spec to machine code. Not public API."""
+"""Picks the variant from the CPU's features. No other module reads them. Not public API."""
 
 from __future__ import annotations
 
+import enum
 import functools
 import os
-from collections.abc import Callable
 from typing import NamedTuple
 
-from primnorm._kernels import (
-    convert,
-    normalize,
-    pool_across,
-    pool_along,
-    pool_scatter,
-    rows,
-    statistics,
-    sums,
-    transpose,
-)
-from primnorm._planning.plan import Plan
-from primnorm._planning.target import Target
-from primnorm._runtime import cpu, jit
-from primnorm._runtime.frame import KernelSpec
-from primnorm._runtime.program import Encoder
+from primnorm._runtime import cpu
 
 __all__: list[str] = []
 
 
-class _Variant(NamedTuple):
+class Capability(enum.Enum):
+    """Something that kernels do differently where it is there, and the features that give it."""
+
+    ROUNDING = "sse4.1", "neon"  # of floats to whole numbers
+    HALVES = "f16c", "neon"  # conversion of float16
+    AVX = ("avx",)  # 32-byte streaming stores, and conversion of eight floats to integers
+    BYTE_MASKS = ("avx512bw",)  # masked loads and stores of elements of any size
+
+
+class Variant(NamedTuple):
     features: frozenset[str]  # that make it the one to pick
     register: int  # bytes
+    unroll: int  # registers that an inner loop works on at once
+    capabilities: tuple[Capability, ...]  # that it uses, as far as the CPU has them
+
+
+class Target(NamedTuple):
+    """The machine as a plan sees it."""
+
+    isa: str
+    register: int
     unroll: int
+    l1: int
+    l2: int
+    l3: int
+    l3_cores: int  # that share one last-level cache
+    cores: int  # that the process may use
 
 
-# The best first. A variant is a vector width and a tuning, so each runs on any CPU.
+_OF_AVX2 = Capability.ROUNDING, Capability.HALVES, Capability.AVX
+
+# The best first. Each runs on any CPU, since LLVM splits vectors that are too wide.
 VARIANTS = {
-    "avx512": _Variant(frozenset({"avx512f", "avx512bw", "avx512vl"}), 64, 4),
-    "avx2": _Variant(frozenset({"avx2", "fma"}), 32, 4),
-    "neon": _Variant(frozenset({"neon"}), 16, 4),
-    "sse41": _Variant(frozenset({"sse4.1"}), 16, 4),
-    "generic": _Variant(frozenset(), 16, 2),
+    "avx512": Variant(frozenset({"avx512f", "avx512bw", "avx512vl"}), 64, 4, tuple(Capability)),
+    "avx2": Variant(frozenset({"avx2", "fma"}), 32, 4, _OF_AVX2),
+    "neon": Variant(frozenset({"neon"}), 16, 4, (Capability.ROUNDING, Capability.HALVES)),
+    "sse41": Variant(frozenset({"sse4.1"}), 16, 4, (Capability.ROUNDING,)),
+    "generic": Variant(frozenset(), 16, 2, ()),
 }
 
-KERNELS = {
-    factory.__name__: factory
-    for factory in (
-        rows.normalize_rows,
-        sums.sums_along,
-        sums.sums_across,
-        statistics.statistics,
-        statistics.gradient_totals,
-        normalize.normalize,
-        normalize.input_gradient,
-        normalize.add_residual,
-        pool_across.pool_across,
-        pool_along.pool_sliding,
-        pool_along.pool_blocks,
-        pool_along.pool_gathered,
-        pool_along.pool_runs,
-        pool_scatter.pool_scatter,
-        convert.convert,
-        convert.fill,
-        transpose.transpose,
-    )
-}
+_FEATURES_THAT_MATTER = "sse4", "avx", "fma", "f16c", "neon"
 
 
 @functools.cache
@@ -72,52 +61,19 @@ def target() -> Target:
     isa = os.environ.get("PRIMNORM_ISA", "").strip().lower() or detected
     if isa not in VARIANTS:
         raise ValueError(f"PRIMNORM_ISA is {isa!r}; it must be one of {', '.join(VARIANTS)}")
-    return Target(isa, *VARIANTS[isa][1:], *cpu.caches(), cpu.installed_cores())
+    variant = VARIANTS[isa]
+    return Target(isa, variant.register, variant.unroll, *cpu.caches(), cpu.usable_cores())
 
 
-def compile_kernel(spec: KernelSpec) -> jit.Compiled:
-    return jit.jit(spec, lambda: KERNELS[spec.kernel](spec), 1, **jit.KERNEL)
+def has(capability: Capability) -> bool:
+    is_used = capability in VARIANTS[target().isa].capabilities
+    return is_used and not cpu.features().isdisjoint(capability.value)
 
 
-_redirection: Callable[[KernelSpec], int] | None = None
+def has_mask_registers() -> bool:
+    """Whether LLVM will use AVX-512's, which it does whatever the variant."""
+    return "avx512f" in cpu.features()
 
 
-def redirect_kernels(entry_point: Callable[[KernelSpec], int]) -> None:
-    """Before the first call: have the executor call other code for each kernel, as an emulator."""
-    global _redirection
-    _redirection = entry_point
-
-
-def kernel(spec: KernelSpec) -> int:
-    return _redirection(spec) if _redirection else compile_kernel(spec).address
-
-
-def assembly(spec: KernelSpec) -> str:
-    with jit.compiler_lock:
-        return jit.assembly(KERNELS[spec.kernel](spec), 1)
-
-
-def link(plan: Plan, encoder: Encoder, guarded: bool) -> list[int]:
-    """Compile what a plan needs, and return its phases' addresses. The first checks the guards."""
-    for spec in plan.companions:
-        kernel(spec)
-    addresses: list[int] = []
-    for phase in plan.phases:
-        stages = [
-            encoder.stage(
-                kernel(s.spec),
-                s.first_frame,
-                s.limits,
-                s.buffers,
-                s.run_row,
-                s.walks,
-                s.details,
-                s.grain,
-            )
-            for s in phase.stages
-        ]
-        guards = plan.guards if guarded and not addresses else ()
-        addresses.append(
-            encoder.phase(stages, phase.blocks, phase.runs, phase.scratch, plan.shared, guards)
-        )
-    return addresses
+def notable_features() -> list[str]:
+    return sorted(name for name in cpu.features() if name.startswith(_FEATURES_THAT_MATTER))

@@ -6,13 +6,14 @@ given by its name. The examples show each on ``[-1, 2]``, through a pool that ch
 
 from __future__ import annotations
 
+import inspect
 import math
 from typing import Any
 
 from numpy.typing import ArrayLike
 
-from primnorm._values.coerce import as_float, as_real, brief
-from primnorm._values.steps import Step
+from primnorm._core.coerce import as_float, as_real, brief
+from primnorm._fusion.steps import BY_NAME, Step
 
 __all__ = [
     "Step",
@@ -52,7 +53,7 @@ __all__ = [
 
 
 def _refuse_data(name: str, value: Any) -> None:
-    if isinstance(value, list) or getattr(value, "ndim", 0):
+    if isinstance(value, list) or getattr(value, "ndim", None):
         raise TypeError(
             f"{name} cannot be {brief(value)}: the functions of primnorm.post take no data,"
             " but make a step to pass as post_ops="
@@ -552,3 +553,13 @@ def where(cond: ArrayLike, v: ArrayLike) -> Step:
     array([-1.,  7.])
     """
     return _binary("where", cond=cond, v=v)
+
+
+def _needs_no_arguments(function: Any) -> bool:
+    parameters = inspect.signature(function).parameters.values()
+    return all(parameter.default is not parameter.empty for parameter in parameters)
+
+
+BY_NAME.update(
+    {name: globals()[name]() for name in __all__ if _needs_no_arguments(globals()[name])}
+)

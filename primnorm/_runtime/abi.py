@@ -7,13 +7,19 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import importlib
 import platform
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numba import types
+from numba.extending import intrinsic
 
-WRITEABLE = 0x400  # among an array's flags
+C_CONTIGUOUS, WRITEABLE = 0x1, 0x400  # among an array's flags
+
+# Places in NumPy's table of C functions, which its ABI fixes.
+_ABI_VERSION, _NDARRAY_TYPE, _NEW_FROM_DESCR, _SET_BASE_OBJECT = 0, 2, 94, 282
 
 _POINTER_BYTES = ctypes.sizeof(ctypes.c_void_p)
 
@@ -24,7 +30,6 @@ class Offsets(NamedTuple):
     object_type: int
     tuple_length: int
     tuple_items: int
-    bytes_contents: int
     array_data: int
     array_rank: int  # a C int
     array_shape: int
@@ -37,9 +42,11 @@ class Offsets(NamedTuple):
 def offsets() -> Offsets:
     if platform.python_implementation() != "CPython" or _POINTER_BYTES != 8:
         raise _unknown("objects")
-    arrays = [np.zeros((2, 3, 5), np.float32).T, np.broadcast_to(np.zeros(7, np.int8), (11, 7))]
+    arrays: list[Any] = [
+        np.zeros((2, 3, 5), np.float32).T,
+        np.broadcast_to(np.zeros(7, np.int8), (11, 7)),
+    ]
     tuples = [tuple(arrays * 19), tuple(arrays[::-1] * 23)]
-    texts = [b"primnorm", b"offsets?"]
     rank = _find("rank", arrays, [array.ndim for array in arrays], ctypes.c_int)
     dtype = _find("dtype", arrays, [id(array.dtype) for array in arrays])
     shape, strides = _shape_and_strides(arrays, rank, dtype)
@@ -47,7 +54,6 @@ def offsets() -> Offsets:
         object_type=_find("type", [*arrays, *tuples], [id(type(o)) for o in (*arrays, *tuples)]),
         tuple_length=_find("length", tuples, [len(each) for each in tuples]),
         tuple_items=_find("items", tuples, [id(each[0]) for each in tuples]),
-        bytes_contents=_find("contents", texts, np.frombuffer(b"".join(texts), np.int64)),
         array_data=_find("data", arrays, [array.ctypes.data for array in arrays]),
         array_rank=rank,
         array_shape=shape,
@@ -55,6 +61,41 @@ def offsets() -> Offsets:
         array_dtype=dtype,
         array_flags=_find("flags", arrays, [array.flags.num for array in arrays], ctypes.c_int),
     )
+
+
+@functools.cache
+def array_functions() -> tuple[int, int]:
+    """The addresses of `PyArray_NewFromDescr` and `PyArray_SetBaseObject`."""
+    kind = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    capsule = importlib.import_module("numpy._core._multiarray_umath")._ARRAY_API
+    table = kind(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, None)
+    if _read(table + 8 * _NDARRAY_TYPE) != id(np.ndarray):
+        raise _unknown("its C functions")
+    if ctypes.PYFUNCTYPE(ctypes.c_uint)(_read(table + 8 * _ABI_VERSION))() >> 24 != 2:
+        raise _unknown("its C functions")
+    return _read(table + 8 * _NEW_FROM_DESCR), _read(table + 8 * _SET_BASE_OBJECT)
+
+
+def _reader(field: str, kind: Any = types.intp, is_pointer: bool = False) -> Any:
+    """For native code: from an object's address to one of its fields, or to a pointer to that."""
+    pointer_type = types.CPointer(kind)
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        address = builder.add(values[0], values[0].type(getattr(offsets(), field)))
+        pointer = builder.inttoptr(address, context.get_value_type(pointer_type))
+        if is_pointer:
+            return pointer
+        return context.cast(builder, builder.load(pointer), kind, types.intp)
+
+    result = pointer_type if is_pointer else types.intp
+    return intrinsic(lambda _, address: (result(types.intp), emit))
+
+
+object_type = _reader("object_type")
+tuple_length, tuple_items = _reader("tuple_length"), _reader("tuple_items", is_pointer=True)
+array_data, array_dtype = _reader("array_data"), _reader("array_dtype")
+array_shape, array_strides = _reader("array_shape"), _reader("array_strides")
+array_rank, array_flags = _reader("array_rank", types.intc), _reader("array_flags", types.intc)
 
 
 def _find(field: str, samples: Sequence[Any], values: Any, kind: Any = ctypes.c_int64) -> int:

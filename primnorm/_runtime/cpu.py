@@ -1,4 +1,4 @@
-"""What the processor offers: instruction sets, cache sizes and cores."""
+"""What the processor offers: instruction sets, cache sizes, cores and memory."""
 
 from __future__ import annotations
 
@@ -7,12 +7,16 @@ import math
 import os
 import subprocess
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from numba.core.registry import cpu_target
 
 from primnorm._runtime.interrupts import uninterrupted
+
+_CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_ASSUMED_MEMORY = 8 << 30  # bytes, where the system does not tell
 
 
 class Caches(NamedTuple):
@@ -71,38 +75,48 @@ def _darwin_caches() -> Caches:
     return Caches(l1, min(l2, 1 << 20), max(l2, Caches().l3))
 
 
-def installed_cores() -> int:
-    """The machine's cores. Plans use this, so that results do not depend on affinity or quota."""
-    return os.cpu_count() or 1
-
-
 def usable_cores() -> int:
     """The cores that this process may use, by its affinity and its cgroup's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else installed_cores()
-    return max(1, math.ceil(min(cores, cgroup_quota())))
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, math.ceil(min(cores or 1, cgroup_quota())))
 
 
-def cgroup_quota(
-    root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
-) -> float:
+def usable_memory() -> int:
+    """The bytes that this process may use, by the machine's memory and its cgroup's limit."""
+    limits = [_ASSUMED_MEMORY]
+    if hasattr(os, "sysconf"):
+        limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for folder in _cgroup_folders("memory"):
+        texts = (_read(folder / name).strip() for name in ("memory.max", "memory.limit_in_bytes"))
+        limits += [int(text) for text in texts if text.isdigit()]
+    return min(limits)
+
+
+def cgroup_quota(root: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> float:
     """The tightest CPU quota, in cores, of this process's cgroup and its ancestors."""
     quota = math.inf
+    for folder in _cgroup_folders("cpu", root, membership):
+        words = _read(folder / "cpu.max").split() or [
+            _read(folder / f"cpu.cfs_{name}_us").strip() for name in ("quota", "period")
+        ]
+        if len(words) == 2 and all(word.isdigit() for word in words):
+            quota = min(quota, int(words[0]) / int(words[1]))
+    return quota
+
+
+def _cgroup_folders(
+    controller: str, root: Path = _CGROUPS, membership: Path = _MEMBERSHIP
+) -> Iterator[Path]:
     for line in _read(membership).splitlines():
         _, controllers, path = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
+        if not controllers:  # version 2
+            mounts = [root]
+        elif controller in controllers.split(","):  # the folder lists them in an order of its own
+            mounts = [mount for mount in root.glob("*") if controller in mount.name.split(",")]
+        else:
             continue
         group = Path(path.lstrip("/"))
-        # Version 1 has a folder for each set of controllers, named in an order of its own.
-        mounts = (
-            [m for m in root.glob("*") if "cpu" in m.name.split(",")] if controllers else [root]
-        )
-        for folder in (mount / part for mount in mounts for part in (group, *group.parents)):
-            words = _read(folder / "cpu.max").split() or [
-                _read(folder / f"cpu.cfs_{name}_us").strip() for name in ("quota", "period")
-            ]
-            if len(words) == 2 and all(word.isdigit() for word in words):
-                quota = min(quota, int(words[0]) / int(words[1]))
-    return quota
+        yield from (mount / part for mount in mounts for part in (group, *group.parents))
 
 
 def has_address_space_limit() -> bool:

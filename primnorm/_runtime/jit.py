@@ -27,21 +27,19 @@ from numba.core import compiler, serialize
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
-from primnorm._runtime import cache, cpu
+from primnorm._runtime import abi, cache, cpu
 from primnorm._runtime.interrupts import uninterrupted
 from primnorm._version import VERSION
 
-# No fast-math: it deletes NaN tests and rounding tricks, and contraction would let a backward pass
-# round differently from its forward. Kernels ask for each fused multiply-add by name.
 _OPTIONS = {
-    "fastmath": False,
+    "fastmath": False,  # a kernel declares its own flags
     "error_model": "numpy",
     "boundscheck": False,
     "no_cfunc_wrapper": True,
     "_nrt": False,
 }
 
-KERNEL = {"no_cpython_wrapper": True, "no_rewrites": True}  # for what only native code calls
+NATIVE = {"no_cpython_wrapper": True, "no_rewrites": True}  # for what only native code calls
 
 _SETTINGS = {
     # Kernels have no interpreted form, and bring their own vectors.
@@ -76,7 +74,7 @@ def jit(
     build: Callable[[], Any],
     arguments: int,
     kind: Any = numba.intp,
-    **options: bool,
+    **options: Any,
 ) -> Compiled:
     """Compile or load `build()`, a function from some values of one `kind` to another such.
 
@@ -97,10 +95,10 @@ def jit(
     return _compiled[spec]
 
 
-def assembly(function: Any, arguments: int) -> str:
+def assembly(function: Any, arguments: int, **options: Any) -> str:
     """The assembly of a function, compiled afresh."""
     with compiler_lock:
-        result = _compile("inspected", function, arguments, KERNEL)
+        result = _compile("inspected", function, arguments, options)
         return str(result.library.get_asm_str())
 
 
@@ -125,13 +123,13 @@ def _numba_settings() -> Iterator[None]:
 
 
 def _compile(
-    key: str, function: Any, arguments: int, options: dict[str, bool], kind: Any = numba.intp
+    key: str, function: Any, arguments: int, options: dict[str, Any], kind: Any = numba.intp
 ) -> Any:
     named = FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
     named.__qualname__ = f"{function.__name__}_{key}"
     signature = (kind,) * arguments
     with _numba_settings():
-        dispatcher = numba.njit(kind(*signature), **_OPTIONS, **options)(named)
+        dispatcher = numba.njit(kind(*signature), **_OPTIONS | options)(named)
     return dispatcher.overloads[signature]
 
 
@@ -185,4 +183,4 @@ _SOURCE_HASH = _source_hash()
 def _environment() -> tuple[Any, ...]:
     settings = [getattr(numba.config, name) for name in ("OPT", "BOUNDSCHECK", "DEBUGINFO_DEFAULT")]
     versions = sys.version, numba.__version__, llvmlite.__version__
-    return _SOURCE_HASH, versions, cpu.compile_target(), settings
+    return _SOURCE_HASH, versions, cpu.compile_target(), settings, abi.offsets()

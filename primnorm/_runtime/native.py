@@ -1,4 +1,4 @@
-"""The raw operations that the launcher needs and Numba lacks."""
+"""The raw operations that the runtime's native code needs and Numba lacks."""
 
 from __future__ import annotations
 
@@ -9,9 +9,15 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import from_dtype, types
-from numba.extending import NativeValue, box, intrinsic, models, register_model, unbox
-
-from primnorm._runtime import cpu
+from numba.extending import (
+    NativeValue,
+    box,
+    intrinsic,
+    models,
+    register_jitable,
+    register_model,
+    unbox,
+)
 
 
 class _Object(types.Opaque):
@@ -23,14 +29,31 @@ box(_Object)(lambda _, value, context: value)
 unbox(_Object)(lambda _, value, context: NativeValue(value))
 OBJECT = _Object("object")
 
-malloc = types.ExternalFunction("malloc", types.intp(types.intp))
-free = types.ExternalFunction("free", types.void(types.intp))
-new_bytes = types.ExternalFunction("PyBytes_FromStringAndSize", OBJECT(types.intp, types.intp))
-acquire_lock = types.ExternalFunction("PyThread_acquire_lock", types.intc(types.intp, types.intc))
-release_lock = types.ExternalFunction("PyThread_release_lock", types.void(types.intp))
-yield_cpu = types.ExternalFunction(
-    "SwitchToThread" if sys.platform == "win32" else "sched_yield", types.intc()
-)
+# For a function that other native code calls.
+helper = register_jitable(error_model="numpy", _nrt=False, no_rewrites=True, fastmath=False)
+
+
+def _c_function(name: str, arguments: int, result: Any = types.intp) -> Any:
+    """Pointers, to objects too, are integers here."""
+    return types.ExternalFunction(name, result(*[types.intp] * arguments))
+
+
+malloc, free = _c_function("malloc", 1), _c_function("free", 1, types.void)
+memcpy, memset = _c_function("memcpy", 3), _c_function("memset", 3)
+yield_cpu = _c_function("SwitchToThread" if sys.platform == "win32" else "sched_yield", 0)
+
+add_reference = _c_function("Py_IncRef", 1, types.void)
+drop_reference = _c_function("Py_DecRef", 1, types.void)  # which passes over a null pointer
+new_bool = _c_function("PyBool_FromLong", 1)
+new_integer = _c_function("PyLong_FromLongLong", 1)
+new_tuple = _c_function("PyTuple_New", 1)
+set_item = _c_function("PyTuple_SetItem", 3, types.intc)
+call_with = _c_function("PyObject_CallOneArg", 2)
+raise_no_memory = _c_function("PyErr_NoMemory", 0)
+release_gil = _c_function("PyEval_SaveThread", 0)
+acquire_gil = _c_function("PyEval_RestoreThread", 1, types.void)
+acquire_lock = _c_function("PyThread_acquire_lock", 2, types.intc)
+release_lock = _c_function("PyThread_release_lock", 1, types.void)
 
 
 def _pointer_to(kind: Any) -> Any:
@@ -44,6 +67,7 @@ def _pointer_to(kind: Any) -> Any:
 
 words = _pointer_to(types.CPointer(types.intp))
 c_ints = _pointer_to(types.CPointer(types.intc))
+as_object = _pointer_to(OBJECT)
 
 
 def _record_dtype(fields: Any, pitch: int | None = None) -> np.dtype[Any]:
@@ -62,7 +86,7 @@ def permanent_records(fields: Any, count: int, pitch: int | None = None) -> Any:
     dtype = _record_dtype(fields, pitch)
     memory = np.zeros(count * dtype.itemsize + 64, np.uint8)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(memory))
-    return np.recarray(count, dtype, memory, -memory.ctypes.data % 64)
+    return np.ndarray(count, dtype, memory, -memory.ctypes.data % 64).view(np.recarray)
 
 
 @intrinsic
@@ -126,13 +150,25 @@ def invoke(_: Any, address: Any, arguments: Any) -> Any:
 
 
 @intrinsic
-def flush_streaming_stores(_: Any) -> Any:
-    """Make streaming stores, which are weakly ordered, visible to other threads."""
+def call_c(_: Any, address: Any, arguments: Any) -> Any:
+    """Call the C function at an address with a tuple of integers."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        if "sse2" in cpu.features():
-            kind = ir.FunctionType(ir.VoidType(), [])
-            builder.call(builder.module.declare_intrinsic("llvm.x86.sse.sfence", fnty=kind), [])
+        word = values[0].type
+        callee = builder.inttoptr(
+            values[0], ir.FunctionType(word, [word] * len(arguments)).as_pointer()
+        )
+        return builder.call(
+            callee, [builder.extract_value(values[1], i) for i in range(len(arguments))]
+        )
+
+    return types.intp(types.intp, types.UniTuple(types.intp, len(arguments))), emit
+
+
+@intrinsic
+def fence(_: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        builder.fence("seq_cst")
         return context.get_dummy_value()
 
     return types.void(), emit

@@ -1,185 +1,111 @@
-"""How work is described to native code, and the loop that carries it out.
+"""How a plan is laid out for native code: records of 64-bit words, in one array of values.
 
-A *phase* is a list of *stages* that threads run without waiting for each other. A stage calls one
-kernel on many *tasks*. The phase is cut into *blocks*, each with an equal part of every stage's
-tasks; a thread runs all stages of one block before the next, so a block stays in its cache.
-
-Each thread starts on its own *share* of the blocks, a portion at a time. When it is through it
-takes portions from the far end of its neighbours' shares, so a slow or late core holds nobody up.
-
-A kernel gets a *frame*: the sizes of the box that it is to cover, then the address of each
-operand. A task's frame is the stage's first frame plus one row for each of its *walks*, the loops
-outside the kernel.
+A call copies the array. Tapes then fill in the words that depend on its sizes and addresses. A
+field named `…_at` is a distance in bytes from the array's start, and a tape is two addresses.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
+from primnorm._runtime.native import record_view
 
-from primnorm._runtime import abi
-from primnorm._runtime.frame import ABSOLUTE, SCRATCH, Guard
-from primnorm._runtime.native import (
-    fetch_and_add,
-    flush_streaming_stores,
-    free,
-    invoke,
-    malloc,
-    words,
+ANY_SIZE = -1  # in the expected shape of an input: any size but 0
+
+# How an output comes about.
+GIVEN, NEW_ARRAY, INTEGER, TALLY, COMPUTED = range(5)
+
+ALWAYS = -1  # the key of a stage that runs for every tile
+
+
+class Header(NamedTuple):
+    values_bytes: int
+    host: int  # the address of the `Host`
+    last_used: int
+    inputs_at: int
+    inputs: int
+    outputs_at: int
+    outputs: int
+    phases_at: int
+    phases: int
+    size_tape: int  # from the inputs to every size. It fails if the plan does not fit them
+    address_tape: int  # from new arrays to the operands' addresses
+    address_tape_end: int
+    # Set by the size tape.
+    overlaps: int
+    threads: int  # the most that any phase has work for
+    releases_gil: int
+    workspace_bytes: int
+    zeroed_offset: int  # of the workspace's second part, which starts as zeros
+    scratch_offset: int  # of its third, which is the calling thread's scratch
+    # The variables, which the executor sets.
+    workspace: int
+    zeroed_workspace: int
+    scratch: int
+    chunk: int
+    tile: int
+    call: int
+
+
+class Input(NamedTuple):
+    """What one of the call's arrays has to be. With a `dtype` of 0, it has to be None."""
+
+    dtype: int
+    rank: int
+    flags_mask: int
+    flags: int
+    slots_at: int  # for its address, then its shape, then its strides
+
+
+class Output(NamedTuple):
+    kind: int
+    source: int  # an object: the dtype of a new array, or the function that computes one
+    value: int  # an integer, or the number of a given array; -1 stands for None
+    rank: int
+    shape_at: int  # the strides follow it
+    nbytes: int
+    aligned_from: int  # bytes from which it starts a cache line, and may be recycled
+    address: int  # set when it is made
+
+
+class Phase(NamedTuple):
+    tiles: int
+    chunks: int
+    threads: int
+    scratch_bytes: int
+    tape: int  # for each tile
+    tape_end: int
+    stages_at: int
+    stages: int
+
+
+class Stage(NamedTuple):
+    kernel: int
+    calls: int  # for this tile
+    key: int  # a thread skips the stage if this is the same as for its last tile
+    last_key: int
+    tape: int  # for each call
+    tape_end: int
+    args_at: int
+
+
+class Host(NamedTuple):
+    """Addresses of the objects and functions that every call needs."""
+
+    none: int
+    true: int
+    ndarray: int
+    new_array: int
+    set_base: int
+    take_memory: int
+    run_share: int
+    team: int
+    clock: int  # counts calls
+
+
+INPUT_BYTES, OUTPUT_BYTES, PHASE_BYTES, STAGE_BYTES = (
+    8 * len(record._fields) for record in (Input, Output, Phase, Stage)
 )
-
-# A share's failures. Kernels return nothing negative, so these show in the sum of all shares.
-OVERLAP, NO_MEMORY = -1, -1 << 50
-
-FRAME_BYTES = 4096
-
-# Each share has a word on the *board*, which counts the portions taken from its start and its end.
-BOARD_PITCH = 128  # bytes, so that no two are fetched together
-_FROM_START, _FROM_END = 1, 1 << 32
-_MOST_PORTIONS = 16
-
-_SCRATCH_BYTES, _BLOCKS, _RUNS, _SHARED, _STAGES, _GUARDS, _PHASE_HEADER = range(7)
-_KERNEL, _BATCHES, _GRAIN, _LEVELS, _WIDTH, _WALKS, _DETAILS, _STAGE_HEADER = range(8)
-_COUNT, _IS_TABLE, _ROWS, _WALK_SIZE = range(4)
-_GUARD_SIZE = 5
-
-Words = NDArray[np.int64]
-
-
-class Encoder:
-    """Lays out phases in memory, and keeps that memory alive."""
-
-    def __init__(self) -> None:
-        self._kept: list[NDArray[Any]] = []
-
-    def keep(self, values: Any) -> int:
-        """The address of an array, or of a list of integers."""
-        array = values if isinstance(values, np.ndarray) else np.array(values, np.int64)
-        self._kept.append(array)
-        return int(array.__array_interface__["data"][0])
-
-    def stage(
-        self,
-        kernel: int,
-        first_frame: Sequence[int],
-        limits: Sequence[int],
-        buffers: Sequence[int],
-        run_row: Sequence[int],
-        walks: Sequence[tuple[int, Words]],
-        details: Sequence[int],
-        grain: int,
-    ) -> int:
-        """`limits` caps the sizes. A walk is a count with one row to multiply, or one for each.
-
-        A block takes whole batches of `grain` tasks.
-        """
-        tasks, encoded = 1, []
-        for count, rows in reversed(walks):
-            tasks *= count
-            encoded += [count, rows.ndim == 2, self.keep(np.ascontiguousarray(rows))]
-        counts = tasks // grain, grain, len(limits), len(first_frame), len(walks)
-        header = kernel, *counts, self.keep(details)
-        return self.keep([*header, *first_frame, *limits, *buffers, *run_row, *encoded])
-
-    def phase(
-        self,
-        stages: Sequence[int],
-        blocks: int,
-        runs: int,
-        scratch: int,
-        shared: int,
-        guards: Sequence[Guard],
-    ) -> int:
-        """Threads get whole runs of blocks. A frame moves by its stage's `run_row` for each run.
-
-        The array in the slot `shared` is used from its first whole cache line.
-        """
-        header = scratch, blocks, runs, shared, len(stages), len(guards)
-        return self.keep([*header, *stages, *(word for guard in guards for word in guard)])
-
-
-def run_share_function() -> Any:
-    at = abi.offsets()
-
-    def run_share(
-        arrays: int, address: int, share: int, shares: int, board: int, neighbours: int
-    ) -> int:
-        """Run one thread's share of a phase on the tuple with id `arrays`; sum the results.
-
-        With several shares, `board` is the address of their counts, which must start at 0. The
-        thread then helps so many `neighbours`.
-        """
-        phase, items = words(address), words(arrays + at.tuple_items)
-        for index in range(phase[_GUARDS]):
-            guard = words(address + 8 * (_PHASE_HEADER + phase[_STAGES] + index * _GUARD_SIZE))
-            distance = (
-                words(items[guard[0]] + at.array_data)[0]
-                - words(items[guard[1]] + at.array_data)[0]
-            )
-            if guard[2] < distance < guard[3] and not (distance == 0 and guard[4]):
-                return OVERLAP
-        memory = malloc(FRAME_BYTES + 64 + phase[_SCRATCH_BYTES])
-        if memory == 0:
-            return NO_MEMORY
-        frame, scratch = words(memory + 8), (memory + FRAME_BYTES + 63) & -64
-        blocks, runs, total = phase[_BLOCKS], phase[_RUNS], 0
-        portions = runs // shares if runs < _MOST_PORTIONS * shares else _MOST_PORTIONS
-        run, block, end, helped = 0, 0, blocks if shares == 1 else 0, 0
-        while block < end or (shares > 1 and helped <= neighbours):
-            if block == end:
-                owner = (share + helped) % shares
-                taken = fetch_and_add(
-                    board + owner * BOARD_PITCH, _FROM_END if helped else _FROM_START
-                )
-                from_start, from_end = taken % _FROM_END, taken // _FROM_END
-                if from_start + from_end >= portions:
-                    helped += 1
-                    continue
-                portion = owner * portions + (portions - 1 - from_end if helped else from_start)
-                run = runs * portion // (shares * portions)
-                block = blocks * run // runs
-                end = blocks * (runs * (portion + 1) // (shares * portions)) // runs
-            if runs == blocks:
-                run = block
-            elif block == blocks * (run + 1) // runs:
-                run += 1
-            for index in range(phase[_STAGES]):
-                stage = words(phase[_PHASE_HEADER + index])
-                batches, grain = stage[_BATCHES], stage[_GRAIN]
-                levels, width = stage[_LEVELS], stage[_WIDTH]
-                first = words(phase[_PHASE_HEADER + index] + 8 * _STAGE_HEADER)
-                words(memory)[0] = stage[_DETAILS]
-                start, stop = batches * block // blocks, batches * (block + 1) // blocks
-                for task in range(start * grain, stop * grain):
-                    for word in range(width):
-                        buffer = first[width + word] if word >= levels else ABSOLUTE
-                        base = scratch if buffer == SCRATCH else 0
-                        if buffer >= 0:
-                            base = words(items[buffer] + at.array_data)[0]
-                            base += -base & 63 if buffer == phase[_SHARED] else 0
-                        frame[word] = base + first[word] + run * first[2 * width + word]
-                    rest = task
-                    for walk in range(
-                        3 * width, 3 * width + stage[_WALKS] * _WALK_SIZE, _WALK_SIZE
-                    ):
-                        outer = rest // first[walk + _COUNT]
-                        rest, turn = outer, rest - outer * first[walk + _COUNT]
-                        row = words(
-                            first[walk + _ROWS] + first[walk + _IS_TABLE] * turn * 8 * width
-                        )
-                        times = 1 if first[walk + _IS_TABLE] else turn
-                        for word in range(width):
-                            frame[word] += times * row[word]
-                    for level in range(levels):
-                        if frame[level] > first[width + level]:
-                            frame[level] = first[width + level]
-                    total += invoke(stage[_KERNEL], (memory,))
-            block += 1
-        flush_streaming_stores()
-        free(memory)
-        return total
-
-    return run_share
+header_at, input_at, output_at, phase_at, stage_at, host_at = map(
+    record_view, (Header, Input, Output, Phase, Stage, Host)
+)

@@ -10,16 +10,16 @@ import multiprocessing
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numba
 
-from primnorm._runtime import abi, cpu, workers
+from primnorm._runtime import cpu, workers
+from primnorm._runtime.executor import CLAIMS_PITCH
 from primnorm._runtime.interrupts import THREAD_NAME, is_own_thread, uninterrupted
 from primnorm._runtime.jit import Compiled, compiler_lock, jit
 from primnorm._runtime.native import permanent_records
-from primnorm._runtime.program import run_share_function
 
 MAX_THREADS = 4096
 NOT_STARTED, PYTHON_THREADS = "not started", "python"
@@ -28,12 +28,6 @@ NOT_STARTED, PYTHON_THREADS = "not started", "python"
 serial = contextvars.ContextVar("serial", default=False)
 
 _IS_MACOS = sys.platform == "darwin"
-
-
-@functools.cache
-def worker() -> Compiled:
-    """`run_share`, compiled."""
-    return jit(("run_share", abi.offsets()), run_share_function, 6, nogil=True, no_rewrites=True)
 
 
 def default_threads() -> int:
@@ -49,56 +43,38 @@ def threading_choice() -> str:
     return choice
 
 
-class Job:
-    """Phases to run one after the other, each with the most threads that it has work for."""
-
-    __slots__ = "_phases", "_run_share", "threads"
-
-    def __init__(self, phases: Sequence[tuple[int, int]]) -> None:
-        self._phases = phases
-        self._run_share: Any = worker().call if phases else None
-        self.threads = max((most for _, most in phases), default=1)
-
-    def run(self, arrays: tuple[Any, ...], launch: Any = None, team: int = 1) -> int:
-        total = 0
-        for phase, most in self._phases:
-            if team == 1 or most == 1:
-                total += self._run_share(id(arrays), phase, 0, 1, 0, 0)
-            else:
-                total += launch(id(arrays), phase, most if most < team else team)
-            if total < 0:
-                break
-        return total
-
-
 class Launcher:
     """Owns the workers. They start when a call first has work for them, and never end."""
 
     def __init__(self) -> None:
         self.threads = default_threads()
-        self._reset(cpu.is_forked())
-
-    def _reset(self, is_forked: bool) -> None:
-        self.layer = NOT_STARTED
-        self._is_forked = is_forked
-        self._allowed = 1 if is_forked else self.threads
-        self._size = 1  # the caller, and the workers that have started
-        self._launch: Any = None
         self._team = permanent_records(workers.Team, 1)
         self._seats = permanent_records(workers.Seat, MAX_THREADS, workers.SEAT_BYTES)
-        self._counts = permanent_records(workers.Seat, MAX_THREADS + 2, workers.SEAT_BYTES)
+        self._counts = permanent_records(workers.Seat, MAX_THREADS + 2, CLAIMS_PITCH)
+        self.address: int = self._team.ctypes.data
         self._team.seats = self._seats.ctypes.data
         self._team.tally = self._counts.ctypes.data
         self._team.shares_by_workers = self._counts[1:].ctypes.data
         self._team.claims = self._counts[2:].ctypes.data
+        self._reset(cpu.is_forked())
+
+    def _reset(self, is_forked: bool) -> None:
+        self.layer, self._is_forked = NOT_STARTED, is_forked
+        self._seats[: self._size] = self._counts[0] = 0, 0
+        self._team.is_busy, self._team.members = 0, 1
+        self._team.allowed = 1 if is_forked else self.threads
+
+    @property
+    def _size(self) -> int:
+        return int(self._team.members[0])
 
     def set_threads(self, threads: int) -> None:
         """Also lets a forked child, which is serial by default, use threads."""
-        self.threads = self._allowed = threads
+        self.threads = self._team.allowed = threads
 
     def shares(self, most: int) -> int:
         """The threads that a phase with work for `most` would use now."""
-        return 1 if serial.get() else min(most, self._allowed)
+        return 1 if serial.get() else min(most, int(self._team.allowed[0]))
 
     @property
     def shares_by_workers(self) -> int:
@@ -113,32 +89,20 @@ class Launcher:
         finally:
             self._team.waits_for_all = before
 
-    def run(self, arrays: tuple[Any, ...], job: Job) -> int:
-        """Returns the sum of the kernels' tallies, or the first failure."""
-        wanted = self.shares(job.threads)
-        if wanted > self._size:
-            uninterrupted(functools.partial(self._grow, wanted))
-        return job.run(arrays, self._launch, wanted if wanted < self._size else self._size)
+    def grow(self, size: int) -> None:
+        """Start workers until the team has this size; or if they cannot start, allow no more."""
+        uninterrupted(functools.partial(self._grow, size))
 
     def _grow(self, size: int) -> None:
         with compiler_lock:  # one thread at a time, and no fork in the middle
             prefers_numba = threading_choice() == "numba" and not self._is_forked
-            while self._size < size:
-                missing = size - self._size
-                if not _can_start_threads(1):
-                    self._allowed = self._size
-                    return
-                self._compile()
-                started = prefers_numba and self._start_numba_threads(missing)
+            while self._size < size and _can_start_threads(1):
+                started = prefers_numba and self._start_numba_threads(size - self._size)
                 if not (started := started or self._start_python_thread()):
-                    self._allowed = self._size
-                    return
-                self._size += started
-
-    def _compile(self) -> None:
-        self._team.run_share = worker().address
-        launch = jit("launch", lambda: workers.launch, 4, nogil=True, no_rewrites=True).call
-        self._launch = functools.partial(launch, self._team.ctypes.data)
+                    break
+                self._team.members += started
+            if self._size < size:
+                self._team.allowed = self._size
 
     def _server(self, count: int) -> Compiled:
         """`serve`, with the locks that the next seats sleep on."""
@@ -149,7 +113,7 @@ class Launcher:
     def _start_python_thread(self) -> int:
         if self.layer == NOT_STARTED:
             self.layer = PYTHON_THREADS
-        return _start_thread(self._server(1).call, self._team.ctypes.data, self._size)
+        return _start_thread(self._server(1).call, self.address, self._size)
 
     def _start_numba_threads(self, count: int) -> int:
         """A keeper thread enters one endless `prange`. Returns how many workers that made."""
@@ -158,7 +122,7 @@ class Launcher:
             return 0
         options = {"parallel": True, "nogil": True}
         serve_all = jit("serve_all", lambda: workers.serve_on_numba_threads, 4, **options).call
-        arguments = self._server(count).address, self._team.ctypes.data, self._size, count
+        arguments = self._server(count).address, self.address, self._size, count
 
         def keep() -> None:
             numba.set_num_threads(count)  # of this thread alone

@@ -13,23 +13,30 @@ from typing import NamedTuple
 
 from numba import prange
 
+from primnorm._runtime.executor import CLAIMS_PITCH
 from primnorm._runtime.native import (
     acquire_lock,
     compare_and_swap,
     exchange,
     fetch_and_add,
+    free,
+    helper,
     invoke,
     load_atomically,
+    malloc,
+    memcpy,
     record_view,
     release_lock,
     words,
     yield_cpu,
 )
+from primnorm._runtime.program import header_at, host_at, phase_at
 
 # A seat's states. Only the caller invites, and only the worker works or falls asleep.
 POLLING, INVITED, WORKING, ASLEEP = range(4)
 
 SEAT_BYTES = 128  # so that no two seats are fetched together
+_MOST_HELPED = 3  # neighbours of a worker; the caller helps all
 POLLS = 6000  # a few milliseconds, which bridge the other work between a program's calls
 
 
@@ -42,55 +49,73 @@ class Seat(NamedTuple):
 
 class Team(NamedTuple):
     is_busy: int  # first, so that the team's address is this word's
+    members: int  # the caller, and the workers that have started
+    allowed: int  # threads for one call
     seats: int
-    claims: int  # for each share, `SEAT_BYTES` apart, the portions that threads have taken
-    run_share: int
+    claims: int  # of the shares' portions
     waits_for_all: int  # for tests: every share is done by its own worker, however late
     shares_by_workers: int  # the address of their count
     tally: int  # the address of the sum of their results
     # The phase on offer.
-    arrays: int
-    phase: int
+    values: int
+    phase_offset: int
     shares: int
 
 
 seat_at, team_at = record_view(Seat), record_view(Team)
 
 
-def launch(address: int, arrays: int, phase: int, shares: int) -> int:
+@helper
+def launch(values: int, phase_offset: int, shares: int) -> int:
     """Run a phase with the team's help; or alone, if another caller has the team."""
-    team = team_at(address)
-    if not compare_and_swap(address, 0, 1):
-        return invoke(team.run_share, (arrays, phase, 0, 1, 0, 0))
-    team.arrays, team.phase, team.shares = arrays, phase, shares
+    host = host_at(header_at(values).host)
+    team = team_at(host.team)
+    if shares == 1 or not compare_and_swap(host.team, 0, 1):
+        return invoke(host.run_share, (values, phase_offset, 0, 1, 0, 0))
+    team.values, team.phase_offset, team.shares = values, phase_offset, shares
     for share in range(shares):
-        words(team.claims + share * SEAT_BYTES)[0] = 0
-    for seat in range(team.seats + SEAT_BYTES, team.seats + shares * SEAT_BYTES, SEAT_BYTES):
-        if exchange(seat, INVITED) == ASLEEP:
-            release_lock(seat_at(seat).lock)
-    helped = 0 if team.waits_for_all else shares - 1
-    total = invoke(team.run_share, (arrays, phase, 0, shares, team.claims, helped))
-    for seat in range(team.seats + SEAT_BYTES, team.seats + shares * SEAT_BYTES, SEAT_BYTES):
+        words(team.claims + share * CLAIMS_PITCH)[0] = 0
+    for share in range(1, shares):
+        if exchange(team.seats + share * SEAT_BYTES, INVITED) == ASLEEP:
+            release_lock(seat_at(team.seats + share * SEAT_BYTES).lock)
+    helps = 0 if team.waits_for_all else shares - 1
+    tally = invoke(host.run_share, (values, phase_offset, 0, shares, team.claims, helps))
+    for share in range(1, shares):
+        seat = team.seats + share * SEAT_BYTES
         if not team.waits_for_all:
             compare_and_swap(seat, INVITED, POLLING)
         while INVITED <= load_atomically(seat) <= WORKING:
             yield_cpu()
-    total += exchange(team.tally, 0)
-    exchange(address, 0)
-    return total
+    tally += exchange(team.tally, 0)
+    exchange(host.team, 0)
+    return tally
+
+
+@helper
+def _work(address: int, share: int) -> int:
+    """Do a share on a copy of the caller's values. Without memory, leave it to the caller."""
+    team = team_at(address)
+    header = header_at(team.values)
+    scratch_bytes = phase_at(team.values + team.phase_offset).scratch_bytes
+    values = malloc(header.values_bytes + 64 + scratch_bytes)
+    if values:
+        memcpy(values, team.values, header.values_bytes)
+        header_at(values).scratch = (values + header.values_bytes + 63) & -64
+        helps = 0 if team.waits_for_all else _MOST_HELPED
+        helps = helps if helps < team.shares else team.shares - 1
+        arguments = values, team.phase_offset, share, team.shares, team.claims, helps
+        fetch_and_add(team.tally, invoke(host_at(header.host).run_share, arguments))
+        fetch_and_add(team.shares_by_workers, 1)
+        free(values)
+    return 0
 
 
 def serve(address: int, share: int) -> int:
     """A worker's whole life."""
-    team, polls = team_at(address), 0
-    seat = team.seats + share * SEAT_BYTES
+    seat, polls = team_at(address).seats + share * SEAT_BYTES, 0
     while share:
         if load_atomically(seat) == INVITED and compare_and_swap(seat, INVITED, WORKING):
-            helped = 0 if team.waits_for_all else min(team.shares - 1, 3)
-            arguments = team.arrays, team.phase, share, team.shares, team.claims, helped
-            # A worker that fails has taken no portion, and the caller does its share.
-            fetch_and_add(team.tally, max(0, invoke(team.run_share, arguments)))
-            fetch_and_add(team.shares_by_workers, 1)
+            _work(address, share)
             exchange(seat, POLLING)
             polls = 0
         elif polls < POLLS:

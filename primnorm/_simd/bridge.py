@@ -1,4 +1,4 @@
-"""Makes vectors, boxes and pointers values in Numba, and `@inline` functions callable there.
+"""Makes vectors, cursors and pointers values in Numba, and `@inline` functions callable there.
 
 An `@inline` function is plain Python over those values. It runs while its caller compiles, so its
 `if`s and `for`s are resolved then, and only its vector operations are left in the kernel.
@@ -20,18 +20,16 @@ from numba.core.registry import cpu_target
 from numba.core.typing import templates
 from numba.extending import lower_builtin, models, register_model
 
-from primnorm._runtime.dtypes import FLOAT32, FLOAT64, INT64, MASK
-from primnorm._runtime.frame import KernelSpec
-from primnorm._simd.box import Box, Cursor, Pointer
-from primnorm._simd.ring import Ring
+from primnorm._simd.cursor import Cursor
+from primnorm._simd.formats import FLOAT32, FLOAT64, INT64, MASK
 from primnorm._simd.shuffles import concatenate, pieces
-from primnorm._simd.spans import Span, overlapping, span, whole
-from primnorm._simd.vector import Vector, builder, building, index, minimum
+from primnorm._simd.spans import overlapping, span, whole
+from primnorm._simd.spec import KernelSpec
+from primnorm._simd.vector import Traced, Vector, builder, building, index, minimum
 
 _SCALARS = {INT64: types.int64, FLOAT64: types.float64, FLOAT32: types.float32, MASK: types.boolean}
 _ELEMENTS = {kind: element for element, kind in _SCALARS.items()}
 _DECLARED = {"None": types.none, "int": types.int64}  # results that need no trial
-_RECORDS = Vector, Box, Cursor, Pointer, Ring, Span
 
 
 class _Structure(NamedTuple):
@@ -51,8 +49,8 @@ def _flatten(value: Any, registers: list[Any]) -> _Structure:
         return _Structure("register", value.type)
     if isinstance(value, Vector) and len(own := pieces(value)) > 1:
         return _Structure(_joined, tuple(_flatten(piece, registers) for piece in own))
-    if isinstance(value, _RECORDS):
-        parts = [getattr(value, field.name) for field in dataclasses.fields(value)]
+    if isinstance(value, Traced):
+        parts = [getattr(value, field.name) for field in dataclasses.fields(value)]  # type: ignore[arg-type]
     elif type(value) is tuple:
         parts = list(value)
     else:
@@ -69,7 +67,7 @@ def _rebuild(structure: _Structure, registers: Iterator[Any]) -> Any:
 
 
 class RecordType(types.Type):
-    """The Numba type of a vector, box, cursor, pointer, ring or span."""
+    """The Numba type of a `Traced` value."""
 
     _numbers = itertools.count()
 
@@ -132,7 +130,7 @@ def _result_type(function: Any, kinds: tuple[Any, ...]) -> Any:
     if declared := _DECLARED.get(getattr(function, "__annotations__", {}).get("return", "")):
         return declared
     context = cpu_target.target_context
-    arguments = [*map(context.get_value_type, kinds), ir.IntType(64)]  # the last is the frame
+    arguments = [*map(context.get_value_type, kinds), ir.IntType(64)]  # the last is the args
     trial = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), arguments), "trial")
     entry, body = trial.append_basic_block(), trial.append_basic_block()
     ir.IRBuilder(entry).branch(body)
@@ -161,9 +159,9 @@ def inline(function: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
-def opener(spec: KernelSpec) -> Callable[[], Box]:
-    """The function with which a kernel gets its box."""
-    return inline(lambda: Box(spec))
+def opener(spec: KernelSpec) -> Callable[[], Any]:
+    """The function with which a kernel gets its args."""
+    return inline(lambda: Cursor(spec))
 
 
 def _expose_operator(operation: Any, meaning: Any, arity: int) -> None:

@@ -1,4 +1,4 @@
-"""Branches, short loops and stack buffers, for the insides of loads and stores."""
+"""Branches, short loops and stack buffers, for `@inline` functions."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from primnorm._runtime.dtypes import INT64
+from primnorm._simd.formats import INT64
 from primnorm._simd.shuffles import concatenate, pieces
 from primnorm._simd.vector import Vector, builder, index
 
@@ -55,7 +55,7 @@ def loop(count: Any) -> Iterator[Vector]:
 
 
 def carry(
-    start: Vector, stop: Vector, step: int, state: State, body: Callable[[Vector, State], State]
+    start: Any, stop: Any, step: int, state: State, body: Callable[[Vector, State], State]
 ) -> State:
     """Loop over a range at run time. `body` gets the index and the state, and returns the next."""
     places = [[cgutils.alloca_once_value(builder(), p.value) for p in pieces(v)] for v in state]
@@ -66,11 +66,24 @@ def carry(
             for own, vector in zip(places, state, strict=True)
         )
 
-    with cgutils.for_range_slice(builder(), start.value, stop.value, index(step).value) as (i, _):
+    with cgutils.for_range_slice(builder(), *(index(n).value for n in (start, stop, step))) as (
+        i,
+        _,
+    ):
         for own, vector in zip(places, body(Vector(i, INT64), current()), strict=True):
             for place, piece in zip(own, pieces(vector), strict=True):
                 builder().store(piece.value, place)
     return current()
+
+
+def repeat(start: Any, stop: Any, step: int, body: Callable[[Vector], Any]) -> None:
+    """`carry`, without a state."""
+
+    def stateless(i: Vector, _: State) -> State:
+        body(i)
+        return ()
+
+    carry(start, stop, step, (), stateless)
 
 
 def stack_buffer(size: int) -> Any:

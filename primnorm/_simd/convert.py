@@ -6,8 +6,8 @@ import math
 
 import numpy as np
 
-from primnorm._runtime import cpu
-from primnorm._runtime.dtypes import (
+from primnorm import dispatch
+from primnorm._simd.formats import (
     BFLOAT16,
     FLOAT8_E4M3FN,
     FLOAT8_E5M2,
@@ -35,6 +35,7 @@ from primnorm._simd.vector import (
     minimum,
     where,
 )
+from primnorm.dispatch import Capability
 
 _INFINITY = 0x7F800000  # float32's bits
 
@@ -102,7 +103,7 @@ def encode(
 
 def rint(value: Vector) -> Vector:
     """Round to the nearest integer, ties to even."""
-    if cpu.features() & {"sse4.1", "neon"}:
+    if dispatch.has(Capability.ROUNDING):
         return intrinsic("roundeven", value)
     first_without_fraction = 2.0**value.element.mantissa
     magnitude = abs(value)
@@ -123,7 +124,7 @@ def difference(value: Vector, zero_point: Vector, result: Format) -> Vector:
 
 def _converts_halves() -> bool:
     """Without the instructions, LLVM would call library functions that are not there."""
-    return bool(cpu.features() & {"f16c", "neon"})
+    return dispatch.has(Capability.HALVES)
 
 
 def _infinity_code(stored: Format) -> int:
@@ -193,7 +194,7 @@ def _fit(value: Vector, stored: Format) -> Vector:
 
 def _small_integers(value: Vector, is_shifted: bool) -> Vector:
     """Round to int32. What lies beyond 17 bits need only stay beyond them."""
-    if value.element == FLOAT32 and "avx" in cpu.features() and value.lanes % 8 == 0:
+    if value.element == FLOAT32 and dispatch.has(Capability.AVX) and value.lanes % 8 == 0:
         # Too negative gives the lowest int32, which would wrap around if it were shifted.
         bounded = clamp(value, -(2.0**17), 2.0**17) if is_shifted else minimum(value, 2.0**17)
         name, kind = "llvm.x86.avx.cvt.ps2dq.256", ir_type(INT32, 8)

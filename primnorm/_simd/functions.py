@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 
-from primnorm._runtime.dtypes import FLOAT32, INT32
+from primnorm._simd.formats import FLOAT32, INT32
 from primnorm._simd.vector import Vector, clamp, copysign, fma, minimum, where
 
 # ln 2 in two parts; the first is short, so that its product with an exponent is exact.

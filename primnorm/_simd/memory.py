@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
 from llvmlite import ir
 
-from primnorm._runtime import cpu
-from primnorm._runtime.dtypes import INT32, INT64, UINT8, Format, signed
+from primnorm import dispatch
 from primnorm._simd.control import BYTE_POINTER, advance, choose, loop, stack_buffer, when
+from primnorm._simd.formats import INT32, INT64, UINT8, Format, signed
 from primnorm._simd.shuffles import pieces
 from primnorm._simd.vector import (
     I32,
@@ -24,6 +25,7 @@ from primnorm._simd.vector import (
     ir_type,
     where,
 )
+from primnorm.dispatch import Capability
 
 _STREAM_PIECE = 16  # bytes: as much alignment as NumPy's own arrays have
 
@@ -42,16 +44,13 @@ def store(address: Any, vector: Vector) -> None:
     builder().store(vector.value, _typed(address, vector.value.type), align=1)
 
 
-def load_first(address: Any, element: Format, lanes: int, count: Vector | int) -> Vector:
+def load_first(address: Any, element: Format, lanes: int, count: Vector) -> Vector:
     """The first `count` lanes, and zeros after them."""
     size = element.size
-    if isinstance(count, int):
-        picks = [min(lane, count) for lane in range(lanes)]
-        return load(address, element, count).shuffle(picks, constant(0, element, count))
-    if size >= 4 or "avx512bw" in cpu.features():
+    if size >= 4 or dispatch.has(Capability.BYTE_MASKS):
         return _masked_load(address, element, lanes, count)
     # Smaller elements have no masked load: take whole 32-bit words, then the last bytes.
-    length, words = count * size, -(-lanes * size // 4)
+    length, words = count * size, math.ceil(lanes * size / 4)
     whole = _masked_load(address, INT32, words, length >> 2)
 
     def with_last_bytes() -> Vector:
@@ -64,12 +63,9 @@ def load_first(address: Any, element: Format, lanes: int, count: Vector | int) -
     return choose((length & 3) == 0, lambda: whole, with_last_bytes).view(element).part(0, lanes)
 
 
-def store_first(address: Any, vector: Vector, count: Vector | int) -> None:
+def store_first(address: Any, vector: Vector, count: Vector) -> None:
     """Store the first `count` lanes, fewer than all."""
-    if isinstance(count, int):
-        store(address, vector.part(0, count))
-        return
-    if "avx512bw" in cpu.features():
+    if dispatch.has(Capability.BYTE_MASKS):
         mask, pointer = first_lanes(vector.lanes, count), _typed(address, vector.value.type)
         name = f"llvm.masked.store.{vector.suffix}.p0"
         call(name, ir.VoidType(), vector.value, pointer, I32(1), mask.value)
@@ -111,7 +107,7 @@ def store_or_stream(address: Any, vector: Vector, misfit: Vector) -> None:
         is_aligned = (as_number(address) & _STREAM_PIECE) == 0
         choose(is_aligned, lambda: streamed(4, 4), lambda: streamed(2, 4))
 
-    is_wide = "avx" in cpu.features() and size >= 32
+    is_wide = dispatch.has(Capability.AVX) and size >= 32
     choose(misfit, plainly, streamed_widely if is_wide else lambda: streamed(2, 2), likely=False)
 
 
@@ -147,13 +143,13 @@ def copy_short(target: Any, source: Any, length: Vector, piece: int = 16) -> Non
 
 
 def copy_groups(
-    target: Any, source: Any, count: Any, size: int, period: int, strides: list[tuple[Any, Any]]
+    target: Any, source: Any, count: Any, size: int, channels: int, strides: list[tuple[Any, Any]]
 ) -> None:
-    """Copy `count` groups of `period` elements of `size` bytes.
+    """Copy `count` groups of `channels` elements of `size` bytes.
 
     `strides` has the distances between groups and within one, for the target and for the source.
     """
-    with loop(count) as group, loop(period) as lane:
+    with loop(count) as group, loop(channels) as lane:
         to, origin = (group * between + lane * within for between, within in strides)
         store(advance(target, to), load(advance(source, origin), signed(8 * size)))
 
@@ -204,7 +200,7 @@ def _typed(address: Any, kind: Any) -> Any:
 
 def _masked_load(address: Any, element: Format, lanes: int, count: Vector) -> Vector:
     zeros = constant(0, element, lanes)
-    if "avx512f" in cpu.features():
+    if dispatch.has_mask_registers():
         # LLVM 22 drops the mask of a load whose other lanes it knows to be 0, so hide that.
         hide = ir.FunctionType(ir_type(INT64), [ir_type(INT64)])
         zero = builder().asm(hide, "", "=r,0", [index(0).value], side_effect=False)

@@ -5,14 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from primnorm._runtime.dtypes import Format
 from primnorm._simd import memory
 from primnorm._simd.control import advance, stack_buffer
-from primnorm._simd.vector import Vector, constant, index
+from primnorm._simd.formats import Format
+from primnorm._simd.vector import Traced, Vector, constant, index
 
 
 @dataclass
-class Ring:
+class Ring(Traced):
     """A power of two of slots, each a vector. An index wraps around."""
 
     address: Any

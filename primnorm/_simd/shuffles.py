@@ -77,10 +77,10 @@ def interleave(parts: Sequence[Vector]) -> Vector:
     return concatenate(parts).shuffle(picks)
 
 
-def every(value: Vector, step: int, start: int = 0, period: int = 1) -> Vector:
-    """Every `step`-th group of `period` lanes, from group `start`."""
-    groups = range(start, value.lanes // period, step)
-    return value.shuffle([group * period + lane for group in groups for lane in range(period)])
+def every(value: Vector, step: int, start: int = 0, channels: int = 1) -> Vector:
+    """Every `step`-th group of `channels` lanes, from group `start`."""
+    groups = range(start, value.lanes // channels, step)
+    return value.shuffle([group * channels + lane for group in groups for lane in range(channels)])
 
 
 def transpose_squares(rows: Sequence[Vector]) -> list[Vector]:

@@ -1,4 +1,4 @@
-"""Which lanes of a row a load or store takes, and the steps that finish a row."""
+"""Which lanes of a row a load or store takes, and the loops that cover a row."""
 
 from __future__ import annotations
 
@@ -6,85 +6,112 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from primnorm._runtime.frame import KernelSpec
 from primnorm._simd.control import State, carry, choose
 from primnorm._simd.memory import first_lanes
-from primnorm._simd.vector import Vector, index, maximum, minimum, where
+from primnorm._simd.spec import RowShape
+from primnorm._simd.vector import Traced, Vector, index, maximum, minimum, where
 
 
 @dataclass
-class Span:
-    """`steps` consecutive steps of the innermost loop, of which only `left` may exist."""
+class Span(Traced):
+    """`width` consecutive pixels of a row, of which only `left` may exist."""
 
     start: Vector
-    left: Any  # None if all of them do; an int if it is known to be fewer; else a scalar
-    steps: int
+    left: Any  # a scalar; or None, if all of them do
+    width: int
 
     @property
     def count(self) -> Vector:
-        return index(self.steps) if self.left is None else minimum(index(self.left), self.steps)
+        return index(self.width) if self.left is None else minimum(self.left, self.width)
 
     def branch(self, if_whole: Callable[[], Any], if_partial: Callable[[], Any]) -> Any:
-        if isinstance(self.left, Vector):
-            return choose(self.left >= self.steps, if_whole, if_partial)
-        return if_whole() if self.left is None else if_partial()
+        if self.left is None:
+            return if_whole()
+        return choose(self.left >= self.width, if_whole, if_partial)
 
     def keep(self, value: Vector, otherwise: Any = 0) -> Vector:
         """`value`, with `otherwise` in the lanes that do not exist."""
 
         def masked() -> Vector:
-            exists = first_lanes(value.lanes, index(self.left * (value.lanes // self.steps)))
+            exists = first_lanes(value.lanes, self.left * (value.lanes // self.width))
             return where(exists, value, otherwise)
 
         return self.branch(lambda: value, masked)  # type: ignore[no-any-return]
 
-
-def span(start: Any, stop: Any, steps: int) -> Span:
-    return Span(index(start), index(stop) - start, steps)
-
-
-def whole(start: Any, steps: int) -> Span:
-    return Span(index(start), None, steps)
+    def scaled(self, factor: int) -> Span:
+        """The same place in a row that is `factor` times as long."""
+        left = None if self.left is None else self.left * factor
+        return Span(self.start * factor, left, self.width * factor)
 
 
-def known(start: Any, left: int, steps: int) -> Span:
-    return Span(index(start), left if left < steps else None, steps)
+Body = Callable[[Span, State], State]
 
 
-def overlapping(start: Any, stop: Any, steps: int, may_repeat: Any = None) -> Span:
-    """Like `span`, but a row's last vector moves back to be whole, and so repeats some steps.
+def span(start: Any, stop: Any, width: int) -> Span:
+    return Span(index(start), index(stop) - start, width)
 
-    With `may_repeat`, only if that holds.
+
+def whole(start: Any, width: int) -> Span:
+    return Span(index(start), None, width)
+
+
+def overlapping(start: Any, stop: Any, width: int, may_repeat: Any = None) -> Span:
+    """Like `span`, but a row's last vector moves back to be whole, and so repeats some pixels.
+
+    With `may_repeat`, only if that is not 0.
     """
-    moved = maximum(minimum(index(start), stop - steps), 0)
-    return span(moved if may_repeat is None else where(may_repeat, moved, start), stop, steps)
+    moved = maximum(minimum(index(start), stop - width), 0)
+    return span(moved if may_repeat is None else where(may_repeat != 0, moved, start), stop, width)
+
+
+def unrolled_part(row: RowShape, length: Vector) -> Vector:
+    """How much of a row the unrolled loop takes. One of known length is all tail."""
+    if row.length is not None:
+        return index(0)
+    return length / row.unrolled_width * row.unrolled_width
 
 
 def over_tail(
-    spec: KernelSpec,
-    start: Vector,
-    stop: Vector,
-    state: State,
-    body: Callable[[Span, State], State],
-    may_repeat: Vector | None = None,
+    row: RowShape, length: Vector, state: State, body: Body, may_repeat: Vector | None = None
 ) -> State:
-    """Run `body` on the narrow steps after a row's last wide one; if known, without a loop.
+    """Run `body` on the vectors after a row's unrolled part; if they are known, without a loop.
 
-    `may_repeat` is for a body that takes any steps, and says if it may take some twice.
+    `may_repeat` is for a body that takes any width, and says if it may take some pixels twice.
     """
-    narrow = spec.narrow
-    if spec.tail is not None:
-        pairs = 0 if may_repeat is None or spec.wide % (2 * narrow) else spec.tail // (2 * narrow)
-        for offset in range(0, 2 * narrow * pairs, 2 * narrow):  # narrowing packs two at once
-            state = body(whole(start + offset, 2 * narrow), state)
-        for offset in range(2 * narrow * pairs, spec.tail, narrow):
-            state = body(known(start + offset, spec.tail - offset, narrow), state)
+    start, width = unrolled_part(row, length), row.width
+    if (tail := row.length or row.tail) is not None:
+        offset = 0
+        while offset < tail:
+            is_pair = may_repeat is not None and offset + 2 * width <= tail
+            taken = 2 * width if is_pair else width  # narrowing packs two vectors at once
+            state = body(whole(start + offset, taken), state)
+            offset += taken
         return state
 
     def step(i: Vector, state: State) -> State:
-        repeats = may_repeat is not None
-        return body(
-            overlapping(i, stop, narrow, may_repeat) if repeats else span(i, stop, narrow), state
-        )
+        if may_repeat is None:
+            return body(span(i, length, width), state)
+        return body(overlapping(i, length, width, may_repeat), state)
 
-    return carry(start, stop, narrow, state, step)
+    return carry(start, length, width, state, step)
+
+
+def over_unrolled(row: RowShape, start: Any, stop: Vector, state: State, body: Body) -> State:
+    """Run `body` on the unrolled vectors of a range."""
+    if row.length is not None:
+        return state
+    width = row.unrolled_width
+    return carry(start, stop, width, state, lambda i, state: body(whole(i, width), state))
+
+
+def over_row(
+    row: RowShape, length: Vector, body: Callable[[Span], Any], may_repeat: Vector
+) -> None:
+    """Run `body` on every vector of a row."""
+
+    def stateless(at: Span, _: State) -> State:
+        body(at)
+        return ()
+
+    over_unrolled(row, 0, unrolled_part(row, length), (), stateless)
+    over_tail(row, length, (), stateless, may_repeat)

@@ -13,7 +13,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from primnorm._runtime.dtypes import INT64, MASK, Format, signed
+from primnorm._simd.formats import INT64, MASK, Format, signed
 
 I32 = ir.IntType(32)
 
@@ -69,8 +69,12 @@ def _comparison(symbol: str) -> Any:
     return compare
 
 
+class Traced:
+    """A dataclass that a kernel can hold in a variable: its vectors are registers, the rest fixed."""
+
+
 @dataclass(eq=False)
-class Vector:
+class Vector(Traced):
     """Lanes of one element type, or a scalar, which has 0 lanes and broadcasts like a number."""
 
     value: Any
@@ -180,10 +184,10 @@ def natural(number: Vector) -> Vector:
     return index(number) & (1 << 62) - 1
 
 
-def iota(element: Format, lanes: int, period: int = 1) -> Vector:
-    """Each lane's number, counted in groups of `period`."""
+def iota(element: Format, lanes: int, group: int = 1) -> Vector:
+    """Each lane's number, counted in groups of `group` lanes."""
     number = float if element.is_float else int
-    return Vector(ir_type(element, lanes)([number(i // period) for i in range(lanes)]), element)
+    return Vector(ir_type(element, lanes)([number(i // group) for i in range(lanes)]), element)
 
 
 def from_lanes(scalars: Sequence[Vector]) -> Vector:

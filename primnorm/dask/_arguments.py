@@ -10,10 +10,10 @@ import dask.array as da
 import numpy as np
 
 import primnorm as pn
-from primnorm._api.results import native
-from primnorm._runtime.dtypes import FORMATS, arithmetic_for
-from primnorm._values.coerce import as_array, as_axes, as_dtype, as_ints, as_real
-from primnorm._values.layout import as_layout
+from primnorm._core.coerce import as_array, as_axes, as_dtype, as_ints, as_real
+from primnorm._core.layout import as_layout
+from primnorm._core.results import native
+from primnorm._simd.formats import FORMATS, arithmetic_for
 
 QUANTS = "src_quant", "dst_quant"
 

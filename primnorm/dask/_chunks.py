@@ -9,10 +9,10 @@ import dask.array as da
 import numpy as np
 from dask.base import tokenize
 
-from primnorm._api.extras import as_steps
+from primnorm._core.quant import Quant
+from primnorm._fusion.arguments import as_steps
+from primnorm._fusion.steps import Step
 from primnorm._runtime.threads import serial
-from primnorm._values.quant import Quant
-from primnorm._values.steps import Step
 from primnorm.dask._arguments import QUANTS
 
 Chunks = tuple[tuple[int, ...], ...]

@@ -12,7 +12,7 @@ import numpy as np
 from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph
 
-from primnorm._values.coerce import Array
+from primnorm._core.coerce import Array
 
 Piece = tuple[int, int, int]  # along one axis: a chunk's number, and a range within it
 

@@ -10,8 +10,8 @@ import dask.array as da
 import numpy as np
 
 import primnorm as pn
-from primnorm._runtime.dtypes import FORMATS
-from primnorm._values.coerce import Array, as_int, as_real
+from primnorm._core.coerce import Array, as_int, as_real
+from primnorm._simd.formats import FORMATS
 from primnorm.dask._arguments import (
     as_chunked,
     axes_of,

@@ -7,8 +7,8 @@ from typing import Any
 from numpy.typing import ArrayLike, DTypeLike
 
 import primnorm as pn
-from primnorm._api.extras import PostOps
-from primnorm._api.keywords import Axis
+from primnorm._core.coerce import Axis
+from primnorm._fusion.arguments import PostOps
 from primnorm.dask._norm_graphs import over_axes, over_channels
 
 

@@ -12,8 +12,8 @@ import dask.array as da
 import numpy as np
 
 import primnorm as pn
-from primnorm._api.geometry import sliding, taps_dtype
-from primnorm._values.coerce import Array
+from primnorm._core.coerce import Array
+from primnorm._pool.geometry import sliding, taps_format
 from primnorm.dask._arguments import (
     as_chunked,
     check_call,
@@ -66,7 +66,7 @@ def pool(function: Callable[..., Any], x: Any, **options: Any) -> Any:
     if options.get("return_indices"):
         return _unzip(results, np.int64)
     if options.get("return_taps"):
-        return _unzip(results, taps_dtype(math.prod(each.taps for each in windows.values())))
+        return _unzip(results, taps_format(math.prod(each.taps for each in windows.values())).dtype)
     return results
 
 

@@ -8,8 +8,8 @@ import dask.array as da
 from numpy.typing import DTypeLike
 
 import primnorm as pn
-from primnorm._api.extras import PostOps
-from primnorm._api.keywords import Padding, Sizes
+from primnorm._fusion.arguments import PostOps
+from primnorm._pool.geometry import Padding, Sizes
 from primnorm.dask._pool_graphs import pool
 
 

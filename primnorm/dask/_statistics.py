@@ -13,8 +13,7 @@ import numpy as np
 from dask.delayed import Delayed
 
 import primnorm as pn
-from primnorm._api.keywords import Axis
-from primnorm._values.coerce import Array
+from primnorm._core.coerce import Array, Axis
 from primnorm.dask._arguments import as_chunked, axes_of, check_call
 from primnorm.dask._chunks import map_chunks
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 import primnorm as pn
-from primnorm._values.stats import trusted_stats
+from primnorm._norm.stats import trusted_stats
 from primnorm.torch._operators import define
 from primnorm.torch._tensors import new_result, shared
 

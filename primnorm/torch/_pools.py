@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from primnorm._values.coerce import brief
+from primnorm._core.coerce import brief
 from primnorm.torch import _pool_ops
 from primnorm.torch._operators import needs_grad
 from primnorm.torch._tensors import REALS, check_tensor

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from primnorm._runtime.dtypes import BFLOAT16
+from primnorm._simd.formats import BFLOAT16
 
 FLOATS = torch.float32, torch.bfloat16, torch.float16, torch.float64
 REALS = *FLOATS, torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64

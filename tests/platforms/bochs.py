@@ -16,10 +16,9 @@ from unittest import mock
 import numpy as np
 
 import primnorm as pn
-from primnorm import dispatch
+from primnorm._core import recipe
 from primnorm._runtime import cache, jit
 from tests.platforms import sweep
-from tests.safety.calls import EVERY_KERNEL
 
 FEATURES = "sse4.1 sse4.2 avx avx2 fma f16c avx512f avx512bw avx512vl avx512dq avx512cd avx512vbmi"
 GUEST = {
@@ -121,7 +120,7 @@ class Emulator:
 
 
 def compile_for_guest(spec):
-    compiled = dispatch.compile_kernel(spec)
+    compiled = recipe.compile_kernel(spec)
     assert cache.load(compiled.key), "the kernels come through the cache, which must be writeable"
     return compiled.key
 
@@ -141,8 +140,8 @@ def main():
                 loaded[spec] = code, emulator.wrap(code.address)
             return ctypes.cast(loaded[spec][1], ctypes.c_void_p).value
 
-        dispatch.redirect_kernels(entry_point)
-        sweep.main("avx512", [*EVERY_KERNEL, "instance_norm_backward"], threaded=())
+        recipe.redirect_kernels(entry_point)
+        sweep.main("avx512", threaded=())
     assert emulator.calls
     print(f"{len(loaded)} kernels ran {emulator.calls} times in Bochs", flush=True)
     os._exit(0)  # Bochs does not survive its own clean-up

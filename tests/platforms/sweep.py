@@ -6,21 +6,19 @@
 import sys
 
 import primnorm as pn
-from primnorm import dispatch
 from tests.safety import pages
-from tests.safety.calls import EVERY_KERNEL
+from tests.safety.calls import EVERY_KERNEL, KERNELS, kernels_of
 
 # Rows that are shorter than a vector, end in a partial one, and take the unrolled loop.
 SHAPES = (3, 9), (5, 37), (3, 257)
 THREADED = "layer_norm", "max_pool", "reorder"
 
 
-def main(isa=None, recipes=EVERY_KERNEL, threaded=THREADED):
+def main(isa=None, threaded=THREADED):
     pn.show_config()
     assert isa in (None, pn.show_config("dicts")["isa"])
-    plans = [plan for recipe in recipes for plan in pages.sweep(recipe, SHAPES)]
-    kernels = {s.spec.kernel for plan in plans for phase in plan.phases for s in phase.stages}
-    assert kernels == set(dispatch.KERNELS)
+    plans = [plan for recipe in EVERY_KERNEL for plan in pages.sweep(recipe, SHAPES)]
+    assert kernels_of(plans) == KERNELS
     for recipe in threaded:
         with pages.planning_for("64 cores"), pages.threads(3), pages.every_worker():
             pages.sweep(recipe, [(64, 128)])

@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 
 import primnorm as pn
+from primnorm._core.sizes import value_of
+from primnorm._simd.spec import Kernel
 from tests.reference import pool
 from tests.safety import oracle
 from tests.support import (
@@ -27,6 +29,20 @@ from tests.support import (
 )
 
 OVERLAPPING = {"kernel": 3, "stride": 2, "padding": 1}
+
+
+def _subclasses(kind):
+    return [each for sub in kind.__subclasses__() for each in (sub, *_subclasses(sub))]
+
+
+# The names of all kernels: the classes that no other derives from, and one that is both.
+KERNELS = {kind.__name__ for kind in _subclasses(Kernel) if not kind.__subclasses__()} | {
+    "PoolAcross"
+}
+
+
+def kernels_of(plans):
+    return {stage.spec.name for plan in plans for phase in plan.phases for stage in phase.stages}
 
 
 class Call(NamedTuple):
@@ -183,6 +199,13 @@ OTHER_KERNELS = {
     "block_max_pool": lambda r, m, n: pool_call(
         r, "max_pool", (1, 110 // m + 1, 2 * m, 300 + n), kernel=2
     ),
+    "instance_norm_backward": lambda r, m, n: norm_call(r, "instance_norm_backward", (2, m, n)),
+    "taps_max_pool_backward": lambda r, m, n: pool_call(
+        r, "max_pool_backward", (1, n + 16, m, 4), "nhwc", **OVERLAPPING
+    ),
+    "signal_max_pool": lambda r, m, n: pool_call(
+        r, "max_pool", (1, m, n + 2), kernel=(3,), stride=1
+    ),
     "global_max_pool": partial(_planes, "adaptive_max_pool", types=F16, output_size=1),
     "unblock": _unblocked,
     "interleave": lambda r, m, n: _moved(r, "reorder", (3, n), U8, src="cw", dst="wc"),
@@ -207,10 +230,7 @@ OTHER_FUNCTIONS = {
     "group_norm_backward": lambda r, m, n: norm_call(
         r, "group_norm_backward", (2, 2 * n, m), "nCw8c", groups=2
     ),
-    **{
-        name: lambda r, m, n, name=name: norm_call(r, name, (2, m, n))
-        for name in ("instance_norm", "instance_norm_backward")
-    },
+    "instance_norm": lambda r, m, n: norm_call(r, "instance_norm", (2, m, n)),
     **{
         name: partial(_planes, name, output_size=(2, 3))
         for name in ("adaptive_max_pool_backward", "adaptive_avg_pool_backward")
@@ -230,7 +250,7 @@ def make(recipe, m=5, n=37):
 def threaded(recipe):
     """A call that is large enough to be shared among threads."""
     call = make(recipe, 150, 1000)
-    assert max(phase.threads for phase in call.plan().phases) > 1
+    assert max(value_of(phase.threads) for phase in call.plan().phases) > 1
     return call
 
 

@@ -9,8 +9,8 @@ import numpy as np
 
 import primnorm as pn
 from primnorm import dispatch
-from primnorm._api.call import programs
-from primnorm._planning.target import WORTH_SPECIALIZING
+from primnorm._core.calls import recipe_cache
+from primnorm._core.sizes import value_of
 from primnorm._runtime.threads import launcher
 from tests.safety.calls import make
 from tests.support import assert_same_bits, every_worker
@@ -28,8 +28,8 @@ MACHINES = {
 }
 TILED_SHAPES = [(5, 37), (2, 1100), (33, 63), (32, 64), (31, 65), (67, 128), (130, 19)]
 
-# Large enough to get kernels that are compiled for their channel count or window.
-SPECIALIZED_SHAPES = [(WORTH_SPECIALIZING // n + 2, n) for n in (3, 65, 8, 17)]
+# Large enough for the size classes that small arrays are not in.
+LARGER_SHAPES = [(8192 // n + 2, n) for n in (3, 65, 8, 17)]
 
 
 class Fence:
@@ -62,7 +62,9 @@ def check_between_pages(call):
     for at_end in (False, True):
         fence = Fence(at_end)
         fenced = call.with_out().placed(fence)
-        is_shared = any(launcher.shares(phase.threads) > 1 for phase in fenced.plan().phases)
+        is_shared = any(
+            launcher.shares(value_of(phase.threads)) > 1 for phase in fenced.plan().phases
+        )
         with every_worker() if is_shared else contextlib.nullcontext():
             fenced.assert_gives(expected)
         assert fence.is_intact()
@@ -93,9 +95,9 @@ def threads(count):
 @contextlib.contextmanager
 def planning_for(machine):
     target = dispatch.target()._replace(**MACHINES[machine])
-    programs.clear()
+    recipe_cache.shrink_to(0)
     try:
         with mock.patch.object(dispatch, "target", lambda: target), threads(target.cores):
             yield
     finally:
-        programs.clear()
+        recipe_cache.shrink_to(0)

@@ -13,7 +13,8 @@ import numpy as np
 import pytest
 
 import primnorm as pn
-from primnorm._api.call import MOST_PLANS, programs
+from primnorm._core import tuning
+from primnorm._core.calls import recipe_cache
 from primnorm._runtime import cache, jit
 from tests.safety.calls import FAMILIES, make
 from tests.safety.isolation import ROOTS, isolated
@@ -113,7 +114,7 @@ def test_an_upgraded_package_does_not_load_old_code(folder, tmp_path, file, addi
     with (package / file).open("a") as source:
         source.write(addition)
     path = os.pathsep.join(map(str, [package.parent, *ROOTS]))
-    # The kernel, the loop that calls it, and the signature of its arrays.
+    # The kernel, the loop that calls it, and the entry of every call.
     assert compiles_with(folder, CASTS[:1], PYTHONPATH=path) == 3 * is_stale
 
 
@@ -158,10 +159,12 @@ def growth_over_new_shapes(count):
     # A sample of the same shapes, so that all their kernels are loaded.
     before = peak_after(range(0, count, 15))
     growth = peak_after(range(count)) - before
-    return growth * (1 if sys.platform == "darwin" else 1024), len(programs)
+    return growth * (1 if sys.platform == "darwin" else 1024), sum(
+        recipe.total_bytes for recipe in recipe_cache.recipes()
+    )
 
 
 def test_twenty_thousand_new_shapes_do_not_grow_the_process():
-    growth, plans = isolated(growth_over_new_shapes, 20_000)
-    assert plans <= MOST_PLANS
+    growth, recipe_bytes = isolated(growth_over_new_shapes, 20_000)
+    assert recipe_bytes <= tuning.RECIPE_CACHE_BYTES
     assert growth < 16 << 20

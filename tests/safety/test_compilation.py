@@ -52,7 +52,7 @@ def test_every_shape_of_a_reorder_has_the_same_kernels(rng, name, dtype, options
         call = Call(name, {"x": np.empty(shape, dtype), **options})
         if "axis" in options:
             call = call.but(scale=np.ones(shape[options["axis"]], F32))
-        return {*call.specs(), *call.plan().companions}
+        return {*call.specs(), *(stage.spec for stage in call.plan().companions)}
 
     first = kernels((2, 19, 5, 7))
     drawn = rng.choice([1, 2, 3, 4, 8, 16, 17, 33, 64], (60, 4)).tolist()

@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+from primnorm._core.explanation import streams
+from primnorm._core.sizes import value_of
 from tests.safety import pages
 from tests.safety.calls import EVERY_KERNEL, FAMILIES, RECIPES, make, slow_but_for_families
 from tests.safety.isolation import python
@@ -17,7 +19,7 @@ def test_sizes_around_every_width(recipe):
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", EVERY_KERNEL)
 def test_kernels_that_only_larger_arrays_get(recipe):
-    assert len(pages.sweep(recipe, pages.SPECIALIZED_SHAPES)) == len(pages.SPECIALIZED_SHAPES)
+    assert len(pages.sweep(recipe, pages.LARGER_SHAPES)) == len(pages.LARGER_SHAPES)
 
 
 @pytest.mark.slow
@@ -33,9 +35,9 @@ def test_small_arrays_on_a_machine_with_tiny_caches(recipe, machine):
 def test_tiny_caches_force_tiles_threads_and_streaming_stores(recipe):
     with pages.planning_for("64 cores"):
         phases = [p for plan in pages.sweep(recipe, [(64, 128)]) for p in plan.phases]
-    assert max(phase.blocks for phase in phases) > 2
-    assert max(phase.threads for phase in phases) > 2
-    assert any(stage.streams for phase in phases for stage in phase.stages)
+    assert max(value_of(phase.tiles) for phase in phases) > 2
+    assert max(value_of(phase.threads) for phase in phases) > 2
+    assert any(streams(stage) for phase in phases for stage in phase.stages)
 
 
 @pytest.mark.parametrize("recipe", FAMILIES)

@@ -17,7 +17,6 @@ CALLS = 150
 def cores(request, monkeypatch):
     target = dispatch.target()._replace(cores=request.param)
     monkeypatch.setattr(dispatch, "target", lambda: target)
-    monkeypatch.setattr("primnorm._api.call.programs", {})
 
 
 def pick(rng, choices):

@@ -130,7 +130,7 @@ def test_show_config(capsys):
 def test_explain_neither_compiles_nor_runs(recipe):
     call, before = make(recipe), set(jit._compiled)
     text = str(pn.explain(call.function, **call.keywords()))
-    for word in (dispatch.target().isa, "thread", "copies", *(s.kernel for s in call.specs())):
+    for word in (dispatch.target().isa, "thread", "copies", *(s.name for s in call.specs())):
         assert word in text
     assert set(jit._compiled) == before
 

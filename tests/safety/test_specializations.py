@@ -81,9 +81,10 @@ def candidate(number):
 def loop_forms(call):
     """Each kernel with each of its tails, and apart from that with each unrolling."""
     for spec in call.specs():
-        yield spec.kernel, "tail", spec.tail
-        yield spec.kernel, "steps", spec.period, spec.narrow, spec.wide
-        yield spec.kernel, "window", spec.option("unrolled"), spec.option("stride")
+        row, options = spec.row, vars(spec.kernel)
+        yield spec.name, "end", row.length, row.tail, row.is_long, options.get("group")
+        yield spec.name, "widths", row.channels, row.width, row.unrolled_width
+        yield spec.name, "window", *map(options.get, ("unrolling", "stride", "unrolled_taps"))
 
 
 @functools.cache

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import primnorm as pn
-from primnorm._api.call import MOST_PLANS
+from primnorm._core import tuning
+from primnorm._core.calls import recipe_cache
 from tests.safety import pages
 from tests.safety.calls import FAMILIES, make, threaded
 from tests.safety.isolation import PATIENCE, isolated
@@ -73,14 +74,19 @@ def test_eight_callers_beside_a_users_prange(layer):
     assert isolated(crowd, **variables) == [layer, 4]
 
 
-def test_plans_are_evicted_while_other_threads_use_them():
+def test_plans_are_evicted_while_other_threads_use_them(monkeypatch):
+    monkeypatch.setattr(tuning, "RECIPE_CACHE_BYTES", 40_000)
+
     def work(number):
-        for n in range(2, MOST_PLANS // 4):
+        for n in range(2, 60):  # each size of a blocked dimension has a plan of its own
             x = np.arange(n * (number + 2), dtype=np.float32).reshape(n, -1)
-            np.testing.assert_array_equal(pn.transpose(x), x.T)
+            np.testing.assert_array_equal(
+                pn.reorder(x, "ab", "bA2a").reshape(x.shape[1], -1)[:, :n], x.T
+            )
         return True
 
     assert all(in_threads(work))
+    assert 0 < sum(recipe.total_bytes for recipe in recipe_cache.recipes()) <= 40_000
 
 
 @pytest.mark.parametrize("count", [1, 2])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import primnorm as pn
-from primnorm._planning.target import WORTH_UNROLLING
+from primnorm._core.explanation import streams
 from tests.reference.layouts import to_layout
 from tests.safety import pages
 from tests.safety.calls import OVERLAPPING, Call, norm_call, pool_call
@@ -13,7 +13,7 @@ from tests.support import BF16, E4M3, E5M2, F16, F32, F64, I8, U8, assert_same_b
 
 def batch(*item):
     """The shape of an odd number of such items that is just large enough."""
-    return WORTH_UNROLLING // int(np.prod(item)) + 2 | 1, *item
+    return (1 << 16) // int(np.prod(item)) + 2 | 1, *item
 
 
 def with_taps(rng, shape, tag, **window):
@@ -133,7 +133,7 @@ def test_a_transposition_that_streams_from_its_registers(rng, shape, src, dst, t
     call = Call("reorder", {"x": to_layout(logical, "nchw", src), "src": src, "dst": dst})
     with pages.planning_for("64 larger cores"):
         assert any(
-            s.streams for p in call.plan().phases for s in p.stages if s.spec.kernel == "transpose"
+            streams(s) for p in call.plan().phases for s in p.stages if s.spec.name == "Transpose"
         )
         assert_same_bits(call.run(), to_layout(logical, "nchw", dst))
         pages.check_between_pages(call)

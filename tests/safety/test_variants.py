@@ -5,20 +5,28 @@ import pytest
 import primnorm as pn
 from primnorm import dispatch
 from tests.safety import pages
-from tests.safety.calls import EVERY_KERNEL, RECIPES, STORAGE, make
+from tests.safety.calls import EVERY_KERNEL, KERNELS, RECIPES, STORAGE, kernels_of, make
 from tests.safety.isolation import isolated
 
 
 def test_the_catalogue_reaches_every_kernel_and_storage_type():
     calls = [make(recipe, 3, n) for recipe in EVERY_KERNEL for n in (9, 257)]
-    assert {spec.kernel for call in calls for spec in call.specs()} == set(dispatch.KERNELS)
+    assert {spec.name for call in calls for spec in call.specs()} == KERNELS
     casts = [call.arguments for call in calls if call.name == "cast"]
     assert {cast["x"].dtype.name for cast in casts} == set(STORAGE)
     assert {cast["dtype"] for cast in casts} == set(STORAGE)
 
 
 def test_the_catalogue_reaches_every_function():
-    settings = {"explain", "get_num_threads", "set_num_threads", "show_config", "post"}
+    settings = {
+        "explain",
+        "free_memory",
+        "prepare",
+        "get_num_threads",
+        "set_num_threads",
+        "show_config",
+        "post",
+    }
     functions = {name for name in pn.__all__ if name.islower()} - settings
     assert {make(recipe).name for recipe in RECIPES} == functions
 
@@ -28,13 +36,13 @@ def sweep_every_kernel():
     for recipe in EVERY_KERNEL:
         try:
             plans += pages.sweep(recipe)
-            plans += pages.sweep(recipe, pages.SPECIALIZED_SHAPES[:1])
+            plans += pages.sweep(recipe, pages.LARGER_SHAPES[:1])
             with pages.planning_for("64 cores"):
                 plans += pages.sweep(recipe, pages.TILED_SHAPES[2:5])
         except AssertionError as error:
             wrong.append(f"{recipe}: {error}")
     assert not wrong, "\n".join(wrong)
-    kernels = {s.spec.kernel for plan in plans for phase in plan.phases for s in phase.stages}
+    kernels = kernels_of(plans)
     return pn.show_config("dicts"), sorted(kernels)
 
 
@@ -42,7 +50,7 @@ def sweep_every_kernel():
 @pytest.mark.parametrize("isa", dispatch.VARIANTS)
 def test_each_variant(isa):
     config, kernels = isolated(sweep_every_kernel, PRIMNORM_ISA=isa)
-    assert (config["isa"], kernels) == (isa, sorted(dispatch.KERNELS))
+    assert (config["isa"], kernels) == (isa, sorted(KERNELS))
 
 
 @pytest.mark.slow
@@ -51,4 +59,4 @@ def test_a_processor_without_extensions():
         sweep_every_kernel, NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES=None, PRIMNORM_ISA=None
     )
     assert set(config["features"]) <= {"neon"}
-    assert (config["cpu"], kernels) == ("generic", sorted(dispatch.KERNELS))
+    assert (config["cpu"], kernels) == ("generic", sorted(KERNELS))

@@ -1,0 +1,214 @@
+"""Turns what callers pass into arrays and plain Python values, or says why it cannot."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import operator
+import reprlib
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from primnorm._simd.formats import FORMATS, format_of, named_dtype
+
+Array = NDArray[Any]
+Axis = int | Sequence[int]
+
+_UNREADABLE = ValueError, TypeError, RuntimeError, BufferError, OverflowError
+_MOST_AXES = 64  # NumPy's
+
+
+def brief(value: Any) -> str:
+    """A value for an error message, however large it is."""
+    if getattr(value, "ndim", 0) and hasattr(value, "shape"):
+        return f"an array of shape {tuple(value.shape)}"
+    return _BRIEF.repr(value)
+
+
+_BRIEF = reprlib.Repr()
+_BRIEF.maxstring = _BRIEF.maxother = 80
+
+
+def as_array(value: Any, name: str) -> Array:
+    """A plain ndarray that shares the value's memory where it has any."""
+    if type(value) is np.ndarray:
+        return value
+    if _is_tensor(value):
+        return _from_tensor(sys.modules["torch"], value, name)
+    _refuse_masks(value, name)
+    try:
+        has_numpy_protocol = hasattr(value, "__array__") or hasattr(value, "__array_interface__")
+        if hasattr(value, "__dlpack__") and not has_numpy_protocol:
+            return np.from_dlpack(value)
+        array = np.asanyarray(value)
+    except _UNREADABLE as error:
+        kind = ValueError if isinstance(error, ValueError) else TypeError
+        raise kind(f"{name} cannot be read as an array: {error}") from None
+    _refuse_masks(array, name)  # which the value's `__array__` may have given
+    return np.asarray(array)
+
+
+def _refuse_masks(value: Any, name: str, depth: int = 0) -> None:
+    if "numpy.ma" in sys.modules and isinstance(value, np.ma.MaskedArray):
+        raise TypeError(f"{name} is a masked array; pass {name}.filled(...) or {name}.data")
+    if not isinstance(value, list | tuple) or depth > _MOST_AXES:
+        return
+    if not set(map(type, value)) <= {float, int, np.ndarray}:
+        for item in value:
+            is_foreign = hasattr(item, "__array__") and not isinstance(item, np.generic)
+            _refuse_masks(as_array(item, name) if is_foreign else item, name, depth + 1)
+
+
+def _is_tensor(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def mark_written(out: Any) -> None:
+    """Tell autograd that a tensor has changed, so that no backward pass uses it unawares."""
+    if _is_tensor(out) and not out.is_inference():
+        sys.modules["torch"].autograd.graph.increment_version(out)
+
+
+def _from_tensor(torch: Any, tensor: Any, name: str) -> Array:
+    if tensor.device.type != "cpu" or tensor.layout != torch.strided or tensor.is_quantized:
+        raise TypeError(f"{name} must be a dense, unquantized CPU tensor; got {tensor.type()}")
+    tensor, type_name = (
+        tensor.detach().resolve_conj().resolve_neg(),
+        str(tensor.dtype).removeprefix("torch."),
+    )
+    if type_name.startswith(("bfloat16", "float8")):  # `numpy()` refuses these
+        bits = tensor.view(torch.int16 if tensor.element_size() == 2 else torch.uint8)
+        return bits.numpy().view(named_dtype(type_name))  # type: ignore[no-any-return]
+    return tensor.numpy()  # type: ignore[no-any-return]
+
+
+def is_real(dtype: np.dtype[Any]) -> bool:
+    is_from_ml_dtypes = dtype.type.__module__ == "ml_dtypes" and "complex" not in dtype.name
+    return dtype.kind in "fiub" or is_from_ml_dtypes
+
+
+def as_real(value: Any, name: str) -> Array:
+    """An array of real numbers in a format that the kernels read."""
+    array = as_array(value, name)
+    if format_of(array.dtype):
+        return array
+    if not is_real(array.dtype):
+        raise TypeError(f"{name} must hold real numbers; got dtype {array.dtype}")
+    return array.astype(np.float64 if array.itemsize > 4 else np.float32)
+
+
+def as_out(value: Any, name: str = "out") -> Array:
+    if type(value) is np.ndarray and value.flags.writeable:
+        return value
+    if not (isinstance(value, np.ndarray) or hasattr(value, "__dlpack__")):
+        raise TypeError(f"{name} must be an array or a tensor; got {type(value).__name__}")
+    if _is_tensor(value) and (value.is_neg() or value.is_conj()):
+        raise ValueError(f"{name} is a lazily negated or conjugated tensor, which cannot be filled")
+    array = as_array(value, name)
+    if not (isinstance(value, np.ndarray) or _is_tensor(value)):
+        array = _own_memory(value, array, name)
+    if not array.flags.writeable:
+        raise ValueError(f"{name} is read-only; it must be writeable")
+    return array
+
+
+def _own_memory(value: Any, converted: Array, name: str) -> Array:
+    """`__array__` may copy. DLPack does not, but may fail to say that writing is allowed."""
+    try:
+        shared = np.from_dlpack(value)
+    except (*_UNREADABLE, AttributeError):  # for one, it lacks most of the small floats
+        try:
+            return np.asarray(value, copy=False)
+        except _UNREADABLE as error:
+            raise TypeError(f"{name} does not share its memory: {error}") from None
+    return converted if np.may_share_memory(shared, converted) else shared
+
+
+_USUAL_DTYPES: dict[tuple[type, str], np.dtype[Any]] = {}
+
+
+def with_usual_dtype(array: Array) -> Array:
+    """Plans know a dtype by its address, so swap an equal one, as from a pickle, for the usual."""
+    dtype = array.dtype
+    if dtype.metadata or dtype.names or not (format_of(dtype) or dtype.kind in "cmM"):
+        return array
+    usual = _USUAL_DTYPES.get(key := (dtype.type, dtype.str))
+    if usual is None:
+        is_plain = dtype.isnative and dtype.kind not in "mM"
+        usual = _USUAL_DTYPES.setdefault(key, np.dtype(dtype.type) if is_plain else dtype)
+    return array if usual is dtype else array.view(usual)
+
+
+def as_dtype(value: Any) -> np.dtype[Any]:
+    if isinstance(value, np.dtype):
+        return value
+    try:
+        if type(value) is type:
+            return np.dtype(value)
+        value = str(value).removeprefix("torch.") if type(value).__module__ == "torch" else value
+        return named_dtype(value) if isinstance(value, str) else np.dtype(value)
+    except (TypeError, ValueError, SyntaxError):
+        raise TypeError(f"dtype must be one of {', '.join(FORMATS)}; got {brief(value)}") from None
+
+
+def dtype_key(value: Any) -> Any:
+    """A dtype argument in a form that can key a plan. A type or name is read when that is made."""
+    return value if value is None or type(value) is type or type(value) is str else as_dtype(value)
+
+
+def as_int(value: Any, name: str) -> int:
+    if not isinstance(value, bool | np.bool_):
+        try:
+            return operator.index(value)
+        except TypeError:
+            pass
+    raise TypeError(f"{name} must be an integer; got {brief(value)}")
+
+
+def as_ints(value: Any, name: str) -> Any:
+    """An int, or possibly nested tuples of them."""
+    if type(value) is int:
+        return value
+    if isinstance(value, tuple | list | range) or (isinstance(value, np.ndarray) and value.ndim):
+        return tuple([item if type(item) is int else as_ints(item, name) for item in value])
+    return as_int(value, name)
+
+
+def as_float(value: Any, name: str, infinite: bool = False) -> float:
+    """One real number, which is not NaN, and is finite unless allowed otherwise."""
+    if not isinstance(value, numbers.Real):
+        value = as_real(value, name) if value is not None else np.empty(0)
+        if value.size != 1:
+            raise TypeError(f"{name} must be one number; got {value.size} of them")
+        value = value.item()
+    try:
+        number = float(value)
+    except OverflowError:
+        number = math.nan
+    if math.isnan(number) or (math.isinf(number) and not infinite):
+        raise ValueError(f"{name} must be a {'' if infinite else 'finite '}number; got {number}")
+    return number
+
+
+def as_flag(value: Any, name: str) -> bool:
+    if isinstance(value, bool | np.bool_) or (
+        isinstance(value, numbers.Integral) and value in (0, 1)
+    ):
+        return bool(value)
+    raise TypeError(f"{name} must be True or False; got {brief(value)}")
+
+
+def as_axes(axis: int | tuple[Any, ...], ndim: int, name: str = "axis") -> tuple[int, ...]:
+    """Non-negative axes, in the order given."""
+    given = axis if isinstance(axis, tuple) else (axis,)
+    for each in given:
+        if not -ndim <= as_int(each, name) < ndim:
+            raise np.exceptions.AxisError(each, ndim, name)
+    axes = tuple(each % ndim for each in given)
+    if len(set(axes)) < len(axes):
+        raise ValueError(f"{name} must name each axis once; got {axis}")
+    return axes

@@ -1,0 +1,89 @@
+"""A plan in words."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from primnorm._core.display import html_table
+from primnorm._core.plan import Phase, Plan
+from primnorm._core.sizes import value_of
+from primnorm._core.stage import Stage
+from primnorm._runtime.threads import launcher
+from primnorm._simd.spec import OperandSpec, Record
+
+_COLUMNS = "kernel", "types", "calls", "loops of a call", "lanes", "notes"
+
+
+class Explanation:
+    def __init__(self, name: str, plan: Plan) -> None:
+        self._plan = plan
+        self._title = f"{name}, variant {plan.target.isa} ({plan.target.register}-byte vectors)"
+
+    def __repr__(self) -> str:
+        rows = self._rows()
+        columns = zip(*(row for row in rows if len(row) > 1), strict=True)
+        widths = [max(map(len, column)) for column in columns]
+        lines = [
+            row[0] if len(row) == 1 else "  " + "  ".join(map(str.ljust, row, widths)).rstrip()
+            for row in rows
+        ]
+        return "\n".join([self._title, *lines])
+
+    def _repr_html_(self) -> str:
+        return html_table(self._title, self._rows())
+
+    def _rows(self) -> list[tuple[str, ...]]:
+        rows: list[tuple[str, ...]] = []
+        for number, phase in enumerate(self._plan.phases, 1):
+            rows += [(f"phase {number}: {_describe(phase)}",), _COLUMNS, *map(_row, phase.stages)]
+        copies = "; ".join(self._plan.copies) or "none"
+        if self._plan.overlaps:
+            copies += ", and any input that partly overlaps out"
+        return [*rows, (f"copies: {copies}",)]
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def _describe(phase: Phase) -> str:
+    threads = _counted(launcher.shares(value_of(phase.threads)), "thread")
+    text = f"{_counted(value_of(phase.tiles), 'tile')} on {threads}"
+    if scratch := value_of(phase.scratch_bytes):
+        text += f", {scratch / 1024:.0f} KiB of scratch each"
+    return text
+
+
+def _fields(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    """Of a record and the records in it."""
+    if isinstance(value, Record):
+        for own, item in vars(value).items():
+            yield from _fields(item, own)
+    elif type(value) is tuple:
+        for item in value:
+            yield from _fields(item, name)
+    else:
+        yield name, value
+
+
+def streams(stage: Stage) -> bool:
+    return any(view.streams is not None and value_of(view.streams) for view in stage.views)
+
+
+def _row(stage: Stage) -> tuple[str, ...]:
+    spec, fields = stage.spec, list(_fields(stage.spec.kernel))
+    ends = [(n, value) for n, value in fields if n in ("x", "y") and type(value) is OperandSpec]
+    sizes = [*map(value_of, stage.args[: spec.kernel.levels]), spec.row.channels]
+    notes = [value for name, value in fields if name == "formula"]
+    notes += [f"strided {name}" for name, operand in ends if operand.access == "strided"]
+    if streams(stage):
+        notes.append("streaming stores")
+    return (
+        spec.name,
+        " → ".join(repr(operand.stored) for _, operand in ends) or "tables",
+        str(value_of(stage.calls)),
+        " × ".join(str(size) for size in sizes if size > 1) or "1",
+        str(spec.row.unrolled_width * spec.row.channels),
+        ", ".join(notes),
+    )

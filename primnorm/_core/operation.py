@@ -1,0 +1,89 @@
+"""An operation: one function with its options, but not its arrays. It checks and plans calls."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar, TypeVar
+
+from primnorm import dispatch
+from primnorm._core import tuning
+from primnorm._core.arrays import Input
+from primnorm._core.coerce import as_out, as_real, with_usual_dtype
+from primnorm._core.plan import Arrays, Builder, Plan
+from primnorm._core.sizes import tracing
+
+T = TypeVar("T")
+
+
+class Operation:
+    """A subclass is a dataclass of the options. Equal options share one object: see `shared`."""
+
+    names: ClassVar[tuple[str, ...]]  # of the arrays. Any more are operands of post-ops
+    written: ClassVar[tuple[str, ...]] = ("out",)
+
+    def __post_init__(self) -> None:
+        self.recipes: tuple[Any, ...] = ()  # the newest first
+        self.has_one_result = True  # which is the first output. Otherwise `finish` is called
+
+    def build(self, builder: Builder) -> None:
+        """Check the call, and plan it."""
+        raise NotImplementedError
+
+    def finish(self, outputs: tuple[Any, ...], arrays: Arrays) -> Any:
+        """The function's result."""
+        raise NotImplementedError
+
+    def convert(self, name: str, value: Any, arrays: Arrays) -> Any:
+        """An argument as a plain array that kernels can read or write."""
+        return as_out(value, name) if name in self.written else as_real(value, name)
+
+    def names_of(self, arrays: Arrays) -> list[str]:
+        operands = (operand_name(i) for i in range(len(arrays) - len(self.names)))
+        return [*self.names[: len(arrays)], *operands]
+
+    def usable(self, arrays: Arrays) -> Arrays:
+        return tuple(
+            None if value is None else with_usual_dtype(self.convert(name, value, arrays))
+            for name, value in zip(self.names_of(arrays), arrays, strict=True)
+        )
+
+    def plan(self, arrays: Arrays) -> Plan:
+        """For usable arrays. Nothing is compiled, and nothing runs."""
+        return self._built(arrays, None).plan
+
+    def plans_for_any_size(self, arrays: Arrays) -> Iterator[Plan]:
+        """One for each combination of size classes. They serve only to list their kernels."""
+        script: list[bool] = []
+        while True:
+            yield (builder := self._built(arrays, script)).plan
+            script = builder.size_classes
+            while script and script[-1]:
+                script.pop()
+            if not script:
+                return
+            script[-1] = True
+
+    def _built(self, arrays: Arrays, script: Sequence[bool] | None) -> Builder:
+        names = self.names_of(arrays)
+        inputs = [
+            None if array is None else Input(array, name in self.written)
+            for name, array in zip(names, arrays, strict=True)
+        ]
+        with tracing() as trace:
+            builder = Builder(Plan(dispatch.target(), inputs), names, arrays, script)
+            self.build(builder)
+        builder.plan.guards = list(trace.guards.values())
+        return builder
+
+
+def operand_name(number: int) -> str:
+    return f"operand{number}"
+
+
+def shared(kind: Callable[..., T]) -> Callable[..., T]:
+    """The constructor, but for equal options it returns the same operation, with its recipes."""
+    return functools.lru_cache(maxsize=tuning.MOST_OPERATIONS)(kind)
+
+
+Call = tuple[Operation, Arrays]

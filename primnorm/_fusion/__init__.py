@@ -1,0 +1,1 @@
+"""Post-ops and quantization: what every family does to a value on its way in and out."""

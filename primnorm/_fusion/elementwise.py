@@ -1,0 +1,56 @@
+"""The loop of every kernel that handles each element on its own."""
+
+from __future__ import annotations
+
+from primnorm._simd.bridge import inline, opener
+from primnorm._simd.control import when
+from primnorm._simd.spans import Span, over_row
+from primnorm._simd.spec import Function, Kernel, KernelSpec, Operand, Parameter, Record
+
+
+class NextTile(Record):
+    """Operands that the plan points at what is needed next. In cache, fetching them is off."""
+
+    operands: tuple[Operand, ...] = ()
+    is_on: Parameter = False
+
+    def prefetch(self, at: Span) -> None:
+        if self.operands:
+            with when(self.is_on != 0):
+                for operand in self.operands:
+                    operand.prefetch(at, 0)
+
+
+class Elementwise(Kernel):
+    """Its levels are (planes, rows, length). A subclass says what to do with one vector."""
+
+    levels = 3
+
+    may_repeat: Parameter  # whether a row's last vector may overlap the one before
+    next_tile: NextTile = NextTile()
+
+    def compute(self, at: Span) -> None:
+        raise NotImplementedError
+
+    @staticmethod
+    def build(spec: KernelSpec) -> Function:
+        open_args = opener(spec)
+
+        def kernel(address: int) -> int:
+            args = open_args()
+            planes, rows, _ = args.sizes
+            for plane in range(planes):
+                for row in range(rows):
+                    _compute_row(args[plane, row])
+            return 0
+
+        return kernel
+
+
+@inline
+def _compute_row(p: Elementwise) -> None:
+    def step(at: Span) -> None:
+        p.next_tile.prefetch(at)
+        p.compute(at)
+
+    over_row(p.spec.row, p.sizes[-1], step, p.may_repeat)

@@ -1,0 +1,110 @@
+"""The two ends that all kernels share: reading a real value, and finishing a result."""
+
+from __future__ import annotations
+
+from primnorm._fusion.formulas import FORMULAS
+from primnorm._simd.convert import decode, difference, encode
+from primnorm._simd.spans import Span
+from primnorm._simd.spec import CONTRACT, EXACT, Operand, Record
+from primnorm._simd.vector import Vector, where
+
+
+class Source(Record):
+    """An input, and what its stored values mean."""
+
+    x: Operand
+    scale: Operand | None = None
+    zero_point: Operand | None = None
+
+    def load(self, at: Span) -> Vector:
+        return real_value(self.x, at, self.scale, self.zero_point)
+
+
+def real_value(x: Operand, at: Span, scale: Operand | None, zero_point: Operand | None) -> Vector:
+    if zero_point is None:
+        value: Vector = x[at]
+    else:
+        value = difference(decode(x.load_raw(at), x.stored), zero_point[at], x.loaded)
+    return value if scale is None else value * scale[at]
+
+
+class PostOp(Record):
+    formula: str  # a key of `FORMULAS`
+    operands: tuple[Operand, ...]
+    gradient: Operand | None = None  # where a backward pass stores that of the operand
+
+    def load_operands(self, at: Span) -> list[Vector]:
+        return [operand[at] for operand in self.operands]
+
+
+class Epilogue(Record):
+    """A result, and what is done to a value on its way there."""
+
+    y: Operand
+    post_ops: tuple[PostOp, ...] = ()
+    scale: Operand | None = None  # to divide by
+    reciprocal: Operand | None = None  # or to multiply by
+    scale_adjust: Operand | None = None
+    zero_point: Operand | None = None
+    saturate: bool = False
+    is_real: Operand | None = None  # 0 for the padding of a block, which is written as 0
+
+    @property
+    def has_arithmetic(self) -> bool:
+        return bool(self.post_ops) or self.scale is not None or self.reciprocal is not None
+
+    def finish(self, at: Span, t: Vector) -> None:
+        """Apply the post-ops, quantize, narrow once, and store."""
+        if self.has_arithmetic:
+            t = t.astype(self.y.loaded)
+        for post_op in self.post_ops:
+            t = FORMULAS[post_op.formula].value(t, *post_op.load_operands(at))
+        if self.scale is not None:
+            t = t.astype(self.scale.loaded) / self.scale[at]
+        if self.reciprocal is not None:
+            t *= self.reciprocal[at]
+        if self.scale_adjust is not None:
+            t *= self.scale_adjust[at]
+        zero_point = None if self.zero_point is None else self.zero_point[at]
+        raw = encode(t, self.y.stored, self.saturate, zero_point)
+        _store_raw(self.y, at, raw, self.is_real)
+
+
+def store(target: Operand, at: Span, value: Vector, is_real: Operand | None = None) -> None:
+    """Store a result that has no post-ops."""
+    _store_raw(target, at, encode(value, target.stored), is_real)
+
+
+def _store_raw(target: Operand, at: Span, raw: Vector, is_real: Operand | None) -> None:
+    target.store_raw(at, raw if is_real is None else where(is_real[at] != 0, raw, 0))
+
+
+def gradient_before(
+    post_ops: tuple[PostOp, ...],
+    at: Span,
+    g: Vector,
+    t: Vector,
+    stores_operands: bool,
+    is_real: Operand | None,
+) -> Vector:
+    """Carry a gradient back through the post-ops of `t`, storing those of operands if asked."""
+    inputs = []
+    for post_op in post_ops:
+        inputs.append((post_op, t, operands := post_op.load_operands(at)))
+        t = FORMULAS[post_op.formula].value(t, *operands)
+    for post_op, t, operands in reversed(inputs):
+        formula = FORMULAS[post_op.formula]
+        assert formula.gradient
+        if stores_operands and formula.operand_gradient and post_op.gradient is not None:
+            store(post_op.gradient, at, formula.operand_gradient(g, t), is_real)
+        g = formula.gradient(g, t, *operands)
+    return g
+
+
+def fastmath_with(post_ops: tuple[PostOp, ...]) -> frozenset[str]:
+    """A backward pass must cut where its forward did, and `hardsigmoid` must hit its kink."""
+    return EXACT if post_ops else CONTRACT
+
+
+def long_formulas(post_ops: tuple[PostOp, ...]) -> int:
+    return sum(FORMULAS[post_op.formula].is_long for post_op in post_ops)

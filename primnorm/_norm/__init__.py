@@ -1,0 +1,1 @@
+"""Layer, RMS, batch, instance and group norm, and `moments`, forward and backward."""

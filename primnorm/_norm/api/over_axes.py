@@ -1,0 +1,277 @@
+"""The norms over axes: layer and RMS norm, alone or after a residual sum, and `moments`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from numpy.typing import ArrayLike, DTypeLike
+
+from primnorm._core.calls import public
+from primnorm._core.coerce import Axis, as_ints
+from primnorm._core.operation import Call
+from primnorm._core.quant import Quant
+from primnorm._fusion.arguments import PostOps
+from primnorm._norm import operations
+from primnorm._norm.calls import forward, over_axes
+
+
+@public
+def layer_norm(
+    x: ArrayLike,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    axis: Axis = -1,
+    eps: float = 1e-5,
+    mean: ArrayLike | None = None,
+    var: ArrayLike | None = None,
+    return_stats: bool = False,
+    post_ops: PostOps = (),
+    src_quant: Quant | None = None,
+    dst_quant: Quant | None = None,
+    dtype: DTypeLike | None = None,
+    out: Any = None,
+) -> Call:
+    """``(x - mean) / sqrt(var + eps) * weight + bias``, with statistics over some axes.
+
+    Parameters
+    ----------
+    x : array_like
+    weight, bias : array_like, optional
+        Shaped by the normalized axes, in increasing axis order.
+    axis : int or tuple of int, default -1
+        The axes to normalize over.
+    eps : float, default 1e-5
+        At least 0.
+    mean, var : array_like, optional
+        Constants to use in place of the statistics of `x`: both or neither. They have the shape of
+        `x` without the normalized axes.
+    return_stats : bool, default False
+    post_ops : step, str or sequence of them
+        From `primnorm.post`; applied in order before the result is rounded.
+    src_quant, dst_quant : Quant, optional
+        What the stored values of `x`, and of the result, mean.
+    dtype : dtype or str, optional
+        The result's. By default that of `out`, else that of `x`; a float type for integers.
+    out : ndarray or tensor, optional
+        Filled and returned. It may be `x`.
+
+    Returns
+    -------
+    y : ndarray
+    stats : Stats
+        Only with `return_stats`.
+
+    Examples
+    --------
+    >>> pn.layer_norm([[1.0, 3.0], [10.0, 30.0]], bias=[0.0, 5.0], eps=0)
+    array([[-1.,  6.],
+           [-1.,  6.]])
+    """
+    return forward(
+        over_axes("layer", axis),
+        x,
+        weight,
+        bias,
+        eps,
+        mean,
+        var,
+        return_stats,
+        post_ops,
+        src_quant,
+        dst_quant,
+        dtype,
+        out,
+    )
+
+
+@public
+def rms_norm(
+    x: ArrayLike,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    axis: Axis = -1,
+    eps: float = 1e-5,
+    var: ArrayLike | None = None,
+    return_stats: bool = False,
+    post_ops: PostOps = (),
+    src_quant: Quant | None = None,
+    dst_quant: Quant | None = None,
+    dtype: DTypeLike | None = None,
+    out: Any = None,
+) -> Call:
+    """``x / sqrt(var + eps) * weight + bias``, where `var` is the mean square over some axes.
+
+    Parameters
+    ----------
+    x, weight, bias, axis, eps, var, return_stats, post_ops, src_quant, dst_quant, dtype, out
+        As in `layer_norm`.
+
+    Returns
+    -------
+    y : ndarray
+    stats : Stats
+        Only with `return_stats`.
+
+    Examples
+    --------
+    >>> pn.rms_norm([1.0, 7.0], eps=0)
+    array([0.2, 1.4])
+    """
+    return forward(
+        over_axes("rms", axis),
+        x,
+        weight,
+        bias,
+        eps,
+        None,
+        var,
+        return_stats,
+        post_ops,
+        src_quant,
+        dst_quant,
+        dtype,
+        out,
+    )
+
+
+@public
+def add_layer_norm(
+    x: ArrayLike,
+    residual: ArrayLike,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    axis: Axis = -1,
+    sum_out: Any = None,
+    eps: float = 1e-5,
+    mean: ArrayLike | None = None,
+    var: ArrayLike | None = None,
+    return_stats: bool = False,
+    post_ops: PostOps = (),
+    src_quant: Quant | None = None,
+    dst_quant: Quant | None = None,
+    dtype: DTypeLike | None = None,
+    out: Any = None,
+) -> Call:
+    """``h = x + residual`` and its layer norm, in one pass over memory.
+
+    Parameters
+    ----------
+    x, residual : array_like
+        Floats of one shape.
+    sum_out : ndarray or tensor, optional
+        Receives `h`, and decides its dtype. It may be either input, but may not overlap `out`.
+    weight, bias, axis, eps, mean, var, return_stats, post_ops, src_quant, dst_quant, dtype, out
+        As in `layer_norm`.
+
+    Returns
+    -------
+    y : ndarray
+        The norm of the stored `h`.
+    h : ndarray
+    stats : Stats
+        Only with `return_stats`.
+
+    Examples
+    --------
+    >>> pn.add_layer_norm([1.0, 2.0], [0.0, 1.0], eps=0)
+    (array([-1.,  1.]), array([1., 3.]))
+    """
+    return forward(
+        over_axes("layer", axis),
+        x,
+        weight,
+        bias,
+        eps,
+        mean,
+        var,
+        return_stats,
+        post_ops,
+        src_quant,
+        dst_quant,
+        dtype,
+        out,
+        (residual, sum_out),
+    )
+
+
+@public
+def add_rms_norm(
+    x: ArrayLike,
+    residual: ArrayLike,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    axis: Axis = -1,
+    sum_out: Any = None,
+    eps: float = 1e-5,
+    var: ArrayLike | None = None,
+    return_stats: bool = False,
+    post_ops: PostOps = (),
+    src_quant: Quant | None = None,
+    dst_quant: Quant | None = None,
+    dtype: DTypeLike | None = None,
+    out: Any = None,
+) -> Call:
+    """``h = x + residual`` and its RMS norm, in one pass over memory.
+
+    Parameters
+    ----------
+    x, residual, sum_out
+        As in `add_layer_norm`.
+    weight, bias, axis, eps, var, return_stats, post_ops, src_quant, dst_quant, dtype, out
+        As in `layer_norm`.
+
+    Returns
+    -------
+    y : ndarray
+        The norm of the stored `h`.
+    h : ndarray
+    stats : Stats
+        Only with `return_stats`.
+
+    Examples
+    --------
+    >>> pn.add_rms_norm([1.0, 3.0], [0.0, 4.0], eps=0)
+    (array([0.2, 1.4]), array([1., 7.]))
+    """
+    return forward(
+        over_axes("rms", axis),
+        x,
+        weight,
+        bias,
+        eps,
+        None,
+        var,
+        return_stats,
+        post_ops,
+        src_quant,
+        dst_quant,
+        dtype,
+        out,
+        (residual, sum_out),
+    )
+
+
+@public
+def moments(x: ArrayLike, axis: Axis | None = None) -> Call:
+    """The mean and the biased variance, in float64.
+
+    Parameters
+    ----------
+    x : array_like
+    axis : int or tuple of int, optional
+        By default all axes.
+
+    Returns
+    -------
+    Stats
+
+    Examples
+    --------
+    >>> pn.moments([[1, 3], [2, 8]], axis=1)
+    Stats(mean=[2, 5], var=[1, 9], count=2)
+    """
+    return operations.moments(None if axis is None else as_ints(axis, "axis")), (x,)

@@ -1,0 +1,198 @@
+"""The norms with a weight and bias for each channel: batch, instance and group norm."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from numpy.typing import ArrayLike, DTypeLike
+
+from primnorm._core.calls import public
+from primnorm._core.layout import Layout
+from primnorm._core.operation import Call
+from primnorm._core.quant import Quant
+from primnorm._fusion.arguments import PostOps
+from primnorm._norm.calls import forward, over_channels
+
+
+@public
+def batch_norm(
+    x: ArrayLike,
+    *,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    layout: Layout | str | None = None,
+    eps: float = 1e-5,
+    mean: ArrayLike | None = None,
+    var: ArrayLike | None = None,
+    return_stats: bool = False,
+    post_ops: PostOps = (),
+    src_quant: Quant | None = None,
+    dst_quant: Quant | None = None,
+    dtype: DTypeLike | None = None,
+    out: Any = None,
+) -> Call:
+    """Normalize each channel over the batch and all positions.
+
+    Parameters
+    ----------
+    x : array_like
+    weight, bias : array_like, optional
+        Of shape (C,).
+    layout : Layout or str, optional
+        Over the letters n, c, d, h and w, with at most one block, of c. By default
+        (N, C, spatial...).
+    mean, var : array_like, optional
+        Constants of shape (C,), for inference. Without them, the batch's own are used.
+    eps, return_stats, post_ops, src_quant, dst_quant, dtype, out
+        As in `layer_norm`.
+
+    Returns
+    -------
+    y : ndarray
+    stats : Stats
+        Only with `return_stats`.
+
+    Examples
+    --------
+    >>> pn.batch_norm([[1.0, 8.0]], mean=[0, 2], var=[1, 4], eps=0, post_ops="relu")
+    array([[1., 3.]])
+    """
+    return forward(
+        over_channels("batch", layout),
+        x,
+        weight,
+        bias,
+        eps,
+        mean,
+        var,
+        return_stats,
+        post_ops,
+        src_quant,
+        dst_quant,
+        dtype,
+        out,
+    )
+
+
+@public
+def instance_norm(
+    x: ArrayLike,
+    *,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    layout: Layout | str | None = None,
+    eps: float = 1e-5,
+    mean: ArrayLike | None = None,
+    var: ArrayLike | None = None,
+    return_stats: bool = False,
+    post_ops: PostOps = (),
+    src_quant: Quant | None = None,
+    dst_quant: Quant | None = None,
+    dtype: DTypeLike | None = None,
+    out: Any = None,
+) -> Call:
+    """Normalize each channel of each sample over its positions.
+
+    Parameters
+    ----------
+    x : array_like
+    weight, bias : array_like, optional
+        Of shape (C,).
+    layout : Layout or str, optional
+        Over the letters n, c, d, h and w, with at most one block, of c. By default
+        (N, C, spatial...).
+    mean, var : array_like, optional
+        Constants of shape (N, C), or (C,) if the layout has no n.
+    eps, return_stats, post_ops, src_quant, dst_quant, dtype, out
+        As in `layer_norm`.
+
+    Returns
+    -------
+    y : ndarray
+    stats : Stats
+        Only with `return_stats`.
+
+    Examples
+    --------
+    >>> pn.instance_norm([[1.0, 3.0], [5.0, 0.0]], layout="cw", eps=0)
+    array([[-1.,  1.],
+           [ 1., -1.]])
+    """
+    return forward(
+        over_channels("instance", layout),
+        x,
+        weight,
+        bias,
+        eps,
+        mean,
+        var,
+        return_stats,
+        post_ops,
+        src_quant,
+        dst_quant,
+        dtype,
+        out,
+    )
+
+
+@public
+def group_norm(
+    x: ArrayLike,
+    groups: int,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    layout: Layout | str | None = None,
+    eps: float = 1e-5,
+    mean: ArrayLike | None = None,
+    var: ArrayLike | None = None,
+    return_stats: bool = False,
+    post_ops: PostOps = (),
+    src_quant: Quant | None = None,
+    dst_quant: Quant | None = None,
+    dtype: DTypeLike | None = None,
+    out: Any = None,
+) -> Call:
+    """Normalize each group of channels of each sample over its channels and positions.
+
+    Parameters
+    ----------
+    x : array_like
+    groups : int
+        A divisor of C.
+    weight, bias : array_like, optional
+        Of shape (C,).
+    layout : Layout or str, optional
+        Over the letters n, c, d, h and w, with at most one block, of c. By default
+        (N, C, spatial...).
+    mean, var : array_like, optional
+        Constants of shape (N, groups), or (groups,) if the layout has no n.
+    eps, return_stats, post_ops, src_quant, dst_quant, dtype, out
+        As in `layer_norm`.
+
+    Returns
+    -------
+    y : ndarray
+    stats : Stats
+        Only with `return_stats`.
+
+    Examples
+    --------
+    >>> pn.group_norm([[1.0, 3.0, 50.0, 10.0]], 2, eps=0)
+    array([[-1.,  1.,  1., -1.]])
+    """
+    return forward(
+        over_channels("group", layout, groups),
+        x,
+        weight,
+        bias,
+        eps,
+        mean,
+        var,
+        return_stats,
+        post_ops,
+        src_quant,
+        dst_quant,
+        dtype,
+        out,
+    )

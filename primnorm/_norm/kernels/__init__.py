@@ -1,0 +1,1 @@
+"""One kernel a file, or a few that share a loop. Each declares its operands and options."""

@@ -1,0 +1,228 @@
+"""What the kernels of contiguous rows share. Their levels are (planes, rows, length).
+
+Rows are summed one by one, and a *group* of them is concluded at once, a lane for each. An operand
+with a value for each row therefore steps through the rows along its last level. A kernel that
+writes does so some rows later, which hides the wait for the square roots.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from primnorm._fusion.elementwise import NextTile
+from primnorm._norm.kernels.terms import (
+    Sums,
+    Terms,
+    add_widened,
+    folded,
+    is_doubtful,
+    joined,
+    no_sums,
+    widened,
+)
+from primnorm._simd.bridge import inline, opener
+from primnorm._simd.control import carry, choose, loop, when
+from primnorm._simd.formats import FLOAT64
+from primnorm._simd.ring import Ring
+from primnorm._simd.shuffles import fold_each, fold_sum
+from primnorm._simd.spans import Span, over_row, over_unrolled, span, unrolled_part, whole
+from primnorm._simd.spec import Function, Kernel, KernelSpec, Parameter
+from primnorm._simd.vector import Traced, Vector, constant, index, minimum
+
+STRETCH = 64  # unrolled vectors, after which the sums of a long row move to float64
+
+
+@dataclass
+class Group(Traced):
+    """What is kept of the latest rows."""
+
+    pivots: Ring
+    lanes: tuple[Ring, ...]  # the two sums, before their lanes are folded
+    totals: tuple[Ring, ...]  # and after; until then, those of a long row's whole stretches
+    results: tuple[Ring, ...]  # what `conclude` gives to `write`
+
+
+class RowKernel(Kernel):
+    levels = 3
+
+    terms: Terms
+    group: int  # rows; a power of two
+    may_be_long: bool  # whether a row can be longer than a stretch
+    next_tile: NextTile = NextTile()
+
+    @property
+    def lag(self) -> int | None:
+        """How many rows after its sums a row is written, if the kernel writes rows."""
+        return None
+
+    def begin_row(self, row: Vector) -> None:
+        """Before a row is summed."""
+
+    def end_plane(self) -> None:
+        """After all rows are written."""
+
+    def conclude(self, at: Span, pivots: Vector, sums: Sums) -> tuple[Vector, ...]:
+        """For a group, from its first row. Returns up to four values that `write` needs."""
+        raise NotImplementedError
+
+    def write(self, at: Span, results: tuple[Vector, ...]) -> None:
+        raise NotImplementedError
+
+    def prefetch(self, at: Span, is_writing: bool) -> None:
+        if not is_writing:
+            self.next_tile.prefetch(at)
+
+    @staticmethod
+    def build(spec: KernelSpec) -> Function:
+        open_args, lag, group_size = opener(spec), spec.kernel.lag or 0, spec.kernel.group
+
+        def kernel(address: int) -> int:
+            args = open_args()
+            planes, rows, _ = args.sizes
+            group = _new_group(args)
+            for plane in range(planes):
+                for row in range(rows + lag):
+                    if row < rows:
+                        _sum_row(args[plane, row], group)
+                        if row % group_size == group_size - 1 or row == rows - 1:
+                            _conclude_group(args[plane, row - row % group_size], group)
+                    if row >= lag:
+                        _write_row(args[plane, row - lag], group)
+                _end_plane(args[plane])
+            return 0
+
+        return kernel
+
+
+class WritingRowKernel(RowKernel):
+    rows_ahead: Parameter  # which row to prefetch
+    may_repeat: Parameter  # whether a row's last vector may overlap the one before
+
+    @property
+    def lag(self) -> int:
+        """Long rows, and rows of both x and dy, are written before the next evicts them from L1."""
+        is_bulky = self.group == 1 and (self.may_be_long or len(self.terms.inputs) > 1)
+        return 0 if is_bulky else self.group + self.group // 4
+
+    def prefetch(self, at: Span, is_writing: bool) -> None:
+        """Each of the two passes fetches half of a later row, which keeps memory busy throughout."""
+        for pointer in self.terms.inputs:
+            later = pointer.moved(1, self.rows_ahead + (self.lag if is_writing else 0))
+            later.prefetch(at, self.sizes[2] * pointer.stored.size >> 1 if is_writing else 0, 2)
+
+
+@inline
+def _new_group(p: RowKernel) -> Group:
+    arithmetic = p.terms.arithmetic
+    return Group(
+        pivots=Ring.of(p.group, arithmetic),
+        lanes=tuple(Ring.of(p.group, arithmetic, p.spec.row.width) for _ in range(2)),
+        totals=tuple(Ring.of(p.group, FLOAT64) for _ in range(2)),
+        results=tuple(Ring.of(4 * p.group, arithmetic) for _ in range(0 if p.lag is None else 4)),
+    )
+
+
+def _keep(rings: tuple[Ring, ...], row: Any, values: tuple[Vector, ...]) -> None:
+    for ring, value in zip(rings, values, strict=False):
+        ring[row] = value
+
+
+def _pivot(terms: Any) -> Vector:
+    """The mean of the first vector, or the first element if the row is shorter."""
+    lanes = terms.spec.row.width
+    if not terms.has_pivot:
+        return constant(0, terms.arithmetic, 1)
+    return choose(  # type: ignore[no-any-return]
+        terms.sizes[-1] >= lanes,
+        lambda: fold_sum(terms.source.load(whole(0, lanes)) * (1 / lanes), 1),
+        lambda: terms.source.load(whole(0, 1)),
+    )
+
+
+@inline
+def _sum_row(p: RowKernel, group: Group) -> None:
+    (_, row), shape, length = p.indices, p.spec.row, p.sizes[-1]
+    p.begin_row(row)
+    group.pivots[row] = pivot = _pivot(p.terms)
+    few = no_sums(pivot, shape.width)
+
+    def add(at: Span, sums: Any) -> Any:
+        p.prefetch(at, is_writing=False)
+        return p.terms.add(sums, at, pivot)
+
+    def sums_of(start: Vector, stop: Vector) -> Any:
+        return over_unrolled(shape, start, stop, no_sums(pivot, shape.unrolled_width), add)
+
+    start, stretch = index(0), STRETCH * shape.unrolled_width
+    if p.may_be_long:
+        start, total = (length - 1) / stretch * stretch, no_sums(widened(pivot), shape.width)
+        _keep(group.totals, row, no_sums(widened(pivot), 1))
+        with when(start > 0):
+            total = carry(
+                0,
+                start,
+                stretch,
+                total,
+                lambda i, total: add_widened(total, joined(sums_of(i, i + stretch), few)),
+            )
+            _keep(group.totals, row, folded(total, 1))
+    many = sums_of(start, unrolled_part(shape, length))
+    _keep(group.lanes, row, joined(many, p.terms.add_tail(few, pivot)))
+
+
+@inline
+def _conclude_group(p: RowKernel, group: Group) -> None:
+    (_, top), (_, rows, length) = p.indices, p.sizes
+    at = span(0, rows - top, p.group)
+    sums: Any = [widened(fold_each([ring[i] for i in range(p.group)])) for ring in group.lanes]
+    if p.may_be_long:
+        sums = [own + ring.all for own, ring in zip(sums, group.totals, strict=True)]
+    has_no_total = len(p.terms.inputs) == 1 and not p.terms.has_pivot  # as in RMS norm
+    if has_no_total:
+        sums[0] = constant(0, FLOAT64, p.group)
+    _keep(group.totals, 0, sums)
+    if p.terms.may_redo:
+        with when(is_doubtful(p.terms, sums, length, at)), loop(minimum(rows - top, p.group)) as i:
+            _redo_if_doubtful(p[p.indices[0], top + i], group)
+    pivots = group.pivots.all if p.terms.has_pivot else constant(0, p.terms.arithmetic, p.group)
+    results = p.conclude(
+        at, pivots, (sums[0] if has_no_total else group.totals[0].all, group.totals[1].all)
+    )
+    _keep(group.results, top, tuple(value.astype(p.terms.arithmetic) for value in results))
+
+
+def _redo_if_doubtful(p: RowKernel, group: Group) -> None:
+    """Row by row, so that no row's bits depend on another's."""
+    row, length, width = p.indices[1], p.sizes[-1], p.spec.row.width
+    with when(
+        is_doubtful(p.terms, (group.totals[0][row], group.totals[1][row]), length, whole(0, 1))
+    ):
+        pivot = widened(group.pivots[row])
+        exact: Any = carry(
+            0,
+            length,
+            width,
+            no_sums(pivot, width),
+            lambda i, sums: p.terms.add(sums, span(i, length, width), pivot),
+        )
+        _keep(group.totals, row, folded(exact, 1))
+
+
+@inline
+def _write_row(p: Any, group: Group) -> None:
+    if p.lag is None:
+        return
+    results = tuple(ring[p.indices[1]].lane(0) for ring in group.results)
+
+    def step(at: Span) -> None:
+        if at.left is None:
+            p.prefetch(at, is_writing=True)
+        p.write(at, results)
+
+    over_row(p.spec.row, p.sizes[-1], step, p.may_repeat)
+
+
+@inline
+def _end_plane(p: RowKernel) -> None:
+    p.end_plane()

@@ -1,0 +1,122 @@
+"""The kernels of contiguous rows. Each says what becomes of a group's sums."""
+
+from __future__ import annotations
+
+from primnorm._fusion.epilogue import Epilogue
+from primnorm._norm.kernels.moments import Scaling, Standardization, Statistic, Tables, averaged
+from primnorm._norm.kernels.row_groups import RowKernel, WritingRowKernel
+from primnorm._norm.kernels.terms import RUN, GradientTerms, MomentTerms, PartialSums, Sums, widened
+from primnorm._norm.kernels.values import Affine, CoefficientValues, Downstream
+from primnorm._simd.control import repeat, when
+from primnorm._simd.spans import Span, whole
+from primnorm._simd.spec import EXACT, Operand
+from primnorm._simd.vector import Vector, constant
+
+
+def _scaling(statistic: Statistic, at: Span, pivots: Vector, sums: Sums) -> Scaling:
+    shift, mean_square = (averaged(each, statistic.count) for each in sums)
+    moments = statistic.moments(at, widened(pivots), shift, mean_square - shift * shift)
+    return statistic.scaling(at, moments)
+
+
+class NormalizeRows(WritingRowKernel):
+    """Layer or RMS norm, in one trip to memory."""
+
+    terms: MomentTerms
+    statistic: Statistic
+    affine: Affine
+    epilogue: Epilogue
+
+    @property
+    def fastmath(self) -> frozenset[str]:
+        return EXACT  # `RowStatistics` must find the same bits for a backward pass
+
+    def conclude(self, at: Span, pivots: Vector, sums: Sums) -> tuple[Vector, ...]:
+        scaling = _scaling(self.statistic, at, pivots, sums)
+        return scaling.unit, scaling.center, scaling.slope, scaling.intercept
+
+    def write(self, at: Span, results: tuple[Vector, ...]) -> None:
+        unit, center, scale, bias = results
+        if not self.terms.is_centered:  # there is nothing to add
+            center = bias = constant(-0.0, scale.element)
+        values = CoefficientValues(unit if self.statistic.has_unit else None, center, scale, bias)
+        self.epilogue.finish(
+            at, self.affine.apply(at, values.normalized(self.terms.source.load(at)))
+        )
+
+
+class RowStatistics(RowKernel):
+    """The coefficients that `NormalizeRows` had, for a backward pass."""
+
+    terms: MomentTerms
+    statistic: Statistic
+    tables: Tables
+
+    @property
+    def fastmath(self) -> frozenset[str]:
+        return EXACT  # as `NormalizeRows` is
+
+    def conclude(self, at: Span, pivots: Vector, sums: Sums) -> tuple[Vector, ...]:
+        scaling = _scaling(self.statistic, at, pivots, sums)
+        self.tables.store_for_statistic(at, scaling)
+        self.tables.store_for_channel(at, scaling)
+        return ()
+
+
+class RowSums(RowKernel):
+    """Partial sums, where each cell is one row. For short rows it is quicker than `SumsAlong`."""
+
+    partials: PartialSums
+
+    @property
+    def fastmath(self) -> frozenset[str]:
+        return self.terms.fastmath
+
+    def conclude(self, at: Span, pivots: Vector, sums: Sums) -> tuple[Vector, ...]:
+        self.partials.begin(at, pivots, self.sizes[-1])
+        self.partials.deposit(at, sums)
+        return ()
+
+
+class RowGradients(WritingRowKernel):
+    """The backward pass of layer or RMS norm: a row's sums, the parameters' too, and then its dx."""
+
+    terms: GradientTerms
+    standardization: Standardization
+    is_centered: bool
+    downstream: Downstream
+    parameter_sums: tuple[Operand, ...]  # those of dbias and dweight in float64, if they are wanted
+
+    @property
+    def fastmath(self) -> frozenset[str]:
+        return self.terms.fastmath
+
+    def conclude(self, at: Span, pivots: Vector, sums: Sums) -> tuple[Vector, ...]:
+        sums = self.standardization.of_normalized(at, sums)
+        return self.standardization.through_statistics(at, sums, self.sizes[-1], self.is_centered)
+
+    def write(self, at: Span, results: tuple[Vector, ...]) -> None:
+        self.downstream.store(at, self.terms.upstream, results[:2])
+
+    def begin_row(self, row: Vector) -> None:
+        if self.parameter_sums:
+            with when((row & RUN - 1) == 0):
+                self._settle_parameters(are_filled=row > 0)
+
+    def end_plane(self) -> None:
+        if self.parameter_sums:
+            self._settle_parameters(are_filled=self.sizes[1] > 0)
+
+    def _settle_parameters(self, are_filled: Vector) -> None:
+        """Move the sums over recent rows to the float64 totals, and start them again."""
+        p, width = self[0], self.spec.row.width
+        recent: tuple[Operand, ...] = p.terms.recent_dbias, p.terms.recent_dweight
+
+        def settle(start: Vector) -> None:
+            at = whole(start, width)  # both tables have room for it
+            for own, total in zip(recent, p.parameter_sums, strict=True):
+                with when(are_filled):
+                    total[at] = total.reload(at) + widened(own.reload(at))
+                own[at] = constant(0, own.stored)
+
+        repeat(0, self.sizes[-1], width, settle)

@@ -1,0 +1,192 @@
+"""What the reductions of a norm add up, and in which type.
+
+Each takes two sums: of its terms, and of their products with some factor. Short runs are summed in
+the arithmetic's type and then added up in float64. Moments whose pivot turns out far from the mean,
+or whose squares leave float32's range, are summed again in float64.
+"""
+
+from __future__ import annotations
+
+from primnorm._fusion.epilogue import Source, fastmath_with
+from primnorm._norm.kernels.values import Upstream
+from primnorm._simd.bridge import inline
+from primnorm._simd.formats import FLOAT32, FLOAT64, Format
+from primnorm._simd.pointer import Pointer
+from primnorm._simd.shuffles import fold_sum
+from primnorm._simd.spans import Span, over_tail
+from primnorm._simd.spec import CONTRACT, Operand, Parameter, Record
+from primnorm._simd.vector import Vector, constant, count_true, fma, where
+
+Sums = tuple[Vector, ...]  # two
+
+RUN = 32  # terms that one lane adds before they move to float64
+
+_LARGEST_SOUND_SUM, _SMALLEST_SOUND_SQUARE = 1e38, 1e-30  # within float32's range, with a margin
+
+
+class Terms(Record):
+    @property
+    def inputs(self) -> tuple[Pointer, ...]:
+        """The large operands, `x` first."""
+        raise NotImplementedError
+
+    @property
+    def arithmetic(self) -> Format:
+        return self.inputs[0].loaded
+
+    @property
+    def has_pivot(self) -> bool:
+        return False
+
+    @property
+    def may_redo(self) -> bool:
+        return False
+
+    @property
+    def fastmath(self) -> frozenset[str]:
+        return CONTRACT
+
+    def add(self, sums: Sums, at: Span, pivot: Vector, folds_lanes: bool = True) -> Sums:
+        """The pivot's type is the one to sum in. Missing lanes matter only if lanes are folded."""
+        raise NotImplementedError
+
+    def add_tail(self, sums: Sums, pivot: Vector) -> Sums:
+        """Apart at first, so that one row's additions need not wait for another's."""
+        own = no_sums(pivot, sums[0].lanes)
+        own = over_tail(
+            self.spec.row, self.sizes[-1], own, lambda at, own: self.add(own, at, pivot)
+        )
+        return sums[0] + own[0], sums[1] + own[1]
+
+
+def _summable(value: Vector, at: Span, pivot: Vector, folds_lanes: bool) -> Vector:
+    value = value.astype(pivot.element)
+    return at.keep(value) if folds_lanes else value
+
+
+class MomentTerms(Terms):
+    """x - pivot, and its square. For RMS norm, only the square of x."""
+
+    source: Source
+    is_centered: bool
+
+    @property
+    def inputs(self) -> tuple[Pointer, ...]:
+        return (self.source.x,)
+
+    @property
+    def has_pivot(self) -> bool:
+        return self.is_centered
+
+    @property
+    def may_redo(self) -> bool:
+        return self.arithmetic == FLOAT32
+
+    def add(self, sums: Sums, at: Span, pivot: Vector, folds_lanes: bool = True) -> Sums:
+        total, squares = sums
+        x = self.source.load(at).astype(pivot.element)
+        if not self.is_centered:
+            term = _summable(x, at, pivot, folds_lanes)
+            return total, fma(term, term, squares)
+        # This way round, the subtraction takes x straight from memory.
+        term = _summable(pivot.tile(total.lanes) - x, at, pivot, folds_lanes)
+        return total - term, fma(term, term, squares)
+
+
+class _BackwardTerms(Terms):
+    upstream: Upstream
+
+    @property
+    def inputs(self) -> tuple[Pointer, ...]:
+        return self.upstream.forward.source.x, self.upstream.dy
+
+    @property
+    def fastmath(self) -> frozenset[str]:
+        return fastmath_with(self.upstream.post_ops)
+
+
+class ParameterTerms(_BackwardTerms):
+    """The gradient g, and g * normalized x: those of the bias and the weight."""
+
+    def add(self, sums: Sums, at: Span, pivot: Vector, folds_lanes: bool = True) -> Sums:
+        g, normalized = (
+            _summable(value, at, pivot, folds_lanes)
+            for value in (self.upstream.gradient(at), self.upstream.forward.normalized(at))
+        )
+        return sums[0] + g, fma(g, normalized, sums[1])
+
+
+class GradientTerms(_BackwardTerms):
+    """The weighted gradient u, and u * centered x."""
+
+    # If given, rows to which it also adds the `ParameterTerms`.
+    recent_dbias: Operand | None = None
+    recent_dweight: Operand | None = None
+
+    def add(self, sums: Sums, at: Span, pivot: Vector, folds_lanes: bool = True) -> Sums:
+        forward, g = self.upstream.forward, self.upstream.gradient(at)
+        u, centered = (
+            _summable(value, at, pivot, folds_lanes)
+            for value in (forward.affine.weighted(at, g), forward.centered(at))
+        )
+        if self.recent_dbias is not None and self.recent_dweight is not None:
+            dbias, dweight = self.recent_dbias.reload(at), self.recent_dweight.reload(at)
+            self.recent_dweight[at] = fma(g, forward.normalized(at), dweight)
+            self.recent_dbias[at] = dbias + g
+        return sums[0] + u, fma(u, centered, sums[1])
+
+
+class PartialSums(Record):
+    """Tables with the sums of each chunk of the data."""
+
+    total: Operand
+    products: Operand
+    # For centered moments: what the terms are relative to, and how many there are.
+    pivot: Operand | None = None
+    count: Operand | None = None
+    accumulates: Parameter = None  # whether to add to what the tables hold
+
+    def begin(self, at: Span, pivot: Vector, count: Vector) -> None:
+        if self.pivot is not None and self.count is not None:
+            self.pivot[at] = pivot
+            self.count[at] = count.astype(FLOAT64)
+
+    def deposit(self, at: Span, sums: Sums, adds: Vector | None = None) -> None:
+        if self.accumulates is not None:
+            adds = self.accumulates != 0 if adds is None else adds | (self.accumulates != 0)
+        for table, value in zip((self.total, self.products), map(widened, sums), strict=True):
+            table[at] = value if adds is None else value + where(adds, table.reload(at), 0)
+
+
+def is_doubtful(terms: Terms, sums: Sums, count: Vector, at: Span) -> Vector:
+    total, squares = sums
+    # The variance is what is left of the squares after the pivot's distance: at least a third.
+    sound = (3 * total * total <= 2 * (squares * count)) & (squares < _LARGEST_SOUND_SUM)
+    if terms.inputs[0].stored.has_wide_range:  # only these have squares that underflow
+        sound &= squares > count.astype(FLOAT64) * _SMALLEST_SOUND_SQUARE
+    return count_true(at.keep(where(sound, constant(0, FLOAT64), 1)) != 0) != 0
+
+
+@inline
+def no_sums(pivot: Vector, lanes: int) -> Sums:
+    """Only -0 changes nothing that it is added to, and so costs no instruction."""
+    return constant(-0.0, pivot.element, lanes), constant(-0.0, pivot.element, lanes)
+
+
+@inline
+def widened(value: Vector) -> Vector:
+    return value.astype(FLOAT64)
+
+
+@inline
+def joined(many: Sums, few: Sums) -> Sums:
+    return fold_sum(many[0], few[0].lanes) + few[0], fold_sum(many[1], few[1].lanes) + few[1]
+
+
+@inline
+def add_widened(total: Sums, sums: Sums) -> Sums:
+    return total[0] + widened(sums[0]), total[1] + widened(sums[1])
+
+
+def folded(sums: Sums, lanes: int) -> Sums:
+    return fold_sum(sums[0], lanes), fold_sum(sums[1], lanes)

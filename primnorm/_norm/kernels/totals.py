@@ -1,0 +1,157 @@
+"""The small passes between a norm's large ones, which add up partial sums.
+
+Their levels are (planes, chunks, members, members, statistics). Each statistic has partial sums for
+all its chunks and members, and a table entry for each member: a channel of its group, say.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from primnorm._norm.kernels.moments import Standardization, Statistic, Tables, averaged, zeros
+from primnorm._norm.kernels.terms import PartialSums, Sums
+from primnorm._norm.kernels.values import Affine
+from primnorm._simd.bridge import inline, opener
+from primnorm._simd.control import State, carry, loop
+from primnorm._simd.spans import Span, span
+from primnorm._simd.spec import EXACT, Function, Kernel, KernelSpec, Operand, Parameter
+from primnorm._simd.vector import Vector, fma
+
+
+class _Totals(Kernel):
+    levels = 5
+
+    def compute(self, at: Span) -> None:
+        """For one vector of statistics."""
+        raise NotImplementedError
+
+    def added_up(self, sums: State, term: Callable[[Any], State], over_members: bool = True) -> Any:
+        """`term` gets this record at each chunk and member."""
+        (plane,), (_, chunks, outer, inner, _) = self.indices, self.sizes
+
+        def over(counts: list[Vector], place: tuple[Vector, ...], sums: State) -> State:
+            if not counts:
+                return tuple(map(Vector.__add__, sums, term(self[plane, *place])))
+            return carry(0, counts[0], 1, sums, lambda i, sums: over(counts[1:], (*place, i), sums))
+
+        return over([chunks, outer, inner] if over_members else [chunks], (), sums)
+
+    def for_members(self, action: Callable[[Any], None]) -> None:
+        with loop(self.sizes[2]) as outer, loop(self.sizes[3]) as inner:
+            action(self[self.indices[0], 0, outer, inner])
+
+    @staticmethod
+    def build(spec: KernelSpec) -> Function:
+        open_args, width = opener(spec), spec.row.unrolled_width
+
+        def kernel(address: int) -> int:
+            args = open_args()
+            planes, _, _, _, length = args.sizes
+            for plane in range(planes):
+                for i in range(0, length, width):
+                    _compute(args[plane], span(i, length, width))
+            return 0
+
+        return kernel
+
+
+@inline
+def _compute(p: _Totals, at: Span) -> None:
+    p.compute(at)
+
+
+class Statistics(_Totals):
+    """Merge partial moments, or take given ones; store them, and the coefficients."""
+
+    partials: PartialSums | None
+    has_sums_by_member: bool
+    statistic: Statistic
+    tables: Tables | None
+
+    @property
+    def fastmath(self) -> frozenset[str]:
+        return EXACT  # given its forward's statistics, a backward pass must get its coefficients
+
+    def compute(self, at: Span) -> None:
+        moments = self.statistic.moments(at, *self._merged(at))
+        if self.tables is not None:
+            scaling = self.statistic.scaling(at, moments)
+            self.tables.store_for_statistic(at, scaling)
+            self.for_members(lambda p: p.tables.store_for_channel(at, scaling))
+
+    def _merged(self, at: Span) -> tuple[Vector, Vector, Vector]:
+        """A value near the mean, the mean's distance from it, and the variance.
+
+        Working relative to that value keeps the digits of a small spread.
+        """
+
+        def mean_of(term: Callable[[PartialSums], Vector]) -> Vector:
+            (total,) = self.added_up(
+                (zeros(at),), lambda p: (term(p.partials),), self.has_sums_by_member
+            )
+            return averaged(total, self.statistic.count)
+
+        def deviations(chunk: Any) -> Vector:
+            return fma(chunk.pivot[at] - origin, chunk.count[at], chunk.total[at])
+
+        def squares(chunk: Any) -> Vector:
+            distance = chunk.pivot[at] - origin - shift
+            return fma(
+                distance, fma(distance, chunk.count[at], 2 * chunk.total[at]), chunk.products[at]
+            )
+
+        if self.partials is None:
+            return zeros(at), zeros(at), zeros(at)
+        if self.partials.pivot is None:
+            return zeros(at), zeros(at), mean_of(lambda chunk: chunk.products[at])
+        origin = self.partials.pivot[at]
+        shift = mean_of(deviations)
+        return origin, shift, mean_of(squares)
+
+
+class _GradientTotals(_Totals):
+    partials: PartialSums
+    standardization: Standardization | None  # unless the products are with x̂ already
+    per_channel: Affine = Affine()
+
+    def totals(self, at: Span) -> Sums:
+        """The sums of u and of u * x̂."""
+
+        def term(p: _GradientTotals) -> Sums:
+            sums = p.partials.total[at], p.partials.products[at]
+            if p.standardization is not None:
+                sums = p.standardization.of_normalized(at, sums)
+            return p.per_channel.weighted(at, sums[0]), p.per_channel.weighted(at, sums[1])
+
+        return self.added_up((zeros(at), zeros(at)), term)  # type: ignore[no-any-return]
+
+
+class GradientCoefficients(_GradientTotals):
+    """The scale and bias of the part of dx that flows through the statistics."""
+
+    count: Parameter
+    is_centered: bool
+    scale: Operand
+    bias: Operand
+
+    def compute(self, at: Span) -> None:
+        assert self.standardization is not None
+        scale, bias = self.standardization.through_statistics(
+            at, self.totals(at), self.count, self.is_centered
+        )
+
+        def store(p: GradientCoefficients) -> None:
+            p.scale[at], p.bias[at] = scale, bias
+
+        self.for_members(store)
+
+
+class ParameterGradients(_GradientTotals):
+    """Here the last level is over parameters, and the members are whatever shares one."""
+
+    dbias: Operand
+    dweight: Operand
+
+    def compute(self, at: Span) -> None:
+        self.dbias[at], self.dweight[at] = self.totals(at)

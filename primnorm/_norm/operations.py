@@ -1,0 +1,317 @@
+"""The operations behind the norms: they check a call, have it planned, and shape its results."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import numpy as np
+
+from primnorm._core import scales
+from primnorm._core.arrays import ArrayInfo
+from primnorm._core.coerce import Array
+from primnorm._core.operation import Operation, shared
+from primnorm._core.plan import Arrays, Builder
+from primnorm._core.results import (
+    check_float,
+    native,
+    required,
+    result_array,
+    result_dtype,
+    with_shape,
+)
+from primnorm._core.sizes import Size
+from primnorm._fusion.arguments import NO_FUSION, Fusion, broadcast_operands, epilogue_of, source_of
+from primnorm._fusion.epilogue import Epilogue, Source
+from primnorm._fusion.formulas import FORMULAS
+from primnorm._norm.plan import plan_forward, plan_moments
+from primnorm._norm.plan_backward import plan_backward
+from primnorm._norm.problem import Gradients, Residual
+from primnorm._norm.sets import Kind, Sets
+from primnorm._norm.stats import Grads, Stats, check_variance, trusted_stats
+from primnorm._reorder.copies import Result, in_order
+from primnorm._simd.formats import FLOAT64, Format, arithmetic_for
+
+
+def _check_eps(eps: float) -> None:
+    if not 0 <= eps < math.inf:
+        raise ValueError(f"eps must be finite and at least 0; got {eps}")
+
+
+def _check_given_variance(builder: Builder, eps: float) -> None:
+    builder.check_values(builder.arrays["var"], functools.partial(check_variance, eps=eps))
+
+
+def _epilogue(sets: Sets, fusion: Fusion, y: ArrayInfo, arithmetic: Format) -> Epilogue:
+    broadcast_operands(sets.builder, fusion, y)
+    for name in fusion.operand_names:
+        in_order(sets.builder, name, y.order)
+    return epilogue_of(sets.builder, fusion, sets.axes, y, arithmetic, sets.size_of)
+
+
+def _without_padding(array: Array | None, channels: int | None) -> Any:
+    return array if array is None or channels is None else array[..., :channels].copy()
+
+
+@dataclass(eq=False)
+class _Forward(Operation):
+    kind: Kind
+    eps: float
+    return_stats: bool
+    fusion: Fusion
+    dtype: Any
+
+    names: ClassVar[tuple[str, ...]] = "x", "weight", "bias", "out", "mean", "var", *scales.NAMES
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.has_one_result = not self.return_stats
+
+    def build(self, builder: Builder) -> None:
+        arrays, fusion = builder.arrays, self.fusion
+        x = required(builder, "x")
+        _check_eps(self.eps)
+        if self.kind.name != "rms" and ("mean" in arrays) != ("var" in arrays):
+            raise ValueError("give both mean and var, or neither")
+        sets = Sets(builder, x, self.kind, fusion)
+        sets.check_given_statistics()
+        if is_given := "var" in arrays:
+            _check_given_variance(builder, self.eps)
+        x = sets.x
+        dtype = result_dtype(builder, x, self.dtype, True, fusion.dst is not None)
+        result, total = Result(builder, x.shape, dtype, x.order), self._sum_array(builder, x)
+        involved = x, result.written, total, arrays.get("residual")
+        arithmetic = arithmetic_for(*(array.format for array in involved if array))
+        source = sets.of_data(source_of(sets.axes, x, FLOAT64, sets.size_of))
+        # Dequantized to float32, a large mean would lose the spread; unless the scale can wait.
+        if source.scale and not sets.is_per_statistic(source.scale):
+            arithmetic = FLOAT64
+        loaded, residual = arithmetic, None
+        if total:
+            # One rounding of the sum: float32 has the spare bits only if it holds the addends' types.
+            is_narrowed = any(arrays[n].format.bits > total.format.bits for n in ("x", "residual"))
+            loaded = FLOAT64 if is_narrowed or source.scale else arithmetic
+            residual = Residual(
+                sets.data(in_order(builder, "residual", x.order), loaded), sets.data(total)
+            )
+        epilogue = sets.of_data(_epilogue(sets, fusion, result.written, arithmetic))
+        mean, var = sets.new_statistics() if self.return_stats and not is_given else (None, None)
+        builder.keep_apart("out", ["x", "residual", *fusion.operand_names])
+        builder.keep_apart("sum_out", ["x", "residual"])
+        if not x.is_empty:
+            problem = sets.problem(
+                arithmetic,
+                is_forward=True,
+                source=replace(source, x=source.x.but(loaded=loaded)),
+                eps=self.eps,
+                mean=sets.small(mean, sets.statistic_axes, "mean"),
+                var=sets.small(var, sets.statistic_axes, "var"),
+                epilogue=epilogue,
+                residual=residual,
+            )
+            plan_forward(builder, problem)
+        if self.return_stats and is_given:  # copies, made before `out` can overwrite them
+            mean, var = (_in_float64(builder, name) for name in ("mean", "var"))
+        statistics = mean, var, sets.count, is_given, None if is_given else sets.channels_to_keep
+        builder.finish(
+            result.finish(), *([total] if total else []), *(statistics if self.return_stats else ())
+        )
+
+    def _sum_array(self, builder: Builder, x: ArrayInfo) -> ArrayInfo | None:
+        return None
+
+    def finish(self, outputs: tuple[Any, ...], arrays: Arrays) -> Any:
+        return outputs[0], _stats(*outputs[1:6])
+
+
+def _stats(
+    mean: Array | None, var: Array, count: int, is_given: int, channels: int | None
+) -> Stats:
+    mean, var = _without_padding(mean, channels), _without_padding(var, channels)
+    return trusted_stats(mean, var, count, bool(is_given))
+
+
+def _in_float64(builder: Builder, name: str) -> ArrayInfo | None:
+    if (array := builder.arrays.get(name)) is None:
+        return None
+    return builder.derive(
+        [array],
+        lambda values: values.astype(np.float64),
+        array.shape,
+        np.float64,
+        f"{name}, for the Stats",
+    )
+
+
+class _AddingForward(_Forward):
+    names = "x", "residual", "weight", "bias", "out", "sum_out", "mean", "var", *scales.NAMES
+    written = "out", "sum_out"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.has_one_result = False
+
+    def _sum_array(self, builder: Builder, x: ArrayInfo) -> ArrayInfo:
+        required(builder, "residual")
+        residual = with_shape(builder, "residual", x.shape, ", that of x")
+        for name in filter(builder.arrays.__contains__, ("x", "residual", "sum_out")):
+            check_float(builder.arrays[name].dtype, name)
+        dtype = native(x.dtype)
+        if dtype != native(residual.dtype):
+            dtype = arithmetic_for(x.format, residual.format).dtype
+        return result_array(builder, x.shape, dtype, x.order, "sum_out")
+
+    def finish(self, outputs: tuple[Any, ...], arrays: Arrays) -> Any:
+        return (*outputs[:2], _stats(*outputs[2:7])) if self.return_stats else outputs[:2]
+
+
+def plan_moments_of(builder: Builder, x: ArrayInfo, axis: Any) -> tuple[Any, ArrayInfo, Size]:
+    """The mean, the variance and the count."""
+    sets, arithmetic = Sets(builder, x, Kind("moments", axis), NO_FUSION), arithmetic_for(x.format)
+    mean, var = sets.new_statistics()
+    if not x.is_empty:
+        problem = sets.problem(
+            arithmetic,
+            source=Source(x=sets.data(sets.x, arithmetic)),
+            mean=sets.small(mean, sets.statistic_axes, "mean"),
+            var=sets.small(var, sets.statistic_axes, "var"),
+        )
+        plan_moments(builder, problem)
+    return mean, var, sets.count
+
+
+@dataclass(eq=False)
+class _Moments(Operation):
+    axis: Any
+
+    names = ("x",)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.has_one_result = False
+
+    def build(self, builder: Builder) -> None:
+        builder.finish(*plan_moments_of(builder, required(builder, "x"), self.axis))
+
+    def finish(self, outputs: tuple[Any, ...], arrays: Arrays) -> Stats:
+        mean, var, count = outputs
+        return trusted_stats(mean, var, count, fixed=False)
+
+
+@dataclass(eq=False)
+class _Backward(Operation):
+    kind: Kind
+    eps: float
+    are_statistics_fixed: bool
+    param_grads: bool
+    operand_grads: bool
+    fusion: Fusion
+    dtype: Any
+
+    names = "dy", "x", "weight", "bias", "out", "mean", "var", "add_to_dx", *scales.NAMES
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.has_one_result = False
+
+    def build(self, builder: Builder) -> None:
+        arrays, fusion = builder.arrays, self.fusion
+        required(builder, "dy")
+        _check_eps(self.eps)
+        sets = self._checked_sets(builder, required(builder, "x"))
+        x = arrays["x"] = sets.x
+        dtype = result_dtype(builder, x, self.dtype)
+        inputs = [name for name in ("x", "dy", "add_to_dx") if name in arrays]
+        for name in inputs:
+            check_float(arrays[name].dtype, name)
+            with_shape(builder, name, x.shape, ", that of x")
+        check_float(dtype, "out" if self.dtype is None else "dtype")
+        result = Result(builder, x.shape, dtype, x.order)
+        arithmetic = arithmetic_for(x.format, arrays["dy"].format, result.written.format)
+        data = {name: sets.data(in_order(builder, name, x.order), arithmetic) for name in inputs}
+        epilogue = _epilogue(sets, fusion, result.written, arithmetic)
+        epilogue, operand_gradients = self._with_operand_gradients(
+            sets, epilogue, result.written, dtype
+        )
+        dweight = dbias = None
+        if self.param_grads and arrays.keys() & {"weight", "bias"}:
+            dweight, dbias = (sets.new_small(sets.parameter_axes, arithmetic) for _ in range(2))
+        builder.keep_apart("out", [*inputs, *fusion.operand_names])
+        if not x.is_empty:
+            gradients = Gradients(
+                dy=data["dy"],
+                addend=data.get("add_to_dx"),
+                dweight=sets.small(dweight, sets.parameter_axes, "weight"),
+                dbias=sets.small(dbias, sets.parameter_axes, "bias"),
+                are_statistics_fixed=self.are_statistics_fixed,
+            )
+            # The forward's mean had more digits than `stats` holds, and the mask must be the forward's.
+            recomputes = arithmetic == FLOAT64 and fusion.post_ops and not self.are_statistics_fixed
+            problem = sets.problem(
+                arithmetic,
+                uses_given=not recomputes,
+                source=Source(x=data["x"]),
+                eps=self.eps,
+                epilogue=sets.of_data(epilogue),
+                gradients=gradients,
+            )
+            plan_backward(builder, problem)
+        builder.finish(
+            result.finish(),
+            dweight if "weight" in arrays else None,
+            dbias if "bias" in arrays else None,
+            sets.channels_to_keep,
+            *operand_gradients,
+        )
+
+    def _checked_sets(self, builder: Builder, x: ArrayInfo) -> Sets:
+        arrays, name = builder.arrays, self.kind.name
+        if "var" in arrays and ("mean" in arrays) == (name == "rms"):
+            raise ValueError(
+                f"stats must have {'no' if name == 'rms' else 'a'} mean for {name} norm"
+            )
+        sets = Sets(builder, x, self.kind, self.fusion, statistics_are="stats.")
+        sets.check_given_statistics()
+        if self.are_statistics_fixed:
+            _check_given_variance(builder, self.eps)
+        return sets
+
+    def _with_operand_gradients(
+        self, sets: Sets, epilogue: Epilogue, dx: ArrayInfo, dtype: np.dtype[Any]
+    ) -> tuple[Epilogue, list[ArrayInfo]]:
+        builder, post_ops, gradients = sets.builder, list(epilogue.post_ops), []
+        binary = [
+            (number, each) for number, each in enumerate(self.fusion.post_ops) if each.operands
+        ]
+        for (number, post_op), name in zip(binary, self.fusion.operand_names, strict=False):
+            if not FORMULAS[post_op.formula].operand_gradient:
+                known = ", ".join(
+                    key for key, formula in FORMULAS.items() if formula.operand_gradient
+                )
+                raise ValueError(
+                    f"post_ops has {post_op.formula}, but a backward pass differentiates only the"
+                    f" unary steps and {known}"
+                )
+            if self.operand_grads:
+                if (shape := builder.arrays[name].shape) != dx.shape:
+                    raise ValueError(
+                        f"for return_operand_grads, the operand of post_ops step {number} has shape"
+                        f" {shape}, but must have {dx.shape}"
+                    )
+                gradients.append(builder.allocate(dx.shape, dtype, dx.order))
+                post_ops[number] = replace(
+                    post_ops[number], gradient=gradients[-1].view(sets.axes.names)
+                )
+        return replace(epilogue, post_ops=tuple(post_ops)), gradients
+
+    def finish(self, outputs: tuple[Any, ...], arrays: Arrays) -> Any:
+        dx, dweight, dbias, channels, *rest = outputs
+        grads = Grads(dx, _without_padding(dweight, channels), _without_padding(dbias, channels))
+        return (grads, rest[: len(self.fusion.operand_names)]) if self.operand_grads else grads
+
+
+forward, adding_forward, moments, backward = map(
+    shared, (_Forward, _AddingForward, _Moments, _Backward)
+)

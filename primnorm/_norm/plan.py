@@ -1,0 +1,314 @@
+"""Plans for every norm.
+
+All norms are the same three passes: sum the moments of each *cell*, merge cells into statistics
+and coefficients, and normalize. A cell is one statistic, or one channel of one if weight and bias
+are per channel, for then the coefficients include them. For contiguous rows, one kernel does it all.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from primnorm._core import tuning
+from primnorm._core.plan import Builder
+from primnorm._core.sizes import Size, ceil_div, minimum, round_up, where
+from primnorm._core.stage import elementwise_stage, make_stage, with_known_end
+from primnorm._core.tiles import cut, tile_sizes_for
+from primnorm._core.views import Nest, View, innermost, map_views, merged, volume
+from primnorm._fusion.elementwise import Elementwise, NextTile
+from primnorm._fusion.epilogue import Source, long_formulas
+from primnorm._norm.kernels.elementwise import AddResidual, Normalize
+from primnorm._norm.kernels.moments import Statistic, Tables
+from primnorm._norm.kernels.row_groups import STRETCH, RowKernel
+from primnorm._norm.kernels.rows import NormalizeRows, RowStatistics
+from primnorm._norm.kernels.terms import MomentTerms, Terms
+from primnorm._norm.kernels.totals import Statistics
+from primnorm._norm.kernels.values import Affine, Coefficients, Forward
+from primnorm._norm.problem import NormProblem
+from primnorm._norm.reduction import Partials, Sums, add_totals, by_rows
+from primnorm._norm.schedule import Schedule
+from primnorm._simd.formats import FLOAT64
+
+T = TypeVar("T")
+
+
+def plan_forward(builder: Builder, problem: NormProblem) -> None:
+    NormPlanner(builder, problem).forward()
+
+
+def plan_moments(builder: Builder, problem: NormProblem) -> None:
+    planner = NormPlanner(builder, problem)
+    planner.schedule = Schedule(builder, planner.nest, planner.kept, planner.read_bytes)
+    planner.add_statistics(None)
+    planner.schedule.close()
+
+
+def in_float64(operands: T) -> T:
+    return map_views(operands, lambda view: view.but(loaded=FLOAT64))
+
+
+class NormPlanner:
+    schedule: Schedule
+
+    def __init__(self, builder: Builder, problem: NormProblem) -> None:
+        self.builder, self.target = builder, builder.target
+        self.problem = problem = _with_tiny_planes_as_rows(builder, problem)
+        self._arrange_axes()
+        self.source, self.source_scale = problem.source, None
+        if problem.residual:
+            self.source = Source(x=problem.residual.total.but(loaded=problem.arithmetic))
+        elif problem.scale_is_per_statistic:  # then the data can do without
+            self.source, self.source_scale = (
+                replace(problem.source, scale=None),
+                problem.source.scale,
+            )
+        self.has_unit = self.source.x.stored.has_wide_range or problem.source.scale is not None
+        self.per_channel, self.per_element = Affine(), problem.affine
+        if problem.is_per_channel:
+            self.per_channel, self.per_element = in_float64(problem.affine), Affine()
+        self.read_bytes = sum(view.stored.size for view in problem.inputs)
+        written = problem.epilogue.y.stored.size if problem.epilogue else 0
+        moved = volume(self.nest) * (self.read_bytes + written)
+        self.is_far, self.streams = (
+            tuning.is_far(self.target, moved),
+            tuning.is_beyond_cache(self.target, moved),
+        )
+        self.unroll = tuning.unroll_with(self.target, long_formulas(problem.post_ops))
+        self._fetched_parts = 0  # of the next tile, before the last pass
+
+    def _arrange_axes(self) -> None:
+        """Merge the axes, and decide which have cells of their own."""
+        problem = self.problem
+        apart = *problem.members, *problem.channel_blocks
+
+        def role(axis: str) -> object:
+            return axis if axis in apart else axis in problem.kept
+
+        # Only what every pass can merge; each stage then merges more for itself.
+        self.nest = nest = merged(problem.nest, problem.views, role)
+        own = [axis for axis in nest if role(axis) is not False]
+        self.members = {axis: size for axis, size in problem.members.items() if size > 1}
+        if problem.is_per_channel and own and not problem.channel_blocks:
+            *outer, last = nest
+            # Tiny planes of a large batch: each position gets cells, so that vectors span channels.
+            batch = volume(nest, (axis for axis in outer if axis not in own))
+            is_tiny = (nest[last] < tuning.TINY_PLANE) & (batch >= tuning.TINY_PLANE)
+            if last not in own and self.builder.size_class(is_tiny):
+                own.append(last)
+                self.members[last] = nest[last]
+        own = [*(a for a in own if a not in problem.channel_blocks), *problem.channel_blocks]
+        self.cells = {axis: nest.get(axis, 1) for axis in own}
+        self.kept = {axis: size for axis, size in nest.items() if axis in problem.kept}
+        self.statistics = dict(self.kept)
+        if problem.channel_blocks:
+            self.statistics["group"] = problem.kept["group"]
+
+    @property
+    def is_by_rows(self) -> bool:
+        """Whether each statistic belongs to one row, short enough for the row kernels."""
+        problem, reduced = self.problem, [axis for axis in self.nest if axis not in self.kept]
+        is_row = len(reduced) == 1 and reduced == list(self.nest)[-1:]
+        is_plain = not problem.is_per_channel and problem.source.scale is None
+        return is_row and is_plain and problem.longest_count <= tuning.LONGEST_SUM
+
+    def regrouped(self, tables: T) -> T:
+        """For groups in a blocked layout, tables over blocks of channels count them anew."""
+        if not self.problem.channel_blocks:
+            return tables
+        lane, size = self.problem.channel_blocks[-1], self.problem.members["member"]
+        return map_views(tables, lambda view: view.split(lane, "group", "member", size))
+
+    def cell_tables(self, count: int) -> list[View]:
+        tables = [self.schedule.table(self.cells, self.problem.arithmetic) for _ in range(count)]
+        strides = self.regrouped(tables[0]).strides
+        return [table.but(strides=strides) for table in tables]
+
+    def new_coefficients(self, more: int = 0) -> tuple[Coefficients, list[View]]:
+        """And `more` tables like them."""
+        center, scale, bias, *rest = self.cell_tables(3 + self.has_unit + more)
+        unit = rest.pop() if self.has_unit else None
+        return Coefficients(unit=unit, center=center, scale=scale, bias=bias), rest
+
+    def statistic(self) -> Statistic:
+        problem = self.problem
+        statistic = Statistic(
+            count=problem.count,
+            eps=self.builder.constant(abs(problem.eps), FLOAT64),  # -0.0 shares its plan with 0.0
+            arithmetic=problem.arithmetic,
+            has_unit=self.has_unit,
+            source_scale=self.source_scale,
+            given_mean=problem.given_mean,
+            given_var=problem.given_var,
+            mean=problem.mean,
+            var=problem.var,
+        )
+        return in_float64(statistic)
+
+    def next_tile(self, part: int, parts: int) -> NextTile:
+        if not self.problem.epilogue:
+            return NextTile()
+        return self.schedule.next_tile(self.problem.inputs, part, parts, self.is_far)
+
+    def add_sums(
+        self, terms: Terms, cells: Nest, unroll: int, fetches: bool, shared: bool = False
+    ) -> Partials:
+        self._fetched_parts = int(fetches)
+        next_tile = self.next_tile(0, 2) if fetches else NextTile()
+        tables, chunks = Sums(self.schedule, terms, cells, unroll).add_stage(next_tile, shared)
+        return Partials(self.regrouped(tables), chunks)
+
+    def add_statistics(self, tables: Tables | None) -> None:
+        """Find the statistics, and from them fill the tables."""
+        problem, partials, chunks = self.problem, None, 1
+        terms = MomentTerms(source=self.source, is_centered=problem.is_centered)
+        if tables and self.is_by_rows and not problem.given_var:
+            per_row = {"statistic": self.statistic(), "tables": tables}
+            self.add_rows(RowStatistics, self.target.unroll, per_row, terms=terms)
+            return
+        # Where a group's channels follow each other whole, they are summed as one.
+        is_by_member = (
+            bool(problem.channel_blocks) or not self.members or list(self.nest)[-1] in self.cells
+        )
+        if not problem.given_var:
+            cells, fetches = self.cells if is_by_member else self.kept, len(problem.inputs) == 1
+            partials, chunks = self.add_sums(terms, cells, self.target.unroll, fetches)
+        kernel = Statistics(
+            partials=in_float64(partials),
+            has_sums_by_member=is_by_member,
+            statistic=self.statistic(),
+            tables=tables,
+        )
+        add_totals(self.schedule, kernel, self.statistics, self.members, chunks)
+
+    def add_rows(
+        self, kind: type[RowKernel], unroll: int, per_row: dict[str, Any], **fields: Any
+    ) -> None:
+        """A stage of a row kernel, whose order of summing depends only on the rows' length."""
+        schedule, target, size = self.schedule, self.target, self.problem.arithmetic.size
+        (*outer, row_axis), longest = self.nest, self.problem.longest_count
+        row = with_known_end(
+            tuning.row_shape(target, size, 1, unroll), self.nest[row_axis], longest
+        )
+        if row.length and long_formulas(self.problem.post_ops):
+            # A long formula for each vector of a whole row would take long to compile.
+            row = row._replace(length=None)
+        room = tuning.row_group_bytes(target, has_gradient=len(fields["terms"].inputs) > 1)
+        group = row.width if outer and longest * row.width * size <= room else 1
+        nest, own_tiles = schedule.tile.sizes, schedule.own_tiles()
+        levels = [*innermost(outer, 2), row_axis]
+        kernel = kind(
+            group=group,
+            may_be_long=longest > STRETCH * row.unrolled_width,
+            **fields,
+            **{
+                name: by_rows(value, levels) if group > 1 else value
+                for name, value in per_row.items()
+            },
+        )
+        kernel = schedule.place(kernel)
+        if own_tiles:
+            tiles = minimum(
+                tuning.TILES_PER_CORE * target.cores, tuning.threads_for(target, 8 * volume(nest))
+            )
+            tiles = where(tiles > target.cores, round_up(tiles, target.cores), tiles)
+            tile = cut(
+                nest, tile_sizes_for(self.kept, ceil_div(volume(self.kept), tiles)), own_tiles
+            )
+            kernel, nest = tile.of(kernel), tile.sizes
+        schedule.add(make_stage(kernel, nest, levels, row), own_tiles)
+
+    @property
+    def rows_ahead(self) -> Size:
+        rows = ceil_div(tuning.ROW_LOOKAHEAD, self.problem.count * self.source.x.stored.size)
+        return where(self.is_far, rows, 0)
+
+    def add_elementwise(self, kernel: Elementwise, size: int) -> None:
+        schedule, own_tiles = self.schedule, self.schedule.own_tiles()
+        kernel = schedule.place(kernel)
+        stage = elementwise_stage(
+            self.target, kernel, schedule.tile.sizes, size, self.unroll, own_tiles
+        )
+        schedule.add(stage, own_tiles)
+
+    def add_last_pass(self, kernel: Elementwise) -> None:
+        next_tile = self.next_tile(self._fetched_parts, self._fetched_parts + 1)
+        self.add_elementwise(replace(kernel, next_tile=next_tile), self.problem.arithmetic.size)
+        self.schedule.close()
+
+    def forward(self) -> None:
+        problem, may_repeat = self.problem, self.builder.is_out_of_place
+        assert problem.epilogue
+        has_rows = self.is_by_rows and not problem.given_var
+        self.schedule = self._forward_schedule(has_rows)
+        if residual := problem.residual:
+            adding = AddResidual(
+                source=problem.source,
+                residual=residual.addend,
+                y=residual.total,
+                may_repeat=may_repeat,
+            )
+            self.add_elementwise(adding, residual.addend.in_registers.size)
+        epilogue = replace(problem.epilogue, y=problem.epilogue.y.but(streams=self.streams))
+        if has_rows:
+            self.add_rows(
+                NormalizeRows,
+                self.target.unroll,
+                {"statistic": self.statistic()},
+                terms=MomentTerms(source=self.source, is_centered=problem.is_centered),
+                affine=self.per_element,
+                epilogue=epilogue,
+                rows_ahead=self.rows_ahead,
+                may_repeat=may_repeat,
+            )
+            self.schedule.close()
+            return
+        coefficients, _ = self.new_coefficients()
+        self.add_statistics(Tables(coefficients=coefficients, per_channel=self.per_channel))
+        forward = Forward(source=self.source, coefficients=coefficients, affine=self.per_element)
+        self.add_last_pass(Normalize(forward=forward, epilogue=epilogue, may_repeat=may_repeat))
+
+    def _forward_schedule(self, has_rows: bool) -> Schedule:
+        problem, fewest, is_tiled = self.problem, 1, None
+        if problem.residual:
+            fewest = minimum(
+                tuning.ROWS_PER_RESIDUAL_TILE,
+                self.target.l2 // (2 * problem.count * self.read_bytes),
+            )
+        elif has_rows or (problem.given_var and self._has_small_tables()):
+            is_tiled = False  # there is one pass, which walks memory in order
+        return Schedule(self.builder, self.nest, self.kept, self.read_bytes, fewest, is_tiled)
+
+    def _has_small_tables(self) -> bool:
+        size = 4 * self.problem.arithmetic.size * volume(self.cells)
+        return bool(size <= self.target.l1 or size <= volume(self.nest) // 16)
+
+
+def _with_tiny_planes_as_rows(builder: Builder, problem: NormProblem) -> NormProblem:
+    """Group norm of tiny planes as a layer norm, whose weight and bias repeat over each plane.
+
+    Not with post-ops, for which a backward pass has to round as the forward did.
+    """
+    if not (planar := problem.planar) or problem.post_ops:
+        return problem
+    plane, longest = volume(planar.plane), problem.members["member"] * tuning.TINY_GROUP_PLANE
+    is_tiny = (plane < tuning.TINY_GROUP_PLANE) & (problem.nest["n"] >= tuning.TINY_PLANE)
+    if longest > tuning.LONGEST_SUM or not builder.size_class(is_tiny):
+        return problem
+
+    def repeated(name: str) -> View | None:
+        if name not in builder.arrays:
+            return None
+        table = builder.derive(
+            [builder.arrays[name], builder.arrays["x"]],
+            lambda values, x: values.repeat(x[0, 0].size),
+            (builder.arrays[name].size, *planar.plane.values()),
+            problem.arithmetic.dtype,
+            f"{name}, repeated over each plane",
+        )
+        return table.view(["c", *planar.plane]).split(
+            "c", "group", "member", problem.members["member"]
+        )
+
+    affine = Affine(weight=repeated("weight"), bias=repeated("bias"))
+    return replace(problem, affine=affine, members={}, is_per_channel=False, longest_count=longest)

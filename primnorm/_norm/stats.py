@@ -1,0 +1,180 @@
+"""The statistics of a norm, and its gradients."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from primnorm._core.coerce import Array, as_flag, as_float, as_int, as_out, as_real, mark_written
+from primnorm._core.display import html_table, summary
+from primnorm._simd.formats import format_of
+
+
+def check_variance(var: Array, eps: float = 0.0) -> None:
+    """NaN passes: it spoils only its own row or channel."""
+    # `argmin` is several times quicker than any reduction on a small array.
+    if var.size and not var.item(var.argmin()) >= 0 and (var.astype(np.float64) + eps < 0).any():
+        least = np.nanmin(var.astype(np.float64))
+        what = f"var + eps, with eps={eps}," if eps else "var"
+        raise ValueError(f"{what} cannot be negative; got a var of {least}")
+
+
+class Stats:
+    """Means and biased variances, as the norms and `moments` return them.
+
+    Parameters
+    ----------
+    mean : array_like or None
+        None for RMS norm, whose `var` is the mean square.
+    var : array_like
+        Of the shape of `mean`. Both are kept as float64.
+    count : int
+        The elements behind each statistic.
+    fixed : bool, default False
+        True if they were constants, through which no gradient flows.
+
+    Examples
+    --------
+    >>> pn.moments([1.0, 3.0]).merge(pn.moments([5.0, 7.0]))
+    Stats(mean=4, var=5, count=4)
+    """
+
+    __module__ = "primnorm"
+    __slots__ = "count", "fixed", "mean", "var"
+
+    mean: Array | None
+    var: Array
+    count: int
+    fixed: bool
+
+    def __init__(
+        self, mean: ArrayLike | None, var: ArrayLike, count: int, fixed: bool = False
+    ) -> None:
+        self.var = as_real(var, "var").astype(np.float64, copy=False)
+        self.mean = None if mean is None else as_real(mean, "mean").astype(np.float64, copy=False)
+        self.count, self.fixed = as_int(count, "count"), as_flag(fixed, "fixed")
+        if not self.fixed:  # a constant may lie below 0 by up to the eps that it is used with
+            check_variance(self.var)
+        if self.mean is not None and self.mean.shape != self.var.shape:
+            raise ValueError(
+                f"mean has shape {self.mean.shape}, but var has shape {self.var.shape}"
+            )
+        if self.count < 0:
+            raise ValueError(f"count cannot be negative; got {count}")
+
+    def merge(self, other: Stats) -> Stats:
+        """The statistics of both sets of data together.
+
+        Parameters
+        ----------
+        other : Stats
+            Of the same shape and kind. Neither may be fixed.
+
+        Returns
+        -------
+        Stats
+
+        Examples
+        --------
+        >>> pn.moments([0.0]).merge(pn.moments([2.0])).var
+        array(1.)
+        """
+        if not isinstance(other, Stats):
+            raise TypeError(f"other must be a Stats; got {type(other).__name__}")
+        if self.fixed or other.fixed:
+            raise ValueError("fixed statistics describe no data, so they cannot be merged")
+        if self.var.shape != other.var.shape or (self.mean is None) != (other.mean is None):
+            raise ValueError(f"other must be of the same shape and kind as {self!r}; got {other!r}")
+        if not (self.count and other.count):
+            kept = self if self.count else other
+            return Stats(
+                kept.mean if kept.mean is None else kept.mean.copy(), kept.var.copy(), kept.count
+            )
+        count = self.count + other.count
+        mine, theirs = self.count / count, other.count / count
+        with np.errstate(invalid="ignore", over="ignore"):
+            var = mine * self.var + theirs * other.var
+            if self.mean is None or other.mean is None:
+                return Stats(None, var, count)
+            distance = other.mean - self.mean
+            return Stats(self.mean + theirs * distance, var + mine * theirs * distance**2, count)
+
+    def update_running(
+        self, running_mean: Any, running_var: Any, momentum: float = 0.1, unbiased: bool = True
+    ) -> None:
+        """Move running statistics towards these, in place, as PyTorch does.
+
+        Parameters
+        ----------
+        running_mean, running_var : ndarray or tensor
+            Floats of the statistics' shape, or (C,) for (N, C) statistics, which are then
+            averaged over N. `running_mean` is None for RMS statistics.
+        momentum : float, default 0.1
+            The weight of these statistics.
+        unbiased : bool, default True
+            Whether to scale the variance by ``count / (count - 1)``.
+
+        Examples
+        --------
+        >>> mean, var = np.zeros(1), np.ones(1)
+        >>> pn.moments([[1.0], [3.0]], axis=0).update_running(mean, var, momentum=0.5)
+        >>> mean, var
+        (array([1.]), array([1.5]))
+        """
+        momentum, unbiased = as_float(momentum, "momentum"), as_flag(unbiased, "unbiased")
+        if (self.mean is None) != (running_mean is None):
+            raise ValueError("running_mean must be None exactly when the statistics have no mean")
+        updates = [(self._running(running_var, "running_var"), self.var)]
+        if self.mean is not None:
+            updates.append((self._running(running_mean, "running_mean"), self.mean))
+        if self.count == 0 or self.var.size == 0:
+            return
+        if unbiased and self.count == 1:
+            raise ValueError("one value has no unbiased variance; pass unbiased=False")
+        factors = self.count / (self.count - 1) if unbiased else 1, 1
+        for (running, new), factor in zip(updates, factors, strict=False):
+            new = new.mean(axis=0) if new.ndim > running.ndim else new
+            running[...] = (1 - momentum) * running.astype(np.float64) + momentum * factor * new
+        mark_written(running_mean)
+        mark_written(running_var)
+
+    def _running(self, value: Any, name: str) -> Array:
+        running, shape = as_out(value, name), self.var.shape
+        if not ((stored := format_of(running.dtype)) and stored.is_float):
+            raise TypeError(f"{name} must hold floats; got dtype {running.dtype}")
+        if running.shape != shape and (len(shape) != 2 or running.shape != shape[1:]):
+            raise ValueError(f"{name} has shape {running.shape}, but the statistics have {shape}")
+        return running
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Stats, (self.mean, self.var, self.count, self.fixed)
+
+    def __repr__(self) -> str:
+        fixed = ", fixed=True" if self.fixed else ""
+        return (
+            f"Stats(mean={summary(self.mean)}, var={summary(self.var)}, count={self.count}{fixed})"
+        )
+
+    def _repr_html_(self) -> str:
+        rows = ("mean", summary(self.mean)), ("var", summary(self.var))
+        return html_table("Stats", [*rows, ("count", self.count), ("fixed", self.fixed)])
+
+
+def trusted_stats(mean: Array | None, var: Array, count: int, fixed: bool) -> Stats:
+    """Skips the checks, for float64 arrays that a kernel made."""
+    stats = Stats.__new__(Stats)
+    stats.mean, stats.var, stats.count, stats.fixed = mean, var, count, fixed
+    return stats
+
+
+class Grads(NamedTuple):
+    """The gradients of a norm: of its input, and of its weight and bias if it has them."""
+
+    dx: Array
+    dweight: Array | None
+    dbias: Array | None
+
+
+Grads.__module__ = "primnorm"

@@ -1,1 +1,0 @@
-"""From shapes, strides and formats to plans. Pure Python, which neither compiles nor runs."""

@@ -1,0 +1,1 @@
+"""Max and average pooling, sliding and adaptive, forward and backward."""

@@ -1,0 +1,216 @@
+"""Max and average pooling."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from numpy.typing import ArrayLike, DTypeLike
+
+from primnorm._core.calls import public
+from primnorm._core.layout import Layout
+from primnorm._core.operation import Call
+from primnorm._core.quant import Quant
+from primnorm._fusion.arguments import PostOps
+from primnorm._pool.calls import forward, wanted_argmax
+from primnorm._pool.geometry import Padding, Sizes, adapting, sliding
+from primnorm._pool.reducers import MAX, MEAN
+
+
+@public
+def max_pool(
+    x: ArrayLike,
+    kernel: Sizes,
+    stride: Sizes | None = None,
+    padding: Padding = 0,
+    *,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+    return_taps: bool = False,
+    layout: Layout | str | None = None,
+    post_ops: PostOps = (),
+    src_quant: Quant | None = None,
+    dst_quant: Quant | None = None,
+    dtype: DTypeLike | None = None,
+    out: Any = None,
+) -> Call:
+    """The largest value of each window, or NaN if it holds one. Padding is ignored.
+
+    Parameters
+    ----------
+    x : array_like
+        With one to three spatial axes.
+    kernel, stride, dilation : int or one int for each spatial axis
+        `stride` defaults to `kernel`.
+    padding : int, one int or (before, after) pair for each spatial axis, "valid" or "same"
+        Every window must hold a real element.
+    ceil_mode : bool, default False
+        Also keep a last window that hangs over the end, as in PyTorch.
+    return_indices : bool, default False
+        Also return each first maximum's position in the flattened spatial axes, as int64.
+    return_taps : bool, default False
+        Also return its position in its window instead: uint8 up to 256 taps, else uint32.
+    layout : Layout or str, optional
+        Over the letters n, c, d, h and w, with at most one block, of c. By default
+        (N, C, spatial...).
+    post_ops, src_quant, dst_quant, dtype, out
+        As in `layer_norm`, but integers stay integers, and `src_quant` varies over n and c only.
+
+    Returns
+    -------
+    y : ndarray
+    positions : ndarray
+        Only with `return_indices` or `return_taps`.
+
+    Examples
+    --------
+    >>> pn.max_pool([1, 5, 2, 4, 3], 3, 2, 1, layout="w", return_indices=True)
+    (array([5, 5, 4]), array([1, 1, 3]))
+    """
+    geometry = sliding(kernel, stride, padding, dilation, ceil_mode)
+    argmax = wanted_argmax(return_indices, return_taps)
+    return forward(
+        MAX, x, geometry, None, argmax, layout, post_ops, src_quant, dst_quant, dtype, out
+    )
+
+
+@public
+def avg_pool(
+    x: ArrayLike,
+    kernel: Sizes,
+    stride: Sizes | None = None,
+    padding: Padding = 0,
+    *,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+    count_include_pad: bool | None = None,
+    divisor: int | None = None,
+    layout: Layout | str | None = None,
+    post_ops: PostOps = (),
+    src_quant: Quant | None = None,
+    dst_quant: Quant | None = None,
+    dtype: DTypeLike | None = None,
+    out: Any = None,
+) -> Call:
+    """The mean of each window. From integers to integers it is exact, rounded to even.
+
+    Parameters
+    ----------
+    x, kernel, stride, padding, dilation, ceil_mode
+        As in `max_pool`.
+    count_include_pad : bool, optional
+        Whether padding counts in the divisor. By default it does, except with ``padding="same"``.
+    divisor : int, optional
+        Divide by this instead; 1 gives sums.
+    layout, post_ops, src_quant, dst_quant, dtype, out
+        As in `max_pool`, but integers give floats by default.
+
+    Returns
+    -------
+    ndarray
+
+    Examples
+    --------
+    >>> pn.avg_pool(np.array([[0, 1, 4, 4], [1, 4, 5, 5]], np.uint8), 2, layout="hw", dtype="uint8")
+    array([[2, 4]], dtype=uint8)
+    """
+    geometry = sliding(kernel, stride, padding, dilation, ceil_mode, count_include_pad)
+    return forward(
+        MEAN, x, geometry, divisor, None, layout, post_ops, src_quant, dst_quant, dtype, out
+    )
+
+
+@public
+def adaptive_max_pool(
+    x: ArrayLike,
+    output_size: Sizes,
+    *,
+    return_indices: bool = False,
+    layout: Layout | str | None = None,
+    post_ops: PostOps = (),
+    src_quant: Quant | None = None,
+    dst_quant: Quant | None = None,
+    dtype: DTypeLike | None = None,
+    out: Any = None,
+) -> Call:
+    """Max pooling with the windows that give a result of a chosen size.
+
+    Parameters
+    ----------
+    x : array_like
+    output_size : int or one int for each spatial axis
+        1 is global pooling. The windows are PyTorch's.
+    return_indices, layout, post_ops, src_quant, dst_quant, dtype, out
+        As in `max_pool`.
+
+    Returns
+    -------
+    y : ndarray
+    indices : ndarray
+        Only with `return_indices`.
+
+    Examples
+    --------
+    >>> pn.adaptive_max_pool([1, 2, 9, 4, 5], 2, layout="w")
+    array([9, 9])
+    """
+    argmax = wanted_argmax(return_indices)
+    return forward(
+        MAX,
+        x,
+        adapting(output_size),
+        None,
+        argmax,
+        layout,
+        post_ops,
+        src_quant,
+        dst_quant,
+        dtype,
+        out,
+    )
+
+
+@public
+def adaptive_avg_pool(
+    x: ArrayLike,
+    output_size: Sizes,
+    *,
+    layout: Layout | str | None = None,
+    post_ops: PostOps = (),
+    src_quant: Quant | None = None,
+    dst_quant: Quant | None = None,
+    dtype: DTypeLike | None = None,
+    out: Any = None,
+) -> Call:
+    """Average pooling with the windows that give a result of a chosen size.
+
+    Parameters
+    ----------
+    x : array_like
+    output_size : int or one int for each spatial axis
+        1 is global pooling. The windows are PyTorch's.
+    layout, post_ops, src_quant, dst_quant, dtype, out
+        As in `avg_pool`.
+
+    Returns
+    -------
+    ndarray
+
+    Examples
+    --------
+    >>> pn.adaptive_avg_pool([[1.0, 2.0], [3.0, 6.0]], 1, layout="hw")
+    array([[3.]])
+    """
+    return forward(
+        MEAN,
+        x,
+        adapting(output_size),
+        None,
+        None,
+        layout,
+        post_ops,
+        src_quant,
+        dst_quant,
+        dtype,
+        out,
+    )

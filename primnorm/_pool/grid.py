@@ -1,0 +1,208 @@
+"""A pool's axes in their roles, cut into tiles that all of its passes share."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from primnorm._core import tuning
+from primnorm._core.plan import Builder
+from primnorm._core.sizes import (
+    Size,
+    clamp,
+    even_tile,
+    is_fixed,
+    maximum,
+    minimum,
+    round_up,
+    same,
+    where,
+)
+from primnorm._core.tiles import Loops, Tile, cut, settled
+from primnorm._core.views import Nest, View, innermost, merged, volume
+from primnorm._pool.windows import Parts, Windows
+from primnorm._simd.formats import Format
+from primnorm.dispatch import Target
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Axes:
+    """Slowest first: `planes` are pooled one by one, and a `channel` lies inside the pixels."""
+
+    planes: dict[str, Size]
+    windows: Mapping[str, Windows]
+    channel: dict[str, Size]  # one axis or none
+
+    @classmethod
+    def arrange(
+        cls,
+        order: Sequence[str],
+        others: Nest,
+        windows: Mapping[str, Windows],
+        views: Collection[View],
+    ) -> Axes:
+        """By their `order` in memory, merged where all `views` allow."""
+        spatial = [axis for axis in order if axis in windows]
+        long = [
+            a for a in spatial if not (same(windows[a].inputs, 1) and same(windows[a].outputs, 1))
+        ]
+        inside = order[order.index(long[-1]) + 1 :] if long else order
+        planes, channels = (
+            merged({a: others[a] for a in order if a in others and (a in inside) == side}, views)
+            for side in (False, True)
+        )
+        inner = list(channels.items())
+        ordered = {axis: windows[axis] for axis in (*(a for a in spatial if a not in long), *long)}
+        return cls({**planes, **dict(inner[:-1])}, ordered, dict(inner[-1:]))
+
+    @property
+    def channels(self) -> Size:
+        return volume(self.channel)
+
+    @property
+    def row(self) -> str:
+        return list(self.windows)[-1]
+
+    @property
+    def outputs(self) -> dict[str, Size]:
+        return {
+            **self.planes,
+            **{a: each.outputs for a, each in self.windows.items()},
+            **self.channel,
+        }
+
+    @property
+    def inputs(self) -> dict[str, Size]:
+        return {
+            **self.planes,
+            **{a: each.inputs for a, each in self.windows.items()},
+            **self.channel,
+        }
+
+    @property
+    def volume(self) -> Size:
+        """Elements of the input or the output, whichever has more."""
+        return maximum(volume(self.inputs), volume(self.outputs))
+
+    def has_few_channels(self, target: Target, size: int) -> bool:
+        """Then vectors run along the rows. `size` is an element's."""
+        channels = self.channels
+        if same(channels, 1):
+            return True
+        return (
+            tuning.fits_in_vectors(target, channels, size)
+            and channels <= tuning.MOST_SLIDING_CHANNELS
+        )
+
+    def has_dense_rows(self, view: View) -> bool:
+        size = view.stored.size
+        is_pixel_dense = all(same(view.stride(axis), size) for axis in self.channel)
+        return is_pixel_dense and same(view.stride(self.row), size * self.channels)
+
+    def channel_tile(self, target: Target) -> Size:
+        """It is the same at every size of the input, since a kernel may be compiled for it."""
+        advance = math.prod(each.advance for each in self.windows.values())
+        about = tuning.ADAPTIVE_TILE_CHANNELS
+        if is_fixed(advance):
+            about = max(target.l1 // (4 * advance), tuning.FEWEST_TILE_CHANNELS)
+        return minimum(
+            self.channels, round_up(even_tile(self.channels, about), tuning.FEWEST_TILE_CHANNELS)
+        )
+
+    def tile_sizes(self, target: Target, elements: Size) -> dict[str, Size]:
+        """Tiles that take in about so many elements, unless windows overlap too much for that."""
+        channels = self.channel_tile(target)
+        tiles = dict.fromkeys(self.planes, 1) | dict.fromkeys(self.channel, channels)
+        taken = math.prod(each.advance for each in self.windows.values()) * channels
+        for axis, each in reversed(list(self.windows.items())):
+            is_row = (
+                axis == self.row and is_fixed(channels) and channels < tuning.FEWEST_TILE_CHANNELS
+            )
+            least = maximum(
+                tuning.TILE_OVERLAPS * each.overlap,
+                tuning.SHORTEST_TILE_ROW // each.advance if is_row else 1,
+            )
+            tile = even_tile(each.outputs, maximum(elements // taken, least))
+            if is_row:
+                tile = minimum(
+                    where(tile > tuning.ROW_MULTIPLE, round_up(tile, tuning.ROW_MULTIPLE), tile),
+                    each.outputs,
+                )
+            tiles[axis] = 1 if isinstance(each, Parts) or same(each.outputs, 1) else tile
+            taken *= tiles[axis]
+        for axis in list(self.planes)[-1:]:
+            area = math.prod(
+                maximum(each.most_inputs(tiles[a]), tiles[a]) for a, each in self.windows.items()
+            )
+            tiles[axis] = even_tile(self.planes[axis], elements // (area * channels))
+        return tiles
+
+
+class Grid:
+    """The current tile of a pool's outputs, and that of the real inputs which those need."""
+
+    def __init__(self, builder: Builder, axes: Axes, outputs: Tile) -> None:
+        self.builder, self.axes, self.outputs = builder, axes, outputs
+        self.inputs = inputs = Tile(
+            dict(outputs.sizes), dict(outputs.largest), dict(outputs.starts)
+        )
+        for axis, windows in axes.windows.items():
+            if windows.is_identity:
+                continue
+            if axis in outputs.starts:
+                inputs.starts[axis], inputs.sizes[axis] = self.real_range(axis, windows)
+                inputs.largest[axis] = windows.most_inputs(outputs.largest[axis])
+            else:
+                inputs.sizes[axis] = inputs.largest[axis] = windows.inputs
+
+    @classmethod
+    def of(
+        cls, builder: Builder, axes: Axes, tile_sizes: Nest, loops: Loops, settles: bool = False
+    ) -> Grid:
+        """If it `settles`, the plan knows which axes stay whole."""
+        nest = axes.outputs
+        return cls(
+            builder, axes, cut(nest, settled(nest, tile_sizes) if settles else tile_sizes, loops)
+        )
+
+    def reach(self, axis: str, windows: Windows) -> tuple[Size, Size]:
+        start = self.outputs.starts.get(axis, 0)
+        return windows.reach(start, start + self.outputs.sizes[axis])
+
+    def real_range(self, axis: str, windows: Windows) -> tuple[Size, Size]:
+        """The start and length of the real inputs that this tile's windows hold. It is never empty."""
+        if axis not in self.outputs.starts:
+            return 0, windows.inputs
+        low, high = self.reach(axis, windows)
+        low = clamp(low, 0, windows.inputs - 1)
+        return low, maximum(minimum(high, windows.inputs) - low, 1)
+
+    def nest(self, pooled: Collection[str]) -> dict[str, Size]:
+        """The tile after these axes have been pooled, and before the others have."""
+        return {
+            a: (self.outputs if a in pooled else self.inputs).sizes[a] for a in self.outputs.sizes
+        }
+
+    def scratch(
+        self, pooled: Collection[str], stored: Format, margins: tuple[Size, Size] = (0, 0)
+    ) -> View:
+        """One tile, with `margins` of pixels around each row.
+
+        Kernels fill it in address order, so a partial vector may spill into what comes later.
+        """
+        sizes = {
+            a: (self.outputs if a in pooled else self.inputs).largest[a] for a in self.outputs.sizes
+        }
+        sizes[self.axes.row] += margins[0] + margins[1]
+        return (
+            self.builder.scratch(sizes, stored).at({self.axes.row: margins[0]}).but(slack="write")
+        )
+
+    def levels(self, nest: Nest, spatial: Sequence[str], count: int) -> list[str | None]:
+        """A kernel's level for the planes, and `count` more that end with these axes."""
+        planes = [axis for axis in self.axes.planes if axis in nest]
+        return [*innermost(planes, 1), *innermost(spatial, count)]

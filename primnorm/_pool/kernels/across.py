@@ -1,0 +1,220 @@
+"""Pooling with vectors across the windows: over channels, or along rows that are not yet pooled.
+
+The levels are (planes, three spatial levels, length).
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from primnorm._pool.kernels.base import Partial, PoolKernel
+from primnorm._simd.bridge import inline, opener
+from primnorm._simd.control import State, carry, when
+from primnorm._simd.pointer import Pointer
+from primnorm._simd.shuffles import split, tree
+from primnorm._simd.spans import Span
+from primnorm._simd.spec import Function, KernelSpec, Operand, Parameter, Record
+from primnorm._simd.vector import Traced, Vector, constant, count_true, fma, index, minimum, where
+
+Tap = tuple[Any, ...]  # an index within the window for each spatial level
+
+
+class LevelWindows(Record):
+    first: Operand  # where each window's real elements start
+    count: Operand
+    dilation: Parameter
+    weight: Parameter  # what each tap adds to a position
+
+
+class Unrolling(NamedTuple):
+    """Windows of the usual size take a path without loops."""
+
+    taps: tuple[int, ...]
+    is_ragged: bool = False  # each smaller size has such a path too
+    pitch: int | None = None  # the bytes between taps on the last level, if a model fixes them
+    prefetched: tuple[int, ...] = ()  # the taps, by number, that the windows before have not seen
+    # Testing every tap of a maximum for NaN doubles its work. So the path only watches the taps
+    # that the last window has not seen, and a tile with a suspect is done again without it.
+    watched: tuple[int, ...] = ()
+
+
+@dataclass
+class Window(Traced):
+    corner: tuple[Vector, ...]  # the indices of its first real element
+    counts: tuple[Vector, ...]
+
+
+class PoolAcross(PoolKernel):
+    levels = 5
+
+    windows: tuple[LevelWindows | None, ...]  # for the spatial levels that are pooled
+    unrolling: Unrolling | None = None
+    lookahead: Parameter = None  # bytes to the window that is prefetched; 0 for none
+
+    def at_tap(self, operand: Pointer, window: Window, tap: Tap) -> Pointer:
+        """`operand` is one of this record's, and at the window's corner."""
+        for level, windows in enumerate(self.windows, 1):
+            if windows is not None:
+                pitch: Any = operand.stride(level) * windows.dilation
+                if level == 3 and self.unrolling and operand.operand == self.x.operand:
+                    pitch = self.unrolling.pitch or pitch
+                operand += pitch * tap[level - 1]
+        return operand
+
+    def position(self, tap: Tap) -> Any:
+        return sum(
+            own.weight * k for own, k in zip(self.windows, tap, strict=True) if own is not None
+        )
+
+    def tap(self, window: Window, at: Span, tap: Tap) -> Partial:
+        return self[window.corner].take(
+            lambda x: self.at_tap(x, window, tap)[at], self.position(tap)
+        )
+
+    @staticmethod
+    def build(spec: KernelSpec) -> Function:
+        open_args, unrolling = opener(spec), spec.kernel.unrolling or Unrolling((0,))
+        attempts = 2 if unrolling.watched else 1
+        # A row's first window has no window before it, so all of its taps are new.
+        first_unrolled = int(0 < len(unrolling.watched) < math.prod(unrolling.taps))
+        fewest = 1 if unrolling.is_ragged else unrolling.taps[-1]
+
+        def kernel(address: int) -> int:
+            args = open_args()
+            planes, depth, height, width, _ = args.sizes
+            for attempt in range(attempts):
+                watch = _no_suspects(args)
+                for plane in range(planes):
+                    for d in range(depth):
+                        for h in range(height):
+                            most = _unrolled_count(args[plane, d, h, 0], attempt)
+                            for w in range(width):
+                                p = args[plane, d, h, w]
+                                window = _window(p)
+                                if fewest <= window.counts[2] <= most and w >= first_unrolled:
+                                    watch = _pool_usual(p, window, watch)
+                                else:
+                                    watch = _pool_any(p, window, watch)
+                if not _has_suspect(watch):
+                    break
+            return 0
+
+        return kernel
+
+
+class GatherGradients(PoolAcross):
+    """Max pooling's backward pass: each element of dx sums the dy whose argmax is that element."""
+
+    origins: tuple[Operand, ...]  # their sum is the element's position in its first window
+
+    def tap(self, window: Window, at: Span, tap: Tap) -> Partial:
+        expected = sum(origin.scalar for origin in self.origins) + self.position(tap)
+        corner: Any = self[window.corner]
+        dy, argmax = (self.at_tap(each, window, tap)[at] for each in (corner.x, corner.x_argmax))
+        return (where(argmax == expected, dy, 0),)
+
+
+@inline
+def _window(p: PoolAcross) -> Window:
+    corner, counts = list(p.indices), [index(1)] * 3
+    for level, windows in enumerate(p.windows, 1):
+        if windows is not None:
+            corner[level], counts[level - 1] = windows.first.scalar, windows.count.scalar
+    return Window(tuple(corner), tuple(counts))
+
+
+@inline
+def _pool_any(p: PoolAcross, window: Window, watch: State) -> State:
+    def over_taps(at: Span, tap: Tap, partial: Partial) -> Partial:
+        if len(tap) == 3:
+            return p.combine(partial, p.tap(window, at, tap))
+        if p.windows[len(tap)] is None:
+            return over_taps(at, (*tap, 0), partial)
+        return carry(
+            0, window.counts[len(tap)], 1, partial, lambda k, own: over_taps(at, (*tap, k), own)
+        )
+
+    def step(at: Span, watch: State) -> State:
+        p.deliver(at, partial := over_taps(at, (), p.identity(at.width)))
+        return _watching(watch, [partial[0]]) if p.unrolling and p.unrolling.watched else watch
+
+    return p.over_row(watch, step)
+
+
+def _may_repeat_taps(p: PoolAcross) -> bool:
+    """Then a window that an edge cuts short on an outer level takes its last element again."""
+    return p.reducer.beats is not None and p.argmax_type is None
+
+
+@inline
+def _unrolled_count(p: PoolAcross, attempt: Vector) -> Vector:
+    """The count on the last level with which a window of this row takes the path without loops."""
+    if (unrolling := p.unrolling) is None:
+        return index(-1)
+    fits = attempt == 0
+    for count, size in zip(_window(p).counts[:-1], unrolling.taps, strict=False):
+        fits &= count > 0 if _may_repeat_taps(p) or unrolling.is_ragged else count == size
+    return where(fits, index(unrolling.taps[-1]), -1)
+
+
+@inline
+def _pool_usual(p: PoolAcross, window: Window, watch: State) -> State:
+    if (unrolling := p.unrolling) is None:
+        return watch
+    if not unrolling.is_ragged:
+        return _pool_unrolled(p, unrolling, window, watch, unrolling.taps)
+    for counts in itertools.product(*(range(1, size + 1) for size in unrolling.taps)):
+        with when(tree(operator.and_, list(map(operator.eq, window.counts, counts)))):
+            _pool_unrolled(p, unrolling, window, watch, counts)
+    return watch
+
+
+def _pool_unrolled(
+    p: PoolAcross, unrolling: Unrolling, window: Window, watch: State, counts: tuple[int, ...]
+) -> State:
+    taps: list[Tap] = list(itertools.product(*map(range, counts)))
+    if _may_repeat_taps(p):
+        last = [count - 1 for count in window.counts]
+        taps = [(a and minimum(last[0], a), b and minimum(last[1], b), c) for a, b, c in taps]
+
+    def step(at: Span, watch: State) -> State:
+        if unrolling.prefetched and counts == unrolling.taps:
+            with when(p.lookahead != 0):
+                for number in unrolling.prefetched:
+                    p.at_tap(p[window.corner].x, window, taps[number]).prefetch(at, p.lookahead)
+        partials = [p.tap(window, at, tap) for tap in taps]
+        if not unrolling.watched:
+            p.deliver(at, p.combine(*partials))
+            return watch
+        p.deliver(
+            at, (tree(p.reducer.combine, [value for (value,) in partials]),)
+        )  # may lose a NaN
+        return _watching(watch, [partials[number][0] for number in unrolling.watched])
+
+    return p.over_row(watch, step)
+
+
+def _watching(watch: State, values: list[Vector]) -> State:
+    """One multiply-add carries the NaNs of two vectors into the watch."""
+    pieces, state = [piece for v in values for piece in split(v, watch[0].lanes)], [*watch]
+    for i in range(0, len(pieces), 2):
+        state = [*state[1:], fma(pieces[i - 1], pieces[i], state[0])]
+    return tuple(state)
+
+
+@inline
+def _no_suspects(p: PoolAcross) -> State:
+    """Several, so that no multiply-add waits for the one before."""
+    count = 3 if p.unrolling and p.unrolling.watched else 1
+    return (constant(0, p.x.loaded, p.spec.row.width),) * count
+
+
+@inline
+def _has_suspect(watch: State) -> Vector:
+    """Infinities can also make a NaN, which only costs the second attempt."""
+    total = tree(Vector.__add__, watch)
+    return count_true(total != total) != 0

@@ -1,0 +1,209 @@
+"""Pooling along the axis that the vectors lie on, for rows of pixels with few channels.
+
+The levels are (planes, two spatial levels, outputs of a row).
+"""
+
+from __future__ import annotations
+
+from primnorm._pool.kernels.base import Partial, PoolKernel
+from primnorm._simd.bridge import inline, opener
+from primnorm._simd.control import carry, loop, repeat, when
+from primnorm._simd.formats import INT32
+from primnorm._simd.shuffles import every, split
+from primnorm._simd.spans import Span, over_unrolled, span, unrolled_part, whole
+from primnorm._simd.spec import Function, KernelSpec, Operand, Parameter
+from primnorm._simd.vector import Vector, iota, maximum, minimum, natural, where
+
+_ROW = 3  # the level of the vectors
+
+
+class _RowByRow(PoolKernel):
+    levels = 4
+
+    def begin_rows(self) -> None:
+        """Before the rows of one plane and depth."""
+
+    def pool_row(self) -> None:
+        raise NotImplementedError
+
+    @staticmethod
+    def build(spec: KernelSpec) -> Function:
+        open_args = opener(spec)
+
+        def kernel(address: int) -> int:
+            args = open_args()
+            planes, depth, height, _ = args.sizes
+            for plane in range(planes):
+                for d in range(depth):
+                    _begin_rows(args[plane, d])
+                    for h in range(height):
+                        _pool_row(args[plane, d, h])
+            return 0
+
+        return kernel
+
+
+@inline
+def _begin_rows(p: _RowByRow) -> None:
+    p.begin_rows()
+
+
+@inline
+def _pool_row(p: _RowByRow) -> None:
+    p.pool_row()
+
+
+class PoolCopy(_RowByRow):
+    """Windows of one element. It brings rows into scratch, or only delivers them."""
+
+    def pool_row(self) -> None:
+        self.deliver_row(lambda at: self.take(lambda x: x[at], 0))
+
+
+class PoolSliding(_RowByRow):
+    """Regular windows with a small stride: pool at every position, and keep every stride-th.
+
+    The source is scratch, with room around each row for padding, which this kernel fills.
+    """
+
+    stride: int
+    unrolled_taps: int | None
+    taps: Parameter
+    dilation: Parameter
+    weight: Parameter  # what each tap adds to a position
+    start: Parameter  # of the first window, which is negative in the padding
+    extent: Parameter  # the real pixels of a row
+
+    def begin_rows(self) -> None:
+        """All rows' padding first: a load right after a store that it straddles is slow."""
+        _, _, height, length = self.sizes
+        width, start = self.spec.row.width, self.start
+        end = start + (length - 1) * self.stride + (self.taps - 1) * self.dilation + 1
+        with when((start < 0) | (end > self.extent)), loop(height) as h:
+            row = self[*self.indices, h]
+            repeat(0, -start, width, lambda i: row._pad(whole(-i - width, width)))
+            repeat(self.extent, end, width, lambda i: row._pad(whole(i, width)))
+
+    def _pad(self, at: Span) -> None:
+        for target, value in zip((self.x, self.x_argmax), self.identity(at.width), strict=False):
+            target[at] = value  # type: ignore[index]
+
+    def pool_row(self) -> None:
+        self.deliver_row(self._windows)
+
+    def _windows(self, at: Span) -> Partial:
+        def tap(number: Vector | int) -> Partial:
+            source = whole(
+                at.start * self.stride + self.start + self.dilation * number, at.width * self.stride
+            )
+            return self.take(lambda x: x[source], self.weight * number)
+
+        partial = self.combine(*map(tap, range(self.unrolled_taps or 1)))
+        if not self.unrolled_taps:
+            partial = carry(1, self.taps, 1, partial, lambda k, own: self.combine(own, tap(k)))
+        return tuple(every(each, self.stride, 0, self.spec.row.channels) for each in partial)
+
+
+class PoolBlocks(_RowByRow):
+    """Small windows side by side, all axes in one pass."""
+
+    stride: int
+    row_offsets: tuple[Parameter, ...]  # the bytes to each row of a window
+    lookahead: Parameter  # bytes; 0 for no prefetch
+
+    def pool_row(self) -> None:
+        self.deliver_row(self._windows)
+
+    def _windows(self, at: Span) -> Partial:
+        source, rows = at.scaled(self.stride), len(self.row_offsets)
+        if rows > 1:
+            with when(self.lookahead != 0):  # later rows, in the order that they lie in memory
+                self.x.prefetch(source.scaled(rows), self.lookahead)
+        (value,) = self.combine(*(self._row(offset, source) for offset in self.row_offsets))
+        for factor in (2, 2) if self.stride == 4 else (self.stride,):
+            taps = [(every(value, factor, k, self.spec.row.channels),) for k in range(factor)]
+            (value,) = self.combine(*taps)
+        return (value,)
+
+    def _row(self, offset: Vector, at: Span) -> Partial:
+        return self.take(lambda x: (x + offset)[at], 0)
+
+
+class _TabledRow(_RowByRow):
+    first: Operand  # where each window's real elements start
+    count: Operand
+    weight: Parameter  # what each tap adds to a position
+
+
+class PoolGathered(_TabledRow):
+    """Any short windows: each lane has its own."""
+
+    taps: Parameter
+    dilation: Parameter
+
+    def pool_row(self) -> None:
+        def windows(at: Span) -> Partial:
+            return carry(
+                0,
+                self.taps,
+                1,
+                self.identity(at.width),
+                lambda k, own: self.combine(own, self._tap(at, k)),
+            )
+
+        self.deliver_row(windows)
+
+    def _tap(self, at: Span, tap: Vector) -> Partial:
+        """A lane whose window is shorter takes its last element again, and a sum then drops it."""
+        channels = self.spec.row.channels
+        first, count = at.keep(self.first[at]), at.keep(self.count[at])
+        own_tap = maximum(minimum(count - 1, tap), 0)
+        channel = iota(INT32, first.lanes) - iota(INT32, first.lanes, channels) * channels
+        elements = (first + own_tap * self.dilation) * channels + channel.astype(first.element)
+        position = 0 if self.argmax_type is None else own_tap.astype(self.argmax_type) * self.weight
+        taken = self.take(lambda x: x.gather(elements), position)
+        return (
+            taken
+            if self.reducer.beats
+            else (where(count > tap, taken[0], self.identity(at.width)[0]),)
+        )
+
+
+class PoolRuns(_TabledRow):
+    """Long undilated windows, as in global pooling: vectors within each, folded at its end."""
+
+    def pool_row(self) -> None:
+        repeat(0, self.sizes[-1], 1, lambda w: self.deliver(whole(w, 1), self._window(w)))
+
+    def _window(self, w: Vector) -> Partial:
+        row, entry = self.spec.row, self[0, 0, 0, w]
+        first, count = entry.first.scalar, natural(entry.count.scalar)
+
+        def add(at: Span, partial: Partial) -> Partial:
+            position: Vector | int = 0
+            if self.argmax_type is not None:
+                position = (
+                    iota(self.argmax_type, partial[0].lanes, row.channels) + at.start
+                ) * self.weight
+            taken = self.take(lambda x: x.moved(_ROW, first)[at], position)
+            return self.combine(partial, tuple(map(at.keep, taken, self.identity(at.width))))
+
+        unrolled = unrolled_part(row, count)
+        many = over_unrolled(row, 0, unrolled, self.identity(row.unrolled_width), add)
+        few = carry(
+            unrolled,
+            count,
+            row.width,
+            self._folded(many, row.width),
+            lambda i, own: add(span(i, count, row.width), own),
+        )
+        return self._folded(few, 1)
+
+    def _folded(self, partial: Partial, width: int) -> Partial:
+        def merged(partial: Partial, lanes: int) -> Partial:
+            return self.combine(*zip(*(split(part, lanes) for part in partial), strict=True))
+
+        lanes = width * self.spec.row.channels
+        while partial[0].lanes % (2 * lanes) == 0:
+            partial = merged(partial, partial[0].lanes // 2)
+        return merged(partial, lanes)

@@ -1,0 +1,208 @@
+"""What all pooling kernels do with values: take one, combine two, deliver the result.
+
+A *partial* is a reduction so far: a value, and perhaps its argmax.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from primnorm._fusion.epilogue import Epilogue, fastmath_with, store
+from primnorm._pool.reducers import Reducer
+from primnorm._simd.control import State, carry
+from primnorm._simd.formats import INT128, UINT64, Format, signed
+from primnorm._simd.pointer import Pointer
+from primnorm._simd.shuffles import tree
+from primnorm._simd.spans import Body, Span, over_unrolled, overlapping, unrolled_part, whole
+from primnorm._simd.spec import Kernel, Operand, Parameter, Record
+from primnorm._simd.vector import Vector, as_bits, constant, either_is_nan, minimum, where
+
+Partial = tuple[Vector, ...]
+
+
+def in_order(bits: Vector) -> Vector:
+    """Between a float's bits and an integer that sorts like it. Both ways are the same.
+
+    A plain maximum of small floats is taken of such *keys*. Less the number of NaNs of one sign,
+    the negative NaNs wrap around and join the others at the top.
+    """
+    return bits ^ where(bits < 0, constant(bits.element.limits[1], bits.element), 0)
+
+
+def _half_to_the(exponent: Vector, element: Format) -> Vector:
+    return ((element.bias - exponent).astype(signed(element.bits)) << element.mantissa).view(
+        element
+    )
+
+
+class Division(Record):
+    """How a result is divided and dequantized."""
+
+    arithmetic: Format | None  # None for the exact quotient of 128-bit integers
+    divisor: Parameter = None
+    is_power_of_two: bool = False  # the divisor, which has no factors
+    factors: tuple[Operand, ...] = ()  # of the divisor, that vary along an axis
+    prescale: Parameter = None  # as in `PoolKernel`
+    scale: Operand | None = None  # the source's
+    zero_point: Operand | None = None
+    real_counts: tuple[Operand, ...] = ()  # whose product is how often a sum has the zero point
+
+    def apply(self, at: Span, value: Vector) -> Vector:
+        factors = [factor[at] for factor in self.factors]
+        if self.arithmetic is None:
+            divisor = tree(operator.mul, [self.divisor.tile(value.lanes), *factors])
+            return _exact_quotient(value, divisor.astype(UINT64))
+        value = value.astype(self.arithmetic)
+        if self.zero_point is not None:
+            counts = [count[at] for count in self.real_counts]
+            value -= tree(operator.mul, [self.zero_point[at].astype(self.arithmetic), *counts])
+        if self.divisor is not None:
+            divisor = self.divisor.astype(self.arithmetic)
+            if self.prescale is not None:
+                divisor *= _half_to_the(self.prescale, self.arithmetic)
+            value = (
+                value * (1 / divisor)
+                if self.is_power_of_two
+                else value / tree(operator.mul, [divisor, *factors])
+            )
+        return value if self.scale is None else value * self.scale[at].astype(self.arithmetic)
+
+
+def _exact_quotient(total: Vector, divisor: Vector) -> Vector:
+    """Round a 128-bit quotient to even, by long division in 16-bit digits."""
+    magnitude: Vector = abs(total)
+    quotient, remainder = constant(0, INT128, total.lanes), constant(0, UINT64, total.lanes)
+    for shift in range(112, -1, -16):
+        current = remainder << 16 | (magnitude >> shift).astype(UINT64) & 0xFFFF
+        digit = current / divisor
+        quotient, remainder = quotient << 16 | digit.astype(INT128), current - digit * divisor
+    quotient += (2 * remainder + (quotient.astype(UINT64) & 1) > divisor).astype(INT128)
+    return where(total < 0, -quotient, quotient)
+
+
+class Delivery(Record):
+    """Where a partial goes: to the next pass as it is, or finished, to the result."""
+
+    epilogue: Epilogue | None  # a backward pass needs only the argmax
+    argmax: Operand | None = None
+    argmax_bases: tuple[Operand, ...] = ()  # from which each window's pass counted
+    argmax_base: Parameter = None  # of the tile
+    is_real: Operand | None = None  # as in `Epilogue`, for the argmax
+    key_nans: int | None = None  # if the values are keys: the NaNs of one sign
+    division: Division | None = None
+    finalizes: bool = False
+
+
+class PoolKernel(Kernel):
+    reducer: Reducer
+    x: Operand
+    x_argmax: Operand | None = None  # from the passes before
+    argmax_type: Format | None = None
+    # For the first pass.
+    has_prologue: bool = False
+    prescale: Parameter = None  # so that huge floats have a finite sum, halve them so many times
+    key_nans: int | None = None
+    delivery: Delivery
+
+    @property
+    def fastmath(self) -> frozenset[str]:
+        return fastmath_with(self.delivery.epilogue.post_ops if self.delivery.epilogue else ())
+
+    def identity(self, width: int) -> Partial:
+        lanes, element = width * self.spec.row.channels, self.x.loaded
+        value = constant(self.reducer.identity(element), element, lanes)
+        if self.argmax_type is None:
+            return (value,)
+        return value, constant(self.argmax_type.limits[1] // 2, self.argmax_type, lanes)
+
+    def take(self, load: Callable[[Pointer], Vector], position: Vector | int) -> Partial:
+        """`position` is that of the values within this pass's window."""
+        value = load(self.x)
+        if self.has_prologue and self.reducer.prologue:
+            value = self.reducer.prologue(value)
+        if self.prescale is not None:
+            value *= _half_to_the(self.prescale, value.element)
+        if self.key_nans:
+            value = in_order(value) - self.key_nans
+        if self.argmax_type is None:
+            return (value,)
+        earlier = (
+            constant(0, self.argmax_type, value.lanes)
+            if self.x_argmax is None
+            else load(self.x_argmax)
+        )
+        return value, earlier + position
+
+    def combine(self, *partials: Partial) -> Partial:
+        if self.argmax_type is not None:
+            return tree(self._pick, partials)
+        values = [value for (value,) in partials]
+        combined = tree(self.reducer.combine, values)
+        return (_with_nan(combined, values) if self.reducer.beats else combined,)
+
+    def _pick(self, left: Partial, right: Partial) -> Partial:
+        """Of equal values, the first."""
+        assert self.reducer.beats
+        a, b = left[0], right[0]
+        wins = self.reducer.beats(b, a) | (b == a) & (right[1] < left[1])
+        if a.is_float:
+            wins |= b != b
+        return where(wins, b, a), where(wins, right[1], left[1])
+
+    def deliver(self, at: Span, partial: Partial) -> None:
+        value, delivery = partial[0], self.delivery
+        if delivery.key_nans:
+            value = in_order(value + delivery.key_nans)
+        if delivery.division is not None:
+            value = delivery.division.apply(at, value)
+        if delivery.finalizes and self.reducer.finalize:
+            value = self.reducer.finalize(value)
+        if delivery.argmax is not None:
+            argmax = tree(operator.add, [partial[1], *(base[at] for base in delivery.argmax_bases)])
+            if delivery.argmax_base is not None:
+                argmax += delivery.argmax_base
+            store(delivery.argmax, at, argmax, delivery.is_real)
+        if delivery.epilogue is not None:
+            delivery.epilogue.finish(at, value)
+
+    def over_row(self, state: State, body: Body) -> State:
+        """Run `body` on each vector of a row. A pool may store a result twice, so the last overlaps."""
+        row, length = self.spec.row, self.sizes[-1]
+        width, unrolled = row.width, row.unrolled_width
+        if row.length is not None:
+            for start in range(0, row.length, unrolled):
+                state = body(whole(start, min(unrolled, row.length - start)), state)
+            return state
+        if row.is_long:
+            return carry(
+                0,
+                length,
+                unrolled,
+                state,
+                lambda i, s: body(whole(minimum(i, length - unrolled), unrolled), s),
+            )
+        rest: Any = 0
+        if unrolled > width:
+            rest = unrolled_part(row, length)
+            state = over_unrolled(row, 0, rest, state, body)
+        return carry(
+            rest, length, width, state, lambda i, s: body(overlapping(i, length, width), s)
+        )
+
+    def deliver_row(self, partial_at: Callable[[Span], Partial]) -> None:
+        def step(at: Span, _: State) -> State:
+            self.deliver(at, partial_at(at))
+            return ()
+
+        self.over_row((), step)
+
+
+def _with_nan(picked: Vector, values: list[Vector]) -> Vector:
+    """Make `picked` NaN if any value is. One comparison tests two values."""
+    if not picked.is_float or len(values) == 1:
+        return picked
+    pairs = (either_is_nan(values[i - 1], values[i]) for i in range(0, len(values), 2))
+    flags = tree(operator.or_, [as_bits(pair, picked.element) for pair in pairs])
+    return (picked.bits | flags).view(picked.element)

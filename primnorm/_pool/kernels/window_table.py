@@ -1,0 +1,122 @@
+"""Works out the windows of one tile along one axis, into the tables that pool kernels read.
+
+It computes in float64, which holds these integers exactly and divides them in vectors.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from primnorm._simd.bridge import inline, opener
+from primnorm._simd.convert import rint
+from primnorm._simd.formats import FLOAT64
+from primnorm._simd.spans import Span, whole
+from primnorm._simd.spec import EXACT, Function, Kernel, KernelSpec, Operand, Parameter, Record
+from primnorm._simd.vector import Vector, iota, maximum, minimum, where
+
+
+class Transposition(Record):
+    """For the windows that hold an element: what the forward pool's were."""
+
+    origin: Parameter  # the tile's first element, from the start of its first window
+    stride: Parameter
+    dilation: Parameter
+    common: Parameter  # the greatest divisor of both
+    inverse: Parameter  # of `stride / common`, modulo `dilation / common`
+
+
+class _Window(NamedTuple):
+    first: Vector  # real element
+    real_count: Vector
+    skipped: Vector  # taps before the first; if transposed, the element's tap in its first window
+    padded_count: Vector
+
+
+class WindowTable(Kernel):
+    """Its one level is over the entries. All positions count from the tile's start."""
+
+    levels = 1
+
+    # As in `windows.Bounds`.
+    rate: Parameter
+    start: Parameter
+    stop: Parameter
+    denominator: Parameter
+    dilation: Parameter
+    length: Parameter  # of the real elements
+    padded_length: Parameter
+    repeats: Parameter  # of each entry, for a pixel's channels
+    transposition: Transposition | None
+    # The columns.
+    first: Operand | None = None
+    count: Operand | None = None
+    divisor: Operand | None = None
+    counts_padding: Parameter = False
+    real_count: Operand | None = None  # `count` again, in the divisor's type
+    position: Operand | None = None  # a weighted sum of `first` and the skipped taps
+    first_weight: Parameter = 0
+    skipped_weight: Parameter = 0
+
+    @property
+    def fastmath(self) -> frozenset[str]:
+        return EXACT  # it rounds by adding and subtracting
+
+    @staticmethod
+    def build(spec: KernelSpec) -> Function:
+        open_args, width = opener(spec), spec.row.width
+
+        def kernel(address: int) -> int:
+            args = open_args()
+            for i in range(0, args.sizes[0], width):
+                _tabulate(args, whole(i, width))
+            return 0
+
+        return kernel
+
+
+def _floor_divide(dividend: Vector, divisor: Vector) -> Vector:
+    return rint((dividend + 0.5) / divisor - 0.5)
+
+
+def _remainder(dividend: Vector, divisor: Vector) -> Vector:
+    return dividend - _floor_divide(dividend, divisor) * divisor
+
+
+def _window(p: WindowTable, output: Vector) -> _Window:
+    start, stop = (
+        _floor_divide(output * p.rate + side, p.denominator) for side in (p.start, p.stop)
+    )
+
+    def taps_within(distance: Vector) -> Vector:
+        return maximum(_floor_divide(distance + (p.dilation - 1), p.dilation), 0)
+
+    if (forward := p.transposition) is None:
+        skipped = taps_within(-start)
+        first = start + skipped * p.dilation
+        count = taps_within(minimum(stop, p.length) - first)
+        return _Window(first, count, skipped, taps_within(minimum(stop, p.padded_length) - start))
+    # Window w holds position e if w * stride ≡ e, modulo the dilation.
+    element, low = output + forward.origin, maximum(start, 0)
+    residue = _remainder(_floor_divide(element, forward.common), p.dilation) * forward.inverse
+    first = low + _remainder(residue - low, p.dilation)
+    count = where(
+        _remainder(element, forward.common) == 0, taps_within(minimum(stop, p.length) - first), 0
+    )
+    return _Window(
+        first, count, _floor_divide(element - first * forward.stride, forward.dilation), count
+    )
+
+
+@inline
+def _tabulate(p: WindowTable, at: Span) -> None:
+    window = _window(p, _floor_divide(iota(FLOAT64, at.width) + at.start, p.repeats))
+    columns = (
+        (p.first, where(window.real_count > 0, window.first, 0)),
+        (p.count, window.real_count),
+        (p.divisor, where(p.counts_padding != 0, window.padded_count, window.real_count)),
+        (p.real_count, window.real_count),
+        (p.position, window.first * p.first_weight + window.skipped * p.skipped_weight),
+    )
+    for table, values in columns:
+        if table is not None:  # whose entries beyond the tile's are never read
+            table.store_raw(at, values.astype(table.stored))

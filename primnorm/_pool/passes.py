@@ -1,0 +1,93 @@
+"""The choice of a pool's passes: which axes each takes, and with which kernel."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from primnorm._core import tuning
+from primnorm._core.plan import Builder
+from primnorm._core.sizes import Size, is_fixed, maximum, minimum
+from primnorm._pool.grid import Axes
+from primnorm._pool.kernels.across import PoolAcross
+from primnorm._pool.kernels.along import PoolBlocks, PoolCopy, PoolGathered, PoolRuns, PoolSliding
+from primnorm._pool.kernels.base import PoolKernel
+from primnorm._pool.windows import Sliding, Windows
+from primnorm.dispatch import Target
+
+
+class Pass(NamedTuple):
+    kernel: type[PoolKernel]
+    axes: tuple[str, ...] = ()
+
+
+def choose_passes(
+    builder: Builder, axes: Axes, size: int, is_dense: bool, has_argmax: bool
+) -> list[Pass]:
+    """`is_dense` says whether the source's rows are contiguous; `size` is the accumulator's."""
+    pooled = [axis for axis, each in axes.windows.items() if not each.is_identity]
+    row, copy = axes.windows[axes.row], [Pass(PoolCopy)]
+    if row.is_identity or not axes.has_few_channels(builder.target, size):
+        return _across(axes, pooled) or copy
+    outer, width = (
+        _across(axes, pooled[:-1]),
+        tuning.row_shape(builder.target, size, axes.channels).width,
+    )
+    if is_dense and not has_argmax and _are_small_blocks(axes):
+        return [Pass(PoolBlocks, tuple(pooled))]
+    if _slides(row):
+        return [*(outer or copy), Pass(PoolSliding, (axes.row,))]
+    along = Pass(PoolRuns if _has_long_windows(builder, row, width) else PoolGathered, (axes.row,))
+    if outer and not row.grows:
+        return [*outer, along]
+    return [*([] if is_dense else copy), along, *outer]  # a row that grows: while rows are few
+
+
+def _slides(row: Windows) -> bool:
+    if not isinstance(row, Sliding) or row.span > tuning.LONGEST_SLIDING_SPAN:
+        return False
+    return row.stride <= min(tuning.LONGEST_SLIDING_STRIDE, 2 * row.span)
+
+
+def _has_long_windows(builder: Builder, row: Windows, width: int) -> bool:
+    if row.is_long or row.dilation > 1:
+        return row.is_long
+    outputs = row.outputs if is_fixed(row.outputs) else width
+    return builder.size_class(row.taps >= maximum(width, 2 * minimum(width, outputs)))
+
+
+def _are_small_blocks(axes: Axes) -> bool:
+    *outer, row = windows = list(axes.windows.values())
+    if not all(isinstance(each, Sliding) and each.are_blocks for each in windows):
+        return False
+    rows = math.prod(each.taps for each in outer)
+    return bool(row.taps <= tuning.LARGEST_BLOCK_STRIDE and rows <= tuning.MOST_UNROLLED_TAPS)
+
+
+def _across(axes: Axes, pooled: Sequence[str]) -> list[Pass]:
+    """One pass over whole windows, or one for each axis if that takes fewer loads and stores."""
+    windows, together = [axes.windows[axis] for axis in pooled], [Pass(PoolAcross, tuple(pooled))]
+    if not windows:
+        return []
+    if not all(each.cycle for each in windows):  # such windows hardly overlap
+        return together
+    shrinking = [each.bounds.rate / each.bounds.denominator for each in windows]
+    # Each pass also stores its result, and the next loads it.
+    apart = sum((each.taps + 2) * math.prod(shrinking[i + 1 :]) for i, each in enumerate(windows))
+    if math.prod(each.taps for each in windows) <= max(
+        tuning.MOST_UNROLLED_TAPS, tuning.SEPARATE_PASS_COST * apart
+    ):
+        return together
+    return [Pass(PoolAcross, (axis,)) for axis in pooled]
+
+
+def summed_in_a_row(target: Target, axes: Axes, passes: Sequence[Pass]) -> Size:
+    """The most additions that one value goes through, which bounds a sum's error."""
+    depth, folds = 0, 8
+    for kernel, pooled in passes:
+        taps = math.prod(axes.windows[axis].taps for axis in pooled)
+        if kernel is PoolRuns:
+            taps = taps // tuning.row_shape(target, 4, axes.channels).unrolled_width + folds
+        depth += taps
+    return depth

@@ -1,0 +1,189 @@
+"""Plans for pooling's forward pass, and for average pooling's backward pass, which is one too."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+from primnorm._core import tuning
+from primnorm._core.plan import Builder
+from primnorm._core.sizes import Size, is_fixed, same, where
+from primnorm._core.views import View, volume
+from primnorm._pool.grid import Axes
+from primnorm._pool.kernels.base import Delivery, Division
+from primnorm._pool.passes import choose_passes, summed_in_a_row
+from primnorm._pool.problem import Numbering, PoolProblem
+from primnorm._pool.rounds import add_rounds
+from primnorm._pool.stages import Ending, Method
+from primnorm._pool.windows import Windows, adaptive, identity
+from primnorm._simd.formats import FLOAT32, FLOAT64, INT16, INT32, INT128, Format, signed
+
+# How often huge floats are halved, so that the sum of a short or of any window stays finite.
+_SHORT_PRESCALE, _LONG_PRESCALE = 6, 20
+_EXACT_FLOAT32_QUOTIENT, _EXACT_FLOAT64_QUOTIENT = 1 << 22, 1 << 52  # sums with a bit to spare
+
+
+def plan_forward(builder: Builder, problem: PoolProblem) -> None:
+    source, epilogue, x = problem.source, problem.epilogue, problem.source.x
+    axes = Axes.arrange(problem.order, problem.others, problem.windows, problem.views)
+    axes, numbering = _with_axes_merged(axes, x, problem.views, problem.numbering(builder))
+    written = epilogue.y.stored.size if epilogue else 0
+    streams = tuning.is_beyond_cache(
+        builder.target, volume(axes.inputs) * x.stored.size + volume(axes.outputs) * written
+    )
+    delivery = Delivery(
+        epilogue=epilogue and replace(epilogue, y=epilogue.y.but(streams=streams)),
+        argmax=problem.argmax,
+        is_real=epilogue.is_real if epilogue and problem.argmax else None,
+        finalizes=True,
+    )
+    if delivery.epilogue and _has_keys(problem):
+        nans, key = x.stored.nans, signed(x.stored.bits)
+        x, y = (view.but(stored=key, loaded=None) for view in (x, delivery.epilogue.y))
+        method = Method(problem.reducer, key, key_nans=nans)
+        ending = Ending(replace(delivery, epilogue=replace(delivery.epilogue, y=y), key_nans=nans))
+    elif problem.reducer.beats:
+        method = Method(problem.reducer, x.stored.in_registers, numbering)
+        division = Division(
+            arithmetic=problem.arithmetic, scale=source.scale, zero_point=source.zero_point
+        )
+        ending = Ending(replace(delivery, division=division if source.scale else None))
+    else:
+        method, ending = _accumulating(builder, problem, axes, delivery)
+    add_rounds(builder, axes, method, x, ending)
+
+
+def _has_keys(problem: PoolProblem) -> bool:
+    """Whether it only picks among small floats, which then need not be widened."""
+    x, epilogue = problem.source.x.stored, problem.epilogue
+    if (
+        not (problem.reducer.has_integer_keys and epilogue)
+        or problem.argmax
+        or problem.source.scale
+    ):
+        return False
+    return (
+        not epilogue.has_arithmetic
+        and x.is_float
+        and x.bits < 32
+        and x == x.native == epilogue.y.stored
+    )
+
+
+def plan_average_backward(builder: Builder, problem: PoolProblem) -> None:
+    """dx is the sum, over the windows that hold an element, of dy over the window's divisor."""
+    assert problem.epilogue
+    dy, dx = problem.source.x, problem.epilogue.y
+    transposed = {axis: each.transposed() for axis, each in problem.windows.items()}
+    for axis, each in problem.windows.items():
+        if each.is_global:  # dy only has to be broadcast
+            transposed[axis], dy = identity(each.inputs), dy.but(strides={**dy.strides, axis: 0})
+    constant, divided_by = _divisors(problem.windows, problem.divisor)
+    views = replace(problem, source=replace(problem.source, x=dy)).views
+    axes, _ = _with_axes_merged(
+        Axes.arrange(problem.order, problem.others, transposed, views), dy, views, None
+    )
+    accumulator = _float_accumulator(builder, axes, dy, problem.arithmetic)
+    moved = volume(axes.inputs) * dy.stored.size + volume(axes.outputs) * dx.stored.size
+    epilogue = replace(
+        problem.epilogue, y=dx.but(streams=tuning.is_beyond_cache(builder.target, moved))
+    )
+    delivery = Delivery(epilogue=epilogue, division=_division(accumulator, constant))
+    add_rounds(
+        builder, axes, Method(problem.reducer, accumulator), dy, Ending(delivery), divided_by
+    )
+
+
+def _with_axes_merged(
+    axes: Axes, x: View, views: list[View], numbering: Numbering | None
+) -> tuple[Axes, Numbering | None]:
+    """Neighbours that are both global, or that both have windows of one element, as one."""
+    windows, units = dict(axes.windows), dict(numbering.units) if numbering else {}
+    for outer, inner in zip(list(windows), list(windows)[1:], strict=False):
+        a, b = windows[outer], windows[inner]
+        are_global, are_identity = a.is_global and b.is_global, a.is_identity and b.is_identity
+        if not (are_global or are_identity):
+            continue
+        pairs = [
+            (view.stride(outer), view.stride(inner)) for view in ([x] if are_global else views)
+        ]
+        pairs.append((units.get(outer, 0), units.get(inner, 0)))
+        if all(same(step, inner_step * b.inputs) for step, inner_step in pairs):
+            size = a.inputs * b.inputs
+            windows[inner] = adaptive(size, 1) if are_global else identity(size)
+            del windows[outer]
+            units.pop(outer, None)
+    return replace(axes, windows=windows), numbering and numbering._replace(units=units)
+
+
+def _divisors(
+    windows: Mapping[str, Windows], divisor: int | None
+) -> tuple[Size, dict[str, Windows]]:
+    """What all windows are divided by, and the axes along which a further factor varies."""
+    if divisor is not None:
+        return divisor, {}
+    uniform = {axis: each.uniform_divisor() for axis, each in windows.items()}
+    varying = {axis: windows[axis] for axis, factor in uniform.items() if factor is None}
+    return math.prod(factor for factor in uniform.values() if factor is not None), varying
+
+
+def _division(arithmetic: Format | None, divisor: Size, has_factors: bool = False) -> Division:
+    is_power_of_two = is_fixed(divisor) and divisor.bit_count() == 1 and not has_factors
+    return Division(arithmetic=arithmetic, divisor=divisor, is_power_of_two=is_power_of_two)
+
+
+def _float_accumulator(builder: Builder, axes: Axes, x: View, arithmetic: Format) -> Format:
+    if arithmetic == FLOAT64:
+        return FLOAT64
+    passes = choose_passes(builder, axes, 4, axes.has_dense_rows(x), has_argmax=False)
+    is_deep = summed_in_a_row(builder.target, axes, passes) > tuning.FLOAT32_DEPTH
+    return FLOAT64 if builder.size_class(is_deep) else arithmetic
+
+
+def _accumulating(
+    builder: Builder, problem: PoolProblem, axes: Axes, delivery: Delivery
+) -> tuple[Method, Ending]:
+    source, reducer, x = problem.source, problem.reducer, problem.source.x.stored
+    constant, divided_by = _divisors(axes.windows, problem.divisor if reducer.divides else 1)
+    taps, prescale = math.prod(each.taps for each in axes.windows.values()), None
+    quotient: Format | None
+    if x.is_float or reducer.prologue:
+        accumulator = quotient = _float_accumulator(builder, axes, source.x, problem.arithmetic)
+        if x.has_wide_range and accumulator == FLOAT32 and reducer.divides:
+            prescale = where(taps <= 2**_SHORT_PRESCALE, _SHORT_PRESCALE, _LONG_PRESCALE)
+    else:
+        accumulator, quotient = _integer_types(
+            builder, problem, taps * max(map(abs, x.limits)), constant
+        )
+    division = _division(quotient, constant, bool(divided_by))
+    division = replace(
+        division, prescale=prescale, scale=source.scale, zero_point=source.zero_point
+    )
+    counted = {a: w for a, w in axes.windows.items() if source.zero_point and not w.is_identity}
+    return Method(reducer, accumulator, prescale=prescale), Ending(
+        replace(delivery, division=division), divided_by, counted
+    )
+
+
+def _integer_types(
+    builder: Builder, problem: PoolProblem, largest: Size, divisor: Size
+) -> tuple[Format, Format | None]:
+    """For sums up to `largest` and their quotients, such that both are exact."""
+    assert problem.epilogue
+    if is_fixed(largest) and largest <= INT16.limits[1]:
+        accumulator = INT16
+    elif builder.size_class(
+        largest < (INT32.limits[1] if is_fixed(largest) else _EXACT_FLOAT32_QUOTIENT)
+    ):
+        accumulator = INT32
+    else:
+        is_unscaled = not (problem.epilogue.has_arithmetic or problem.source.scale)
+        is_exact = is_unscaled and not problem.epilogue.y.stored.is_float
+        if is_exact and builder.size_class(largest >= _EXACT_FLOAT64_QUOTIENT):
+            return INT128, None
+        return FLOAT64, FLOAT64
+    is_small = all(
+        not is_fixed(size) or size < _EXACT_FLOAT32_QUOTIENT for size in (largest, divisor)
+    )
+    return accumulator, problem.arithmetic if is_small else FLOAT64

@@ -1,0 +1,376 @@
+"""The stages that pool one tile: their kernels, their tables, and the scratch between them."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from primnorm._core import tuning
+from primnorm._core.sizes import Size, ceil_div, is_fixed, maximum, round_up, same, where
+from primnorm._core.stage import Stage, make_stage, with_known_end
+from primnorm._core.views import Nest, View, merged, views_in
+from primnorm._fusion.epilogue import Epilogue, long_formulas
+from primnorm._pool.grid import Grid
+from primnorm._pool.kernels.across import LevelWindows, PoolAcross, Unrolling
+from primnorm._pool.kernels.along import PoolBlocks, PoolCopy, PoolGathered, PoolRuns, PoolSliding
+from primnorm._pool.kernels.base import Delivery
+from primnorm._pool.passes import Pass
+from primnorm._pool.problem import Numbering
+from primnorm._pool.reducers import Reducer
+from primnorm._pool.tables import AxisTables
+from primnorm._pool.windows import Covers, Parts, Sliding, Windows
+from primnorm._simd.formats import INT64, Format
+from primnorm._simd.spec import RowShape
+
+
+@dataclass(frozen=True)
+class Method:
+    """What the passes compute."""
+
+    reducer: Reducer
+    accumulator: Format
+    numbering: Numbering | None = None
+    # For the first pass, as in `PoolKernel`.
+    has_prologue: bool = True
+    prescale: Size = None
+    key_nans: int | None = None
+
+
+@dataclass(frozen=True)
+class Ending:
+    """What the last pass does beyond pooling. The delivery has no tables yet."""
+
+    delivery: Delivery
+    divided_by: Mapping[str, Windows] = field(default_factory=dict)  # whose sizes vary
+    counted: Mapping[str, Windows] = field(
+        default_factory=dict
+    )  # for a zero point's share of a sum
+
+
+@dataclass(frozen=True)
+class Partials:
+    """The input of a pass."""
+
+    values: View
+    argmax: View | None = None
+
+
+def plain_delivery(values: View, argmax: View | None = None) -> Delivery:
+    return Delivery(epilogue=Epilogue(y=values), argmax=argmax)
+
+
+class TileStages:
+    """Builds the stages of some passes over a grid. Its views are at the current tile."""
+
+    def __init__(self, grid: Grid, method: Method, passes: Sequence[Pass]) -> None:
+        self.grid, self.method, self.passes = grid, method, passes
+        self.target, self.axes = grid.builder.target, grid.axes
+        argmax_size = method.numbering.format.size if method.numbering else 0
+        self._size = max(method.accumulator.size, argmax_size)
+        self._has_few_channels = self.axes.has_few_channels(self.target, method.accumulator.size)
+        self._tables: dict[tuple[str, Windows], AxisTables] = {}
+
+    def tables(self, axis: str, windows: Windows | None = None) -> AxisTables:
+        key = axis, windows or self.axes.windows[axis]
+        if key not in self._tables:
+            repeats = self.axes.channels if axis == self.axes.row and self._has_few_channels else 1
+            self._tables[key] = AxisTables(self.grid, *key, repeats)
+        return self._tables[key]
+
+    def stages(self, source: Partials, ending: Ending) -> list[Stage]:
+        stages, method = [], self.method
+        pooled = {axis for axis, each in self.axes.windows.items() if each.is_identity}
+        for number, this in enumerate(self.passes):
+            pooled |= set(this.axes)
+            if following := self.passes[number + 1 : number + 2]:
+                result = self._scratch(pooled, following[0])
+                delivery, unroll = plain_delivery(result.values, result.argmax), self.target.unroll
+            else:
+                delivery, unroll = self._with_tables(ending), self._last_unroll(ending.delivery)
+            fields = {
+                "reducer": method.reducer,
+                "x": source.values.but(loaded=method.accumulator),
+                "x_argmax": source.argmax,
+                "argmax_type": method.numbering.format if method.numbering else None,
+                "delivery": delivery,
+            }
+            if number == 0:
+                fields |= {
+                    "has_prologue": method.has_prologue,
+                    "prescale": method.prescale,
+                    "key_nans": method.key_nans,
+                }
+            stages.append(
+                self._stage(
+                    this,
+                    fields,
+                    self.grid.nest(pooled),
+                    min(unroll, 2) if method.numbering else unroll,
+                )
+            )
+            source = result if following else source
+        return [*(tables.stage() for tables in self._tables.values()), *stages]
+
+    def _stage(self, this: Pass, fields: dict[str, Any], nest: Nest, unroll: int) -> Stage:
+        if this.kernel is PoolCopy:
+            return self._copy(fields, nest, unroll)
+        if issubclass(this.kernel, PoolAcross):
+            return self._across(this, fields, nest, unroll)
+        if this.kernel is PoolBlocks:
+            return self._blocks(fields, nest, unroll)
+        if this.kernel is PoolSliding:
+            return self._sliding(fields, nest, unroll)
+        return self._tabled(this, fields, nest, unroll)
+
+    def _last_unroll(self, delivery: Delivery) -> int:
+        post_ops = delivery.epilogue.post_ops if delivery.epilogue else ()
+        unroll = tuning.unroll_with(self.target, long_formulas(post_ops))
+        if delivery.division or post_ops:  # which widen small integers to floats
+            unroll = max(1, unroll * min(4, self.method.accumulator.size) // 4)
+        return unroll
+
+    def _scratch(self, pooled: set[str], following: Pass) -> Partials:
+        margins: tuple[Size, Size] = 0, 0
+        if following.kernel is PoolSliding:
+            row, width = self._sliding_row, self._row_shape(1, self.axes.channels).width
+            longest = self.grid.inputs.largest[self.axes.row]
+            reach = (self.grid.outputs.largest[self.axes.row] - 1) * row.stride + row.span
+            left = round_up(row.before if is_fixed(row.before) else row.span, width)
+            margins = left, round_up(maximum(longest, reach) + width, width) - longest
+        numbering = self.method.numbering
+        values = self.grid.scratch(pooled, self.method.accumulator, margins)
+        return Partials(
+            values, self.grid.scratch(pooled, numbering.format, margins) if numbering else None
+        )
+
+    @property
+    def _sliding_row(self) -> Sliding:
+        row = self.axes.windows[self.axes.row]
+        assert isinstance(row, Sliding)
+        return row
+
+    def _with_tables(self, ending: Ending) -> Delivery:
+        delivery = ending.delivery
+        if division := delivery.division:
+            stored = division.arithmetic or INT64
+            factors = tuple(
+                self.tables(*each).divisor(stored) for each in ending.divided_by.items()
+            )
+            counts = tuple(self.tables(*each).real_count(stored) for each in ending.counted.items())
+            delivery = replace(
+                delivery, division=replace(division, factors=factors, real_counts=counts)
+            )
+        if (numbering := self.method.numbering) and numbering.units:
+            bases = [self._argmax_base(axis, numbering) for axis in numbering.units]
+            tables, base = tuple(table for table, _ in bases if table), sum(own for _, own in bases)
+            delivery = replace(delivery, argmax_bases=tables, argmax_base=base)
+        return delivery
+
+    def _argmax_base(self, axis: str, numbering: Numbering) -> tuple[View | None, Size]:
+        """The position from which a window's pass counts, as a table and a part for the whole tile.
+
+        That is the window's first real element; for a sliding pass, the padding before it.
+        """
+        windows, unit = self.axes.windows[axis], numbering.units[axis]
+        slides = Pass(PoolSliding, (axis,)) in self.passes
+        low = self.grid.inputs.starts.get(axis, 0)
+        if isinstance(windows, Parts):
+            origin = (
+                0
+                if numbering.is_in_input
+                else windows.window_start(self.grid.outputs.starts.get(axis, 0))
+            )
+            return None, (low - origin) * unit
+        if numbering.is_in_input:
+            skipped_weight = -windows.dilation * unit if slides else 0
+            return self.tables(axis).position(numbering.format, unit, skipped_weight), low * unit
+        if slides or windows.is_identity:
+            return None, 0
+        return self.tables(axis).position(numbering.format, 0, unit), 0
+
+    def weight(self, axis: str) -> Size:
+        """What one tap along an axis adds to a position."""
+        if (numbering := self.method.numbering) is None:
+            return 0
+        unit = numbering.units.get(axis, 0)
+        return unit * self.axes.windows[axis].dilation if numbering.is_in_input else unit
+
+    def _row_shape(self, unroll: int, channels: int = 1) -> RowShape:
+        return tuning.row_shape(self.target, self._size, channels, max(1, unroll))._replace(
+            tail=None
+        )
+
+    def _vector_levels(
+        self, this: Pass, fields: dict[str, Any], nest: Nest
+    ) -> tuple[Nest, list[str], str | None]:
+        """The nest with the axes inside the pooled ones merged; its spatial axes; and its vectors'."""
+        inner = [*self.axes.windows, *self.axes.channel]
+        split = inner.index(this.axes[-1]) + 1 if this.axes else 0
+        views = list(views_in(tuple(fields.values())))
+        # Which axes are whole is not known here, so only a pixel's channels join the row.
+        inside = [axis for axis in inner[split:] if not same(nest[axis], 1)]
+        run = (
+            merged({axis: nest[axis] for axis in inside}, views)
+            if self._has_few_channels
+            else {a: nest[a] for a in inside}
+        )
+        outer = {axis: size for axis, size in nest.items() if axis not in inner[split:]}
+        return {**outer, **run}, [*inner[:split], *list(run)[:-1]], list(run)[-1] if run else None
+
+    def _shape_across(self, nest: Nest, axis: str | None, unroll: int) -> RowShape:
+        """A row ends in a vector that overlaps the one before. Pick the width that wastes least."""
+        row, channels = self._row_shape(unroll), self.axes.channels
+        if axis not in self.axes.channel or self._has_few_channels or not is_fixed(channels):
+            return row
+        longest = self.grid.outputs.largest[axis or ""]
+        shortest = (channels - 1) % longest + 1
+        if shortest < row.width:
+            return row._replace(unrolled_width=row.width) if longest == shortest else row
+        fitting = range(row.width, min(row.unrolled_width, shortest) + 1, row.width)
+        # Each vector costs its work, and about half a register's worth besides.
+        best = min(fitting, key=lambda width: ceil_div(longest, width) * (2 * width + row.width))
+        row = row._replace(unrolled_width=best, is_long=True)
+        return with_known_end(row, longest)._replace(tail=None) if longest == channels else row
+
+    def _copy(self, fields: dict[str, Any], nest: Nest, unroll: int) -> Stage:
+        nest, spatial, vector = self._vector_levels(Pass(PoolCopy), fields, nest)
+        levels = [*self.grid.levels(nest, spatial, 2), vector]
+        return make_stage(
+            PoolCopy(**fields), nest, levels, self._shape_across(nest, vector, unroll)
+        )
+
+    def _across(self, this: Pass, fields: dict[str, Any], nest: Nest, unroll: int) -> Stage:
+        nest, spatial, vector = self._vector_levels(this, fields, nest)
+        levels = [*self.grid.levels(nest, spatial, 3), vector]
+        pooled = [
+            self.axes.windows[axis] if axis and axis in this.axes else None for axis in levels[1:4]
+        ]
+        x, unrolling = fields["x"], self._unrolling(pooled, fields["x"])
+        if (
+            unrolling and self.method.numbering
+        ):  # every tap is needed twice, and all must fit in registers
+            registers = max(1, tuning.TAP_REGISTERS // math.prod(unrolling.taps))
+            unroll = min(unroll, 2 ** int(math.log2(registers)))
+        elif unrolling and unrolling.watched and math.prod(unrolling.taps) > 3:
+            unroll = min(unroll, 2)
+        row = self._shape_across(nest, vector, unroll)
+        if unrolling and row.length and (last := pooled[-1]):
+            pitch = x.stride(levels[3]) * last.dilation
+            unrolling = unrolling._replace(
+                pitch=pitch if same(pitch, row.length * x.stored.size) else None
+            )
+        kernel = this.kernel(
+            **fields,
+            **self.extra_fields(),
+            windows=tuple(
+                windows and self._level_windows(axis or "")
+                for axis, windows in zip(levels[1:4], pooled, strict=True)
+            ),  # type: ignore[call-arg]
+            unrolling=unrolling,
+            lookahead=self._tap_lookahead(x, this.axes[-1])
+            if unrolling and unrolling.prefetched
+            else None,
+        )
+        return make_stage(kernel, nest, levels, row)
+
+    def extra_fields(self) -> dict[str, Any]:
+        """Of a kernel that derives from `PoolAcross`."""
+        return {}
+
+    def _level_windows(self, axis: str) -> LevelWindows:
+        first, count = (view.but(access="uniform") for view in self.tables(axis).first_and_count())
+        return LevelWindows(
+            first=first,
+            count=count,
+            dilation=self.axes.windows[axis].dilation,
+            weight=self.weight(axis),
+        )
+
+    def _unrolling(self, pooled: Sequence[Windows | None], x: View) -> Unrolling | None:
+        """For windows that are square and small. Others are too many to compile kernels for."""
+        sizes = [each.taps for each in pooled if each]
+        if not all(each.cycle for each in pooled if each) or len(set(sizes)) > 1:
+            return None
+        if math.prod(sizes) > tuning.MOST_UNROLLED_TAPS and sizes != [3, 3, 3]:
+            return None
+        counts = tuple(each.taps if each else 1 for each in pooled)
+        # On each level, the taps that were in the window before, too.
+        seen = [
+            max(0, w.taps - w.stride) if isinstance(w, Sliding) and w.dilation == 1 else 0
+            for w in pooled
+        ]
+        taps, method = list(enumerate(itertools.product(*map(range, counts)))), self.method
+        has_watch = (
+            method.reducer.beats
+            and method.accumulator.is_float
+            and not method.numbering
+            and len(taps) > 1
+        )
+        return Unrolling(
+            counts,
+            # Transposed windows with a stride take turns in size.
+            is_ragged=1 < len(taps) <= 4 and any(isinstance(each, Covers) for each in pooled),
+            prefetched=()
+            if x.is_scratch
+            else tuple(i for i, tap in taps if all(map(operator.ge, tap, seen))),
+            watched=tuple(i for i, tap in taps if tap[-1] >= seen[-1]) if has_watch else (),
+        )
+
+    def _is_far(self, x: View) -> Size:
+        return not x.is_scratch and tuning.is_far(self.target, self.axes.volume * x.stored.size)
+
+    def _tap_lookahead(self, x: View, axis: str) -> Size:
+        """To the same taps of a later window, unless windows are whole long rows."""
+        advance = abs(x.stride(axis)) * self.axes.windows[axis].advance
+        multiple = where(advance <= tuning.LONGEST_TAP_ADVANCE, maximum(advance, 1), 1)
+        return where(self._is_far(x), round_up(tuning.TAP_LOOKAHEAD, multiple), 0)
+
+    def _along(self, kernel: Any, nest: Nest, unroll: int) -> Stage:
+        levels, channel = (
+            self.grid.levels(nest, list(self.axes.windows), 3),
+            next(iter(self.axes.channel), None),
+        )
+        return make_stage(
+            kernel, nest, levels, self._row_shape(unroll, self.axes.channels), channel
+        )
+
+    def _blocks(self, fields: dict[str, Any], nest: Nest, unroll: int) -> Stage:
+        x, (*outer, row) = fields["x"], self.axes.windows
+        taps = {axis: each.taps for axis, each in self.axes.windows.items()}
+        steps = ([x.stride(axis) * tap for tap in range(taps[axis])] for axis in outer)
+        offsets = tuple(sum(each) for each in itertools.product(*steps))
+        # The hardware loses track of streams that take turns within a page.
+        take_turns = (offsets[-1] > tuning.STREAMED_ROW) & (offsets[-1] < tuning.PAGE)
+        fields["x"] = x.but(strides={**x.strides, **{a: x.stride(a) * taps[a] for a in outer}})
+        lookahead = where(self._is_far(x) & take_turns, tuning.PAGE, 0)
+        return self._along(
+            PoolBlocks(**fields, stride=taps[row], row_offsets=offsets, lookahead=lookahead),
+            nest,
+            unroll // 2,
+        )
+
+    def _sliding(self, fields: dict[str, Any], nest: Nest, unroll: int) -> Stage:
+        axis, row = self.axes.row, self._sliding_row
+        kernel = PoolSliding(
+            **fields,
+            stride=row.stride,
+            unrolled_taps=row.taps if row.taps <= tuning.MOST_UNROLLED_ROW_TAPS else None,
+            taps=row.taps,
+            dilation=row.dilation,
+            weight=self.weight(axis),
+            start=self.grid.reach(axis, row)[0] - self.grid.inputs.starts.get(axis, 0),
+            extent=self.grid.inputs.sizes[axis],
+        )
+        return self._along(kernel, nest, unroll // row.stride)
+
+    def _tabled(self, this: Pass, fields: dict[str, Any], nest: Nest, unroll: int) -> Stage:
+        axis, row = self.axes.row, self.axes.windows[self.axes.row]
+        first, count = (view.but(access="dense") for view in self.tables(axis).first_and_count())
+        fields |= {"first": first, "count": count, "weight": self.weight(axis)}
+        if this.kernel is PoolRuns:
+            return self._along(PoolRuns(**fields), nest, unroll)
+        return self._along(PoolGathered(**fields, taps=row.taps, dilation=row.dilation), nest, 1)

@@ -1,0 +1,1 @@
+"""Quantization, and weights packed for integer convolutions. Both are reorders underneath."""

@@ -1,0 +1,109 @@
+"""The operations behind `quantize`, `dequantize` and `pack_weights`."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from primnorm._core import scales
+from primnorm._core.coerce import Array, as_array
+from primnorm._core.layout import Layout, as_layout
+from primnorm._core.operation import shared
+from primnorm._core.plan import Arrays, Builder
+from primnorm._core.quant import LARGEST_INVERTIBLE, SMALLEST_INVERTIBLE, Quant, QuantKind
+from primnorm._fusion.arguments import Fusion
+from primnorm._norm.operations import plan_moments_of
+from primnorm._quant.packed import PackedWeights
+from primnorm._reorder.operations import Reordering
+
+_SCALAR_FLOATS = float, np.float32, np.float64
+_SCALAR_INTEGERS = int, np.int8, np.uint8, np.int16, np.uint16, np.int32, np.int64
+
+
+def unpacked(scale: Any, zero_point: Any, axis: Any) -> tuple[QuantKind, Array, Array]:
+    """A `Quant`'s parts. For two plain numbers, that is much quicker than making one."""
+    is_plain = (
+        axis is None and type(scale) in _SCALAR_FLOATS and type(zero_point) in _SCALAR_INTEGERS
+    )
+    if is_plain and SMALLEST_INVERTIBLE <= scale <= LARGEST_INVERTIBLE:
+        like = _with_zero_point(zero_point)
+        return like._kind, np.array(float(scale)), like._zero_point
+    quant = Quant(scale, zero_point, axis)
+    return quant._kind, quant._scale, quant._zero_point
+
+
+@functools.lru_cache(maxsize=512)
+def _with_zero_point(zero_point: int) -> Quant:
+    return Quant(1.0, zero_point)
+
+
+def default_dtype(zero_point: Any) -> Any:
+    if type(zero_point) is int:
+        return np.int8
+    given = as_array(zero_point, "zero_point").dtype
+    return given.type if given.kind in "iu" and given.itemsize <= 2 else np.int8
+
+
+@dataclass(eq=False)
+class _WithDefaultDtype(Reordering):
+    default_dtype: Any = None  # without `dtype` or `out`
+
+    def build(self, builder: Builder) -> None:
+        is_open = self.dtype is None and "out" not in builder.arrays
+        builder.finish(self.move(builder, self.default_dtype if is_open else self.dtype).y)
+
+
+class _Dequantizing(_WithDefaultDtype):
+    names = "q", "out", *scales.NAMES
+
+
+@shared
+def quantizing(dtype: Any, kind: QuantKind, default: Any) -> Reordering:
+    return _WithDefaultDtype(
+        dtype, fusion=Fusion(dst=kind), keeps_order=True, default_dtype=default
+    )
+
+
+@shared
+def dequantizing(dtype: Any, kind: QuantKind) -> Reordering:
+    return _Dequantizing(dtype, fusion=Fusion(src=kind), keeps_order=True, default_dtype=np.float32)
+
+
+class _Packing(Reordering):
+    names = "w", "out", *scales.NAMES
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.has_one_result = False
+        self._layout = as_layout(self.dst, "dst")
+        self._letters = [*self._layout._letters, *(letter for letter, _ in self._layout._blocks)]
+
+    def build(self, builder: Builder) -> None:
+        _, data, true_sizes = self.move(builder, np.int8)
+        # The sums over all dimensions but g and o. Means of int8 are exact enough to give them.
+        summed = tuple(axis for axis, letter in enumerate(self._letters) if letter not in "go")
+        mean, _, count = plan_moments_of(builder, data, summed)
+        builder.finish(data, mean, count, *(true_sizes[letter] for letter in self._layout._letters))
+
+    def finish(self, outputs: tuple[Any, ...], arrays: Arrays) -> PackedWeights:
+        data, mean, count, *sizes = outputs
+        layout, letters = self._layout, self._letters
+        kept = [letter for letter in letters if letter in "go"]
+        shape = [data.shape[letters.index(c)] * layout._block(c) for c in "go" if c in kept]
+        totals = np.rint(mean * count).astype(np.int64)
+        totals = totals.transpose(sorted(range(len(kept)), key=kept.__getitem__)).reshape(shape)
+        return PackedWeights(
+            data,
+            Layout(layout.tag, **dict(zip(layout._letters, sizes, strict=False))),
+            self.scale_adjust,
+            s8s8_compensation=(-128 * totals).astype(np.int32),
+            zero_point_compensation=(-totals).astype(np.int32),
+        )
+
+
+@shared
+def packing(src: Layout, dst: Layout, fusion: Fusion, scale_adjust: float) -> Reordering:
+    return _Packing(np.int8, src, dst, fusion=fusion, scale_adjust=scale_adjust)

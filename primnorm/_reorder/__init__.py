@@ -1,0 +1,1 @@
+"""Reorders: a change of layout, dtype and quantization in one pass."""

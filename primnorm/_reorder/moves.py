@@ -1,0 +1,250 @@
+"""The stages that move one piece of a reorder: a loop nest with one stride on each side.
+
+A piece whose innermost loop is contiguous on both sides is converted run by run. Any other is
+transposed in tiles of about the size of L1, and converted on its way into or out of the tile,
+whichever leaves the narrower elements to transpose.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from primnorm._core import tuning
+from primnorm._core.plan import Builder
+from primnorm._core.sizes import Size, ceil_div, even_tile, maximum, round_up, same, where
+from primnorm._core.stage import Stage
+from primnorm._core.tiles import Loops, Tile, cut, settled
+from primnorm._core.views import Nest, View, map_views, merged, views_in, volume
+from primnorm._reorder.kernels.convert import Convert
+from primnorm._reorder.kernels.lookahead import Lookahead
+from primnorm._reorder.kernels.transpose import SMALLEST_STREAMED
+from primnorm._reorder.problem import ReorderProblem
+from primnorm._reorder.stages import (
+    Padding,
+    contiguous_axis,
+    convert_stage,
+    copying,
+    next_tile,
+    transposition_stages,
+    with_ends,
+)
+from primnorm._simd.spec import CACHE_LINE
+
+
+def memory_order(nest: Nest, view: View) -> dict[str, Size]:
+    """The axes from the slowest in memory to the fastest. Broadcast ones go first."""
+    broadcast = [axis for axis in nest if not view.varies_along(axis)]
+    moving = sorted((a for a in nest if a not in broadcast), key=lambda a: -abs(view.stride(a)))
+    return {axis: nest[axis] for axis in (*broadcast, *moving)}
+
+
+class Move:
+    """One piece. `nest` is in the target's memory order."""
+
+    def __init__(
+        self,
+        builder: Builder,
+        problem: ReorderProblem,
+        conversion: Convert,
+        nest: Nest,
+        tiles: Loops,
+        streams: Size,
+    ) -> None:
+        self.builder, self.target, self.problem = builder, builder.target, problem
+        self.conversion, self.nest, self.tiles, self.streams = conversion, nest, tiles, streams
+        self.x, self.y = conversion.source.x, conversion.epilogue.y
+        self.target_order, self.source_order = list(nest), list(memory_order(nest, self.x))
+
+    def stages(self) -> list[Stage]:
+        x, y = self.x, self.y
+        if self.source_order == self.target_order:
+            return [self._in_order()]
+        self.streams = bool(self.streams)
+        if self._streams_lines():
+            return self._streamed()
+        tile, inner = self._cut(self._tile_sizes()), self.target_order[-1]
+        # A short run that both sides share moves as one element of a transposition.
+        run = self.nest[inner] * (y if self.problem.narrows else x).stored.size
+        has_runs = inner == self.source_order[-1] and run >= tuning.LONGEST_GROUP
+        if has_runs or not contiguous_axis(self.nest, x, x.stored.size):
+            return [self._convert(tile.of(self.conversion), tile, True, self._next(tile))]
+        return self._transposed(tile)
+
+    def padded_stages(self, padding: Padding) -> list[Stage] | None:
+        """Transpose blocks that end in padding whole, if they suit that."""
+        x, y, columns = self.x, self.y, self.source_order[-1]
+        is_crossed = self.target_order[-1] == padding.axis != columns
+        if not (is_crossed and x.stride(columns) == y.stride(padding.axis) == y.stored.size):
+            return None
+        if self.nest[padding.axis] * y.stored.size > tuning.STREAMED_ROW:
+            return None
+        self.streams = bool(self.streams)
+        if self._streams_lines():
+            return self._streamed(padding)
+        tile = self._cut({a: size for a, size in self._tile_sizes().items() if a != padding.axis})
+        return transposition_stages(self.builder, tile.of(x), tile.of(y), tile, padding=padding)
+
+    def _cut(self, tile_sizes: Nest, order: list[str] | None = None) -> Tile:
+        nest = {axis: self.nest[axis] for axis in order or self.target_order}
+        return cut(nest, settled(nest, tile_sizes), self.tiles).in_order(self.target_order)
+
+    def _next(self, tile: Tile, half: int | None = None) -> Lookahead | None:
+        return next_tile(tile.of(self.x), tile, self.source_order, half) if self.streams else None
+
+    def _convert(
+        self, conversion: Convert, tile: Tile, is_last: bool, lookahead: Lookahead | None = None
+    ) -> Stage:
+        streams = is_last and self.streams
+        return convert_stage(self.builder, conversion, tile.sizes, None, streams, lookahead)
+
+    def _in_order(self) -> Stage:
+        if repeated := self._with_repeated_scales():
+            return self._convert(*repeated, is_last=True)
+        return convert_stage(self.builder, self.conversion, self.nest, self.tiles, self.streams)
+
+    def _transposed(self, tile: Tile) -> list[Stage]:
+        conversion, stages, builder = tile.of(self.conversion), [], self.builder
+        x, y, as_read = tile.of(self.x), tile.of(self.y), tile.in_order(self.source_order)
+        converts_first = self.problem.narrows
+        if not self.problem.is_pure and x.stored.size == y.stored.size and not conversion.beta:
+            converts_first = bool(
+                self._run_length(as_read, self.y) > self._run_length(tile, self.x)
+            )
+        if converts_first:
+            x = self._scratch(as_read, y)
+            stages.append(self._convert(with_ends(conversion, y=x), as_read, False))
+        elif x.stored.size < SMALLEST_STREAMED and _aliases(x, self.target_order[-1], tile.largest):
+            source, x = x, self._scratch(as_read, x)
+            stages.append(self._convert(copying(source, x), as_read, False))
+        is_finished = converts_first or self.problem.is_pure
+        is_direct = (
+            is_finished and not self.streams and y.stride(self.target_order[-1]) == y.stored.size
+        )
+        if is_direct and not _aliases(y, self.source_order[-1], tile.largest):
+            return stages + transposition_stages(builder, x, y, tile)
+        transposed = self._scratch(tile, x)
+        stages += transposition_stages(builder, x, transposed, tile, lookahead=self._next(tile, 0))
+        last = copying(transposed, y) if is_finished else with_ends(conversion, x=transposed)
+        return [*stages, self._convert(last, tile, True, self._next(tile, 1))]
+
+    def _scratch(self, tile: Tile, like: View) -> View:
+        sizes, size = dict(tile.largest), like.stored.size
+        if sizes[inner := list(sizes)[-1]] * size % (tuning.ALIASING // 2) == 0:
+            sizes[inner] += CACHE_LINE // size  # so that rows use all sets of the cache
+        return self.builder.scratch(sizes, like.stored).but(loaded=like.loaded)
+
+    def _run_length(self, tile: Tile, replaced: View) -> Size:
+        """How long a conversion's runs would be, with scratch in this order in place of one side."""
+        views = [view for view in views_in(self.conversion) if view is not replaced]
+        return list(merged(tile.largest, views).values() or [1])[-1]
+
+    def _streams_lines(self) -> bool:
+        """Whether a transposition does best to stream straight to whole lines of the target.
+
+        One side's rows must be short, or too many pages of memory are open at once.
+        """
+        x, y, size = self.x, self.y, self.y.stored.size
+        *outer, rows = self.target_order
+        columns = self.source_order[-1]
+        if not (self.streams and self.problem.is_pure and size >= SMALLEST_STREAMED):
+            return False
+        if columns == rows or not x.stride(columns) == y.stride(rows) == size:
+            return False
+        read, written = self.nest[columns] * size, self.nest[rows] * size
+        suits = (read >= CACHE_LINE) & (read <= tuning.SHORT_READ_ROW)
+        suits |= (written <= tuning.STREAMED_ROW) & (read > tuning.STREAMED_ROW)
+        for distance in (self.problem.misalignment, written, *map(y.stride, outer)):
+            suits &= distance % CACHE_LINE == 0
+        return bool(suits)
+
+    def _streamed(self, padding: Padding | None = None) -> list[Stage]:
+        """Long rows of the source are read a few at a time, which the hardware prefetches.
+
+        Short ones lie close together. Then the kernel fetches a tile while it writes the last.
+        """
+        size, rows, columns = self.y.stored.size, self.target_order[-1], self.source_order[-1]
+        length = even_tile(self.nest[columns], self.target.l1 // (2 * size))
+        sides = {
+            rows: tuning.STREAMED_ROW // size,
+            columns: round_up(length, tuning.SHORTEST_TILE_RUN),
+        }
+        tile_sizes = {axis: 1 for axis in self.source_order if axis not in sides} | sides
+        tile = self._cut(tile_sizes, list(tile_sizes))
+        lookahead = self._next(tile) if self.nest[columns] * size <= tuning.SHORT_READ_ROW else None
+        x, y = tile.of(self.x), tile.of(self.y)
+        return transposition_stages(self.builder, x, y, tile, True, lookahead, padding)
+
+    def _tile_sizes(self) -> dict[str, Size]:
+        """Tiles that are contiguous for as long as they can be on both sides.
+
+        A transposition beyond the cache reads long pieces, and streams out a few lines each.
+        """
+        nest, itemsize = self.nest, max(self.x.stored.size, self.y.stored.size)
+        if volume(nest) * itemsize <= self.target.l1 // 2:
+            return {}
+        is_cramped = not self.streams and _aliases(self.y, self.source_order[-1], nest)
+        budget = self.target.l1 // 2 if is_cramped else 2 * self.target.l1
+        is_lopsided = self.streams and self.source_order[-1] != self.target_order[-1]
+        streamed = max(2 * tuning.SHORTEST_TILE_RUN, tuning.STREAMED_ROW // self.y.stored.size)
+
+        def with_runs_of(length: Size) -> dict[str, Size]:
+            read = _tile_of_run(nest, self.source_order, length)
+            written = _tile_of_run(nest, self.target_order, streamed if is_lopsided else length)
+            return {axis: maximum(read[axis], written[axis]) for axis in nest}
+
+        # Search the powers of two for the shortest runs with which a tile fills half the budget.
+        length = tuning.SHORTEST_TILE_RUN // 2
+        for factor in (16, 16, 4, 2):
+            fits = 2 * itemsize * volume(with_runs_of(length * factor)) <= budget
+            length *= where(fits, factor, 1)
+        return with_runs_of(2 * length)
+
+    def _with_repeated_scales(self) -> tuple[Convert, Tile] | None:
+        """Repeat scales that vary along a few channels, which would keep the runs short."""
+        if len(self.nest) < 2:
+            return None
+        *others, outer, inner = self.nest
+        ends = self.x, self.y
+        scales = [v for v in views_in(self.conversion) if v not in ends and v.varies_along(inner)]
+        if not scales or any(v.varies_along(axis) for v in scales for axis in (*others, outer)):
+            return None
+        if any(
+            v not in self.problem.arrays or not same(v.stride(inner), v.stored.size) for v in scales
+        ):
+            return None
+        is_dense = all(same(v.stride(outer), v.stride(inner) * self.nest[inner]) for v in ends)
+        if not (is_dense and self.nest[inner] < tuning.SHORT_SCALED_RUN):
+            return None
+        channels = int(self.nest[inner])
+        repeats = round_up(tuning.REPEATED_SCALES // channels, tuning.SHORT_SCALED_RUN)
+        if self.nest[outer] < repeats:
+            return None
+        tile = cut(self.nest, dict.fromkeys(others, 1) | {outer: repeats}, self.tiles)
+
+        def in_tile(view: View) -> View:
+            if view not in scales:
+                return tile.of(view)
+            table = self.builder.derive(
+                [self.problem.arrays[view]],
+                lambda values: np.tile(values.ravel()[:channels], repeats),
+                (repeats, self.nest[inner]),
+                view.stored.dtype,
+                "scales, repeated to fill vectors",
+            )
+            return table.view([outer, inner], view.loaded).but(access="any")
+
+        return map_views(self.conversion, in_tile), tile
+
+
+def _tile_of_run(nest: Nest, order: list[str], length: Size) -> dict[str, Size]:
+    """The smallest tile that holds about `length` consecutive elements in this order."""
+    tile = {}
+    for axis in reversed(order):
+        tile[axis] = where(nest[axis] < 2 * length, nest[axis], length)
+        length = ceil_div(length, nest[axis])
+    return tile
+
+
+def _aliases(view: View, axis: str, nest: Nest) -> bool:
+    """Whether more of its rows fall on one set of L1 than that has ways."""
+    return bool((view.stride(axis) % tuning.ALIASING == 0) & (nest[axis] > tuning.CACHE_WAYS))

@@ -1,0 +1,57 @@
+"""The operations behind `reorder`, `transpose` and `cast`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from primnorm._core import scales
+from primnorm._core.coerce import as_array, as_dtype, as_out, as_real
+from primnorm._core.operation import Operation, shared
+from primnorm._core.plan import Arrays, Builder
+from primnorm._core.results import native
+from primnorm._fusion.arguments import NO_FUSION
+from primnorm._reorder.plan import plan_reorder
+from primnorm._reorder.problem import Checked, ReorderOptions, check
+from primnorm._simd.formats import format_of
+
+
+@dataclass(eq=False)
+class Reordering(Operation, ReorderOptions):
+    names = "x", "out", *scales.NAMES
+
+    def build(self, builder: Builder) -> None:
+        builder.finish(self.move(builder, self.dtype).y)
+
+    def move(self, builder: Builder, dtype: Any) -> Checked:
+        checked = check(builder, self.names[0], self, dtype)
+        if not checked.y.is_empty and checked.y.dtype.itemsize:
+            plan_reorder(builder, checked.problem)
+        return checked
+
+    def convert(self, name: str, value: Any, arrays: Arrays) -> Any:
+        """If only the layout changes, any dtype without objects will do."""
+        is_plain = self.fusion == NO_FUSION and not (self.beta or self.saturate or self.keeps_order)
+        if name != "x" or not is_plain:
+            return super().convert(name, value, arrays)
+        x = as_array(value, name)
+        if format_of(x.dtype):
+            return x
+        out = None if arrays[1] is None else as_out(arrays[1])
+        wanted = (x if out is None else out).dtype if self.dtype is None else as_dtype(self.dtype)
+        if native(wanted) != native(x.dtype) or x.dtype.hasobject:
+            return as_real(x, name)
+        return x.astype(native(x.dtype) if out is None else out.dtype, copy=False)
+
+
+reordering = shared(Reordering)
+
+
+@shared
+def transposing(dtype: Any, axes: tuple[int, ...] | str) -> Reordering:
+    return Reordering(dtype, axes=axes)
+
+
+@shared
+def casting(dtype: Any, saturate: bool) -> Reordering:
+    return Reordering(dtype, saturate=saturate, keeps_order=True)

@@ -1,0 +1,204 @@
+"""Checks a reorder's arguments, and describes the call to the planner."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from primnorm._core.arrays import ArrayInfo
+from primnorm._core.coerce import as_axes
+from primnorm._core.layout import Layout, TrueSizes, as_layout
+from primnorm._core.plan import Builder
+from primnorm._core.results import required, result_array, result_dtype
+from primnorm._core.scales import Scales
+from primnorm._core.sizes import Size, round_up
+from primnorm._core.views import View
+from primnorm._fusion.arguments import NO_FUSION, Fusion
+from primnorm._fusion.epilogue import Epilogue, Source
+from primnorm._reorder.kernels.convert import Convert
+from primnorm._reorder.pieces import Digits
+from primnorm._simd.formats import FLOAT32, FLOAT64, unsigned
+
+REVERSED = "reversed"  # the axes of a plain transposition
+_UNIT = "unit "  # the dimension within an element that moves as several integers
+
+
+@dataclass(frozen=True)
+class ReorderProblem:
+    """A checked call, over named dimensions."""
+
+    sizes: dict[str, Size]
+    padded: dict[str, Size]  # the sizes that the result has room for
+    conversion: Convert  # its views have no strides yet
+    digits: dict[View, Mapping[str, Digits]]  # of the views that vary, by dimension
+    is_pure: bool  # bits move unchanged
+    permutes: bool  # whether other shapes may need a transposition
+    misalignment: Size = 1  # of the result, from the start of a cache line
+    arrays: dict[View, ArrayInfo] = field(default_factory=dict)  # behind the views of scales
+
+    @property
+    def narrows(self) -> bool:
+        x, y = self.conversion.source.x, self.conversion.epilogue.y
+        return y.stored.size < x.stored.size and self.conversion.beta is None
+
+
+@dataclass(eq=False)
+class ReorderOptions:
+    dtype: Any = None
+    src: Layout | str | None = None
+    dst: Layout | str | None = None
+    axes: tuple[int, ...] | str | None = None  # of a transposition
+    fusion: Fusion = NO_FUSION
+    beta: float = 0.0
+    saturate: bool = False
+    keeps_order: bool = False  # a new result has the input's memory order
+    scale_adjust: float = 1.0
+
+
+class Checked(NamedTuple):
+    problem: ReorderProblem
+    y: ArrayInfo
+    true_sizes: dict[str, Size]
+
+
+class _Side(NamedTuple):
+    """The dimension of each of an array's outer axes, and its layout if it has one."""
+
+    dimensions: Sequence[str]
+    layout: Layout | None = None
+
+    @property
+    def tag(self) -> str:
+        return self.layout.tag if self.layout else "".join(self.dimensions)
+
+    def shape(self, sizes: Mapping[str, Size]) -> tuple[Size, ...]:
+        if self.layout:
+            return self.layout._shape(sizes)
+        return tuple(sizes[dimension] for dimension in self.dimensions)
+
+    def block(self, dimension: str) -> int:
+        return self.layout._block(dimension) if self.layout else 1
+
+    def digits(self, strides: tuple[Size, ...]) -> dict[str, Digits]:
+        if self.layout:
+            return {d: self.layout._digits(d, strides) for d in self.dimensions}
+        return {d: [(1, stride)] for d, stride in zip(self.dimensions, strides, strict=True)}
+
+
+def _sides(
+    builder: Builder, name: str, options: ReorderOptions, sizes: TrueSizes
+) -> tuple[_Side, _Side]:
+    x = builder.arrays[name]
+    if options.src is not None:
+        src = as_layout(options.src, "src")
+        dst = src if options.dst is None else as_layout(options.dst, "dst")
+        if set(src._letters) != set(dst._letters):
+            raise ValueError(f"src {src.tag!r} and dst {dst.tag!r} must have the same letters")
+        out = builder.arrays.get("out")
+        sizes.read(src, name, x.shape)
+        sizes.read(dst, "out", out.shape if out else None)
+        return _Side(src._letters, src), _Side(dst._letters, dst)
+    if options.dst is not None:
+        raise ValueError(f"dst={options.dst!r} needs src, the layout that x has now")
+    names = [f"axis {number} " for number in range(len(x.shape))]
+    for dimension, size in zip(names, x.shape, strict=True):
+        sizes.state(dimension, size, f"{name} of shape {x.shape}")
+    if not isinstance(options.axes, tuple):
+        return _Side(names), _Side(names[::-1] if options.axes == REVERSED else names)
+    if len(axes := as_axes(options.axes, len(names), "axes")) != len(names):
+        raise ValueError(f"axes must name all {len(names)} axes of x; got {options.axes}")
+    return _Side(names), _Side([names[axis] for axis in axes])
+
+
+def check(builder: Builder, name: str, options: ReorderOptions, dtype: Any) -> Checked:
+    """`name` is the input's."""
+    x, true_sizes, fusion = required(builder, name), TrueSizes(), options.fusion
+    if options.beta and "out" not in builder.arrays:
+        raise ValueError(f"beta={options.beta} needs out, whose contents it scales")
+    src, dst = _sides(builder, name, options, true_sizes)
+    is_blocked, has_letters = bool(src.layout and src.layout._blocks), src.layout is not None
+    both_scales = [
+        Scales(builder, side, kind, src.dimensions, is_blocked, has_letters, options.keeps_order)
+        for side, kind in (("src", fusion.src), ("dst", fusion.dst))
+    ]
+    for scales in both_scales:
+        scales.state_sizes(true_sizes)
+    sizes = {
+        d: int(size) if src.block(d) > 1 or dst.block(d) > 1 or size == 1 else size
+        for d, size in true_sizes.settle().items()
+    }
+    x = x.shaped(src.shape(sizes))
+    dtype = result_dtype(builder, x, dtype, fusion.src is not None, fusion.dst is not None)
+    y = result_array(builder, dst.shape(sizes), dtype, x.order if options.keeps_order else None)
+    permutes = src.tag != dst.tag
+    builder.keep_apart("out", [] if permutes else [name])
+    padded = {d: round_up(size, dst.block(d)) for d, size in sizes.items()}
+    saturate = y.format.is_float and (options.saturate or fusion.dst is not None)
+    has_arithmetic = fusion.src or fusion.dst or options.beta or options.scale_adjust != 1
+    ends = src.digits(x.strides), dst.digits(y.strides)
+    if not (has_arithmetic or saturate) and x.format.native == y.format.native:
+        return Checked(moving_bits(x, y, sizes, padded, *ends, permutes), y, sizes)
+
+    arithmetic = FLOAT64 if 64 in (x.format.bits, y.format.bits) else FLOAT32
+    x_view, y_view = (
+        a.view((), arithmetic if has_arithmetic else a.format.in_registers) for a in (x, y)
+    )
+    scale_digits: dict[Size, Any] = {}
+    scale_arrays: dict[Size, ArrayInfo] = {}
+    sides = []
+    for scales, array in zip(both_scales, (x, y), strict=True):
+
+        def place(
+            array: ArrayInfo, dimensions: Sequence[str], _: str, scales: Scales = scales
+        ) -> View:
+            # Even with one element now it counts as varying, so that no shape needs another kernel.
+            scale_digits[array.address.key] = _Side(dimensions).digits(array.strides)
+            scale_arrays[array.address.key] = array
+            return array.view(()).but(access="any" if scales.dimensions else "uniform")
+
+        sides.append(scales.views(array.format, arithmetic, sizes.__getitem__, place))
+    conversion = Convert(
+        source=Source(x=x_view, scale=sides[0].scale, zero_point=sides[0].zero_point),
+        epilogue=Epilogue(
+            y=y_view,
+            scale=sides[1].scale,
+            zero_point=sides[1].zero_point,
+            scale_adjust=None
+            if options.scale_adjust == 1
+            else builder.constant(options.scale_adjust, arithmetic),
+            saturate=saturate,
+        ),
+        beta=builder.constant(options.beta, arithmetic) if options.beta else None,
+    )
+    placed = [view for side in sides for view in side if view]
+    digits = {x_view: ends[0], y_view: ends[1]} | {v: scale_digits[v.address.key] for v in placed}
+    arrays = {view: scale_arrays[view.address.key] for view in placed}
+    problem = ReorderProblem(sizes, padded, conversion, digits, False, permutes, arrays=arrays)
+    return Checked(problem, y, sizes)
+
+
+def moving_bits(
+    x: ArrayInfo,
+    y: ArrayInfo,
+    sizes: Mapping[str, Size],
+    padded: Mapping[str, Size],
+    x_digits: Mapping[str, Digits],
+    y_digits: Mapping[str, Digits],
+    permutes: bool,
+) -> ReorderProblem:
+    """Move elements as integers; several each, if they are of no size that a register has."""
+    unit = unsigned(x.format.bits)
+    x_view, y_view = (
+        a.view((), unit).but(stored=unit._replace(swapped=a.format.swapped)) for a in (x, y)
+    )
+    units, within = {_UNIT: x.dtype.itemsize // unit.size}, {_UNIT: [(1, unit.size)]}
+    return ReorderProblem(
+        sizes={**sizes, **units},
+        padded={**padded, **units},
+        conversion=Convert(source=Source(x=x_view), epilogue=Epilogue(y=y_view)),
+        digits={x_view: {**x_digits, **within}, y_view: {**y_digits, **within}},
+        is_pure=x.format.swapped == y.format.swapped,
+        permutes=permutes,
+        misalignment=y.address if isinstance(y.origin, int) else 0,  # a large new one is aligned
+    )

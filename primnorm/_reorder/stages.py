@@ -1,0 +1,223 @@
+"""Stages that move a tile: conversions, plain copies, and transpositions through registers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from primnorm._core import tuning
+from primnorm._core.plan import Builder
+from primnorm._core.sizes import Size, is_fixed, same, where
+from primnorm._core.stage import Stage, elementwise_stage, make_stage
+from primnorm._core.tiles import Loops, Tile, uncut
+from primnorm._core.views import Nest, View, innermost, map_views, merged, volume
+from primnorm._fusion.epilogue import Epilogue, Source
+from primnorm._reorder.kernels.convert import Convert
+from primnorm._reorder.kernels.index_table import IndexTable
+from primnorm._reorder.kernels.lookahead import Lookahead
+from primnorm._reorder.kernels.transpose import Transpose
+from primnorm._simd.formats import INT64, UINT8, Format, unsigned
+
+_ENDLESS = 1 << 60
+_ONCE = 0  # the key of a stage that each thread runs for its first tile only
+
+
+class Padding(NamedTuple):
+    """The target's last axis, and how much of it the source has. The rest is zeroed."""
+
+    axis: str
+    real: int
+
+
+def raw(view: View) -> View:
+    return view.but(stored=unsigned(view.stored.bits), loaded=None, slack="none")
+
+
+def _any_strides(view: View) -> View:
+    """So that the kernel reads them from its args, whatever they are now."""
+    return view.but(strides={"": 0, **view.strides})
+
+
+def _lookahead(address: Size, row_bytes: Size = 0, pitch: Size = 0, halves: int = 0) -> Lookahead:
+    start = View(address, UINT8, {}, access="dense", is_hint=True)
+    return Lookahead(start=start, row_bytes=row_bytes, pitch=pitch, halves=halves)
+
+
+def next_tile(
+    x: View, tile: Tile, source_order: Sequence[str], half: int | None = None
+) -> Lookahead:
+    """What a stage prefetches of the tile after `x`: all, or the first or second half."""
+    fastest = next(iter(tile.starts), None)
+    jump = x.stride(fastest) * tile.largest[fastest] if fastest else 0
+    row_bytes, pitch, second_half = x.stored.size, 0, 0
+    for axis in (axis for axis in reversed(source_order) if not same(tile.largest[axis], 1)):
+        if x.stride(axis) != row_bytes:
+            pitch = x.stride(axis)
+            second_half = tile.largest[axis] // 2 * pitch
+            break
+        row_bytes *= tile.largest[axis]
+        second_half = row_bytes // 2
+    start = x.address + jump + (second_half if half else 0)
+    return _lookahead(start, row_bytes, pitch, int(half is not None))
+
+
+def copying(x: View, y: View) -> Convert:
+    return Convert(source=Source(x=raw(x)), epilogue=Epilogue(y=raw(y)))
+
+
+def with_ends(conversion: Convert, x: View | None = None, y: View | None = None) -> Convert:
+    source = replace(conversion.source, x=x or conversion.source.x)
+    epilogue = replace(conversion.epilogue, y=y or conversion.epilogue.y)
+    return replace(conversion, source=source, epilogue=epilogue)
+
+
+def convert_stage(
+    builder: Builder,
+    conversion: Convert,
+    nest: Nest,
+    tiles: Loops | None = None,
+    streams: Size = False,
+    lookahead: Lookahead | None = None,
+) -> Stage:
+    """Accesses are decided at run time, so that one kernel serves all shapes and strides."""
+    x, y = (v.but(access="any", slack="none") for v in (conversion.source.x, conversion.epilogue.y))
+    conversion = map_views(
+        with_ends(conversion, x, y.but(streams=streams)),
+        lambda view: _any_strides(view) if view.access == "any" else view,
+    )
+    if lookahead is None:  # a little further along `x`, wherever that is then
+        lookahead = _lookahead(x.address + tuning.COPY_LOOKAHEAD, where(streams, _ENDLESS, 0))
+        lookahead = replace(lookahead, start=lookahead.start.but(strides=x.strides))
+    conversion = replace(
+        conversion,
+        lookahead=replace(lookahead, start=_any_strides(lookahead.start)),
+        may_repeat=builder.is_out_of_place & (conversion.beta is None),
+    )
+    size = max(x.in_registers.size, y.in_registers.size)
+    return elementwise_stage(builder.target, conversion, nest, size, tiles=tiles, is_general=True)
+
+
+def zeros_stage(builder: Builder, y: View, nest: Nest, tiles: Loops | None = None) -> Stage:
+    """Copy from a short row of zeros if one will do, since that is quicker than repeating one."""
+    nest, stored = merged(nest, [y]), raw(y).stored
+    row, length = list(nest.items())[-1] if nest else ("", 1)
+    if is_fixed(length) and length <= tuning.LONGEST_ZEROS:
+        zeros = builder.constant(np.zeros(length), stored, [row])
+    else:
+        zeros = builder.constant(0, stored)
+    return convert_stage(builder, copying(zeros, y), nest, tiles)
+
+
+def index_table(
+    builder: Builder, nest: Nest, weights: Mapping[str, Size], stored: Format, real: Size = None
+) -> tuple[View, Stage]:
+    """A table in scratch, with the weighted sum of its indices, and the stage that fills it."""
+    table, levels = builder.scratch(nest, stored), innermost(list(nest), IndexTable.levels)
+    kernel = IndexTable(
+        table=_any_strides(table).but(access="dense", slack="write"),
+        weights=tuple(weights.get(axis or "", 0) for axis in levels),
+        real=real,
+    )
+    stage = make_stage(
+        kernel, nest, levels, tuning.row_shape(builder.target, stored.size, unroll=1)
+    )
+    return table, replace(stage, key=_ONCE)
+
+
+def contiguous_axis(nest: Nest, view: View, element: Size, taken: Sequence[str] = ()) -> str | None:
+    """The axis along which pieces of `element` bytes follow each other."""
+    free = (axis for axis, size in nest.items() if axis not in taken and not same(size, 1))
+    return next((axis for axis in free if view.stride(axis) == element), None)
+
+
+def _sides(tile: Tile, x: View, y: View, group: Size, shared: list[str]) -> list[list[str]]:
+    """The axes of the columns, contiguous in `x`, and of the rows, contiguous in `y`.
+
+    Each side grows outwards while it is short, the shorter side first.
+    """
+    columns, rows = list[str](), list[str]()
+    growing = [(columns, x), (rows, y)]
+    while growing:
+        offers = []
+        for side, view in growing:
+            length, taken = volume(tile.largest, side), [*shared, *columns, *rows]
+            is_open = len(side) < IndexTable.levels and not (side and side[0] in tile.starts)
+            axis = contiguous_axis(tile.largest, view, group * length, taken) if is_open else None
+            if axis and length < tuning.ENOUGH_FOR_A_SIDE:
+                offers.append((length, axis, side, view))
+        growing = [(side, view) for _, _, side, view in offers]
+        if offers:
+            _, axis, side, _ = min(offers, key=lambda offer: offer[0])
+            side.insert(0, axis)
+    return [columns, rows]
+
+
+def _is_packed(tile: Tile, side: list[str], across: list[str], view: View) -> Size:
+    """Whether the lines of one side follow each other in `view`, each with all of the other side."""
+    is_packed: Size = not any(axis in tile.starts for axis in across)
+    pitch = view.stored.size * volume(tile.largest, across)
+    for axis in reversed(side):
+        is_packed &= view.stride(axis) == pitch
+        pitch *= tile.largest[axis]
+    return is_packed
+
+
+def transposition_stages(
+    builder: Builder,
+    x: View,
+    y: View,
+    tile: Tile,
+    streams: bool = False,
+    lookahead: Lookahead | None = None,
+    padding: Padding | None = None,
+) -> list[Stage]:
+    """Move one tile. The first stages fill the tables of its offsets."""
+    size = x.stored.size
+    group, shared = size, []
+    if (axis := contiguous_axis(tile.largest, x, size)) and y.stride(axis) == size:
+        group, shared = size * tile.largest[axis], [axis]
+        if axis in tile.starts or group >= tuning.LONGEST_GROUP:  # plain runs after all
+            return [convert_stage(builder, copying(x, y), tile.sizes)]
+    columns, rows = _sides(tile, x, y, group, shared)
+    column_offsets, fill_columns = index_table(
+        builder, {axis: tile.largest[axis] for axis in columns}, y.strides, INT64, _ENDLESS
+    )
+    real_rows = padding.real if padding else _ENDLESS
+    row_offsets, fill_rows = index_table(
+        builder, {axis: tile.largest[axis] for axis in rows}, x.strides, INT64, real_rows
+    )
+    zeros = (
+        builder.table({"column": volume(tile.largest, columns)}, x.stored, True) if padding else x
+    )
+    others = {axis: n for axis, n in tile.sizes.items() if axis not in (*shared, *columns, *rows)}
+    kernel = Transpose(
+        x=_any_strides(raw(x)).but(access="dense"),
+        y=_any_strides(raw(y)).but(access="dense", streams=streams),
+        column_offsets=column_offsets.but(strides={}),
+        row_offsets=row_offsets.but(strides={}),
+        zeros=raw(zeros).but(strides={}),
+        group_bytes=group,
+        streams=streams,
+        source_is_packed=not padding and _is_packed(tile, rows, columns, x),
+        target_is_packed=_is_packed(tile, columns, rows, y),
+        lookahead=lookahead or _lookahead(0),
+    )
+    nest = {**others, "column": volume(tile.sizes, columns), "row": volume(tile.sizes, rows)}
+    levels = [
+        *innermost([axis for axis in others if not same(others[axis], 1)], 2),
+        "column",
+        "row",
+    ]
+    stage = make_stage(kernel, nest, levels, tuning.row_shape(builder.target, size))
+    return [fill_columns, fill_rows, stage]
+
+
+def transposition_companions(builder: Builder, view: View) -> list[Stage]:
+    """Every kernel that `transposition_stages` can use for such elements."""
+    return [
+        convert_stage(builder, copying(view, view), {}),
+        *transposition_stages(builder, view, view, uncut({})),
+    ]

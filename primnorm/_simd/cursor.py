@@ -1,0 +1,59 @@
+"""A kernel's view of its args: `args[row].x[at]` is a vector of operand `x`, converted.
+
+A `Cursor` is the kernel's record at one place in its loops. Its operands are `Pointer`s to that
+place, its parameters are scalars, and its options are as the planner gave them.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from dataclasses import dataclass, replace
+from typing import Any
+
+from primnorm._simd import memory
+from primnorm._simd.pointer import Pointer, argument
+from primnorm._simd.spec import KernelSpec, OperandSpec, ParameterSpec, Record
+from primnorm._simd.vector import Traced, Vector, index, natural
+
+
+@dataclass
+class Cursor(Traced):
+    spec: KernelSpec
+    indices: tuple[Vector, ...] = ()
+    path: tuple[str | int, ...] = ()  # from the kernel's record to a nested one
+
+    @property
+    def sizes(self) -> tuple[Vector, ...]:
+        *outer, length = (natural(argument(level)) for level in range(self.spec.kernel.levels))
+        return *outer, length if self.spec.row.length is None else index(self.spec.row.length)
+
+    def __getitem__(self, position: Any) -> Cursor:
+        """The place with these indices on the first levels, and 0 on the others."""
+        indices = position if isinstance(position, tuple) else (position,)
+        return replace(self, indices=tuple(map(index, indices)))
+
+    def __getattr__(self, name: str) -> Any:
+        record = self.spec.kernel
+        for part in self.path:
+            record = record[part] if isinstance(part, int) else getattr(record, part)
+        if name in vars(record):
+            return self._in_kernel(vars(record)[name], (*self.path, name))
+        member = inspect.getattr_static(record, name)
+        if isinstance(member, property):
+            return member.fget(self)  # type: ignore[misc]
+        return functools.partial(member, self) if inspect.isfunction(member) else member
+
+    def _in_kernel(self, value: Any, path: tuple[str | int, ...]) -> Any:
+        if isinstance(value, ParameterSpec):
+            return argument(value.place)
+        if isinstance(value, OperandSpec):
+            pointer = Pointer(self.spec, value, memory.as_address(argument(value.address)))
+            for level, count in enumerate(self.indices):
+                pointer = pointer.moved(level, count)
+            return pointer
+        if isinstance(value, Record):
+            return replace(self, path=path)
+        if type(value) is tuple:
+            return tuple(self._in_kernel(item, (*path, i)) for i, item in enumerate(value))
+        return value

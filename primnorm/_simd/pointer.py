@@ -1,0 +1,227 @@
+"""Where an operand is at one place in a kernel's loops. Its loads and stores also convert."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, replace
+from typing import Any
+
+from primnorm._simd import memory
+from primnorm._simd.control import advance, choose, stack_buffer
+from primnorm._simd.convert import decode, encode, raw_type
+from primnorm._simd.formats import INT64, Format
+from primnorm._simd.spans import Span
+from primnorm._simd.spec import CACHE_LINE, KernelSpec, OperandSpec
+from primnorm._simd.vector import Traced, Vector, builder, constant, from_lanes, index, minimum
+
+# A number to the kernel that gets it, and a `Vector` without lanes to an inline function.
+Scalar = Any
+
+
+def argument(place: int) -> Vector:
+    """A word of the kernel's args, loaded once, at its entry."""
+    function = builder().function
+    loaded = vars(function).setdefault("loaded_args", {})
+    # Kernels unroll themselves. This stops LLVM from doing it again, which slows short rows.
+    function.attributes.add("optsize")
+    if place not in loaded:
+        with builder().goto_entry_block():
+            address = advance(memory.as_address(Vector(function.args[-1], INT64)), 8 * place)
+            loaded[place] = memory.load(address, INT64, unchanging=True)
+    return loaded[place]
+
+
+@dataclass
+class Pointer(Traced):
+    spec: KernelSpec
+    operand: OperandSpec
+    address: Any
+
+    @property
+    def stored(self) -> Format:
+        return self.operand.stored
+
+    @property
+    def loaded(self) -> Format:
+        return self.operand.loaded
+
+    def but(self, **changes: Any) -> Pointer:
+        """The same place, with other knowledge of the operand."""
+        return replace(self, operand=self.operand._replace(**changes))
+
+    @property
+    def scalar(self) -> Scalar:
+        """The one element here, which the kernel must not write."""
+        value = self._converted(memory.load(self.address, self._raw, unchanging=True))
+        return value if value.is_float else index(value)
+
+    def stride(self, level: int) -> Vector:
+        """In bytes. The level after the last is that of a pixel's channels."""
+        if level == self.spec.kernel.levels - 1 and self.operand.access == "dense":
+            return index(self.stored.size * self.spec.row.channels)
+        return index(0) if self.operand.strides is None else argument(self.operand.strides + level)
+
+    def moved(self, level: int, count: Any) -> Pointer:
+        return self + self.stride(level) * count
+
+    def __add__(self, offset: Any) -> Pointer:
+        """Move by bytes."""
+        return replace(self, address=advance(self.address, offset))
+
+    def __getitem__(self, at: Span) -> Vector:
+        return self._converted(self.load_raw(at))
+
+    def __setitem__(self, at: Span, value: Vector) -> None:
+        self.store_raw(
+            at, encode(value.tile(at.width * self.spec.row.channels), self.operand.stored)
+        )
+
+    def reload(self, at: Span) -> Vector:
+        """Load from an operand that this kernel also writes."""
+        return self._converted(self.load_raw(at, unchanging=False))
+
+    def gather(self, elements: Vector) -> Vector:
+        """The elements at these distances from here."""
+        return self._converted(memory.gather(self.address, self._raw, elements))
+
+    def scatter_add(self, elements: Vector, values: Vector) -> None:
+        memory.scatter_add(self.address, elements, values)
+
+    def prefetch(self, at: Span, ahead: Any, parts: int = 1) -> None:
+        """Ask for what lies `ahead` bytes beyond these lanes, or for 1 in `parts` of as much."""
+        if self.operand.access in ("dense", "any"):
+            size = self.operand.stored.size * self.spec.row.channels
+            start = advance(self.address, (at.start * size >> parts.bit_length() - 1) + ahead)
+            for line in range(0, at.width * size // parts, CACHE_LINE):
+                memory.prefetch(advance(start, line))
+
+    def load_raw(self, at: Span, unchanging: bool = True) -> Vector:
+        """The lanes' bits; those that do not exist are unspecified."""
+        access, channels = self.operand.access, self.spec.row.channels
+        if access in ("uniform", "repeated"):
+            lanes = channels if access == "repeated" else 0
+            return memory.load(self.address, self._raw, lanes, unchanging).tile(at.width * channels)
+        if access != "any":
+            return self._load_dense(at) if access == "dense" else self._load_strided(at)
+
+        def not_dense() -> Vector:
+            return choose(
+                self._strides[0] == 0,
+                lambda: memory.load(self.address, self._raw).tile(at.width),
+                lambda: self._load_strided(at),
+            )
+
+        return choose(self.is_dense, lambda: self._load_dense(at), not_dense)
+
+    def store_raw(self, at: Span, raw: Vector) -> None:
+        access = self.operand.access
+        if access == "any":
+            choose(
+                self.is_dense, lambda: self._store_dense(at, raw), lambda: self._scatter(at, raw)
+            )
+        elif access == "dense":
+            self._store_dense(at, raw)
+        elif access == "strided":
+            self._scatter(at, raw)
+        else:  # nothing varies along the vectors: a reduction's result, or a loop of one pixel
+            memory.store(
+                self.address, raw.part(0, self.spec.row.channels if access == "repeated" else 1)
+            )
+
+    @property
+    def _raw(self) -> Any:
+        return raw_type(self.operand.stored)
+
+    @property
+    def _strides(self) -> tuple[Vector, Vector]:
+        return self.stride(self.spec.kernel.levels - 1), self.stride(self.spec.kernel.levels)
+
+    @property
+    def _packed_strides(self) -> tuple[int, int]:
+        return self._raw.size * self.spec.row.channels, self._raw.size
+
+    @property
+    def is_dense(self) -> Scalar:
+        return self._strides[0] == self._raw.size
+
+    def _converted(self, raw: Vector) -> Vector:
+        return decode(raw, self.operand.stored).astype(self.operand.loaded)
+
+    def _load_dense(self, at: Span) -> Vector:
+        channels = self.spec.row.channels
+        address, lanes = (
+            advance(self.address, at.start * self._packed_strides[0]),
+            at.width * channels,
+        )
+        if self.operand.slack != "none":
+            return memory.load(address, self._raw, lanes)
+        return at.branch(  # type: ignore[no-any-return]
+            lambda: memory.load(address, self._raw, lanes),
+            lambda: memory.load_first(address, self._raw, lanes, at.left * channels),
+        )
+
+    def _load_strided(self, at: Span) -> Vector:
+        size, channels = self._raw.size, self.spec.row.channels
+        if self._goes_lane_by_lane(at):
+            return from_lanes([memory.load(lane, self._raw) for lane in self._lane_addresses(at)])
+        buffer = stack_buffer(at.width * channels * size)
+        memory.store(buffer, constant(0, self._raw, at.width * channels))
+        source = advance(self.address, at.start * self._strides[0])
+        strides = [self._packed_strides, self._strides]
+        memory.copy_groups(buffer, source, at.count, size, channels, strides)
+        return memory.load(buffer, self._raw, at.width * channels)
+
+    def _goes_lane_by_lane(self, at: Span) -> bool:
+        """That is more code than a loop through the stack, but spares a stall."""
+        return self.operand.access == "strided" and self.spec.row.channels == 1 and at.width <= 8
+
+    def _lane_addresses(self, at: Span) -> list[Any]:
+        """Lanes that do not exist get the address of the last that does."""
+        pixels = (at.start + minimum(at.count - 1, lane) for lane in range(at.width))
+        return [advance(self.address, pixel * self._strides[0]) for pixel in pixels]
+
+    def _scatter(self, at: Span, raw: Vector) -> None:
+        if self._goes_lane_by_lane(at):
+            for lane, address in reversed(list(enumerate(self._lane_addresses(at)))):
+                memory.store(address, raw.lane(lane))
+            return
+        target = advance(self.address, at.start * self._strides[0])
+        strides = [self._strides, self._packed_strides]
+        size, channels = self._raw.size, self.spec.row.channels
+        memory.copy_groups(target, memory.spill(raw), at.count, size, channels, strides)
+
+    def _store_dense(self, at: Span, raw: Vector) -> None:
+        address = advance(self.address, at.start * self._packed_strides[0])
+
+        may_stream = self.operand.stream_mask is not None and memory.can_stream(raw)
+
+        def misfit(length: Any) -> Vector:
+            return (
+                (memory.as_number(address) | length) & argument(self.operand.stream_mask or 0)
+            ) != 0
+
+        def all_lanes() -> None:
+            if may_stream:
+                memory.store_or_stream(address, raw, misfit(0))
+            else:
+                memory.store(address, raw)
+
+        def first_lanes() -> None:
+            length = index(at.left * self._packed_strides[0])
+            plainly = functools.partial(
+                memory.store_first, address, raw, at.left * self.spec.row.channels
+            )
+            if may_stream:
+                choose(
+                    misfit(length),
+                    plainly,
+                    lambda: memory.stream_first(address, raw, length),
+                    False,
+                )
+            else:
+                plainly()
+
+        if self.operand.slack == "write":
+            all_lanes()
+        else:
+            at.branch(all_lanes, first_lanes)

@@ -1,0 +1,136 @@
+"""How a kernel declares its operands and options, and all that shapes its code."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import (
+    TYPE_CHECKING,
+    Annotated,
+    Any,
+    ClassVar,
+    Literal,
+    NamedTuple,
+    Self,
+    dataclass_transform,
+)
+
+from primnorm._simd.formats import Format
+
+# The kinds of a record's fields. Any other is an option, which is compiled in, or another record.
+Operand = Annotated[Any, "operand"]  # memory: a `View` in a plan, a `Pointer` in a kernel
+Parameter = Annotated[Any, "parameter"]  # an integer: a `Size` in a plan, a scalar in a kernel
+
+# How an operand's elements lie along the vectors:
+#   dense     one after the other
+#   uniform   one value for all lanes
+#   repeated  one pixel's values, over and over
+#   strided   any distance apart
+#   any       whichever of dense, uniform and strided the strides say at run time
+Access = Literal["dense", "uniform", "repeated", "strided", "any"]
+
+# What a partial vector may do beyond its last element. Only our own buffers have such room.
+Slack = Literal["none", "read", "write"]
+
+# A store streams if its address has none of the mask's bits.
+STREAM_IF_ALIGNED, NEVER_STREAM = 15, -1
+
+CACHE_LINE = 64
+
+# Sets of fast-math flags. `nnan` and `ninf` would delete the tests for NaN and infinity, `reassoc`
+# the rounding tricks and the fixed order of sums, and `arcp` the true division of `quantize`.
+CONTRACT, EXACT = frozenset({"contract"}), frozenset[str]()
+
+Function = Callable[[int], int]
+
+
+@dataclass_transform(kw_only_default=True, frozen_default=True)
+class Record:
+    """Named operands, parameters and options. A planner fills one in, and a kernel reads it.
+
+    In a kernel, a `Cursor` stands in for the record, also as the `self` of its methods.
+    """
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(frozen=True, kw_only=True)(cls)
+
+    if TYPE_CHECKING:  # what the cursor adds
+
+        @property
+        def spec(self) -> KernelSpec: ...
+        @property
+        def sizes(self) -> tuple[Any, ...]: ...
+        @property
+        def indices(self) -> tuple[Any, ...]: ...
+        def __getitem__(self, indices: Any) -> Self: ...
+
+
+class Kernel(Record):
+    """The whole record of one kernel, which covers `levels` nested loops on one thread.
+
+    It neither checks nor allocates. It returns a tally, usually 0, that the executor adds up.
+    """
+
+    levels: ClassVar[int]
+
+    @property
+    def fastmath(self) -> frozenset[str]:
+        return CONTRACT
+
+    @staticmethod
+    def build(spec: KernelSpec) -> Function:
+        """The Numba function, which takes the address of its args."""
+        raise NotImplementedError
+
+
+class OperandSpec(NamedTuple):
+    stored: Format
+    loaded: Format  # what a load converts to
+    access: Access
+    slack: Slack
+    # Places among the args.
+    address: int
+    strides: int | None  # bytes for each level, then between channels; None if all are 0
+    stream_mask: int | None  # None if its stores never bypass the cache
+
+
+class ParameterSpec(NamedTuple):
+    place: int
+
+
+class RowShape(NamedTuple):
+    """How the innermost loop is vectorised. Widths count pixels, each of `channels` lanes."""
+
+    width: int  # which fills whole registers
+    unrolled_width: int
+    channels: int = 1
+    # What a model fixes about the row's length.
+    length: int | None = None
+    tail: int | None = None  # the pixels after the last unrolled vector
+    is_long: bool = False  # it is at least `unrolled_width`
+
+
+class KernelSpec:
+    """All that shapes a kernel's code. Its args start with the sizes of its loops."""
+
+    def __init__(self, kernel: Any, row: RowShape) -> None:
+        """`kernel` has an `OperandSpec` for each operand, and a `ParameterSpec` for each such."""
+        self.kernel, self.row = kernel, row
+
+    @property
+    def name(self) -> str:
+        return type(self.kernel).__name__
+
+    @functools.cached_property
+    def _text(self) -> str:
+        return f"{self.kernel!r} {self.row!r}"
+
+    def __repr__(self) -> str:
+        return self._text
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, KernelSpec) and self._text == other._text
+
+    def __hash__(self) -> int:
+        return hash(self._text)

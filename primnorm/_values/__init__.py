@@ -1,1 +1,0 @@
-"""What callers pass and get back: arrays, layouts, quantization, post-ops, statistics."""

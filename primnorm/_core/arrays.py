@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from primnorm._core.sizes import Expression, Level, Size, maximum, minimum, same
+from primnorm._core.sizes import Expression, Level, Size, is_fixed, maximum, minimum, same
 from primnorm._core.views import View
 from primnorm._runtime import abi
 from primnorm._simd.formats import Format, format_of, unsigned
@@ -93,6 +93,8 @@ class Input:
         self.flags = array.flags.num & self.flags_mask
         self.address = Expression(array.__array_interface__["data"][0], Level.INPUTS)
         self.shape = tuple(Expression(size, Level.INPUTS) if size else 0 for size in array.shape)
+        for size in filter(lambda size: not is_fixed(size), self.shape):
+            size.is_positive = True  # type: ignore[union-attr]
         self.strides = tuple(Expression(stride, Level.INPUTS) for stride in array.strides)
 
     def described(self, number: int) -> ArrayInfo:

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
 import os
 import threading
+import types
 import weakref
 from collections.abc import Callable
-from typing import Any, ParamSpec
+from typing import Any, TypeVar
 
 import numpy as np
+from numpy import ndarray
 
 from primnorm._core import tuning
 from primnorm._core.coerce import Array, mark_written
@@ -20,11 +20,9 @@ from primnorm._core.recipe import Recipe, link
 from primnorm._core.sizes import value_of
 from primnorm._runtime import entry, jit, program, recycling
 from primnorm._runtime.native import OBJECT
-from primnorm._runtime.threads import launcher, serial
+from primnorm._runtime.threads import launcher
 
-P = ParamSpec("P")
-
-_is_serial = serial.get
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 def _enter_before_any_recipe(*_: Any) -> Any:
@@ -36,34 +34,39 @@ _enter = _enter_before_any_recipe  # then `entry.enter`, compiled
 
 def load_entry() -> None:
     global _enter
-    _enter = jit.jit("enter", lambda: entry.enter, 4, OBJECT, no_rewrites=True).call
+    _enter = jit.jit("enter", lambda: entry.enter, 3, OBJECT, no_rewrites=True).call
 
 
-# Each public function, and the function that describes its calls.
-descriptions: dict[Any, Callable[..., Call]] = {}
+public_functions: set[Callable[..., Any]] = set()
 
 
-def public(describe: Callable[P, Call]) -> Callable[P, Any]:
-    """From a function that describes a call to the one that makes it."""
-
-    @functools.wraps(describe)
-    def function(*args: P.args, **kwargs: P.kwargs) -> Any:
-        operation, arrays = describe(*args, **kwargs)
-        return execute(operation, arrays)
-
-    signature = inspect.signature(describe).replace(return_annotation=inspect.Signature.empty)
-    function.__signature__ = signature  # type: ignore[attr-defined]
+def public(function: F) -> F:
+    """Marks a norm, pool or reorder. It has to end in `return execute(operation, arrays)`."""
     function.__module__ = "primnorm"
-    descriptions[function] = describe
+    public_functions.add(function)
     return function
+
+
+def described(function: Any, /, *args: Any, **kwargs: Any) -> Call:
+    """The operation and arrays of a call of a public function, which is not executed.
+
+    That is the function's own code, with another `execute`. A wrapper that kept the two apart would
+    double the time of a tiny call.
+    """
+    names = {**function.__globals__, "execute": lambda operation, arrays: (operation, arrays)}
+    describe = types.FunctionType(function.__code__, names, argdefs=function.__defaults__)
+    describe.__kwdefaults__ = function.__kwdefaults__
+    return describe(*args, **kwargs)  # type: ignore[no-any-return]
 
 
 def execute(operation: Operation, arrays: Arrays) -> Any:
     try:
-        outputs = _enter(operation.recipes, arrays, _is_serial(), True)
+        outputs = _enter(operation.recipes, arrays, True)
     except MemoryError:  # nothing has been written
         recycling.forget_all()
         outputs = False
+    if type(outputs) is ndarray:
+        return outputs
     if type(outputs) is not tuple:
         outputs = _execute_with_help(operation, arrays)
     return outputs[0] if operation.has_one_result else operation.finish(outputs, arrays)
@@ -87,9 +90,9 @@ def _execute_with_help(operation: Operation, given: Arrays) -> tuple[Any, ...]:
 def _outputs(operation: Operation, arrays: Arrays) -> tuple[Any, ...]:
     recipes, checks_overlap, is_new = operation.recipes, True, False
     while True:
-        outcome = _enter(recipes, arrays, _is_serial(), checks_overlap)
-        if type(outcome) is tuple:
-            return outcome
+        outcome = _enter(recipes, arrays, checks_overlap)
+        if type(outcome) in (tuple, ndarray):
+            return outcome if type(outcome) is tuple else (outcome,)
         if isinstance(outcome, Recipe):
             arrays = _separated(outcome, operation, arrays)
             recipes, checks_overlap, is_new = operation.recipes, False, False

@@ -209,7 +209,7 @@ class Builder:
     ) -> None:
         """By default each tile is a chunk."""
         chunks = tiles if chunks is None else chunks
-        threads = minimum(chunks, tuning.threads_for(self.target, moved))
+        threads = 1 if same(chunks, 1) else minimum(chunks, tuning.threads_for(self.target, moved))
         scratch = 0 if same(self._scratch_bytes, 0) else self._scratch_bytes + _OVERREAD
         self.plan.phases.append(Phase(tuple(stages), tiles, chunks, scratch, moved, threads))
 

@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from primnorm._core.calls import descriptions, execute, load_entry, recipe_cache
+from primnorm._core.calls import described, execute, load_entry, public_functions, recipe_cache
 from primnorm._core.coerce import brief
 from primnorm._core.explanation import Explanation
 from primnorm._core.operation import Operation
@@ -25,11 +25,11 @@ class _Described(NamedTuple):
 def _described(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Described:
     if isinstance(function, functools.partial):
         return _described(function.func, function.args + args, function.keywords | kwargs)
-    if not inspect.isfunction(function) or function not in descriptions:
+    if not inspect.isfunction(function) or function not in public_functions:
         raise TypeError(
             f"function must be one of primnorm's norms, pools or reorders; got {brief(function)}"
         )
-    operation, arrays = descriptions[function](*args, **kwargs)
+    operation, arrays = described(function, *args, **kwargs)
     return _Described(function, operation, arrays)
 
 

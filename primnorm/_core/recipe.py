@@ -17,7 +17,7 @@ from primnorm._core.sizes import Expression, Level, Size, key_of, maximum, same
 from primnorm._core.stage import Stage
 from primnorm._runtime import abi, executor, jit, program, recycling, tape
 from primnorm._runtime.native import permanent_records
-from primnorm._runtime.threads import launcher
+from primnorm._runtime.threads import launcher, serial
 from primnorm._simd.spec import KernelSpec
 
 _OPERATIONS = {
@@ -78,6 +78,7 @@ def _host() -> int:
     host[0] = program.Host(
         none=id(None),
         true=id(True),
+        serial=id(serial),
         ndarray=id(np.ndarray),
         new_array=new_array,
         set_base=set_base,
@@ -307,6 +308,11 @@ class _Assembler:
             self._multiply_add(level, slot, left, right, 0)
         else:
             operation = _OPERATIONS.get(expression.operator, tape.MULTIPLY)
+            if sizes.is_fixed(right) and right > 0 and right.bit_count() == 1:  # dividing is slow
+                if operation == tape.DIVIDE:
+                    operation, right = tape.SHIFT_RIGHT, right.bit_length() - 1
+                elif operation == tape.REMAINDER:
+                    operation, right = tape.BITWISE_AND, right - 1
             instruction = tape.Instruction(operation, slot, self._slot(left), self._slot(right), 0)
             self._tapes[level].instructions.append(instruction)
         self._tapes[level].slots[key_of(expression)] = slot

@@ -43,7 +43,17 @@ _MEANINGS: dict[str, Any] = {
 class Expression:
     """A symbol, or an operator on two sizes. Equal formulas within a trace are one object."""
 
-    __slots__ = "coefficient", "factors", "key", "level", "operands", "operator", "product", "value"
+    __slots__ = (
+        "coefficient",
+        "factors",
+        "is_positive",
+        "key",
+        "level",
+        "operands",
+        "operator",
+        "product",
+        "value",
+    )
     __hash__ = None  # type: ignore[assignment]
     __array_ufunc__ = None  # NumPy's integers then leave their arithmetic to us
 
@@ -53,6 +63,7 @@ class Expression:
         self.value = value  # in the call that is being planned, at its first tile
         self.level, self.operator, self.operands = level, operator, operands
         self.key = object()
+        self.is_positive = False  # known to be, as an array's sizes are
         # It is `coefficient * product`. Equal products are found whatever their factors' order.
         self.coefficient = 1
         self.factors: tuple[int, ...] = (id(self.key),)
@@ -73,6 +84,8 @@ class Expression:
         return self * -1
 
     def __abs__(self) -> Size:
+        if self._product.is_positive:
+            return self if self.coefficient > 0 else -self
         return maximum(self, -self)
 
     def __mul__(self, other: Size) -> Size:
@@ -82,6 +95,7 @@ class Expression:
         if factors not in nodes:
             nodes[factors] = _apply("*", self._product, other._product)
             nodes[factors].factors = factors
+            nodes[factors].is_positive = self._product.is_positive and other._product.is_positive
         return _multiple(nodes[factors], self.coefficient * other.coefficient)
 
     __rmul__ = __mul__

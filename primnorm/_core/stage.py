@@ -146,9 +146,14 @@ def access_of(view: View, axis: str | None, channel_axis: str | None, channels: 
 def with_known_end(
     row: RowShape, length: Size, longest: int = tuning.LONGEST_KNOWN_ROW
 ) -> RowShape:
-    """Compile for the way a row ends, if a model fixes its length and whole vectors fill it."""
-    if not is_fixed(length) or length % row.width or length > longest:
+    """Compile for the way a row ends, if a model fixes its length.
+
+    To keep the kernels few, that is only done for the shortest rows and those of whole vectors.
+    """
+    if not is_fixed(length) or length > longest:
         return row
+    if length % row.width:
+        return row._replace(length=length) if row.width < length <= tuning.LONGEST_ODD_ROW else row
     if length <= tuning.SHORT_ROW_VECTORS * row.unrolled_width:
         return row._replace(length=length)
     return row._replace(tail=length % row.unrolled_width)

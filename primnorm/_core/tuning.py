@@ -27,6 +27,11 @@ def threads_for(target: Target, moved: Size) -> Size:
     return maximum(1, moved // _least_share(target))
 
 
+def is_tiny(target: Target, moved: Size) -> bool:
+    """Such a call gets a plan without tiles, whose sizes are quicker to work out."""
+    return bool(moved <= target.l1)
+
+
 def _least_share(target: Target) -> int:
     return min(target.l2 // 4, 256 << 10)
 
@@ -59,6 +64,7 @@ LONG_STREAMED_ROW = 4096  # in a longer row, one line of plain stores at each en
 
 ROW_MULTIPLE = 64  # elements in a tile of a row, so that only the last has a partial vector
 LONGEST_KNOWN_ROW = 512  # pixels; how a longer row ends costs too little to compile a kernel for
+LONGEST_ODD_ROW = 32  # pixels; up to here a partial vector is a large part of the work
 SHORT_ROW_VECTORS = 4  # unrolled ones, up to which a row of known length needs no loop
 _MOST_CHANNELS_IN_VECTORS = 32
 
@@ -96,8 +102,8 @@ COLUMN_MULTIPLE = 64  # elements in a tile of channels: whole vectors in every v
 GRADIENT_UNROLL = 2  # two sums, their coefficients and any post-ops leave registers for no more
 SHORTEST_PIECE = 4096  # of a tile that lies together; memory is slow at less
 ROW_LOOKAHEAD = 4096  # how far ahead rows are prefetched
-TINY_PLANE = 8  # elements, below which vectors span the channels of a batch norm too
-TINY_GROUP_PLANE = 32  # and below which coefficients for each channel cost a group norm too much
+TINY_PLANE = 32  # elements, below which vectors span the channels of a planar input too
+LARGE_BATCH = 8  # which repays the larger tables that this takes
 ROWS_PER_RESIDUAL_TILE = 8  # that fill the row kernel's pipeline
 ROWS_PER_GRADIENT_TILE = 4, 32  # fewest and most; each tile pays one trip to the parameters' sums
 STATISTIC_WORK = 32  # merging one partial sum takes as long as moving so many bytes

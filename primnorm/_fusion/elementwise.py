@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from primnorm._simd.bridge import inline, opener
 from primnorm._simd.control import when
-from primnorm._simd.spans import Span, over_row
+from primnorm._simd.spans import Span, each_vector
 from primnorm._simd.spec import Function, Kernel, KernelSpec, Operand, Parameter, Record
 
 
@@ -16,7 +16,7 @@ class NextTile(Record):
 
     def prefetch(self, at: Span) -> None:
         if self.operands:
-            with when(self.is_on != 0):
+            with when(self.is_on != 0, likely=False):
                 for operand in self.operands:
                     operand.prefetch(at, 0)
 
@@ -50,7 +50,8 @@ class Elementwise(Kernel):
 @inline
 def _compute_row(p: Elementwise) -> None:
     def step(at: Span) -> None:
-        p.next_tile.prefetch(at)
+        if at.left is None:
+            p.next_tile.prefetch(at)
         p.compute(at)
 
-    over_row(p.spec.row, p.sizes[-1], step, p.may_repeat)
+    each_vector(p.spec.row, p.sizes[-1], step, p.may_repeat)

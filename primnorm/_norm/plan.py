@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from primnorm._core import tuning
 from primnorm._core.plan import Builder
-from primnorm._core.sizes import Size, ceil_div, minimum, round_up, where
+from primnorm._core.sizes import Size, ceil_div, maximum, minimum, round_up, where
 from primnorm._core.stage import elementwise_stage, make_stage, with_known_end
 from primnorm._core.tiles import cut, tile_sizes_for
 from primnorm._core.views import Nest, View, innermost, map_views, merged, volume
@@ -93,7 +93,9 @@ class NormPlanner:
             *outer, last = nest
             # Tiny planes of a large batch: each position gets cells, so that vectors span channels.
             batch = volume(nest, (axis for axis in outer if axis not in own))
-            is_tiny = (nest[last] < tuning.TINY_PLANE) & (batch >= tuning.TINY_PLANE)
+            is_tiny = (nest[last] < tuning.TINY_PLANE) & (
+                batch >= maximum(nest[last], tuning.LARGE_BATCH)
+            )
             if last not in own and self.builder.size_class(is_tiny):
                 own.append(last)
                 self.members[last] = nest[last]
@@ -207,7 +209,7 @@ class NormPlanner:
             },
         )
         kernel = schedule.place(kernel)
-        if own_tiles:
+        if own_tiles and not tuning.is_tiny(target, volume(nest) * self.read_bytes):
             tiles = minimum(
                 tuning.TILES_PER_CORE * target.cores, tuning.threads_for(target, 8 * volume(nest))
             )
@@ -291,8 +293,8 @@ def _with_tiny_planes_as_rows(builder: Builder, problem: NormProblem) -> NormPro
     """
     if not (planar := problem.planar) or problem.post_ops:
         return problem
-    plane, longest = volume(planar.plane), problem.members["member"] * tuning.TINY_GROUP_PLANE
-    is_tiny = (plane < tuning.TINY_GROUP_PLANE) & (problem.nest["n"] >= tuning.TINY_PLANE)
+    plane, longest = volume(planar.plane), problem.members["member"] * tuning.TINY_PLANE
+    is_tiny = (plane < tuning.TINY_PLANE) & (problem.nest["n"] >= tuning.LARGE_BATCH)
     if longest > tuning.LONGEST_SUM or not builder.size_class(is_tiny):
         return problem
 

@@ -190,12 +190,13 @@ class Sums:
     ) -> tuple[Kernel, list[str | None], Any]:
         row, length, kept, reduced = self._row, self._length, self._kept, self._reduced
         if self._is_across:
-            if is_fixed(length):
-                row = row._replace(
-                    unrolled_width=min(row.unrolled_width, round_up(length, row.width))
-                )
-                is_whole = length % row.unrolled_width == 0 and length <= tuning.MOST_COLUMNS
-                row = row._replace(tail=0 if is_whole else None)
+            if is_fixed(length) and length < row.unrolled_width:
+                # Partial vectors branch, and only a power of two of lanes crosses a branch quickly.
+                lanes = length if length % row.width == 0 else 1 << (length - 1).bit_length()
+                row = row._replace(unrolled_width=max(lanes, row.width))
+                row = row._replace(length=with_known_end(row, length).length)
+            if is_fixed(length) and length <= tuning.MOST_COLUMNS:
+                row = row._replace(tail=None if length % row.unrolled_width else 0)
             is_fetched = next_tile.is_on
             kernel = SumsAcross(
                 terms=terms, partials=tables, next_tile=next_tile, prefetches_rows=1 - is_fetched

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -88,8 +89,13 @@ class _Round:
             stages = self._with_planes_in_lanes(x, ending, source_divided_by)
         else:
             budget = tuning.tile_bytes(self.target, axes.volume * self.size)
-            # Scratch should stay in L1. Without any, long tiles lose least at their edges.
-            budget = minimum(budget, self.target.l1) if len(passes) > 1 else 2 * budget
+            # Scratch, which holds what the first pass leaves, should stay in L1.
+            # Without any, long tiles lose least at their edges.
+            budget = (
+                minimum(budget, self.target.l1 * min(2, _shrinking(axes, passes[0])))
+                if len(passes) > 1
+                else 2 * budget
+            )
             grid = Grid.of(
                 self.builder, axes, axes.tile_sizes(self.target, budget // self.size), self.tiles
             )
@@ -168,6 +174,12 @@ class _Round:
     def _transposing(self, source: View, target: View, tile: Tile) -> list[Stage]:
         self.builder.plan.companions += transposition_companions(self.builder, source)
         return transposition_stages(self.builder, source, target.but(streams=None), tile)
+
+
+def _shrinking(axes: Axes, first: Pass) -> int:
+    """How many inputs the first pass takes for each of its results, if a model fixes that."""
+    advance = math.prod(axes.windows[axis].advance for axis in first.axes)
+    return int(advance) if is_fixed(advance) else 1
 
 
 def _results(ending: Ending) -> list[View]:

@@ -282,7 +282,7 @@ class TileStages:
         return {}
 
     def _level_windows(self, axis: str) -> LevelWindows:
-        first, count = (view.but(access="uniform") for view in self.tables(axis).first_and_count())
+        first, count = (view.but(strides={}) for view in self.tables(axis).first_and_count())
         return LevelWindows(
             first=first,
             count=count,

@@ -6,13 +6,13 @@ from typing import Any
 
 from numpy.typing import ArrayLike, DTypeLike
 
-from primnorm._core.calls import public
-from primnorm._core.coerce import as_float, dtype_key
+from primnorm._core.calls import execute, public
+from primnorm._core.coerce import Array, as_float, dtype_key
 from primnorm._core.layout import Layout, as_layout
-from primnorm._core.operation import Call
 from primnorm._core.quant import Quant
 from primnorm._fusion.arguments import gather
 from primnorm._quant.operations import default_dtype, dequantizing, packing, quantizing, unpacked
+from primnorm._quant.packed import PackedWeights
 
 QuantAxis = int | tuple[int, ...] | None
 
@@ -26,7 +26,7 @@ def quantize(
     axis: QuantAxis = None,
     dtype: DTypeLike | None = None,
     out: Any = None,
-) -> Call:
+) -> Array:
     """``round(x / scale) + zero_point``, clamped. A float type gets ``x / scale``, saturated.
 
     Parameters
@@ -51,7 +51,7 @@ def quantize(
     """
     kind, scales, zero_points = unpacked(scale, zero_point, axis)
     operation = quantizing(dtype_key(dtype), kind, default_dtype(zero_point))
-    return operation, (x, out, None, None, scales, zero_points)
+    return execute(operation, (x, out, None, None, scales, zero_points))
 
 
 @public
@@ -63,7 +63,7 @@ def dequantize(
     axis: QuantAxis = None,
     dtype: DTypeLike | None = None,
     out: Any = None,
-) -> Call:
+) -> Array:
     """``scale * (q - zero_point)``.
 
     Parameters
@@ -87,7 +87,7 @@ def dequantize(
     array([-64. ,   0. ,  63.5], dtype=float32)
     """
     kind, scales, zero_points = unpacked(scale, zero_point, axis)
-    return dequantizing(dtype_key(dtype), kind), (q, out, scales, zero_points)
+    return execute(dequantizing(dtype_key(dtype), kind), (q, out, scales, zero_points))
 
 
 @public
@@ -99,7 +99,7 @@ def pack_weights(
     src_quant: Quant | None = None,
     dst_quant: Quant | None = None,
     scale_adjust: float = 1.0,
-) -> Call:
+) -> PackedWeights:
     """Reorder weights to int8, with the compensations that int8 convolutions and matmuls need.
 
     Parameters
@@ -135,4 +135,4 @@ def pack_weights(
     if (scale_adjust := as_float(scale_adjust, "scale_adjust")) <= 0:
         raise ValueError(f"scale_adjust must be positive; got {scale_adjust}")
     fusion, operands = gather((), src_quant, dst_quant)
-    return packing(src, dst, fusion, scale_adjust), (w, None, *operands)
+    return execute(packing(src, dst, fusion, scale_adjust), (w, None, *operands))

@@ -7,10 +7,9 @@ from typing import Any
 
 from numpy.typing import ArrayLike, DTypeLike
 
-from primnorm._core.calls import public
-from primnorm._core.coerce import as_flag, as_float, as_ints, dtype_key
+from primnorm._core.calls import execute, public
+from primnorm._core.coerce import Array, as_flag, as_float, as_ints, dtype_key
 from primnorm._core.layout import Layout, layout_key
-from primnorm._core.operation import Call
 from primnorm._core.quant import Quant
 from primnorm._fusion.arguments import gather
 from primnorm._reorder.operations import casting, reordering, transposing
@@ -29,7 +28,7 @@ def reorder(
     saturate: bool = False,
     dtype: DTypeLike | None = None,
     out: Any = None,
-) -> Call:
+) -> Array:
     """Change layout, dtype and quantization in one pass.
 
     Parameters
@@ -67,7 +66,9 @@ def reorder(
     if not type(src) is type(dst) is str:
         src, dst = layout_key(src, "src"), layout_key(dst, "dst")
     fusion, operands = gather((), src_quant, dst_quant)
-    return reordering(dtype_key(dtype), src, dst, None, fusion, beta, saturate), (x, out, *operands)
+    return execute(
+        reordering(dtype_key(dtype), src, dst, None, fusion, beta, saturate), (x, out, *operands)
+    )
 
 
 @public
@@ -77,7 +78,7 @@ def transpose(
     *,
     dtype: DTypeLike | None = None,
     out: Any = None,
-) -> Call:
+) -> Array:
     """`numpy.transpose`, as a new C-contiguous array.
 
     Parameters
@@ -103,11 +104,11 @@ def transpose(
     order = REVERSED if axes is None else as_ints(axes, "axes")
     if type(order) is int:
         order = (order,)
-    return transposing(dtype if dtype is None else dtype_key(dtype), order), (x, out)
+    return execute(transposing(dtype if dtype is None else dtype_key(dtype), order), (x, out))
 
 
 @public
-def cast(x: ArrayLike, dtype: DTypeLike, *, saturate: bool = False, out: Any = None) -> Call:
+def cast(x: ArrayLike, dtype: DTypeLike, *, saturate: bool = False, out: Any = None) -> Array:
     """Convert to another dtype, with one rounding to nearest even. Integers are clamped.
 
     Parameters
@@ -129,4 +130,4 @@ def cast(x: ArrayLike, dtype: DTypeLike, *, saturate: bool = False, out: Any = N
     """
     if saturate is not False:
         saturate = as_flag(saturate, "saturate")
-    return casting(dtype if type(dtype) is type else dtype_key(dtype), saturate), (x, out)
+    return execute(casting(dtype if type(dtype) is type else dtype_key(dtype), saturate), (x, out))

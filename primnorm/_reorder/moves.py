@@ -49,7 +49,9 @@ class Move:
         nest: Nest,
         tiles: Loops,
         streams: Size,
+        is_tiny: bool,
     ) -> None:
+        self.is_tiny = is_tiny
         self.builder, self.target, self.problem = builder, builder.target, problem
         self.conversion, self.nest, self.tiles, self.streams = conversion, nest, tiles, streams
         self.x, self.y = conversion.source.x, conversion.epilogue.y
@@ -85,7 +87,9 @@ class Move:
         return transposition_stages(self.builder, tile.of(x), tile.of(y), tile, padding=padding)
 
     def _cut(self, tile_sizes: Nest, order: list[str] | None = None) -> Tile:
-        nest = {axis: self.nest[axis] for axis in order or self.target_order}
+        """By default tiles follow each other in the target; or beyond the cache, in the source."""
+        order = order or (self.source_order if self.streams else self.target_order)
+        nest = {axis: self.nest[axis] for axis in order}
         return cut(nest, settled(nest, tile_sizes), self.tiles).in_order(self.target_order)
 
     def _next(self, tile: Tile, half: int | None = None) -> Lookahead | None:
@@ -98,6 +102,8 @@ class Move:
         return convert_stage(self.builder, conversion, tile.sizes, None, streams, lookahead)
 
     def _in_order(self) -> Stage:
+        if self.is_tiny:
+            return convert_stage(self.builder, self.conversion, self.nest)
         if repeated := self._with_repeated_scales():
             return self._convert(*repeated, is_last=True)
         return convert_stage(self.builder, self.conversion, self.nest, self.tiles, self.streams)
@@ -120,7 +126,7 @@ class Move:
         is_direct = (
             is_finished and not self.streams and y.stride(self.target_order[-1]) == y.stored.size
         )
-        if is_direct and not _aliases(y, self.source_order[-1], tile.largest):
+        if is_direct and (self.is_tiny or not _aliases(y, self.source_order[-1], tile.largest)):
             return stages + transposition_stages(builder, x, y, tile)
         transposed = self._scratch(tile, x)
         stages += transposition_stages(builder, x, transposed, tile, lookahead=self._next(tile, 0))
@@ -180,7 +186,7 @@ class Move:
         A transposition beyond the cache reads long pieces, and streams out a few lines each.
         """
         nest, itemsize = self.nest, max(self.x.stored.size, self.y.stored.size)
-        if volume(nest) * itemsize <= self.target.l1 // 2:
+        if self.is_tiny:
             return {}
         is_cramped = not self.streams and _aliases(self.y, self.source_order[-1], nest)
         budget = self.target.l1 // 2 if is_cramped else 2 * self.target.l1

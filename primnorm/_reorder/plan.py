@@ -53,7 +53,8 @@ class _Planner:
         read, written = self.x.stored.size, self.y.stored.size
         work = read + written if problem.is_pure else max(read + written, tuning.CONVERSION_WORK)
         self.moved = volume(problem.padded) * work
-        self.streams = problem.conversion.beta is None and tuning.is_beyond_cache(
+        self.is_tiny = tuning.is_tiny(builder.target, self.moved)
+        self.streams = not (self.is_tiny or problem.conversion.beta) and tuning.is_beyond_cache(
             builder.target, volume(problem.sizes) * read + volume(problem.padded) * written
         )
 
@@ -78,7 +79,7 @@ class _Planner:
         jobs = []
         for nest, conversion in parts:
             index, tiles = _own_tiles()
-            move = Move(self.builder, problem, conversion, nest, tiles, self.streams)
+            move = Move(self.builder, problem, conversion, nest, tiles, self.streams, self.is_tiny)
             jobs.append(_Job(move.stages(), index, tiles))
         jobs += [*last_blocks, *(self._zeroing(*piece) for piece in padding)]
         for start in range(0, len(jobs), tuning.PIECES_PER_PHASE):
@@ -132,7 +133,7 @@ class _Planner:
         padding, last = Padding(f"{d}0", problem.sizes[d] - start), {d: (start, start + block)}
         for nest, conversion in self._pieces(ranges | last, problem.conversion, self.y):
             index, tiles = _own_tiles()
-            move = Move(self.builder, problem, conversion, nest, tiles, self.streams)
+            move = Move(self.builder, problem, conversion, nest, tiles, self.streams, self.is_tiny)
             if not (
                 same(nest.get(padding.axis), block) and (stages := move.padded_stages(padding))
             ):

@@ -98,29 +98,36 @@ def _new_array(values: int, address: int) -> int:
 
 
 @helper
+def _make_output(values: int, address: int, arrays: int) -> int:
+    """A new reference; or 0, with an exception set."""
+    host, output = host_at(header_at(values).host), output_at(address)
+    if output.kind == NEW_ARRAY:
+        item = _new_array(values, address)
+    elif output.kind == COMPUTED:
+        item = native.call_with(output.source, arrays)
+    elif output.kind == INTEGER:
+        item = native.new_integer(output.value)
+    else:
+        is_given = (output.kind == GIVEN) & (output.value >= 0)
+        item = abi.tuple_items(arrays)[output.value] if is_given else host.none
+        native.add_reference(item)
+    if item and abi.object_type(item) == host.ndarray:
+        output.address = abi.array_data(item)
+    return item
+
+
+@helper
 def _make_outputs(values: int, arrays: int) -> int:
-    """A new tuple; or 0, with an exception set."""
+    """A new tuple, or the only output; or 0, with an exception set."""
     header = header_at(values)
-    outputs = native.new_tuple(header.outputs)
+    outputs = native.new_tuple(header.outputs) if header.outputs > 1 else -1
     for number in range(header.outputs if outputs else 0):
-        address = values + header.outputs_at + number * OUTPUT_BYTES
-        output = output_at(address)
-        if output.kind == NEW_ARRAY:
-            item = _new_array(values, address)
-        elif output.kind == COMPUTED:
-            item = native.call_with(output.source, arrays)
-        elif output.kind == INTEGER:
-            item = native.new_integer(output.value)
-        else:
-            item = host_at(header.host).none
-            if output.kind == GIVEN and output.value >= 0:
-                item = abi.tuple_items(arrays)[output.value]
-            native.add_reference(item)
+        item = _make_output(values, values + header.outputs_at + number * OUTPUT_BYTES, arrays)
+        if header.outputs == 1:
+            return item
         if not item:
             native.drop_reference(outputs)
             return 0
-        if abi.object_type(item) == host_at(header.host).ndarray:
-            output.address = abi.array_data(item)
         abi.tuple_items(outputs)[number] = item
     return outputs
 
@@ -147,54 +154,69 @@ def _run_phases(values: int, workspace: int, threads: int) -> int:
 
 
 @helper
-def _run(values: int, arrays: int, is_serial: bool) -> int:
-    header = header_at(values)
+def _is_serial(address: int, spare: int) -> bool:
+    """Read the context variable, through a spare word."""
+    host = host_at(address)
+    native.get_context_variable(host.serial, 0, spare)
+    native.drop_reference(words(spare)[0])
+    return words(spare)[0] == host.true
+
+
+@helper
+def _run(values: int, arrays: int) -> int:
+    header, stack = header_at(values), native.stack_memory()
     team = team_at(host_at(header.host).team)
-    threads = 1 if is_serial else header.threads if header.threads < team.allowed else team.allowed
+    threads = header.threads if header.threads < team.allowed else team.allowed
+    if threads > 1 and _is_serial(header.host, stack):
+        threads = 1
     if threads > team.members:
         return native.new_integer(threads)
     outputs = _make_outputs(values, arrays)
     if not outputs:
         return 0
-    workspace = native.malloc(header.workspace_bytes + _ALIGNMENT)
+    size = header.workspace_bytes + _ALIGNMENT
+    workspace = stack if size <= native.STACK_BYTES else native.malloc(size)
     if not workspace:
         native.drop_reference(outputs)
         return native.raise_no_memory()
     tally = _run_phases(values, workspace, threads)
-    native.free(workspace)
+    if workspace != stack:
+        native.free(workspace)
     for number in range(header.outputs):
         if output_at(values + header.outputs_at + number * OUTPUT_BYTES).kind == TALLY:
             native.set_item(outputs, number, native.new_integer(tally))
     return outputs
 
 
-def enter(recipes: Any, arrays: Any, is_serial: Any, checks_overlap: Any) -> Any:
-    """Returns the tuple of outputs. Or else, with nothing written:
+def enter(recipes: Any, arrays: Any, checks_overlap: Any) -> Any:
+    """Returns the tuple of outputs, or the array that is the only one. Or else, with nothing written:
 
     False       if none of the `recipes` fits the `arrays`
     a recipe    which fits, but finds that a written array overlaps another
     a number    of threads that the call wants, more than have started
     """
+    stack = native.stack_memory()
     for number in range(abi.tuple_length(address_of(recipes))):
         recipe = abi.tuple_items(address_of(recipes))[number]
         program = abi.array_data(recipe)
         if not _has_expected_arrays(program, address_of(arrays)):
             continue
         header = header_at(program)
-        host, values = host_at(header.host), native.malloc(header.values_bytes)
+        host, size = host_at(header.host), header.values_bytes
+        values = stack if size <= native.STACK_BYTES else native.malloc(size)
         if not values:
             return as_object(native.raise_no_memory())
-        native.memcpy(values, program, header.values_bytes)
-        if not _bind(values, address_of(arrays)):
+        native.memcpy(values, program, size)
+        fits, outcome = _bind(values, address_of(arrays)), recipe
+        if fits:
+            host.clock += 1
+            header.last_used = host.clock
+            if header_at(values).overlaps and address_of(checks_overlap) == host.true:
+                native.add_reference(recipe)
+            else:
+                outcome = _run(values, address_of(arrays))
+        if values != stack:
             native.free(values)
-            continue
-        host.clock += 1
-        header.last_used = host.clock
-        if header_at(values).overlaps and address_of(checks_overlap) == host.true:
-            native.add_reference(recipe)
-            outcome = recipe
-        else:
-            outcome = _run(values, address_of(arrays), address_of(is_serial) == host.true)
-        native.free(values)
-        return as_object(outcome)
+        if fits:
+            return as_object(outcome)
     return as_object(native.new_bool(0))

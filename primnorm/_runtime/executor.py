@@ -23,7 +23,7 @@ _MOST_PORTIONS = 16
 def _run_chunks(values: int, address: int, first: int, stop: int) -> int:
     header, phase = header_at(values), phase_at(address)
     tally, chunk = 0, first
-    tile = phase.tiles * chunk // phase.chunks
+    tile = chunk if phase.chunks == phase.tiles else phase.tiles * chunk // phase.chunks
     while chunk < stop:
         header.chunk, header.tile = chunk, tile
         evaluate(values, phase.tape, phase.tape_end)

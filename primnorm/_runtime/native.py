@@ -29,6 +29,8 @@ box(_Object)(lambda _, value, context: value)
 unbox(_Object)(lambda _, value, context: NativeValue(value))
 OBJECT = _Object("object")
 
+STACK_BYTES = 16 << 10
+
 # For a function that other native code calls.
 helper = register_jitable(error_model="numpy", _nrt=False, no_rewrites=True, fastmath=False)
 
@@ -49,6 +51,7 @@ new_integer = _c_function("PyLong_FromLongLong", 1)
 new_tuple = _c_function("PyTuple_New", 1)
 set_item = _c_function("PyTuple_SetItem", 3, types.intc)
 call_with = _c_function("PyObject_CallOneArg", 2)
+get_context_variable = _c_function("PyContextVar_Get", 3, types.intc)
 raise_no_memory = _c_function("PyErr_NoMemory", 0)
 release_gil = _c_function("PyEval_SaveThread", 0)
 acquire_gil = _c_function("PyEval_RestoreThread", 1, types.void)
@@ -163,6 +166,18 @@ def call_c(_: Any, address: Any, arguments: Any) -> Any:
         )
 
     return types.intp(types.intp, types.UniTuple(types.intp, len(arguments))), emit
+
+
+@intrinsic
+def stack_memory(_: Any) -> Any:
+    """The address of `STACK_BYTES` in the calling function's frame."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        with builder.goto_entry_block():
+            memory = builder.alloca(ir.ArrayType(ir.IntType(64), STACK_BYTES // 8))
+        return builder.ptrtoint(memory, ir.IntType(64))
+
+    return types.intp(), emit
 
 
 @intrinsic

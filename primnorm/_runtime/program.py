@@ -94,6 +94,7 @@ class Host(NamedTuple):
 
     none: int
     true: int
+    serial: int  # the context variable
     ndarray: int
     new_array: int
     set_base: int

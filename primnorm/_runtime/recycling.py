@@ -19,6 +19,7 @@ from primnorm._runtime import cpu
 
 SMALLEST_RECYCLED = 256 << 10  # bytes; `malloc` itself reuses what is smaller
 _MOST_BLOCKS = 64  # which a search goes through
+_MOST_WASTE = 4  # a result that lives long holds on to at most so many times its own size
 _LARGEST_ROUNDED = 32 << 20
 
 _BYTE = np.dtype(np.uint8)
@@ -58,7 +59,7 @@ def take_memory(size: int) -> NDArray[np.uint8]:
 def _idle_block(size: int) -> _Block | None:
     """The most recently used, which is the likeliest to be in cache."""
     for key, entry in reversed(_pool.copy().items()):
-        if entry[1]() is None and size <= len(entry[0]) <= 2 * size:
+        if entry[1]() is None and size <= len(entry[0]) <= _MOST_WASTE * size:
             taken = _pool.pop(key, None)
             if taken is entry:
                 return entry[0]

@@ -14,12 +14,14 @@ from primnorm._runtime.native import c_ints, helper, words
     MULTIPLY,  # fails if it overflows
     DIVIDE,
     REMAINDER,
+    SHIFT_RIGHT,
+    BITWISE_AND,
     MINIMUM,
     MAXIMUM,
     LESS,
     EQUAL,
     REQUIRE,  # fails unless its two operands are equal
-) = range(9)
+) = range(11)
 
 
 class Instruction(NamedTuple):
@@ -52,6 +54,10 @@ def evaluate(address: int, start: int, stop: int) -> bool:
             result = left // right
         elif operation == REMAINDER:
             result = left % right
+        elif operation == SHIFT_RIGHT:
+            result = left >> right
+        elif operation == BITWISE_AND:
+            result = left & right
         elif operation == LESS:
             result = 1 if left < right else 0
         elif operation == MULTIPLY:

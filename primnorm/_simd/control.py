@@ -35,9 +35,9 @@ def choose(
     return Vector(merged, first.element)
 
 
-def when(condition: Vector) -> Any:
+def when(condition: Vector, likely: bool | None = None) -> Any:
     """A context whose code runs only if `condition` holds."""
-    return builder().if_then(condition.value)
+    return builder().if_then(condition.value, likely)
 
 
 @contextlib.contextmanager

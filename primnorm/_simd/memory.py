@@ -89,7 +89,7 @@ def store_or_stream(address: Any, vector: Vector, misfit: Vector) -> None:
 
     Pieces of 32 bytes are a sixth faster, but must be aligned to that.
     """
-    parts = pieces(vector.view(INT64))  # before any branch
+    parts = [part.view(INT64) for part in pieces(vector.view(INT32))]  # before any branch
     size = 8 * parts[0].lanes
 
     def plainly() -> None:
@@ -169,11 +169,17 @@ def scatter_add(address: Any, elements: Vector, values: Vector) -> None:
 
 def _each_lane(vector: Vector) -> Iterator[Vector]:
     """Through the stack: a load costs less than extracting a lane, which LLVM would prefer."""
-    buffer, element = spill(vector), vector.element
-    nothing = ir.FunctionType(ir.VoidType(), [buffer.type])
-    builder().asm(nothing, "", "r", [buffer], side_effect=True)  # that might change the buffer
+    buffer, element = pin(vector), vector.element
     for lane in range(vector.lanes):
         yield load(advance(buffer, lane * element.size), element)
+
+
+def pin(vector: Vector) -> Any:
+    """Spill a vector so that LLVM can neither see through that, nor compute it any later."""
+    buffer = spill(vector)
+    nothing = ir.FunctionType(ir.VoidType(), [buffer.type])
+    builder().asm(nothing, "", "r", [buffer], side_effect=True)  # that might change the buffer
+    return buffer
 
 
 def spill(vector: Vector) -> Any:

@@ -72,26 +72,27 @@ def unrolled_part(row: RowShape, length: Vector) -> Vector:
 
 
 def over_tail(
-    row: RowShape, length: Vector, state: State, body: Body, may_repeat: Vector | None = None
+    row: RowShape, length: Vector, state: State, body: Body, in_pairs: bool = False
 ) -> State:
     """Run `body` on the vectors after a row's unrolled part; if they are known, without a loop.
 
-    `may_repeat` is for a body that takes any width, and says if it may take some pixels twice.
+    `in_pairs` is for a body that takes any width.
     """
     start, width = unrolled_part(row, length), row.width
     if (tail := row.length or row.tail) is not None:
         offset = 0
         while offset < tail:
-            is_pair = may_repeat is not None and offset + 2 * width <= tail
+            is_pair = in_pairs and offset + 2 * width <= tail
             taken = 2 * width if is_pair else width  # narrowing packs two vectors at once
-            state = body(whole(start + offset, taken), state)
+            is_whole = offset + taken <= tail
+            state = body(
+                whole(start + offset, taken) if is_whole else span(offset, tail, width), state
+            )
             offset += taken
         return state
 
     def step(i: Vector, state: State) -> State:
-        if may_repeat is None:
-            return body(span(i, length, width), state)
-        return body(overlapping(i, length, width, may_repeat), state)
+        return body(span(i, length, width), state)
 
     return carry(start, length, width, state, step)
 
@@ -104,14 +105,32 @@ def over_unrolled(row: RowShape, start: Any, stop: Vector, state: State, body: B
     return carry(start, stop, width, state, lambda i, state: body(whole(i, width), state))
 
 
-def over_row(
-    row: RowShape, length: Vector, body: Callable[[Span], Any], may_repeat: Vector
+def over_row(row: RowShape, length: Vector, state: State, body: Body, may_repeat: Any) -> State:
+    """Run `body` on every vector of a row. If `may_repeat` is not 0, the last may overlap."""
+    unrolled, may_repeat = row.unrolled_width, index(may_repeat)
+    if row.length is not None or row.tail is not None:
+        state = over_unrolled(row, 0, unrolled_part(row, length), state, body)
+        return over_tail(row, length, state, body, in_pairs=True)
+    # One more unrolled vector is quicker than several narrow ones.
+    stop = unrolled_part(row, length)
+    stop = where((may_repeat != 0) & (stop > 0) & (length - stop > row.width), length, stop)
+
+    def unrolled_step(i: Vector, state: State) -> State:
+        return body(whole(minimum(i, length - unrolled), unrolled), state)
+
+    def last_step(i: Vector, state: State) -> State:
+        return body(overlapping(i, length, row.width, may_repeat), state)
+
+    return carry(stop, length, row.width, carry(0, stop, unrolled, state, unrolled_step), last_step)
+
+
+def each_vector(
+    row: RowShape, length: Vector, action: Callable[[Span], Any], may_repeat: Any
 ) -> None:
-    """Run `body` on every vector of a row."""
+    """`over_row`, without a state."""
 
     def stateless(at: Span, _: State) -> State:
-        body(at)
+        action(at)
         return ()
 
-    over_unrolled(row, 0, unrolled_part(row, length), (), stateless)
-    over_tail(row, length, (), stateless, may_repeat)
+    over_row(row, length, (), stateless, may_repeat)

@@ -6,10 +6,9 @@ from typing import Any
 
 from numpy.typing import ArrayLike, DTypeLike
 
-from primnorm._core.calls import public
+from primnorm._core.calls import execute, public
 from primnorm._core.coerce import Axis
 from primnorm._core.layout import Layout
-from primnorm._core.operation import Call
 from primnorm._fusion.arguments import PostOps
 from primnorm._norm.calls import backward, over_axes, over_channels
 from primnorm._norm.stats import Stats
@@ -31,7 +30,7 @@ def layer_norm_backward(
     return_operand_grads: bool = False,
     dtype: DTypeLike | None = None,
     out: Any = None,
-) -> Call:
+) -> Any:
     """The gradients of `layer_norm`, and of `add_layer_norm` with its `h` as `x`.
 
     Parameters
@@ -65,7 +64,7 @@ def layer_norm_backward(
     >>> pn.layer_norm_backward([1.0, 0.0], [1.0, 3.0], [1.0, 1.0], None, eps=0).dweight.round(3)
     array([-1.,  0.])
     """
-    return backward(
+    operation, arrays = backward(
         over_axes("layer", axis),
         dy,
         x,
@@ -80,6 +79,7 @@ def layer_norm_backward(
         dtype,
         out,
     )
+    return execute(operation, arrays)
 
 
 @public
@@ -98,7 +98,7 @@ def rms_norm_backward(
     return_operand_grads: bool = False,
     dtype: DTypeLike | None = None,
     out: Any = None,
-) -> Call:
+) -> Any:
     """The gradients of `rms_norm`, and of `add_rms_norm` with its `h` as `x`.
 
     Parameters
@@ -120,7 +120,7 @@ def rms_norm_backward(
     >>> pn.rms_norm_backward([1.0, 1.0], [1.0, 2.0], None, None, eps=0).dx.round(4)
     array([ 0.253 , -0.1265])
     """
-    return backward(
+    operation, arrays = backward(
         over_axes("rms", axis),
         dy,
         x,
@@ -135,6 +135,7 @@ def rms_norm_backward(
         dtype,
         out,
     )
+    return execute(operation, arrays)
 
 
 @public
@@ -153,7 +154,7 @@ def batch_norm_backward(
     return_operand_grads: bool = False,
     dtype: DTypeLike | None = None,
     out: Any = None,
-) -> Call:
+) -> Any:
     """The gradients of `batch_norm`.
 
     Parameters
@@ -175,7 +176,7 @@ def batch_norm_backward(
     >>> pn.batch_norm_backward([[1.0], [2.0]], [[0.0], [4.0]], None, [0.0]).dbias
     array([3.])
     """
-    return backward(
+    operation, arrays = backward(
         over_channels("batch", layout),
         dy,
         x,
@@ -190,6 +191,7 @@ def batch_norm_backward(
         dtype,
         out,
     )
+    return execute(operation, arrays)
 
 
 @public
@@ -208,7 +210,7 @@ def instance_norm_backward(
     return_operand_grads: bool = False,
     dtype: DTypeLike | None = None,
     out: Any = None,
-) -> Call:
+) -> Any:
     """The gradients of `instance_norm`.
 
     Parameters
@@ -230,7 +232,7 @@ def instance_norm_backward(
     >>> pn.instance_norm_backward([[[1.0, 2.0]]], [[[0.0, 4.0]]], [1.0], None, eps=0).dweight
     array([1.])
     """
-    return backward(
+    operation, arrays = backward(
         over_channels("instance", layout),
         dy,
         x,
@@ -245,6 +247,7 @@ def instance_norm_backward(
         dtype,
         out,
     )
+    return execute(operation, arrays)
 
 
 @public
@@ -264,7 +267,7 @@ def group_norm_backward(
     return_operand_grads: bool = False,
     dtype: DTypeLike | None = None,
     out: Any = None,
-) -> Call:
+) -> Any:
     """The gradients of `group_norm`.
 
     Parameters
@@ -286,7 +289,7 @@ def group_norm_backward(
     >>> pn.group_norm_backward([[1.0, 2.0]], [[0.0, 4.0]], 1, [1.0, 1.0], None, eps=0).dweight
     array([-1.,  2.])
     """
-    return backward(
+    operation, arrays = backward(
         over_channels("group", layout, groups),
         dy,
         x,
@@ -301,3 +304,4 @@ def group_norm_backward(
         dtype,
         out,
     )
+    return execute(operation, arrays)

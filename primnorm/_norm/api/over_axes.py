@@ -6,13 +6,13 @@ from typing import Any
 
 from numpy.typing import ArrayLike, DTypeLike
 
-from primnorm._core.calls import public
+from primnorm._core.calls import execute, public
 from primnorm._core.coerce import Axis, as_ints
-from primnorm._core.operation import Call
 from primnorm._core.quant import Quant
 from primnorm._fusion.arguments import PostOps
 from primnorm._norm import operations
 from primnorm._norm.calls import forward, over_axes
+from primnorm._norm.stats import Stats
 
 
 @public
@@ -31,7 +31,7 @@ def layer_norm(
     dst_quant: Quant | None = None,
     dtype: DTypeLike | None = None,
     out: Any = None,
-) -> Call:
+) -> Any:
     """``(x - mean) / sqrt(var + eps) * weight + bias``, with statistics over some axes.
 
     Parameters
@@ -68,7 +68,7 @@ def layer_norm(
     array([[-1.,  6.],
            [-1.,  6.]])
     """
-    return forward(
+    operation, arrays = forward(
         over_axes("layer", axis),
         x,
         weight,
@@ -83,6 +83,7 @@ def layer_norm(
         dtype,
         out,
     )
+    return execute(operation, arrays)
 
 
 @public
@@ -100,7 +101,7 @@ def rms_norm(
     dst_quant: Quant | None = None,
     dtype: DTypeLike | None = None,
     out: Any = None,
-) -> Call:
+) -> Any:
     """``x / sqrt(var + eps) * weight + bias``, where `var` is the mean square over some axes.
 
     Parameters
@@ -119,7 +120,7 @@ def rms_norm(
     >>> pn.rms_norm([1.0, 7.0], eps=0)
     array([0.2, 1.4])
     """
-    return forward(
+    operation, arrays = forward(
         over_axes("rms", axis),
         x,
         weight,
@@ -134,6 +135,7 @@ def rms_norm(
         dtype,
         out,
     )
+    return execute(operation, arrays)
 
 
 @public
@@ -154,7 +156,7 @@ def add_layer_norm(
     dst_quant: Quant | None = None,
     dtype: DTypeLike | None = None,
     out: Any = None,
-) -> Call:
+) -> Any:
     """``h = x + residual`` and its layer norm, in one pass over memory.
 
     Parameters
@@ -179,7 +181,7 @@ def add_layer_norm(
     >>> pn.add_layer_norm([1.0, 2.0], [0.0, 1.0], eps=0)
     (array([-1.,  1.]), array([1., 3.]))
     """
-    return forward(
+    operation, arrays = forward(
         over_axes("layer", axis),
         x,
         weight,
@@ -195,6 +197,7 @@ def add_layer_norm(
         out,
         (residual, sum_out),
     )
+    return execute(operation, arrays)
 
 
 @public
@@ -214,7 +217,7 @@ def add_rms_norm(
     dst_quant: Quant | None = None,
     dtype: DTypeLike | None = None,
     out: Any = None,
-) -> Call:
+) -> Any:
     """``h = x + residual`` and its RMS norm, in one pass over memory.
 
     Parameters
@@ -237,7 +240,7 @@ def add_rms_norm(
     >>> pn.add_rms_norm([1.0, 3.0], [0.0, 4.0], eps=0)
     (array([0.2, 1.4]), array([1., 7.]))
     """
-    return forward(
+    operation, arrays = forward(
         over_axes("rms", axis),
         x,
         weight,
@@ -253,10 +256,11 @@ def add_rms_norm(
         out,
         (residual, sum_out),
     )
+    return execute(operation, arrays)
 
 
 @public
-def moments(x: ArrayLike, axis: Axis | None = None) -> Call:
+def moments(x: ArrayLike, axis: Axis | None = None) -> Stats:
     """The mean and the biased variance, in float64.
 
     Parameters
@@ -274,4 +278,4 @@ def moments(x: ArrayLike, axis: Axis | None = None) -> Call:
     >>> pn.moments([[1, 3], [2, 8]], axis=1)
     Stats(mean=[2, 5], var=[1, 9], count=2)
     """
-    return operations.moments(None if axis is None else as_ints(axis, "axis")), (x,)
+    return execute(operations.moments(None if axis is None else as_ints(axis, "axis")), (x,))

@@ -6,9 +6,8 @@ from typing import Any
 
 from numpy.typing import ArrayLike, DTypeLike
 
-from primnorm._core.calls import public
+from primnorm._core.calls import execute, public
 from primnorm._core.layout import Layout
-from primnorm._core.operation import Call
 from primnorm._core.quant import Quant
 from primnorm._fusion.arguments import PostOps
 from primnorm._norm.calls import forward, over_channels
@@ -30,7 +29,7 @@ def batch_norm(
     dst_quant: Quant | None = None,
     dtype: DTypeLike | None = None,
     out: Any = None,
-) -> Call:
+) -> Any:
     """Normalize each channel over the batch and all positions.
 
     Parameters
@@ -57,7 +56,7 @@ def batch_norm(
     >>> pn.batch_norm([[1.0, 8.0]], mean=[0, 2], var=[1, 4], eps=0, post_ops="relu")
     array([[1., 3.]])
     """
-    return forward(
+    operation, arrays = forward(
         over_channels("batch", layout),
         x,
         weight,
@@ -72,6 +71,7 @@ def batch_norm(
         dtype,
         out,
     )
+    return execute(operation, arrays)
 
 
 @public
@@ -90,7 +90,7 @@ def instance_norm(
     dst_quant: Quant | None = None,
     dtype: DTypeLike | None = None,
     out: Any = None,
-) -> Call:
+) -> Any:
     """Normalize each channel of each sample over its positions.
 
     Parameters
@@ -118,7 +118,7 @@ def instance_norm(
     array([[-1.,  1.],
            [ 1., -1.]])
     """
-    return forward(
+    operation, arrays = forward(
         over_channels("instance", layout),
         x,
         weight,
@@ -133,6 +133,7 @@ def instance_norm(
         dtype,
         out,
     )
+    return execute(operation, arrays)
 
 
 @public
@@ -152,7 +153,7 @@ def group_norm(
     dst_quant: Quant | None = None,
     dtype: DTypeLike | None = None,
     out: Any = None,
-) -> Call:
+) -> Any:
     """Normalize each group of channels of each sample over its channels and positions.
 
     Parameters
@@ -181,7 +182,7 @@ def group_norm(
     >>> pn.group_norm([[1.0, 3.0, 50.0, 10.0]], 2, eps=0)
     array([[-1.,  1.,  1., -1.]])
     """
-    return forward(
+    operation, arrays = forward(
         over_channels("group", layout, groups),
         x,
         weight,
@@ -196,3 +197,4 @@ def group_norm(
         dtype,
         out,
     )
+    return execute(operation, arrays)

@@ -26,7 +26,7 @@ from primnorm._simd.control import carry, choose, loop, when
 from primnorm._simd.formats import FLOAT64
 from primnorm._simd.ring import Ring
 from primnorm._simd.shuffles import fold_each, fold_sum
-from primnorm._simd.spans import Span, over_row, over_unrolled, span, unrolled_part, whole
+from primnorm._simd.spans import Span, each_vector, over_unrolled, span, unrolled_part, whole
 from primnorm._simd.spec import Function, Kernel, KernelSpec, Parameter
 from primnorm._simd.vector import Traced, Vector, constant, index, minimum
 
@@ -220,7 +220,7 @@ def _write_row(p: Any, group: Group) -> None:
             p.prefetch(at, is_writing=True)
         p.write(at, results)
 
-    over_row(p.spec.row, p.sizes[-1], step, p.may_repeat)
+    each_vector(p.spec.row, p.sizes[-1], step, p.may_repeat)
 
 
 @inline

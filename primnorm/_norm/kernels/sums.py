@@ -63,6 +63,7 @@ class SumsAlong(_Sums):
                     for start in range(0, length, stretch):
                         stop = minimum(start + stretch, length)
                         for i in range(start, _unrolled_until(p, stop), width):
+                            _prefetch_next_tile(p, whole(i, width))
                             many = _add(many, p, whole(i, width), pivot)
                         if stop == length:
                             few = _add_tail(few, p, pivot)
@@ -97,8 +98,13 @@ def _unrolled_until(p: SumsAlong, stop: Vector) -> Any:
 
 
 @inline
-def _add(sums: Sums, p: SumsAlong, at: Span, pivot: Vector) -> Sums:
+def _prefetch_next_tile(p: SumsAlong, at: Span) -> None:
+    """Apart from `_add`, so that no sums are joined into one odd vector across its branch."""
     p.next_tile.prefetch(at)
+
+
+@inline
+def _add(sums: Sums, p: SumsAlong, at: Span, pivot: Vector) -> Sums:
     return p.terms.add(sums, at, pivot)
 
 
@@ -165,6 +171,8 @@ class SumsAcross(_Sums):
 @inline
 def _columns(p: SumsAcross, start: Vector) -> Span:
     width = p.spec.row.unrolled_width
+    if p.spec.row.length is not None:  # one vector has them all
+        start = index(0)
     return whole(start, width) if p.spec.row.tail == 0 else span(start, p.sizes[2], width)
 
 

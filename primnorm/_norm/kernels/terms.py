@@ -12,7 +12,7 @@ from primnorm._norm.kernels.values import Upstream
 from primnorm._simd.bridge import inline
 from primnorm._simd.formats import FLOAT32, FLOAT64, Format
 from primnorm._simd.pointer import Pointer
-from primnorm._simd.shuffles import fold_sum
+from primnorm._simd.shuffles import concatenate, fold_sum, pieces
 from primnorm._simd.spans import Span, over_tail
 from primnorm._simd.spec import CONTRACT, Operand, Parameter, Record
 from primnorm._simd.vector import Vector, constant, count_true, fma, where
@@ -88,8 +88,16 @@ class MomentTerms(Terms):
         if not self.is_centered:
             term = _summable(x, at, pivot, folds_lanes)
             return total, fma(term, term, squares)
-        # This way round, the subtraction takes x straight from memory.
-        term = _summable(pivot.tile(total.lanes) - x, at, pivot, folds_lanes)
+        # This way round, the subtraction takes x straight from memory. And piece by piece, LLVM
+        # keeps the pivots of a few channels in registers.
+        differences, first = [], 0
+        for piece in pieces(x):
+            lanes = [(first + lane) % pivot.lanes for lane in range(piece.lanes)]
+            differences.append(
+                (pivot if lanes == list(range(pivot.lanes)) else pivot.shuffle(lanes)) - piece
+            )
+            first += piece.lanes
+        term = _summable(concatenate(differences), at, pivot, folds_lanes)
         return total - term, fma(term, term, squares)
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from numpy.typing import ArrayLike, DTypeLike
 
-from primnorm._core.calls import public
+from primnorm._core.calls import execute, public
+from primnorm._core.coerce import Array
 from primnorm._core.layout import Layout
-from primnorm._core.operation import Call
 from primnorm._pool.calls import backward
 from primnorm._pool.geometry import Padding, Sizes, sliding
 from primnorm._pool.reducers import MAX, MEAN
@@ -29,7 +29,7 @@ def max_pool_backward(
     layout: Layout | str | None = None,
     dtype: DTypeLike | None = None,
     out: Any = None,
-) -> Call:
+) -> Array:
     """The gradient of `max_pool`.
 
     Parameters
@@ -57,7 +57,8 @@ def max_pool_backward(
     array([0., 3., 0.])
     """
     geometry = sliding(kernel, stride, padding, dilation, ceil_mode)
-    return backward(MAX, dy, x, geometry, None, indices, taps, layout, dtype, out)
+    operation, arrays = backward(MAX, dy, x, geometry, None, indices, taps, layout, dtype, out)
+    return execute(operation, arrays)
 
 
 @public
@@ -75,7 +76,7 @@ def avg_pool_backward(
     layout: Layout | str | None = None,
     dtype: DTypeLike | None = None,
     out: Any = None,
-) -> Call:
+) -> Array:
     """The gradient of `avg_pool`.
 
     Parameters
@@ -97,7 +98,8 @@ def avg_pool_backward(
     array([1., 3., 2.])
     """
     geometry = sliding(kernel, stride, padding, dilation, ceil_mode, count_include_pad)
-    return backward(MEAN, dy, x, geometry, divisor, None, None, layout, dtype, out)
+    operation, arrays = backward(MEAN, dy, x, geometry, divisor, None, None, layout, dtype, out)
+    return execute(operation, arrays)
 
 
 @public
@@ -109,7 +111,7 @@ def adaptive_max_pool_backward(
     layout: Layout | str | None = None,
     dtype: DTypeLike | None = None,
     out: Any = None,
-) -> Call:
+) -> Array:
     """The gradient of `adaptive_max_pool`.
 
     Parameters
@@ -126,7 +128,8 @@ def adaptive_max_pool_backward(
     >>> pn.adaptive_max_pool_backward([5.0], (3,), indices=[2], layout="w")
     array([0., 0., 5.])
     """
-    return backward(MAX, dy, x, None, None, indices, None, layout, dtype, out)
+    operation, arrays = backward(MAX, dy, x, None, None, indices, None, layout, dtype, out)
+    return execute(operation, arrays)
 
 
 @public
@@ -137,7 +140,7 @@ def adaptive_avg_pool_backward(
     layout: Layout | str | None = None,
     dtype: DTypeLike | None = None,
     out: Any = None,
-) -> Call:
+) -> Array:
     """The gradient of `adaptive_avg_pool`.
 
     Parameters
@@ -156,4 +159,5 @@ def adaptive_avg_pool_backward(
     >>> pn.adaptive_avg_pool_backward([6.0], (3,), layout="w")
     array([2., 2., 2.])
     """
-    return backward(MEAN, dy, x, None, None, None, None, layout, dtype, out)
+    operation, arrays = backward(MEAN, dy, x, None, None, None, None, layout, dtype, out)
+    return execute(operation, arrays)

@@ -6,9 +6,9 @@ from typing import Any
 
 from numpy.typing import ArrayLike, DTypeLike
 
-from primnorm._core.calls import public
+from primnorm._core.calls import execute, public
+from primnorm._core.coerce import Array
 from primnorm._core.layout import Layout
-from primnorm._core.operation import Call
 from primnorm._core.quant import Quant
 from primnorm._fusion.arguments import PostOps
 from primnorm._pool.calls import forward, wanted_argmax
@@ -33,7 +33,7 @@ def max_pool(
     dst_quant: Quant | None = None,
     dtype: DTypeLike | None = None,
     out: Any = None,
-) -> Call:
+) -> Any:
     """The largest value of each window, or NaN if it holds one. Padding is ignored.
 
     Parameters
@@ -69,9 +69,10 @@ def max_pool(
     """
     geometry = sliding(kernel, stride, padding, dilation, ceil_mode)
     argmax = wanted_argmax(return_indices, return_taps)
-    return forward(
+    operation, arrays = forward(
         MAX, x, geometry, None, argmax, layout, post_ops, src_quant, dst_quant, dtype, out
     )
+    return execute(operation, arrays)
 
 
 @public
@@ -91,7 +92,7 @@ def avg_pool(
     dst_quant: Quant | None = None,
     dtype: DTypeLike | None = None,
     out: Any = None,
-) -> Call:
+) -> Array:
     """The mean of each window. From integers to integers it is exact, rounded to even.
 
     Parameters
@@ -115,9 +116,10 @@ def avg_pool(
     array([[2, 4]], dtype=uint8)
     """
     geometry = sliding(kernel, stride, padding, dilation, ceil_mode, count_include_pad)
-    return forward(
+    operation, arrays = forward(
         MEAN, x, geometry, divisor, None, layout, post_ops, src_quant, dst_quant, dtype, out
     )
+    return execute(operation, arrays)
 
 
 @public
@@ -132,7 +134,7 @@ def adaptive_max_pool(
     dst_quant: Quant | None = None,
     dtype: DTypeLike | None = None,
     out: Any = None,
-) -> Call:
+) -> Any:
     """Max pooling with the windows that give a result of a chosen size.
 
     Parameters
@@ -155,7 +157,7 @@ def adaptive_max_pool(
     array([9, 9])
     """
     argmax = wanted_argmax(return_indices)
-    return forward(
+    operation, arrays = forward(
         MAX,
         x,
         adapting(output_size),
@@ -168,6 +170,7 @@ def adaptive_max_pool(
         dtype,
         out,
     )
+    return execute(operation, arrays)
 
 
 @public
@@ -181,7 +184,7 @@ def adaptive_avg_pool(
     dst_quant: Quant | None = None,
     dtype: DTypeLike | None = None,
     out: Any = None,
-) -> Call:
+) -> Array:
     """Average pooling with the windows that give a result of a chosen size.
 
     Parameters
@@ -201,7 +204,7 @@ def adaptive_avg_pool(
     >>> pn.adaptive_avg_pool([[1.0, 2.0], [3.0, 6.0]], 1, layout="hw")
     array([[3.]])
     """
-    return forward(
+    operation, arrays = forward(
         MEAN,
         x,
         adapting(output_size),
@@ -214,3 +217,4 @@ def adaptive_avg_pool(
         dtype,
         out,
     )
+    return execute(operation, arrays)

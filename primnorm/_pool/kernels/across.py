@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from primnorm._pool.kernels.base import Partial, PoolKernel
 from primnorm._simd.bridge import inline, opener
 from primnorm._simd.control import State, carry, when
+from primnorm._simd.memory import pin
 from primnorm._simd.pointer import Pointer
 from primnorm._simd.shuffles import split, tree
 from primnorm._simd.spans import Span
@@ -24,6 +25,8 @@ Tap = tuple[Any, ...]  # an index within the window for each spatial level
 
 
 class LevelWindows(Record):
+    """Tables with an entry for each output of one level."""
+
     first: Operand  # where each window's real elements start
     count: Operand
     dilation: Parameter
@@ -123,7 +126,9 @@ def _window(p: PoolAcross) -> Window:
     corner, counts = list(p.indices), [index(1)] * 3
     for level, windows in enumerate(p.windows, 1):
         if windows is not None:
-            corner[level], counts[level - 1] = windows.first.scalar, windows.count.scalar
+            entry = corner[level] * windows.first.stored.size
+            corner[level] = (windows.first + entry).scalar
+            counts[level - 1] = (windows.count + entry).scalar
     return Window(tuple(corner), tuple(counts))
 
 
@@ -182,18 +187,22 @@ def _pool_unrolled(
         taps = [(a and minimum(last[0], a), b and minimum(last[1], b), c) for a, b, c in taps]
 
     def step(at: Span, watch: State) -> State:
-        if unrolling.prefetched and counts == unrolling.taps:
-            with when(p.lookahead != 0):
+        if unrolling.prefetched and counts == unrolling.taps and at.left is None:
+            with when(p.lookahead != 0, likely=False):
                 for number in unrolling.prefetched:
                     p.at_tap(p[window.corner].x, window, taps[number]).prefetch(at, p.lookahead)
         partials = [p.tap(window, at, tap) for tap in taps]
         if not unrolling.watched:
             p.deliver(at, p.combine(*partials))
             return watch
-        p.deliver(
-            at, (tree(p.reducer.combine, [value for (value,) in partials]),)
-        )  # may lose a NaN
-        return _watching(watch, [partials[number][0] for number in unrolling.watched])
+        picked = tree(p.reducer.combine, [value for (value,) in partials])  # which may lose a NaN
+        watch = _watching(watch, [partials[number][0] for number in unrolling.watched])
+        if p.delivery.epilogue and p.delivery.epilogue.y.operand.stream_mask is not None:
+            # Or LLVM puts this off until after the store's branch, and spills all taps meanwhile.
+            for suspects in watch:
+                pin(suspects)
+        p.deliver(at, (picked,))
+        return watch
 
     return p.over_row(watch, step)
 

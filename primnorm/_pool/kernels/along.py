@@ -117,7 +117,9 @@ class PoolBlocks(_RowByRow):
     def _windows(self, at: Span) -> Partial:
         source, rows = at.scaled(self.stride), len(self.row_offsets)
         if rows > 1:
-            with when(self.lookahead != 0):  # later rows, in the order that they lie in memory
+            with when(
+                self.lookahead != 0, likely=False
+            ):  # later rows, in the order that they lie in memory
                 self.x.prefetch(source.scaled(rows), self.lookahead)
         (value,) = self.combine(*(self._row(offset, source) for offset in self.row_offsets))
         for factor in (2, 2) if self.stride == 4 else (self.stride,):

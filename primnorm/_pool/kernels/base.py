@@ -5,9 +5,9 @@ A *partial* is a reduction so far: a value, and perhaps its argmax.
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable
-from typing import Any
 
 from primnorm._fusion.epilogue import Epilogue, fastmath_with, store
 from primnorm._pool.reducers import Reducer
@@ -15,7 +15,7 @@ from primnorm._simd.control import State, carry
 from primnorm._simd.formats import INT128, UINT64, Format, signed
 from primnorm._simd.pointer import Pointer
 from primnorm._simd.shuffles import tree
-from primnorm._simd.spans import Body, Span, over_unrolled, overlapping, unrolled_part, whole
+from primnorm._simd.spans import Body, Span, over_row, overlapping, whole
 from primnorm._simd.spec import Kernel, Operand, Parameter, Record
 from primnorm._simd.vector import Vector, as_bits, constant, either_is_nan, minimum, where
 
@@ -173,7 +173,8 @@ class PoolKernel(Kernel):
         width, unrolled = row.width, row.unrolled_width
         if row.length is not None:
             for start in range(0, row.length, unrolled):
-                state = body(whole(start, min(unrolled, row.length - start)), state)
+                taken = min(unrolled, math.ceil((row.length - start) / width) * width)
+                state = body(whole(min(start, row.length - taken), taken), state)
             return state
         if row.is_long:
             return carry(
@@ -183,13 +184,9 @@ class PoolKernel(Kernel):
                 state,
                 lambda i, s: body(whole(minimum(i, length - unrolled), unrolled), s),
             )
-        rest: Any = 0
         if unrolled > width:
-            rest = unrolled_part(row, length)
-            state = over_unrolled(row, 0, rest, state, body)
-        return carry(
-            rest, length, width, state, lambda i, s: body(overlapping(i, length, width), s)
-        )
+            return over_row(row, length, state, body, may_repeat=1)
+        return carry(0, length, width, state, lambda i, s: body(overlapping(i, length, width), s))
 
     def deliver_row(self, partial_at: Callable[[Span], Partial]) -> None:
         def step(at: Span, _: State) -> State:

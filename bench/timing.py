@@ -18,12 +18,15 @@ def time_once(call: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def time_turn(call: Callable[[], object]) -> float:
-    """The median seconds per call over one turn."""
+def time_turn(call: Callable[[], object], gap: float = 0.0) -> float:
+    """The median seconds per call over one turn, with `gap` seconds of other work before each."""
     call()  # the other side's turn has emptied the caches
     times: list[float] = []
     end = time.perf_counter() + TURN_SECONDS
     while len(times) < 2 or time.perf_counter() < end:
+        resume = time.perf_counter() + gap
+        while time.perf_counter() < resume:
+            pass
         times.append(time_once(call))
     return statistics.median(times)
 

@@ -27,6 +27,7 @@ def main() -> int:
     parser.add_argument("pattern", nargs="?", default="", help="race the lines matching this regex")
     parser.add_argument("--table", default="workloads", help="workloads, further, or a file")
     parser.add_argument("--peers-only", action="store_true")
+    parser.add_argument("--gap", type=float, default=0.0, help="ms of other work between calls")
     parser.add_argument("--json", type=Path, help="also write the rows here")
     args = parser.parse_args()
     table = workload.TABLES.get(args.table, Path(args.table))
@@ -34,7 +35,7 @@ def main() -> int:
         parser.error(f"no table {args.table!r}")
     if not (lines := workload.read(table, args.pattern)):
         parser.error(f"no workload matches {args.pattern!r}")
-    results = race_table(table.stem, lines, args.turns, args.peers_only)
+    results = race_table(table.stem, lines, args.turns, args.peers_only, args.gap / 1e3)
     if args.json:
         args.json.write_text(json.dumps(results, indent=1))
     return int(any(row["faults"] for row in results["rows"]))

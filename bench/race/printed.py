@@ -9,7 +9,9 @@ from bench.race import contenders, scoreboard, worker
 from bench.race.scoreboard import Results
 
 
-def race_table(table: str, lines: Sequence[str], turns: int, peers_only: bool = False) -> Results:
+def race_table(
+    table: str, lines: Sequence[str], turns: int, peers_only: bool = False, gap: float = 0.0
+) -> Results:
     peers = contenders.installed()
     if missing := [peer for peer in contenders.PEERS if peer not in peers]:
         print("not installed, so left out:", *missing)
@@ -19,14 +21,14 @@ def race_table(table: str, lines: Sequence[str], turns: int, peers_only: bool = 
     with worker.field(names) as field:
         machine = scoreboard.describe(field)
         for line in lines:
-            row = scoreboard.race(line, field, turns)
+            row = scoreboard.race(line, field, turns, gap)
             times = (_cell(row["us"].get(name), 12, 1) for name in names)
             ratios = (_cell(ratio, 7, 2) for ratio in (row.get("speedup"), row.get("roof")))
             print(line.ljust(width), *times, *ratios, *row["faults"], flush=True)
             rows.append(row)
     if speedups := [row["speedup"] for row in rows if "speedup" in row]:
         print(f"speedup: worst {min(speedups):.2f}, median {statistics.median(speedups):.2f}")
-    return {"table": table, "machine": machine, "rows": rows}
+    return {"table": table, "machine": machine, "gap": gap, "rows": rows}
 
 
 def _cell(value: float | None, width: int, decimals: int) -> str:

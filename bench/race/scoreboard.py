@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import platform
 from collections.abc import Mapping
+from functools import partial
 from typing import NotRequired, TypedDict
 
 from bench import machine, timing
@@ -30,6 +31,7 @@ class Results(TypedDict):
 
     table: str
     machine: str
+    gap: NotRequired[float]  # seconds of other work between calls
     rows: list[Row]
 
 
@@ -39,11 +41,11 @@ def describe(field: Mapping[str, Worker]) -> str:
     return f"{machine.hardware()}; Python {platform.python_version()}, {', '.join(versions)}."
 
 
-def race(line: str, field: Mapping[str, Worker], turns: int) -> Row:
+def race(line: str, field: Mapping[str, Worker], turns: int, gap: float = 0.0) -> Row:
     w = Workload(line)
     entered = [name for name in field if name != "copy" or w.bytes_moved() >= BEYOND_CACHE]
     outcomes, faults = _enter(line, {name: field[name] for name in entered})
-    seconds = timing.interleave({name: field[name].turn for name in outcomes}, turns)
+    seconds = timing.interleave({name: partial(field[name].turn, gap) for name in outcomes}, turns)
     us = {name: time * 1e6 for name, time in seconds.items()}
     row: Row = {"workload": line, "us": us, "speedups": _speedups(w, us), "faults": faults}
     if row["speedups"]:

@@ -76,9 +76,9 @@ class Worker:
         """Load this contender's way of doing a workload."""
         return self.load(contenders.prepare, self.contender, Workload(line))
 
-    def turn(self) -> float:
-        """Time the job for one turn: seconds per call."""
-        return self.call(_turn)
+    def turn(self, gap: float = 0.0) -> float:
+        """Time the job for one turn: seconds per call. `gap` is the pause between calls."""
+        return self.call(_turn, gap)
 
     def _start(self) -> None:
         context = multiprocessing.get_context("spawn")
@@ -129,5 +129,5 @@ def _load(make_job: Callable[..., Job], *args: object) -> Outcome:
     return Outcome(job.sample(), job.impl)
 
 
-def _turn() -> float:
-    return timing.time_turn(_held[0].run)
+def _turn(gap: float) -> float:
+    return timing.time_turn(_held[0].run, gap)

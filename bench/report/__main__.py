@@ -1,6 +1,7 @@
 """Regenerate the table in docs/speed.md and the chart docs/speed.png.
 
-Races both workload tables, unless it is given files saved by `python -m bench.race --json`.
+Races both workload tables, back to back and with pauses, unless
+it is given files saved by `python -m bench.race --json`.
 """
 
 from __future__ import annotations
@@ -25,7 +26,9 @@ def main() -> None:
     parser.add_argument("--docs", type=Path, default=markdown.DOCS, help="the folder to write in")
     args = parser.parse_args()
     races: list[Results] = [json.loads(path.read_text()) for path in args.saved] or [
-        race_table(name, workload.read(path), args.turns) for name, path in workload.TABLES.items()
+        race_table(name, workload.read(path), args.turns, gap=gap)
+        for gap in (0.0, tables.GAP)
+        for name, path in workload.TABLES.items()
     ]
     rows = [row for race in races for row in race["rows"]]
     if faults := [f"{row['workload']}: {fault}" for row in rows for fault in row["faults"]]:
@@ -33,7 +36,7 @@ def main() -> None:
     if not all(any("speedup" in row for row in race["rows"]) for race in races):
         sys.exit("no report: a race needs primnorm and at least one peer")
     markdown.replace_section(args.docs / "speed.md", "speed table", tables.section(races))
-    chart.draw(races, args.docs / "speed.png")
+    chart.draw([race for race in races if not race.get("gap")], args.docs / "speed.png")
 
 
 if __name__ == "__main__":

@@ -13,12 +13,14 @@ from bench.race.scoreboard import Results, Row
 HEADINGS = {"workloads": "Main workloads", "further": "Further shapes"}
 # Only oneDNN names its kernels. Another peer counts as tuned if it beats oneDNN's fallback by this.
 TUNED_MARGIN = 2
+GAP = 1e-3  # seconds of other work between calls, in the second race of each table
 
 LEGEND = f"""\
 Times are in microseconds. A peer's column holds its time over primnorm's, so above 1 primnorm
 is faster; lost lines are in **bold**. PyTorch allocates its result, except in a reorder, and so
 meets primnorm's allocating call; the other peers meet the `out=` call. Roof is a streaming copy's
-time over primnorm's, for lines beyond the cache.
+time over primnorm's, for lines beyond the cache. "With pauses" is the speedup over the fastest
+peer when every library does {1e3 * GAP:g} ms of other work, on one thread, between its calls.
 
 - A dash: the peer was not raced on that line, for lack of the operation, layout or dtype.
 - †: oneDNN has no tuned kernel for the line on this CPU, and ran its portable fallback.
@@ -33,13 +35,29 @@ def section(races: Sequence[Results]) -> str:
         "Allocating",
         *(TITLES[p] for p in PEERS),
         "Fastest peer",
+        "With pauses",
         "Roof",
     ]
     parts = [LEGEND]
-    for race in races:
-        table = markdown.table(header, map(_cells, race["rows"]))
-        parts += [f"### {heading(race)}", race["machine"], _summary(race["rows"]), table]
+    paused = {row["workload"]: row for race in races if race.get("gap") for row in race["rows"]}
+    for race in (race for race in races if not race.get("gap")):
+        rows = race["rows"]
+        table = markdown.table(header, (_cells(row, paused.get(row["workload"])) for row in rows))
+        summary = [_summary("Speedup over the fastest peer", rows), _allocation(rows)]
+        if own := [paused[row["workload"]] for row in rows if row["workload"] in paused]:
+            summary.insert(1, _summary("With pauses", own))
+        parts += [f"### {heading(race)}", race["machine"], "\n".join(summary), table]
     return "\n\n".join(parts)
+
+
+def _allocation(rows: Sequence[Row]) -> str:
+    ratios = [row["us"]["primnorm_new"] / row["us"]["primnorm"] for row in rows if "roof" in row]
+    if not ratios:
+        return ""
+    return (
+        f"- Beyond the cache, the allocating call takes {statistics.median(ratios):.2f}× the time of"
+        f" `out=` in the median, and {max(ratios):.2f}× at worst."
+    )
 
 
 def heading(race: Results) -> str:
@@ -53,10 +71,10 @@ def no_tuned_peer(row: Row) -> bool:
     return fastest * TUNED_MARGIN > row["us"]["onednn"]
 
 
-def _summary(rows: Sequence[Row]) -> str:
+def _summary(title: str, rows: Sequence[Row]) -> str:
     speedups = [row["speedup"] for row in rows if "speedup" in row]
     text = (
-        f"Speedup over the fastest peer: median {statistics.median(speedups):.2f}, "
+        f"- {title}: median {statistics.median(speedups):.2f}, "
         f"worst {min(speedups):.2f}; {sum(s < 1 for s in speedups)} of {len(speedups)} lines lost."
     )
     contested = [row["speedup"] for row in rows if "speedup" in row and not no_tuned_peer(row)]
@@ -65,7 +83,7 @@ def _summary(rows: Sequence[Row]) -> str:
     return text
 
 
-def _cells(row: Row) -> list[str]:
+def _cells(row: Row, paused: Row | None) -> list[str]:
     peers = {peer: _speedup(row["speedups"].get(peer)) for peer in PEERS}
     if not row.get("onednn_tuned", True):
         peers["onednn"] += " †"
@@ -74,6 +92,7 @@ def _cells(row: Row) -> list[str]:
         *(f"{row['us'][name]:,.1f}" for name in ("primnorm", "primnorm_new")),
         *peers.values(),
         _speedup(row.get("speedup")),
+        _speedup(paused.get("speedup") if paused else None),
         f"{row['roof']:.2f}" if "roof" in row else "",
     ]
 

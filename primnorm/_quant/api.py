@@ -32,8 +32,12 @@ def quantize(
     Parameters
     ----------
     x : array_like
-    scale, zero_point, axis
-        As in `Quant`.
+    scale : float or array_like
+        Positive and finite.
+    zero_point : int or array_like, default 0
+        Within the range of the integer type, and 0 for a float type.
+    axis : int or tuple of int, optional
+        The axes that arrays of scales and zero points vary over.
     dtype : dtype or str, optional
         By default that of `out`, else the zero point's if it has 8 or 16 bits, else int8.
     out : ndarray or tensor, optional
@@ -69,8 +73,12 @@ def dequantize(
     Parameters
     ----------
     q : array_like
-    scale, zero_point, axis
-        As in `Quant`.
+    scale : float or array_like
+        Positive and finite.
+    zero_point : int or array_like, default 0
+        Within the range of the integer type, and 0 for a float type.
+    axis : int or tuple of int, optional
+        The axes that arrays of scales and zero points vary over.
     dtype : dtype or str, optional
         By default that of `out`, else float32.
     out : ndarray or tensor, optional
@@ -107,8 +115,10 @@ def pack_weights(
     w : array_like
     src, dst : Layout or str
         With the letter o for output channels, and g for groups if there are any.
-    src_quant, dst_quant : Quant, optional
-        As in `reorder`. `dst_quant` has no zero point.
+    src_quant : Quant, optional
+        What the stored values of the input mean.
+    dst_quant : Quant, optional
+        What those of the result mean. It has no zero point.
     scale_adjust : float, default 1
         Multiplies ``t / scale`` before it is rounded.
 

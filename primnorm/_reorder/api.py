@@ -87,8 +87,10 @@ def transpose(
         Of any dtype without objects, unless it is converted.
     axes : sequence of int, optional
         The axis of `x` that each axis of the result is. By default they are reversed.
-    dtype, out
-        As in `reorder`.
+    dtype : dtype or str, optional
+        The result's. By default that of `out`, else that of `x`.
+    out : ndarray or tensor, optional
+        Filled and returned. It may overlap an input.
 
     Returns
     -------
@@ -115,8 +117,10 @@ def cast(x: ArrayLike, dtype: DTypeLike, *, saturate: bool = False, out: Any = N
     ----------
     x : array_like
     dtype : dtype or str
-    saturate, out
-        As in `reorder`.
+    saturate : bool, default False
+        Turn what is too large for a float type into its largest finite value.
+    out : ndarray or tensor, optional
+        Filled and returned. It may overlap an input.
 
     Returns
     -------

@@ -22,8 +22,9 @@ def cast(x: Any, dtype: DTypeLike, *, saturate: bool = False) -> da.Array:
     Parameters
     ----------
     x : dask.array.Array
-    dtype, saturate
-        As in `primnorm.cast`.
+    dtype : dtype or str
+    saturate : bool, default False
+        Turn what is too large for a float type into its largest finite value.
 
     Returns
     -------
@@ -56,8 +57,10 @@ def quantize(
     x : dask.array.Array
     scale, zero_point : array_like or dask.array.Array
         The values of a Dask array are checked only when they are computed.
-    axis, dtype
-        As in `primnorm.quantize`.
+    axis : int or tuple of int, optional
+        The axes that arrays of scales and zero points vary over.
+    dtype : dtype or str, optional
+        By default the zero point's if it has 8 or 16 bits, else int8.
 
     Returns
     -------
@@ -87,8 +90,12 @@ def dequantize(
     Parameters
     ----------
     q : dask.array.Array
-    scale, zero_point, axis
-        As in `quantize`.
+    scale : float or array_like or dask.array.Array
+        Positive and finite.
+    zero_point : int or array_like or dask.array.Array, default 0
+        Within the range of the integer type, and 0 for a float type.
+    axis : int or tuple of int, optional
+        The axes that arrays of scales and zero points vary over.
     dtype : dtype or str, default float32
 
     Returns

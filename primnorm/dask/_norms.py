@@ -33,8 +33,20 @@ def layer_norm(
     ----------
     x : dask.array.Array
     weight, bias, mean, var : array_like or dask.array.Array, optional
-    axis, eps, return_stats, post_ops, src_quant, dst_quant, dtype
-        As in `primnorm.layer_norm`.
+    axis : int or tuple of int, default -1
+        The axes to normalize over.
+    eps : float, default 1e-5
+        Added to the variance. At least 0.
+    return_stats : bool, default False
+        Also return the `Stats`.
+    post_ops : step, str or sequence of them
+        From `primnorm.post`; applied in order before the result is rounded.
+    src_quant : Quant, optional
+        What the stored values of the input mean.
+    dst_quant : Quant, optional
+        What those of the result mean.
+    dtype : dtype or str, optional
+        The result's. By default that of `x`; a float type for integers.
 
     Returns
     -------
@@ -73,8 +85,20 @@ def rms_norm(
     ----------
     x : dask.array.Array
     weight, bias, var : array_like or dask.array.Array, optional
-    axis, eps, return_stats, post_ops, src_quant, dst_quant, dtype
-        As in `primnorm.rms_norm`.
+    axis : int or tuple of int, default -1
+        The axes to normalize over.
+    eps : float, default 1e-5
+        Added to the variance. At least 0.
+    return_stats : bool, default False
+        Also return the `Stats`.
+    post_ops : step, str or sequence of them
+        From `primnorm.post`; applied in order before the result is rounded.
+    src_quant : Quant, optional
+        What the stored values of the input mean.
+    dst_quant : Quant, optional
+        What those of the result mean.
+    dtype : dtype or str, optional
+        The result's. By default that of `x`; a float type for integers.
 
     Returns
     -------
@@ -115,8 +139,22 @@ def group_norm(
     ----------
     x : dask.array.Array
     weight, bias, mean, var : array_like or dask.array.Array, optional
-    groups, layout, eps, return_stats, post_ops, src_quant, dst_quant, dtype
-        As in `primnorm.group_norm`. The layout has no blocks.
+    groups : int
+        A divisor of the number of channels.
+    layout : Layout or str, optional
+        Over the letters n, c, d, h and w, without blocks. By default (N, C, spatial...).
+    eps : float, default 1e-5
+        Added to the variance. At least 0.
+    return_stats : bool, default False
+        Also return the `Stats`.
+    post_ops : step, str or sequence of them
+        From `primnorm.post`; applied in order before the result is rounded.
+    src_quant : Quant, optional
+        What the stored values of the input mean.
+    dst_quant : Quant, optional
+        What those of the result mean.
+    dtype : dtype or str, optional
+        The result's. By default that of `x`; a float type for integers.
 
     Returns
     -------
@@ -156,8 +194,20 @@ def batch_norm(
     ----------
     x : dask.array.Array
     weight, bias, mean, var : array_like or dask.array.Array, optional
-    layout, eps, return_stats, post_ops, src_quant, dst_quant, dtype
-        As in `primnorm.batch_norm`. The layout has no blocks.
+    layout : Layout or str, optional
+        Over the letters n, c, d, h and w, without blocks. By default (N, C, spatial...).
+    eps : float, default 1e-5
+        Added to the variance. At least 0.
+    return_stats : bool, default False
+        Also return the `Stats`.
+    post_ops : step, str or sequence of them
+        From `primnorm.post`; applied in order before the result is rounded.
+    src_quant : Quant, optional
+        What the stored values of the input mean.
+    dst_quant : Quant, optional
+        What those of the result mean.
+    dtype : dtype or str, optional
+        The result's. By default that of `x`; a float type for integers.
 
     Returns
     -------
@@ -197,8 +247,20 @@ def instance_norm(
     ----------
     x : dask.array.Array
     weight, bias, mean, var : array_like or dask.array.Array, optional
-    layout, eps, return_stats, post_ops, src_quant, dst_quant, dtype
-        As in `primnorm.instance_norm`. The layout has no blocks.
+    layout : Layout or str, optional
+        Over the letters n, c, d, h and w, without blocks. By default (N, C, spatial...).
+    eps : float, default 1e-5
+        Added to the variance. At least 0.
+    return_stats : bool, default False
+        Also return the `Stats`.
+    post_ops : step, str or sequence of them
+        From `primnorm.post`; applied in order before the result is rounded.
+    src_quant : Quant, optional
+        What the stored values of the input mean.
+    dst_quant : Quant, optional
+        What those of the result mean.
+    dtype : dtype or str, optional
+        The result's. By default that of `x`; a float type for integers.
 
     Returns
     -------

@@ -34,10 +34,28 @@ def max_pool(
     Parameters
     ----------
     x : dask.array.Array
-    kernel, stride, padding, dilation, ceil_mode, return_indices, return_taps
-        As in `primnorm.max_pool`. Indices count through the whole array, not through a chunk.
-    layout, post_ops, src_quant, dst_quant, dtype
-        As in `primnorm.max_pool`. The layout has no blocks.
+    kernel : int or one int for each spatial axis
+    stride : int or one int for each spatial axis, optional
+        By default the kernel's size.
+    padding : int, one int or (before, after) pair for each spatial axis, "valid" or "same"
+        Every window must hold a real element.
+    dilation : int or one int for each spatial axis, default 1
+    ceil_mode : bool, default False
+        Also keep a last window that hangs over the end.
+    return_indices : bool, default False
+        Also return each first maximum's position in the whole array's flattened spatial axes.
+    return_taps : bool, default False
+        Also return its position in its window instead.
+    layout : Layout or str, optional
+        Over the letters n, c, d, h and w, without blocks. By default (N, C, spatial...).
+    post_ops : step, str or sequence of them
+        From `primnorm.post`; applied in order before the result is rounded.
+    src_quant : Quant, optional
+        What the stored values of the input mean. It may vary over n and c only.
+    dst_quant : Quant, optional
+        What those of the result mean.
+    dtype : dtype or str, optional
+        The result's. By default that of `x`.
 
     Returns
     -------
@@ -76,10 +94,28 @@ def avg_pool(
     Parameters
     ----------
     x : dask.array.Array
-    kernel, stride, padding, dilation, ceil_mode, count_include_pad, divisor
-        As in `primnorm.avg_pool`.
-    layout, post_ops, src_quant, dst_quant, dtype
-        As in `max_pool`.
+    kernel : int or one int for each spatial axis
+    stride : int or one int for each spatial axis, optional
+        By default the kernel's size.
+    padding : int, one int or (before, after) pair for each spatial axis, "valid" or "same"
+        Every window must hold a real element.
+    dilation : int or one int for each spatial axis, default 1
+    ceil_mode : bool, default False
+        Also keep a last window that hangs over the end.
+    count_include_pad : bool, optional
+        Whether padding counts in the divisor. By default it does, except for "same".
+    divisor : int, optional
+        Divide by this instead; 1 gives sums.
+    layout : Layout or str, optional
+        Over the letters n, c, d, h and w, without blocks. By default (N, C, spatial...).
+    post_ops : step, str or sequence of them
+        From `primnorm.post`; applied in order before the result is rounded.
+    src_quant : Quant, optional
+        What the stored values of the input mean. It may vary over n and c only.
+    dst_quant : Quant, optional
+        What those of the result mean.
+    dtype : dtype or str, optional
+        The result's. By default that of `x`; a float type for integers.
 
     Returns
     -------

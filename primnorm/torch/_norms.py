@@ -57,8 +57,12 @@ def rms_norm(
 
     Parameters
     ----------
-    input, normalized_shape, weight
-        As in `layer_norm`.
+    input : Tensor
+        Floats on the CPU.
+    normalized_shape : int or sequence of int
+        The sizes of the last axes, which are normalized.
+    weight : Tensor, optional
+        Of `normalized_shape`.
     eps : float, optional
         By default the machine epsilon of float32, or of float64 for a float64 input.
 
@@ -89,7 +93,7 @@ def group_norm(
     Parameters
     ----------
     input : Tensor
-        Of shape (N, C, ...); otherwise as in `layer_norm`.
+        Floats on the CPU, of shape (N, C, ...).
     num_groups : int
         A divisor of C.
     weight, bias : Tensor, optional
@@ -126,8 +130,14 @@ def batch_norm(
 
     Parameters
     ----------
-    input, weight, bias, eps
-        As in `group_norm`.
+    input : Tensor
+        Floats on the CPU, of shape (N, C, ...).
+    weight : Tensor, optional
+        Of shape (C,).
+    bias : Tensor, optional
+        Of shape (C,).
+    eps : float, default 1e-5
+        Added to the variance. At least 0.
     running_mean, running_var : Tensor or None
         Of shape (C,). In training they are updated in place, and may both be None.
     training : bool, default False

@@ -35,8 +35,16 @@ def max_pool1d(
     ----------
     input : Tensor
         Floats or integers on the CPU, of shape (N, C, W) or (C, W).
-    kernel_size, stride, padding, dilation, ceil_mode, return_indices
-        As in `max_pool2d`.
+    kernel_size : int or one int for each spatial axis
+    stride : int or one int for each spatial axis, optional
+        By default the kernel's size.
+    padding : int or one int for each spatial axis, default 0
+        At most half the kernel.
+    dilation : int or one int for each spatial axis, default 1
+    ceil_mode : bool, default False
+        Also keep a last window that hangs over the end.
+    return_indices : bool, default False
+        Also return each first maximum's position in the flattened spatial axes, as int64.
 
     Returns
     -------
@@ -107,8 +115,16 @@ def max_pool3d(
     ----------
     input : Tensor
         Floats or integers on the CPU, of shape (N, C, D, H, W) or (C, D, H, W).
-    kernel_size, stride, padding, dilation, ceil_mode, return_indices
-        As in `max_pool2d`.
+    kernel_size : int or one int for each spatial axis
+    stride : int or one int for each spatial axis, optional
+        By default the kernel's size.
+    padding : int or one int for each spatial axis, default 0
+        At most half the kernel.
+    dilation : int or one int for each spatial axis, default 1
+    ceil_mode : bool, default False
+        Also keep a last window that hangs over the end.
+    return_indices : bool, default False
+        Also return each first maximum's position in the flattened spatial axes, as int64.
 
     Returns
     -------
@@ -140,8 +156,13 @@ def avg_pool1d(
     ----------
     input : Tensor
         Floats on the CPU, of shape (N, C, W) or (C, W).
-    kernel_size, stride, padding, ceil_mode
-        As in `max_pool2d`.
+    kernel_size : int or one int for each spatial axis
+    stride : int or one int for each spatial axis, optional
+        By default the kernel's size.
+    padding : int or one int for each spatial axis, default 0
+        At most half the kernel.
+    ceil_mode : bool, default False
+        Also keep a last window that hangs over the end.
     count_include_pad : bool, default True
         Whether padding counts in the divisor.
 
@@ -174,8 +195,13 @@ def avg_pool2d(
     ----------
     input : Tensor
         Floats on the CPU, of shape (N, C, H, W) or (C, H, W).
-    kernel_size, stride, padding, ceil_mode
-        As in `max_pool2d`.
+    kernel_size : int or one int for each spatial axis
+    stride : int or one int for each spatial axis, optional
+        By default the kernel's size.
+    padding : int or one int for each spatial axis, default 0
+        At most half the kernel.
+    ceil_mode : bool, default False
+        Also keep a last window that hangs over the end.
     count_include_pad : bool, default True
         Whether padding counts in the divisor.
     divisor_override : int, optional
@@ -210,8 +236,13 @@ def avg_pool3d(
     ----------
     input : Tensor
         Floats on the CPU, of shape (N, C, D, H, W) or (C, D, H, W).
-    kernel_size, stride, padding, ceil_mode
-        As in `max_pool2d`.
+    kernel_size : int or one int for each spatial axis
+    stride : int or one int for each spatial axis, optional
+        By default the kernel's size.
+    padding : int or one int for each spatial axis, default 0
+        At most half the kernel.
+    ceil_mode : bool, default False
+        Also keep a last window that hangs over the end.
     count_include_pad : bool, default True
         Whether padding counts in the divisor.
     divisor_override : int, optional

@@ -36,9 +36,11 @@ def _subclasses(kind):
 
 
 # The names of all kernels: the classes that no other derives from, and one that is both.
-KERNELS = {kind.__name__ for kind in _subclasses(Kernel) if not kind.__subclasses__()} | {
-    "PoolAcross"
-}
+KERNELS = {
+    kind.__name__
+    for kind in _subclasses(Kernel)
+    if not kind.__subclasses__() and kind.__module__.startswith("primnorm")
+} | {"PoolAcross"}
 
 
 def kernels_of(plans):

@@ -130,6 +130,18 @@ def test_a_package_in_a_zip_does_not_load_old_code(folder, tmp_path):
     assert counts[0] == 0 < counts[1]
 
 
+def test_every_source_file_is_part_of_a_kernels_key(tmp_path):
+    package = Path(shutil.copytree(Path(pn.__file__).parent, tmp_path / "primnorm"))
+    sources = sorted(package.rglob("*.py"))
+    with mock.patch("importlib.resources.files", lambda _: package):
+        hashes = [jit._source_hash()]
+        for path in sources:
+            path.write_bytes(path.read_bytes() + b"# edited")
+            hashes.append(jit._source_hash())
+    assert hashes[0] == jit._environment()[0]
+    assert len(set(hashes)) == len(sources) + 1
+
+
 def test_old_files_are_pruned_but_not_other_peoples(tmp_path, monkeypatch):
     monkeypatch.setenv("PRIMNORM_CACHE_DIR", str(tmp_path))
     for name in ("old" + cache.SUFFIX, "notes.txt"):

@@ -105,8 +105,20 @@ def rms_norm_backward(
     ----------
     x, weight, bias, axis, eps, post_ops
         The forward's.
-    dy, stats, add_to_dx, param_grads, return_operand_grads, dtype, out
-        As in `layer_norm_backward`.
+    dy : array_like
+        The gradient of the forward's result.
+    stats : Stats, optional
+        What the forward returned. It saves a pass, and if it is fixed no gradient flows through it.
+    add_to_dx : array_like, optional
+        Added to dx before it is rounded. It may be `out`.
+    param_grads : bool, default True
+        Whether to compute dweight and dbias.
+    return_operand_grads : bool, default False
+        Whether to return the gradient of each binary post-op's operand, which must have x's shape.
+    dtype : dtype or str, optional
+        That of dx. By default that of `out`, else that of `x`.
+    out : ndarray or tensor, optional
+        Receives dx. It may be `dy`.
 
     Returns
     -------
@@ -161,8 +173,20 @@ def batch_norm_backward(
     ----------
     x, weight, bias, layout, eps, post_ops
         The forward's.
-    dy, stats, add_to_dx, param_grads, return_operand_grads, dtype, out
-        As in `layer_norm_backward`.
+    dy : array_like
+        The gradient of the forward's result.
+    stats : Stats, optional
+        What the forward returned. It saves a pass, and if it is fixed no gradient flows through it.
+    add_to_dx : array_like, optional
+        Added to dx before it is rounded. It may be `out`.
+    param_grads : bool, default True
+        Whether to compute dweight and dbias.
+    return_operand_grads : bool, default False
+        Whether to return the gradient of each binary post-op's operand, which must have x's shape.
+    dtype : dtype or str, optional
+        That of dx. By default that of `out`, else that of `x`.
+    out : ndarray or tensor, optional
+        Receives dx. It may be `dy`.
 
     Returns
     -------
@@ -217,8 +241,20 @@ def instance_norm_backward(
     ----------
     x, weight, bias, layout, eps, post_ops
         The forward's.
-    dy, stats, add_to_dx, param_grads, return_operand_grads, dtype, out
-        As in `layer_norm_backward`.
+    dy : array_like
+        The gradient of the forward's result.
+    stats : Stats, optional
+        What the forward returned. It saves a pass, and if it is fixed no gradient flows through it.
+    add_to_dx : array_like, optional
+        Added to dx before it is rounded. It may be `out`.
+    param_grads : bool, default True
+        Whether to compute dweight and dbias.
+    return_operand_grads : bool, default False
+        Whether to return the gradient of each binary post-op's operand, which must have x's shape.
+    dtype : dtype or str, optional
+        That of dx. By default that of `out`, else that of `x`.
+    out : ndarray or tensor, optional
+        Receives dx. It may be `dy`.
 
     Returns
     -------
@@ -274,8 +310,20 @@ def group_norm_backward(
     ----------
     x, groups, weight, bias, layout, eps, post_ops
         The forward's.
-    dy, stats, add_to_dx, param_grads, return_operand_grads, dtype, out
-        As in `layer_norm_backward`.
+    dy : array_like
+        The gradient of the forward's result.
+    stats : Stats, optional
+        What the forward returned. It saves a pass, and if it is fixed no gradient flows through it.
+    add_to_dx : array_like, optional
+        Added to dx before it is rounded. It may be `out`.
+    param_grads : bool, default True
+        Whether to compute dweight and dbias.
+    return_operand_grads : bool, default False
+        Whether to return the gradient of each binary post-op's operand, which must have x's shape.
+    dtype : dtype or str, optional
+        That of dx. By default that of `out`, else that of `x`.
+    out : ndarray or tensor, optional
+        Receives dx. It may be `dy`.
 
     Returns
     -------

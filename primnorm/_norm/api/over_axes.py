@@ -106,8 +106,29 @@ def rms_norm(
 
     Parameters
     ----------
-    x, weight, bias, axis, eps, var, return_stats, post_ops, src_quant, dst_quant, dtype, out
-        As in `layer_norm`.
+    x : array_like
+    weight : array_like, optional
+        Shaped by the normalized axes, in increasing axis order.
+    bias : array_like, optional
+        Of the weight's shape.
+    axis : int or tuple of int, default -1
+        The axes to normalize over.
+    eps : float, default 1e-5
+        Added to the variance. At least 0.
+    var : array_like, optional
+        A constant to use in place of that of the data, shaped like `x` without the normalized axes.
+    return_stats : bool, default False
+        Also return the `Stats`.
+    post_ops : step, str or sequence of them
+        From `primnorm.post`; applied in order before the result is rounded.
+    src_quant : Quant, optional
+        What the stored values of the input mean.
+    dst_quant : Quant, optional
+        What those of the result mean.
+    dtype : dtype or str, optional
+        The result's. By default that of `out`, else that of `x`; a float type for integers.
+    out : ndarray or tensor, optional
+        Filled and returned. It may overlap an input.
 
     Returns
     -------
@@ -165,8 +186,30 @@ def add_layer_norm(
         Floats of one shape.
     sum_out : ndarray or tensor, optional
         Receives `h`, and decides its dtype. It may be either input, but may not overlap `out`.
-    weight, bias, axis, eps, mean, var, return_stats, post_ops, src_quant, dst_quant, dtype, out
-        As in `layer_norm`.
+    weight : array_like, optional
+        Shaped by the normalized axes, in increasing axis order.
+    bias : array_like, optional
+        Of the weight's shape.
+    axis : int or tuple of int, default -1
+        The axes to normalize over.
+    eps : float, default 1e-5
+        Added to the variance. At least 0.
+    mean : array_like, optional
+        A constant to use in place of that of the data, together with `var`.
+    var : array_like, optional
+        A constant to use in place of that of the data, shaped like `x` without the normalized axes.
+    return_stats : bool, default False
+        Also return the `Stats`.
+    post_ops : step, str or sequence of them
+        From `primnorm.post`; applied in order before the result is rounded.
+    src_quant : Quant, optional
+        What the stored values of the input mean.
+    dst_quant : Quant, optional
+        What those of the result mean.
+    dtype : dtype or str, optional
+        The result's. By default that of `out`, else that of `x`; a float type for integers.
+    out : ndarray or tensor, optional
+        Filled and returned. It may overlap an input.
 
     Returns
     -------
@@ -222,10 +265,33 @@ def add_rms_norm(
 
     Parameters
     ----------
-    x, residual, sum_out
-        As in `add_layer_norm`.
-    weight, bias, axis, eps, var, return_stats, post_ops, src_quant, dst_quant, dtype, out
-        As in `layer_norm`.
+    x : array_like
+    residual : array_like
+        Floats of the shape of `x`.
+    sum_out : ndarray or tensor, optional
+        Receives `h`, and decides its dtype. It may be either input, but may not overlap `out`.
+    weight : array_like, optional
+        Shaped by the normalized axes, in increasing axis order.
+    bias : array_like, optional
+        Of the weight's shape.
+    axis : int or tuple of int, default -1
+        The axes to normalize over.
+    eps : float, default 1e-5
+        Added to the variance. At least 0.
+    var : array_like, optional
+        A constant to use in place of that of the data, shaped like `x` without the normalized axes.
+    return_stats : bool, default False
+        Also return the `Stats`.
+    post_ops : step, str or sequence of them
+        From `primnorm.post`; applied in order before the result is rounded.
+    src_quant : Quant, optional
+        What the stored values of the input mean.
+    dst_quant : Quant, optional
+        What those of the result mean.
+    dtype : dtype or str, optional
+        The result's. By default that of `out`, else that of `x`; a float type for integers.
+    out : ndarray or tensor, optional
+        Filled and returned. It may overlap an input.
 
     Returns
     -------

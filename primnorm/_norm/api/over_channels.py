@@ -42,8 +42,20 @@ def batch_norm(
         (N, C, spatial...).
     mean, var : array_like, optional
         Constants of shape (C,), for inference. Without them, the batch's own are used.
-    eps, return_stats, post_ops, src_quant, dst_quant, dtype, out
-        As in `layer_norm`.
+    eps : float, default 1e-5
+        Added to the variance. At least 0.
+    return_stats : bool, default False
+        Also return the `Stats`.
+    post_ops : step, str or sequence of them
+        From `primnorm.post`; applied in order before the result is rounded.
+    src_quant : Quant, optional
+        What the stored values of the input mean.
+    dst_quant : Quant, optional
+        What those of the result mean.
+    dtype : dtype or str, optional
+        The result's. By default that of `out`, else that of `x`; a float type for integers.
+    out : ndarray or tensor, optional
+        Filled and returned. It may overlap an input.
 
     Returns
     -------
@@ -103,8 +115,20 @@ def instance_norm(
         (N, C, spatial...).
     mean, var : array_like, optional
         Constants of shape (N, C), or (C,) if the layout has no n.
-    eps, return_stats, post_ops, src_quant, dst_quant, dtype, out
-        As in `layer_norm`.
+    eps : float, default 1e-5
+        Added to the variance. At least 0.
+    return_stats : bool, default False
+        Also return the `Stats`.
+    post_ops : step, str or sequence of them
+        From `primnorm.post`; applied in order before the result is rounded.
+    src_quant : Quant, optional
+        What the stored values of the input mean.
+    dst_quant : Quant, optional
+        What those of the result mean.
+    dtype : dtype or str, optional
+        The result's. By default that of `out`, else that of `x`; a float type for integers.
+    out : ndarray or tensor, optional
+        Filled and returned. It may overlap an input.
 
     Returns
     -------
@@ -168,8 +192,20 @@ def group_norm(
         (N, C, spatial...).
     mean, var : array_like, optional
         Constants of shape (N, groups), or (groups,) if the layout has no n.
-    eps, return_stats, post_ops, src_quant, dst_quant, dtype, out
-        As in `layer_norm`.
+    eps : float, default 1e-5
+        Added to the variance. At least 0.
+    return_stats : bool, default False
+        Also return the `Stats`.
+    post_ops : step, str or sequence of them
+        From `primnorm.post`; applied in order before the result is rounded.
+    src_quant : Quant, optional
+        What the stored values of the input mean.
+    dst_quant : Quant, optional
+        What those of the result mean.
+    dtype : dtype or str, optional
+        The result's. By default that of `out`, else that of `x`; a float type for integers.
+    out : ndarray or tensor, optional
+        Filled and returned. It may overlap an input.
 
     Returns
     -------

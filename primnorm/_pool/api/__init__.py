@@ -1,1 +1,20 @@
 """The signatures and docstrings of the pools."""
+
+from primnorm._pool.api.backward import (
+    adaptive_avg_pool_backward,
+    adaptive_max_pool_backward,
+    avg_pool_backward,
+    max_pool_backward,
+)
+from primnorm._pool.api.forward import adaptive_avg_pool, adaptive_max_pool, avg_pool, max_pool
+
+__all__ = [
+    "adaptive_avg_pool",
+    "adaptive_avg_pool_backward",
+    "adaptive_max_pool",
+    "adaptive_max_pool_backward",
+    "avg_pool",
+    "avg_pool_backward",
+    "max_pool",
+    "max_pool_backward",
+]

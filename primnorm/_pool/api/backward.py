@@ -85,8 +85,12 @@ def avg_pool_backward(
         The forward's input, or just its shape.
     kernel, stride, padding, dilation, ceil_mode, count_include_pad, divisor, layout
         The forward's.
-    dy, dtype, out
-        As in `max_pool_backward`.
+    dy : array_like
+        The gradient of the forward's result.
+    dtype : dtype or str, optional
+        That of dx. By default that of `out`, else that of `dy`.
+    out : ndarray or tensor, optional
+        Receives dx.
 
     Returns
     -------
@@ -116,8 +120,18 @@ def adaptive_max_pool_backward(
 
     Parameters
     ----------
-    dy, x, indices, layout, dtype, out
-        As in `max_pool_backward`.
+    dy : array_like
+        The gradient of the forward's result.
+    x : array_like or tuple
+        The forward's input. Its shape is enough if `indices` are given.
+    indices : array_like, optional
+        What the forward returned. Without them, the maxima are found again.
+    layout : Layout or str, optional
+        The forward's.
+    dtype : dtype or str, optional
+        That of dx. By default that of `out`, else that of `dy`.
+    out : ndarray or tensor, optional
+        Receives dx.
 
     Returns
     -------
@@ -147,8 +161,14 @@ def adaptive_avg_pool_backward(
     ----------
     x : array_like or tuple
         The forward's input, or just its shape.
-    dy, layout, dtype, out
-        As in `max_pool_backward`.
+    dy : array_like
+        The gradient of the forward's result.
+    layout : Layout or str, optional
+        The forward's.
+    dtype : dtype or str, optional
+        That of dx. By default that of `out`, else that of `dy`.
+    out : ndarray or tensor, optional
+        Receives dx.
 
     Returns
     -------

@@ -53,8 +53,16 @@ def max_pool(
     layout : Layout or str, optional
         Over the letters n, c, d, h and w, with at most one block, of c. By default
         (N, C, spatial...).
-    post_ops, src_quant, dst_quant, dtype, out
-        As in `layer_norm`, but integers stay integers, and `src_quant` varies over n and c only.
+    post_ops : step, str or sequence of them
+        From `primnorm.post`; applied in order before the result is rounded.
+    src_quant : Quant, optional
+        What the stored values of the input mean. It may vary over n and c only.
+    dst_quant : Quant, optional
+        What those of the result mean.
+    dtype : dtype or str, optional
+        The result's. By default that of `out`, else that of `x`.
+    out : ndarray or tensor, optional
+        Filled and returned. It may overlap an input.
 
     Returns
     -------
@@ -97,14 +105,32 @@ def avg_pool(
 
     Parameters
     ----------
-    x, kernel, stride, padding, dilation, ceil_mode
-        As in `max_pool`.
+    x : array_like
+        With one to three spatial axes.
+    kernel : int or one int for each spatial axis
+    stride : int or one int for each spatial axis, optional
+        By default the kernel's size.
+    padding : int, one int or (before, after) pair for each spatial axis, "valid" or "same"
+        Every window must hold a real element.
+    dilation : int or one int for each spatial axis, default 1
+    ceil_mode : bool, default False
+        Also keep a last window that hangs over the end.
     count_include_pad : bool, optional
         Whether padding counts in the divisor. By default it does, except with ``padding="same"``.
     divisor : int, optional
         Divide by this instead; 1 gives sums.
-    layout, post_ops, src_quant, dst_quant, dtype, out
-        As in `max_pool`, but integers give floats by default.
+    layout : Layout or str, optional
+        Over the letters n, c, d, h and w. By default (N, C, spatial...).
+    post_ops : step, str or sequence of them
+        From `primnorm.post`; applied in order before the result is rounded.
+    src_quant : Quant, optional
+        What the stored values of the input mean. It may vary over n and c only.
+    dst_quant : Quant, optional
+        What those of the result mean.
+    dtype : dtype or str, optional
+        The result's. By default that of `out`, else that of `x`; a float type for integers.
+    out : ndarray or tensor, optional
+        Filled and returned. It may overlap an input.
 
     Returns
     -------
@@ -142,8 +168,20 @@ def adaptive_max_pool(
     x : array_like
     output_size : int or one int for each spatial axis
         1 is global pooling. The windows are PyTorch's.
-    return_indices, layout, post_ops, src_quant, dst_quant, dtype, out
-        As in `max_pool`.
+    return_indices : bool, default False
+        Also return each first maximum's position in the flattened spatial axes, as int64.
+    layout : Layout or str, optional
+        Over the letters n, c, d, h and w. By default (N, C, spatial...).
+    post_ops : step, str or sequence of them
+        From `primnorm.post`; applied in order before the result is rounded.
+    src_quant : Quant, optional
+        What the stored values of the input mean. It may vary over n and c only.
+    dst_quant : Quant, optional
+        What those of the result mean.
+    dtype : dtype or str, optional
+        The result's. By default that of `out`, else that of `x`.
+    out : ndarray or tensor, optional
+        Filled and returned. It may overlap an input.
 
     Returns
     -------
@@ -192,8 +230,18 @@ def adaptive_avg_pool(
     x : array_like
     output_size : int or one int for each spatial axis
         1 is global pooling. The windows are PyTorch's.
-    layout, post_ops, src_quant, dst_quant, dtype, out
-        As in `avg_pool`.
+    layout : Layout or str, optional
+        Over the letters n, c, d, h and w. By default (N, C, spatial...).
+    post_ops : step, str or sequence of them
+        From `primnorm.post`; applied in order before the result is rounded.
+    src_quant : Quant, optional
+        What the stored values of the input mean. It may vary over n and c only.
+    dst_quant : Quant, optional
+        What those of the result mean.
+    dtype : dtype or str, optional
+        The result's. By default that of `out`, else that of `x`; a float type for integers.
+    out : ndarray or tensor, optional
+        Filled and returned. It may overlap an input.
 
     Returns
     -------

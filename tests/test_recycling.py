@@ -1,0 +1,95 @@
+"""The memory of a large result serves a later one, but only when nothing refers to it any more."""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import primnorm as pn
+from primnorm._runtime import recycling
+from tests.safety.test_threads import in_threads
+from tests.support import assert_refused, need
+
+SIZE = 1 << 18
+
+
+def result(value, size=SIZE):
+    return pn.cast(np.full(size, value, np.float64), np.float32)
+
+
+@pytest.fixture(autouse=True)
+def empty_pool():
+    pn.free_memory()
+
+
+def test_a_dead_results_memory_serves_one_of_a_similar_size():
+    address = result(1).ctypes.data
+    assert recycling.idle_bytes() >= 4 * SIZE
+    assert result(2, SIZE - 1000).ctypes.data == address
+    pn.free_memory()
+    assert recycling.idle_bytes() == 0
+
+
+@pytest.mark.parametrize(
+    "hold",
+    [
+        lambda y: y[5:].reshape(-1, 1).T,
+        lambda y: y.view(np.recarray)[1:],
+        memoryview,
+        lambda y: np.frombuffer(y, np.float32),
+        np.from_dlpack,
+        lambda y: y.base[y.ctypes.data - y.base.ctypes.data :][: y.nbytes].view(np.float32),
+        lambda y: need("torch").from_numpy(y)[1:],
+    ],
+)
+def test_any_view_keeps_it(hold):
+    held = hold(result(1))
+    assert recycling.idle_bytes() == 0
+    result(2)
+    assert (np.asarray(held) == 1).all()
+
+
+def test_a_result_is_an_ordinary_array():
+    y = result(1)
+    y.flags.writeable = False
+    y.flags.writeable = True
+    assert (type(y), y.ctypes.data % 64) == (np.ndarray, 0)
+
+
+@pytest.mark.parametrize("limit", [0, 5 << 20])
+def test_idle_memory_is_bounded(monkeypatch, limit):
+    monkeypatch.setattr(recycling, "keep_bytes", lambda: limit)
+    results = [result(number) for number in range(12)]
+    assert [y[-1] for y in results] == list(range(12))
+    del results
+    assert limit // 2 <= recycling.idle_bytes() <= limit
+
+
+@pytest.mark.parametrize(("setting", "expected"), [("0", 0), ("12345", 12345), ("", 1 << 27)])
+def test_the_bound_comes_from_the_environment(monkeypatch, setting, expected):
+    monkeypatch.setenv("PRIMNORM_KEEP_BYTES", setting)
+    monkeypatch.setattr(recycling.cpu, "usable_memory", lambda: 1 << 30)
+    assert recycling.keep_bytes.__wrapped__() == expected
+    monkeypatch.setenv("PRIMNORM_KEEP_BYTES", "lots")
+    assert_refused(recycling.keep_bytes.__wrapped__, "PRIMNORM_KEEP_BYTES")
+
+
+def test_a_failed_allocation_frees_the_pool_and_is_tried_again():
+    result(1)
+    block = recycling._Block
+
+    def only_without_idle_memory(*arguments):
+        if recycling.idle_bytes():
+            raise MemoryError
+        return block(*arguments)
+
+    with mock.patch.object(recycling, "_Block", side_effect=only_without_idle_memory) as allocate:
+        assert (result(2, 8 * SIZE) == 2).all()
+    assert allocate.call_count == 2
+
+
+def test_threads_never_get_the_same_memory():
+    def work(number):
+        return all((result(100 * number + i) == 100 * number + i).all() for i in range(40))
+
+    assert all(in_threads(work))

@@ -1,4 +1,4 @@
-"""What format version 1 stored still opens and works. `stored/write_version_1.py` made the files."""
+"""What format version 1 stored still works. `stored/write_version_1.py` made the files."""
 
 import pickle
 from pathlib import Path

@@ -55,8 +55,8 @@ def _allocation(rows: Sequence[Row]) -> str:
     if not ratios:
         return ""
     return (
-        f"- Beyond the cache, the allocating call takes {statistics.median(ratios):.2f}× the time of"
-        f" `out=` in the median, and {max(ratios):.2f}× at worst."
+        f"- Beyond the cache, the allocating call takes {statistics.median(ratios):.2f}× the time"
+        f" of `out=` in the median, and {max(ratios):.2f}× at worst."
     )
 
 

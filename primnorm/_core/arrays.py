@@ -63,7 +63,7 @@ class ArrayInfo:
         return self.address + low, self.address + high + self.dtype.itemsize
 
     def shaped(self, shape: Sequence[Size]) -> ArrayInfo:
-        """In terms of sizes that its own are known to equal, so that its loops merge with others'."""
+        """In terms of sizes that its own are known to equal, so that loops can merge."""
         return replace(self, shape=tuple(shape))
 
     def view(self, axes: Sequence[str], loaded: Format | None = None) -> View:

@@ -76,8 +76,8 @@ class Prepared:
     def __call__(self, *arrays: Any, out: Any = None) -> Any:
         if len(arrays) >= len(self._others):
             raise TypeError(
-                f"this prepared {self._function.__name__} takes at most {len(self._leading)} arrays,"
-                f" for {', '.join(self._leading)}; got {len(arrays)}"
+                f"this prepared {self._function.__name__} takes at most {len(self._leading)}"
+                f" arrays, for {', '.join(self._leading)}; got {len(arrays)}"
             )
         arrays += self._others[len(arrays)]
         if out is not None:

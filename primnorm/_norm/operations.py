@@ -90,7 +90,7 @@ class _Forward(Operation):
             arithmetic = FLOAT64
         loaded, residual = arithmetic, None
         if total:
-            # One rounding of the sum: float32 has the spare bits only if it holds the addends' types.
+            # One rounding of the sum: float32 has spare bits only if it holds the addends' types.
             is_narrowed = any(arrays[n].format.bits > total.format.bits for n in ("x", "residual"))
             loaded = FLOAT64 if is_narrowed or source.scale else arithmetic
             residual = Residual(
@@ -247,7 +247,7 @@ class _Backward(Operation):
                 dbias=sets.small(dbias, sets.parameter_axes, "bias"),
                 are_statistics_fixed=self.are_statistics_fixed,
             )
-            # The forward's mean had more digits than `stats` holds, and the mask must be the forward's.
+            # The mask must be the forward's, whose mean had more digits than `stats` holds.
             recomputes = arithmetic == FLOAT64 and fusion.post_ops and not self.are_statistics_fixed
             problem = sets.problem(
                 arithmetic,

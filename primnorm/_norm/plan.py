@@ -1,8 +1,8 @@
 """Plans for every norm.
 
-All norms are the same three passes: sum the moments of each *cell*, merge cells into statistics
-and coefficients, and normalize. A cell is one statistic, or one channel of one if weight and bias
-are per channel, for then the coefficients include them. For contiguous rows, one kernel does it all.
+All norms are the same three passes: sum the moments of each *cell*, merge cells into statistics and
+coefficients, and normalize. A cell is one statistic, or one channel of one if weight and bias are
+per channel, for then the coefficients include them. For contiguous rows, one kernel does it all.
 """
 
 from __future__ import annotations

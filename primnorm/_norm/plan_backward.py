@@ -1,7 +1,8 @@
 """Plans for the norms' backward passes.
 
 After the forward's coefficients come the sums of the gradient, the coefficients of dx, and dx. A
-per-channel weight's gradient follows from those same sums; any other needs sums over the statistics.
+per-channel weight's gradient follows from those same sums; any other needs sums over the
+statistics.
 """
 
 from __future__ import annotations

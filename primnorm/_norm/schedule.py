@@ -130,7 +130,7 @@ class Schedule:
             self.builder.add_phase(self._stages, self.moved, self.tiles, self.chunks)
 
     def next_tile(self, inputs: Sequence[View], part: int, parts: int, is_far: Size) -> NextTile:
-        """Memory is only kept busy if each of 1 or 2 passes over a tile fetches its part of the next."""
+        """To keep memory busy, each of 1 or 2 passes over a tile fetches its part of the next."""
         target, is_on = self.builder.target, self.is_tiled and bool(self.tile.starts)
         if is_on:  # two tiles that are far beyond L2 would only crowd each other out of L3
             is_on = is_far & (self.tiles > 2 * target.cores) & (self._tile_bytes <= 2 * target.l2)
@@ -138,7 +138,7 @@ class Schedule:
         return NextTile(operands=tuple(filter(None, views)), is_on=is_on)
 
     def _part_of_next_tile(self, view: View, part: int, parts: int) -> View | None:
-        """Its elements are that much smaller, so a pass that walks it like `view` covers just that."""
+        """Its elements are smaller, so a pass that walks it like `view` covers just that."""
         size, strides = view.stored.size, dict(view.strides)
         if size < parts:
             return None if part else self._part_of_next_tile(view, 0, 1)

@@ -129,7 +129,7 @@ class Sets:
 
     @property
     def _nest(self) -> dict[str, Size]:
-        """The data's axes in memory order. Unless they are blocked, channels are cut into groups."""
+        """The data's axes in memory order. Unless blocked, channels are cut into groups."""
         nest: dict[str, Size] = {}
         for axis in self._in_memory:
             if axis == "c" and self.kind.groups and not self.axes.block:

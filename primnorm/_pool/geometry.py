@@ -88,7 +88,10 @@ class Geometry(NamedTuple):
         _check_padding((before, after), size)
         if self.ceil_mode:  # the last window may not start in the padding
             outputs -= (outputs - 1) * stride >= size + before
-        described = f"kernel {taps} with dilation {dilation} and padding {before, after}, on an axis of {size},"
+        described = (
+            f"kernel {taps} with dilation {dilation} and padding {before, after},"
+            f" on an axis of {size},"
+        )
         if outputs < 1:
             raise ValueError(f"{described} leaves no window")
         counts_padding = (

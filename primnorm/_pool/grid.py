@@ -174,7 +174,7 @@ class Grid:
         return windows.reach(start, start + self.outputs.sizes[axis])
 
     def real_range(self, axis: str, windows: Windows) -> tuple[Size, Size]:
-        """The start and length of the real inputs that this tile's windows hold. It is never empty."""
+        """The start and length of the real inputs that this tile's windows hold; never empty."""
         if axis not in self.outputs.starts:
             return 0, windows.inputs
         low, high = self.reach(axis, windows)

@@ -1,8 +1,8 @@
 """Plans for max pooling's backward pass.
 
-Each thread owns a tile of dx. It zeroes that tile, in scratch unless dx itself will do, and adds the
-gradients of all windows that touch it. No two threads write one element, so there are no atomics.
-With many channels and small windows, each element of dx gathers its gradients instead.
+Each thread owns a tile of dx. It zeroes that tile, in scratch unless dx itself will do, and adds
+the gradients of all windows that touch it. No two threads write one element, so there are no
+atomics. With many channels and small windows, each element of dx gathers its gradients instead.
 """
 
 from __future__ import annotations
@@ -57,6 +57,7 @@ class _GatherStages(TileStages):
             grid, Method(MEAN, accumulator), [Pass(GatherGradients, tuple(grid.axes.windows))]
         )
         self._units = numbering.units
+        self._has_few_channels = False  # a gather's vectors are over channels, however few
 
     def weight(self, axis: str) -> Size:
         """In the next window that holds it, an element is so many taps earlier."""
@@ -116,7 +117,7 @@ class _MaxBackward:
         return table
 
     def can_gather(self, argmax: View) -> bool:
-        """Whether vectors of channels do better to ask each window that holds them for its gradient."""
+        """Whether vectors of channels do better to ask their windows for gradients."""
         windows, channels = self.axes.windows.values(), self.axes.channels
         if self.numbering.is_in_input or argmax.stored != UINT8 or self.is_real:
             return False
@@ -190,7 +191,7 @@ class _MaxBackward:
         return argmax
 
     def _scattering(self, grid: Grid, argmax: View, sums: View, anywhere: bool) -> list[Stage]:
-        """Tables over the tile of dy say where each gradient's window is, so its loops can all merge."""
+        """Tables say where each gradient's window is, so the loops over dy can all merge."""
         builder, windows, numbering = self.builder, self.axes.windows, self.numbering
         farthest = maximum(
             numbering.positions, *(w.inputs + w.taps * w.dilation for w in windows.values())

@@ -207,7 +207,7 @@ class TileStages:
     def _vector_levels(
         self, this: Pass, fields: dict[str, Any], nest: Nest
     ) -> tuple[Nest, list[str], str | None]:
-        """The nest with the axes inside the pooled ones merged; its spatial axes; and its vectors'."""
+        """The nest, merged inside the pooled axes; its spatial axes; and its vectors' axis."""
         inner = [*self.axes.windows, *self.axes.channel]
         split = inner.index(this.axes[-1]) + 1 if this.axes else 0
         views = list(views_in(tuple(fields.values())))

@@ -140,7 +140,7 @@ class Move:
         return self.builder.scratch(sizes, like.stored).but(loaded=like.loaded)
 
     def _run_length(self, tile: Tile, replaced: View) -> Size:
-        """How long a conversion's runs would be, with scratch in this order in place of one side."""
+        """How long a conversion's runs would be, with scratch in this order as one side."""
         views = [view for view in views_in(self.conversion) if view is not replaced]
         return list(merged(tile.largest, views).values() or [1])[-1]
 

@@ -156,7 +156,7 @@ def _sides(tile: Tile, x: View, y: View, group: Size, shared: list[str]) -> list
 
 
 def _is_packed(tile: Tile, side: list[str], across: list[str], view: View) -> Size:
-    """Whether the lines of one side follow each other in `view`, each with all of the other side."""
+    """Whether the lines of one side follow each other in `view`, each with all of the other."""
     is_packed: Size = not any(axis in tile.starts for axis in across)
     pitch = view.stored.size * volume(tile.largest, across)
     for axis in reversed(side):

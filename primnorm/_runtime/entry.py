@@ -189,7 +189,7 @@ def _run(values: int, arrays: int) -> int:
 
 
 def enter(recipes: Any, arrays: Any, checks_overlap: Any) -> Any:
-    """Returns the tuple of outputs, or the array that is the only one. Or else, with nothing written:
+    """Returns the tuple of outputs, or the only one. Or else, with nothing written:
 
     False       if none of the `recipes` fits the `arrays`
     a recipe    which fits, but finds that a written array overlaps another

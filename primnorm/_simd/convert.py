@@ -57,7 +57,7 @@ def decode(raw: Vector, stored: Format) -> Vector:
         return raw
     if stored == BFLOAT16:
         return (raw.astype(INT32) << 16).view(FLOAT32)
-    if not _converts_halves():
+    if not _converts_halves() or stored not in (FLOAT16, FLOAT8_E5M2, FLOAT8_E4M3FN):
         return _decode_small_float(raw, stored)
     if stored == FLOAT16:
         return raw.view(FLOAT16).astype(FLOAT32)

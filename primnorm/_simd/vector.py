@@ -70,7 +70,7 @@ def _comparison(symbol: str) -> Any:
 
 
 class Traced:
-    """A dataclass that a kernel can hold in a variable: its vectors are registers, the rest fixed."""
+    """A dataclass that a kernel's variable can hold: its vectors are registers, the rest fixed."""
 
 
 @dataclass(eq=False)

@@ -8,8 +8,9 @@ import pytest
 from llvmlite import binding
 
 from primnorm import dispatch
+from primnorm._core.recipe import assembly
 from primnorm._runtime import cpu, jit
-from tests.safety.calls import EVERY_KERNEL, make
+from tests.safety.calls import EVERY_KERNEL, KERNELS, make
 from tests.safety.isolation import isolated
 
 pytestmark = pytest.mark.slow
@@ -17,15 +18,17 @@ pytestmark = pytest.mark.slow
 # Packed arithmetic, unless a kernel only shuffles or stores. NEON takes a maximum by comparing.
 X86 = {
     "arithmetic": r"v?(add|sub|mul|div|max|fn?m(add|sub)\d+)p[sd]",
-    "pool_runs": r"v?pmaxsw",  # of float16, as integers
-    "transpose": r"v?(p?unpck|shufp|perm)\w+",
-    "fill": r"v?mov(up[sd]|dqu\d*)",
+    "PoolRuns": r"v?pmaxsw",  # of float16, as integers
+    "Transpose": r"v?(p?unpck|shufp|perm)\w+",
+    "Zero": r"v?mov(up[sd]|dqu\d*)",
+    "PoolCopy": r"v?mov(up[sd]|dqu\d*)",
 }
 ARM = {
     "arithmetic": r"f(add|sub|mul|div|max|maxnm|ml[as]|cmg[te])",
-    "pool_runs": r"smax",
-    "transpose": r"(zip|uzp|trn)[12]",
-    "fill": r"(dup|ld1r)",
+    "PoolRuns": r"smax",
+    "Transpose": r"(zip|uzp|trn)[12]",
+    "Zero": r"(dup|movi)",
+    "PoolCopy": r"(ld[rp1]|st[rp1])",
 }
 AVX2 = "+avx,+avx2,+fma,+f16c,+sse4.1"
 AVX512 = AVX2 + ",+avx512f,+avx512bw,+avx512vl,+avx512dq,-prefer-256-bit"
@@ -34,14 +37,14 @@ AVX512 = AVX2 + ",+avx512f,+avx512bw,+avx512vl,+avx512dq,-prefer-256-bit"
 def one_spec_of_each_kernel():
     specs = {}
     for n in (257, 9):
-        # The quantizer goes first, as the `convert` with arithmetic in it.
+        # The quantizer goes first, as the `Convert` with arithmetic in it.
         for recipe in ("quantize", *EVERY_KERNEL):
-            specs = {spec.kernel: spec for spec in make(recipe, 5, n).specs()} | specs
+            specs = {spec.name: spec for spec in make(recipe, 5, n).specs()} | specs
     return specs
 
 
 def own_assembly():
-    listings = {name: dispatch.assembly(spec) for name, spec in one_spec_of_each_kernel().items()}
+    listings = {name: assembly(spec) for name, spec in one_spec_of_each_kernel().items()}
     return dispatch.target().isa, listings
 
 
@@ -52,7 +55,7 @@ def aarch64_assembly():
     machine = binding.Target.from_triple(triple).create_target_machine(features="+neon", opt=3)
     with mock.patch.object(cpu, "features", lambda: frozenset({"neon"})):
         for name, spec in one_spec_of_each_kernel().items():
-            compiled = jit._compile("retargeted", dispatch.KERNELS[name](spec), 1, jit.KERNEL)
+            compiled = jit._compile("retargeted", spec.kernel.build(spec), 1, jit.NATIVE)
             source = compiled.library.get_llvm_str()
             assert "llvm.x86" not in source
             module = binding.parse_assembly(source)
@@ -62,7 +65,7 @@ def aarch64_assembly():
 
 
 def without_vectors(listings, instructions, register):
-    assert set(listings) == set(dispatch.KERNELS)
+    assert set(listings) == KERNELS
     wanted = {name: instructions.get(name, instructions["arithmetic"]) for name in listings}
     return [
         name
@@ -92,4 +95,4 @@ def test_x86(isa, processor, features, register):
 def test_aarch64():
     detected, listings = isolated(aarch64_assembly, PRIMNORM_ISA=None)
     assert detected == "neon"
-    assert without_vectors(listings, ARM, r"v\d+\.(8h|4s|2d)") == []
+    assert without_vectors(listings, ARM, r"(v\d+\.(8h|4s|2d)|\bq\d+)") == []

@@ -156,7 +156,7 @@ def test_a_large_odd_memory_map_is_not_copied(recipe, form, tmp_path):
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    scratch = max(phase.scratch for phase in odd.plan().phases)  # which Python does not see
+    scratch = max(int(phase.scratch_bytes) for phase in odd.plan().phases)  # unseen by Python
     assert peak + scratch < x.nbytes / 4
     got = arrays_of(result)[0].copy()
     np.testing.assert_allclose(got, call.results()[0], rtol=1e-4, atol=1e-4)

@@ -119,3 +119,10 @@ def check_relu_gradients(length):
 
 def test_a_last_vector_of_one_lane():
     assert isolated(check_relu_gradients, 257) == 3
+
+
+@pytest.mark.parametrize("count", [8, 9, 15, 16, 17])
+@pytest.mark.parametrize("kernel", [2, 3])
+def test_max_gradients_where_few_channels_become_many(count, kernel):
+    rng, shape = np.random.default_rng(count), (2, count, 9, 11)
+    pool_call(rng, "max_pool_backward", shape, "nhwc", kernel=kernel, stride=2).check()

@@ -106,7 +106,7 @@ class WritingRowKernel(RowKernel):
         return 0 if is_bulky else self.group + self.group // 4
 
     def prefetch(self, at: Span, is_writing: bool) -> None:
-        """Each of the two passes fetches half of a later row, which keeps memory busy throughout."""
+        """Each of the two passes fetches half of a later row, which keeps memory busy."""
         for pointer in self.terms.inputs:
             later = pointer.moved(1, self.rows_ahead + (self.lag if is_writing else 0))
             later.prefetch(at, self.sizes[2] * pointer.stored.size >> 1 if is_writing else 0, 2)

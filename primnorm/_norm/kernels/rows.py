@@ -79,7 +79,7 @@ class RowSums(RowKernel):
 
 
 class RowGradients(WritingRowKernel):
-    """The backward pass of layer or RMS norm: a row's sums, the parameters' too, and then its dx."""
+    """The backward pass of layer or RMS norm: a row's sums, the parameters' too, then its dx."""
 
     terms: GradientTerms
     standardization: Standardization

@@ -119,7 +119,7 @@ class _GradientTotals(_Totals):
         """The sums of u and of u * x̂."""
 
         def term(p: _GradientTotals) -> Sums:
-            sums = p.partials.total[at], p.partials.products[at]
+            sums: Sums = p.partials.total[at], p.partials.products[at]
             if p.standardization is not None:
                 sums = p.standardization.of_normalized(at, sums)
             return p.per_channel.weighted(at, sums[0]), p.per_channel.weighted(at, sums[1])

@@ -1,9 +1,9 @@
 """How a norm's kernels get from x to its normalized value, and from dy to dx.
 
-The statistics reach them as coefficients. `centered` is `(x - mean) * unit`, where `unit` is a power
-of two near 1/σ, so that nothing overflows however large or small `x` is; formats of small range need
-none. A scale and a bias finish the normalization, with the part of the mean that did not fit the
-arithmetic's type. Where the norm's own weight and bias are per channel, those include them.
+The statistics reach them as coefficients. `centered` is `(x - mean) * unit`, where `unit` is a
+power of two near 1/σ, so that nothing overflows however large or small `x` is; formats of small
+range need none. A scale and a bias finish the normalization, with the part of the mean that did not
+fit the arithmetic's type. Where the norm's own weight and bias are per channel, those include them.
 """
 
 from __future__ import annotations
@@ -96,7 +96,7 @@ class Downstream(Record):
     addend: Operand | None
 
     def store(self, at: Span, upstream: Upstream, through_statistics: tuple[Vector, ...]) -> None:
-        """The last is a scale and a bias for centered x; or nothing, if statistics are constants."""
+        """The last is a scale and a bias for centered x, or nothing if statistics are constants."""
         u = upstream.forward.affine.weighted(at, upstream.gradient(at, stores_operands=True))
         if through_statistics:
             dx = fma(u, self.dy_scale[at], fma(upstream.forward.centered(at), *through_statistics))

@@ -168,7 +168,7 @@ class PoolKernel(Kernel):
             delivery.epilogue.finish(at, value)
 
     def over_row(self, state: State, body: Body) -> State:
-        """Run `body` on each vector of a row. A pool may store a result twice, so the last overlaps."""
+        """Run `body` on each vector of a row. The last overlaps: storing twice is harmless."""
         row, length = self.spec.row, self.sizes[-1]
         width, unrolled = row.width, row.unrolled_width
         if row.length is not None:

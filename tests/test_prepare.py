@@ -3,6 +3,7 @@
 import functools
 import inspect
 import math
+import pickle
 from unittest import mock
 
 import numpy as np
@@ -212,3 +213,22 @@ def test_bad_calls_are_refused():
     op = pn.prepare(pn.layer_norm, ones(2, 8), ones(8))
     assert_refused(op, "weight", ones(2, 4))
     assert_refused(op, "at most 3 arrays", *[ones(8)] * 4)
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16, ">f4", "S4", "M8[s]"])
+def test_an_unpickled_array_takes_the_native_step(dtype):
+    x = np.arange(6).reshape(2, 3).astype(dtype)
+    pn.transpose(x)
+    with mock.patch.object(calls, "_execute_with_help", side_effect=AssertionError):
+        y = pn.transpose(pickle.loads(pickle.dumps(x, protocol=4)))
+    np.testing.assert_array_equal(y, x.T)
+
+
+def test_similar_dtypes_are_told_apart():
+    tagged = np.dtype("i8", metadata={"enum": {"red": 0}})
+    for dtype in map(np.dtype, ["i8", tagged, "i8", ">i8", "M8[s]", "M8[ms]", "S4", "S8"]):
+        x = np.arange(6).reshape(2, 3).astype(dtype)
+        y = pn.transpose(x)
+        np.testing.assert_array_equal(y, x.T)
+        assert y.dtype == dtype.newbyteorder("=")
+        assert y.dtype.metadata in (None, dtype.metadata)

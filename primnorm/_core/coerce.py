@@ -128,21 +128,6 @@ def _own_memory(value: Any, converted: Array, name: str) -> Array:
     return converted if np.may_share_memory(shared, converted) else shared
 
 
-_USUAL_DTYPES: dict[tuple[type, str], np.dtype[Any]] = {}
-
-
-def with_usual_dtype(array: Array) -> Array:
-    """Plans know a dtype by its address, so swap an equal one, as from a pickle, for the usual."""
-    dtype = array.dtype
-    if dtype.metadata or dtype.names or not (format_of(dtype) or dtype.kind in "cmM"):
-        return array
-    usual = _USUAL_DTYPES.get(key := (dtype.type, dtype.str))
-    if usual is None:
-        is_plain = dtype.isnative and dtype.kind not in "mM"
-        usual = _USUAL_DTYPES.setdefault(key, np.dtype(dtype.type) if is_plain else dtype)
-    return array if usual is dtype else array.view(usual)
-
-
 def as_dtype(value: Any) -> np.dtype[Any]:
     if isinstance(value, np.dtype):
         return value

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, TypeVar
 from primnorm import dispatch
 from primnorm._core import tuning
 from primnorm._core.arrays import Input
-from primnorm._core.coerce import as_out, as_real, with_usual_dtype
+from primnorm._core.coerce import as_out, as_real
 from primnorm._core.plan import Arrays, Builder, Plan
 from primnorm._core.sizes import tracing
 
@@ -44,7 +44,7 @@ class Operation:
 
     def usable(self, arrays: Arrays) -> Arrays:
         return tuple(
-            None if value is None else with_usual_dtype(self.convert(name, value, arrays))
+            None if value is None else self.convert(name, value, arrays)
             for name, value in zip(self.names_of(arrays), arrays, strict=True)
         )
 

@@ -73,7 +73,7 @@ def kernel_address(spec: KernelSpec) -> int:
 @functools.cache
 def _host() -> int:
     run_share = jit.jit("run_share", lambda: executor.run_share, 6, **jit.NATIVE)
-    new_array, set_base = abi.array_functions()
+    new_array, set_base, equivalent_types = abi.array_functions()
     host = permanent_records(program.Host, 1)
     host[0] = program.Host(
         none=id(None),
@@ -82,6 +82,7 @@ def _host() -> int:
         ndarray=id(np.ndarray),
         new_array=new_array,
         set_base=set_base,
+        equivalent_types=equivalent_types,
         take_memory=id(recycling.take_memory),
         run_share=run_share.address,
         team=launcher.address,

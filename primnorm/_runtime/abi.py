@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import gc
 import importlib
 import platform
 from collections.abc import Sequence
@@ -19,7 +20,7 @@ from numba.extending import intrinsic
 C_CONTIGUOUS, WRITEABLE = 0x1, 0x400  # among an array's flags
 
 # Places in NumPy's table of C functions, which its ABI fixes.
-_ABI_VERSION, _NDARRAY_TYPE, _NEW_FROM_DESCR, _SET_BASE_OBJECT = 0, 2, 94, 282
+_ABI_VERSION, _NDARRAY_TYPE, _NEW_FROM_DESCR, _EQUIV_TYPES, _SET_BASE_OBJECT = 0, 2, 94, 182, 282
 
 _POINTER_BYTES = ctypes.sizeof(ctypes.c_void_p)
 
@@ -36,6 +37,7 @@ class Offsets(NamedTuple):
     array_strides: int
     array_dtype: int
     array_flags: int  # a C int
+    dtype_metadata: int
 
 
 @functools.cache
@@ -50,6 +52,8 @@ def offsets() -> Offsets:
     rank = _find("rank", arrays, [array.ndim for array in arrays], ctypes.c_int)
     dtype = _find("dtype", arrays, [id(array.dtype) for array in arrays])
     shape, strides = _shape_and_strides(arrays, rank, dtype)
+    tagged = [np.dtype(name, metadata={name: 0}) for name in ("f4", "i1")]
+    metadata = [id(gc.get_referents(each.metadata)[0]) for each in tagged]  # behind a proxy
     return Offsets(
         object_type=_find("type", [*arrays, *tuples], [id(type(o)) for o in (*arrays, *tuples)]),
         tuple_length=_find("length", tuples, [len(each) for each in tuples]),
@@ -60,12 +64,13 @@ def offsets() -> Offsets:
         array_strides=strides,
         array_dtype=dtype,
         array_flags=_find("flags", arrays, [array.flags.num for array in arrays], ctypes.c_int),
+        dtype_metadata=_find("metadata", tagged, metadata),
     )
 
 
 @functools.cache
-def array_functions() -> tuple[int, int]:
-    """The addresses of `PyArray_NewFromDescr` and `PyArray_SetBaseObject`."""
+def array_functions() -> tuple[int, ...]:
+    """The addresses of `PyArray_NewFromDescr`, `PyArray_SetBaseObject` and `PyArray_EquivTypes`."""
     kind = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
     capsule = importlib.import_module("numpy._core._multiarray_umath")._ARRAY_API
     table = kind(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, None)
@@ -73,7 +78,8 @@ def array_functions() -> tuple[int, int]:
         raise _unknown("its C functions")
     if ctypes.PYFUNCTYPE(ctypes.c_uint)(_read(table + 8 * _ABI_VERSION))() >> 24 != 2:
         raise _unknown("its C functions")
-    return _read(table + 8 * _NEW_FROM_DESCR), _read(table + 8 * _SET_BASE_OBJECT)
+    places = _NEW_FROM_DESCR, _SET_BASE_OBJECT, _EQUIV_TYPES
+    return tuple(_read(table + 8 * place) for place in places)
 
 
 def _reader(field: str, kind: Any = types.intp, is_pointer: bool = False) -> Any:
@@ -96,6 +102,7 @@ tuple_length, tuple_items = _reader("tuple_length"), _reader("tuple_items", is_p
 array_data, array_dtype = _reader("array_data"), _reader("array_dtype")
 array_shape, array_strides = _reader("array_shape"), _reader("array_strides")
 array_rank, array_flags = _reader("array_rank", types.intc), _reader("array_flags", types.intc)
+dtype_metadata = _reader("dtype_metadata")
 
 
 def _find(field: str, samples: Sequence[Any], values: Any, kind: Any = ctypes.c_int64) -> int:

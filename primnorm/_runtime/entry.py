@@ -29,6 +29,17 @@ _ALIGNMENT = 64
 
 
 @helper
+def _is_equal_dtype(program: int, first: int, second: int) -> bool:
+    """For two objects: an array from a pickle, for one, has a dtype object of its own."""
+    if abi.object_type(first) != abi.object_type(second):
+        return False
+    if abi.dtype_metadata(first) | abi.dtype_metadata(second):
+        return False
+    compare = host_at(header_at(program).host).equivalent_types
+    return bool(call_c(compare, (first, second)) & 0xFF)
+
+
+@helper
 def _has_expected_arrays(program: int, arrays: int) -> bool:
     header = header_at(program)
     host = host_at(header.host)
@@ -43,11 +54,12 @@ def _has_expected_arrays(program: int, arrays: int) -> bool:
             continue
         if abi.object_type(array) != host.ndarray:
             return False
-        if (
-            (abi.array_dtype(array) != expected.dtype)
-            | (abi.array_rank(array) != expected.rank)
-            | (abi.array_flags(array) & expected.flags_mask != expected.flags)
+        if (abi.array_rank(array) != expected.rank) | (
+            abi.array_flags(array) & expected.flags_mask != expected.flags
         ):
+            return False
+        dtype = abi.array_dtype(array)
+        if dtype != expected.dtype and not _is_equal_dtype(program, dtype, expected.dtype):
             return False
         for axis in range(expected.rank):
             size = words(abi.array_shape(array))[axis]

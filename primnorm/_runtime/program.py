@@ -98,6 +98,7 @@ class Host(NamedTuple):
     ndarray: int
     new_array: int
     set_base: int
+    equivalent_types: int
     take_memory: int
     run_share: int
     team: int

@@ -15,6 +15,8 @@ from primnorm._fusion.arguments import gather
 from primnorm._reorder.operations import casting, reordering, transposing
 from primnorm._reorder.problem import REVERSED
 
+_PLAIN_TRANSPOSE = transposing(None, REVERSED)  # looking it up is a tenth of a tiny call
+
 
 @public
 def reorder(
@@ -103,6 +105,8 @@ def transpose(
            [2., 5.],
            [3., 6.]], dtype=float16)
     """
+    if axes is None and dtype is None:
+        return execute(_PLAIN_TRANSPOSE, (x, out))
     order = REVERSED if axes is None else as_ints(axes, "axes")
     if type(order) is int:
         order = (order,)

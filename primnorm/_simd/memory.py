@@ -207,13 +207,19 @@ def _typed(address: Any, kind: Any) -> Any:
 def _masked_load(address: Any, element: Format, lanes: int, count: Vector) -> Vector:
     zeros = constant(0, element, lanes)
     if dispatch.has_mask_registers():
-        # LLVM 22 drops the mask of a load whose other lanes it knows to be 0, so hide that.
-        hide = ir.FunctionType(ir_type(INT64), [ir_type(INT64)])
-        zero = builder().asm(hide, "", "=r,0", [index(0).value], side_effect=False)
-        zeros = Vector(zero, INT64).astype(signed(element.bits)).tile(lanes).view(element)
+        # LLVM 22 drops the mask of a load whose other lanes it knows to be 0. So hide the zeros,
+        # and the count too, or a later `where` with the same mask would bring them back.
+        zeros = _opaque(index(0)).astype(signed(element.bits)).tile(lanes).view(element)
+        count = _opaque(index(count))
     kind, mask = zeros.value.type, first_lanes(lanes, count)
     name = f"llvm.masked.load.{zeros.suffix}.p0"
     return Vector(call(name, kind, _typed(address, kind), I32(1), mask.value, zeros.value), element)
+
+
+def _opaque(number: Vector) -> Vector:
+    """The same integer, of which LLVM knows nothing."""
+    kind = ir.FunctionType(ir_type(INT64), [ir_type(INT64)])
+    return Vector(builder().asm(kind, "", "=r,0", [number.value], side_effect=False), INT64)
 
 
 def _stream_piece(address: Any, piece: Vector) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from numpy.lib.stride_tricks import as_strided
 
+from primnorm._core.sizes import value_of
 from tests.safety.calls import FAMILIES, make
 from tests.safety.oracle import arrays_of
 from tests.safety.pages import Fence
@@ -156,7 +157,7 @@ def test_a_large_odd_memory_map_is_not_copied(recipe, form, tmp_path):
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    scratch = max(int(phase.scratch_bytes) for phase in odd.plan().phases)  # unseen by Python
+    scratch = max(value_of(p.scratch_bytes) for p in odd.plan().phases)  # unseen by Python
     assert peak + scratch < x.nbytes / 4
     got = arrays_of(result)[0].copy()
     np.testing.assert_allclose(got, call.results()[0], rtol=1e-4, atol=1e-4)

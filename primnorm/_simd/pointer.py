@@ -80,6 +80,12 @@ class Pointer(Traced):
         """Load from an operand that this kernel also writes."""
         return self._converted(self.load_raw(at, unchanging=False))
 
+    def padded(self, at: Span) -> Pointer:
+        """A dense pointer at which all lanes of `at` exist; to a copy, if some are missing here."""
+        here = memory.as_number(advance(self.address, at.start * self._packed_strides[0]))
+        place = at.branch(lambda: here, lambda: memory.as_number(memory.spill(self.load_raw(at))))
+        return self + (place - here)
+
     def gather(self, elements: Vector) -> Vector:
         """The elements at these distances from here."""
         return self._converted(memory.gather(self.address, self._raw, elements))

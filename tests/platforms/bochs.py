@@ -2,6 +2,9 @@
 
 Bochs works on this process's own memory, so a kernel that touches a protected page still ends it.
 Everything but the kernels runs natively.
+
+Bochs doubles the short displacement of an EVEX `vpinsrb`. So if a few bytes of a result are wrong
+here alone, look in the assembly for a vector that LLVM has taken apart.
 """
 
 import ctypes

@@ -9,6 +9,7 @@ from primnorm._pool.kernels.base import Partial, PoolKernel
 from primnorm._simd.bridge import inline, opener
 from primnorm._simd.control import carry, loop, repeat, when
 from primnorm._simd.formats import INT32
+from primnorm._simd.pointer import Pointer
 from primnorm._simd.shuffles import every, split
 from primnorm._simd.spans import Span, over_unrolled, span, unrolled_part, whole
 from primnorm._simd.spec import Function, KernelSpec, Operand, Parameter
@@ -121,14 +122,21 @@ class PoolBlocks(_RowByRow):
                 self.lookahead != 0, likely=False
             ):  # later rows, in the order that they lie in memory
                 self.x.prefetch(source.scaled(rows), self.lookahead)
-        (value,) = self.combine(*(self._row(offset, source) for offset in self.row_offsets))
+        (value,) = self.combine(*self._rows(source))
         for factor in (2, 2) if self.stride == 4 else (self.stride,):
             taps = [(every(value, factor, k, self.spec.row.channels),) for k in range(factor)]
             (value,) = self.combine(*taps)
         return (value,)
 
-    def _row(self, offset: Vector, at: Span) -> Partial:
-        return self.take(lambda x: (x + offset)[at], 0)
+    def _rows(self, at: Span) -> list[Partial]:
+        rows, channels = [self.x + offset for offset in self.row_offsets], self.spec.row.channels
+        if channels & channels - 1:
+            # LLVM takes such a vector past a branch lane by lane, so all branches come first.
+            rows, at = [row.padded(at) for row in rows], whole(at.start, at.width)
+        return [self._row(row, at) for row in rows]
+
+    def _row(self, row: Pointer, at: Span) -> Partial:
+        return self.take(lambda _: row[at], 0)
 
 
 class _TabledRow(_RowByRow):

@@ -81,10 +81,10 @@ class Pointer(Traced):
         return self._converted(self.load_raw(at, unchanging=False))
 
     def padded(self, at: Span) -> Pointer:
-        """A dense pointer at which all lanes of `at` exist; to a copy, if some are missing here."""
+        """A dense pointer to the first lane of `at`; or to a copy, if some lanes do not exist."""
         here = memory.as_number(advance(self.address, at.start * self._packed_strides[0]))
         place = at.branch(lambda: here, lambda: memory.as_number(memory.spill(self.load_raw(at))))
-        return self + (place - here)
+        return replace(self, address=memory.as_address(place))
 
     def gather(self, elements: Vector) -> Vector:
         """The elements at these distances from here."""

@@ -132,7 +132,7 @@ class PoolBlocks(_RowByRow):
         rows, channels = [self.x + offset for offset in self.row_offsets], self.spec.row.channels
         if channels & channels - 1:
             # LLVM takes such a vector past a branch lane by lane, so all branches come first.
-            rows, at = [row.padded(at) for row in rows], whole(at.start, at.width)
+            rows, at = [row.padded(at) for row in rows], whole(0, at.width)
         return [self._row(row, at) for row in rows]
 
     def _row(self, row: Pointer, at: Span) -> Partial:

@@ -209,14 +209,14 @@ def _masked_load(address: Any, element: Format, lanes: int, count: Vector) -> Ve
     if dispatch.has_mask_registers():
         # LLVM 22 drops the mask of a load whose other lanes it knows to be 0. So hide the zeros,
         # and the count too, or a later `where` with the same mask would bring them back.
-        zeros = _opaque(index(0)).astype(signed(element.bits)).tile(lanes).view(element)
-        count = _opaque(index(count))
+        zeros = opaque(index(0)).astype(signed(element.bits)).tile(lanes).view(element)
+        count = opaque(index(count))
     kind, mask = zeros.value.type, first_lanes(lanes, count)
     name = f"llvm.masked.load.{zeros.suffix}.p0"
     return Vector(call(name, kind, _typed(address, kind), I32(1), mask.value, zeros.value), element)
 
 
-def _opaque(number: Vector) -> Vector:
+def opaque(number: Vector) -> Vector:
     """The same integer, of which LLVM knows nothing."""
     kind = ir.FunctionType(ir_type(INT64), [ir_type(INT64)])
     return Vector(builder().asm(kind, "", "=r,0", [number.value], side_effect=False), INT64)

@@ -84,7 +84,8 @@ class Pointer(Traced):
         """A dense pointer to the first lane of `at`; or to a copy, if some lanes do not exist."""
         here = memory.as_number(advance(self.address, at.start * self._packed_strides[0]))
         place = at.branch(lambda: here, lambda: memory.as_number(memory.spill(self.load_raw(at))))
-        return replace(self, address=memory.as_address(place))
+        # Unless the place is hidden, LLVM moves later loads back into the two sides.
+        return replace(self, address=memory.as_address(memory.opaque(place)))
 
     def gather(self, elements: Vector) -> Vector:
         """The elements at these distances from here."""

@@ -152,7 +152,8 @@ def _run_phases(values: int, workspace: int, threads: int) -> int:
     header.zeroed_workspace = header.workspace + header.zeroed_offset
     header.scratch = header.workspace + header.scratch_offset
     evaluate(values, header.address_tape, header.address_tape_end)
-    thread_state = native.release_gil() if header.releases_gil else 0
+    # A worker that has only just started needs the GIL to reach its seat.
+    thread_state = native.release_gil() if header.releases_gil or threads > 1 else 0
     if header.scratch > header.zeroed_workspace:
         native.memset(header.zeroed_workspace, 0, header.scratch - header.zeroed_workspace)
     tally = 0

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import primnorm as pn
 
-PATIENCE = 1800  # seconds, after which a process is taken to hang
+PATIENCE = 600  # seconds, after which a process is taken to hang
 ROOTS = Path(pn.__file__).parents[1], Path(__file__).parents[2]
 
 

@@ -2,7 +2,9 @@
 
 import contextlib
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numba
 import numpy as np
@@ -11,6 +13,7 @@ import pytest
 import primnorm as pn
 from primnorm._core import tuning
 from primnorm._core.calls import recipe_cache
+from primnorm._runtime import threads
 from tests.safety import pages
 from tests.safety.calls import FAMILIES, make, threaded
 from tests.safety.isolation import PATIENCE, isolated
@@ -116,3 +119,19 @@ def test_kernels_release_the_gil(recipe, count):
             done.set()
             watcher.join()
     assert seen.is_set()
+
+
+def small_call_before_workers_are_seated():
+    start_thread = threads._start_thread
+
+    def start_late(function, *arguments):
+        return start_thread(lambda: (time.sleep(0.2), function(*arguments)))
+
+    with mock.patch.object(threads, "_start_thread", start_late), pages.planning_for("64 cores"):
+        call = make("layer_norm", 33, 63)
+        with every_worker():
+            call.check()
+
+
+def test_a_shared_call_lets_new_workers_have_the_gil():
+    isolated(small_call_before_workers_are_seated)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 from bench import timing
 
 FIGURE = "figure"  # the key among a test's user properties
+
+Call = Callable[[], object]
 
 
 @dataclass
@@ -20,6 +23,14 @@ class Target:
 
     def interleave(self, sides: Mapping[str, timing.Turn], turns: int = 9) -> dict[str, float]:
         return timing.interleave(sides, self.turns(turns))
+
+    def speedup(self, ours: Call, theirs: Call, turns: int = 5) -> float:
+        """Their time over ours, in this process."""
+        time = timing.time_turn if self.timed else timing.time_once
+        seconds = self.interleave(
+            {"ours": partial(time, ours), "theirs": partial(time, theirs)}, turns
+        )
+        return seconds["theirs"] / seconds["ours"]
 
     def at_least(self, bound: float, value: float, label: str) -> None:
         self._check(value >= bound, f"{label}: {value:.2f} (target: at least {bound:g})")

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import primnorm as pn
-from bench import timing
 
 ndimage = pytest.importorskip("scipy.ndimage")
 measure = pytest.importorskip("skimage.measure")
@@ -14,11 +13,7 @@ measure = pytest.importorskip("skimage.measure")
 
 def speedup(target, ours, theirs):
     np.testing.assert_allclose(ours(), theirs(), rtol=1e-6)
-    calls = {"ours": ours, "theirs": theirs}
-    # A turn repeats its call, and the peers take up to a second each time.
-    time = timing.time_turn if target.timed else timing.time_once
-    seconds = target.interleave({name: partial(time, call) for name, call in calls.items()}, 3)
-    return seconds["theirs"] / seconds["ours"]
+    return target.speedup(ours, theirs, 3)
 
 
 @pytest.mark.parametrize(("pool", "reduce"), [("max_pool", np.max), ("avg_pool", np.mean)])

@@ -61,12 +61,16 @@ def extra_mb(line: str) -> float:
     del half
     job = contenders.prepare("primnorm", full)
     assert full.x.nbytes == INPUT_MB * 1e6
+    return peak_mb(job.run)
+
+
+def peak_mb(call) -> float:
     gc.collect()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)  # or the call could reuse freed pages unseen
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = status_mb("VmRSS")
-    job.run()
+    call()
     return status_mb("VmHWM") - before
 
 

@@ -14,6 +14,9 @@ Pools
 Reorders
     `reorder` changes layout, dtype and quantization in one pass. `transpose`, `cast`, `quantize`,
     `dequantize` and `pack_weights` are its usual cases.
+Quantization
+    `calibrate` finds scales, and `dynamic_quantize` applies them too. See also `fake_quantize`,
+    `extrema`, `pack_bits` and `unpack_bits`.
 Values
     A `Layout` names an array's axes, a `Quant` says what stored integers mean, and `post` has the
     activations and other steps to pass as ``post_ops=``. `Stats`, `Grads` and `PackedWeights` are
@@ -22,7 +25,8 @@ In a program
     A kernel compiles at its first use, and is then cached on disk. `prepare` does that in advance,
     and `explain` shows a call's plan. See also `set_num_threads`, `free_memory` and `show_config`.
 Optional modules
-    `primnorm.torch` for PyTorch layers with autograd, and `primnorm.dask` for chunked arrays.
+    `primnorm.torch` for PyTorch layers with autograd, `primnorm.dask` for chunked arrays, and
+    `primnorm.gguf` for llama.cpp's block formats.
 
 Every function reads arrays of any strides, CPU tensors and DLPack objects, and returns a new
 `ndarray` unless it is given ``out=``. Bad input raises before anything is written.
@@ -59,7 +63,15 @@ from primnorm._pool.api import (
     max_pool,
     max_pool_backward,
 )
-from primnorm._quant.api import dequantize, pack_weights, quantize
+from primnorm._quant.api.computed import calibrate, dynamic_quantize, extrema
+from primnorm._quant.api.given import (
+    dequantize,
+    fake_quantize,
+    pack_bits,
+    pack_weights,
+    quantize,
+    unpack_bits,
+)
 from primnorm._quant.packed import PackedWeights
 from primnorm._reorder.api import cast, reorder, transpose
 from primnorm._version import VERSION
@@ -82,9 +94,13 @@ __all__ = [
     "avg_pool_backward",
     "batch_norm",
     "batch_norm_backward",
+    "calibrate",
     "cast",
     "dequantize",
+    "dynamic_quantize",
     "explain",
+    "extrema",
+    "fake_quantize",
     "free_memory",
     "get_num_threads",
     "group_norm",
@@ -96,6 +112,7 @@ __all__ = [
     "max_pool",
     "max_pool_backward",
     "moments",
+    "pack_bits",
     "pack_weights",
     "post",
     "prepare",
@@ -106,4 +123,5 @@ __all__ = [
     "set_num_threads",
     "show_config",
     "transpose",
+    "unpack_bits",
 ]

@@ -15,10 +15,18 @@ import pytest
 import primnorm as pn
 from primnorm._runtime.threads import launcher
 from tests.reference import layouts, norm, pool, post
-from tests.reference.narrowing import along, dequantize, is_integer, narrow, quantize, widen
+from tests.reference.narrowing import along, dequantize, is_integer, limits, narrow, quantize, widen
 
 FLOATS = ("float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2")
 INTEGERS = ("int32", "int16", "uint16", "int8", "uint8")
+SMALL_INTEGERS = ("int4", "uint4", "int2", "uint2")
+SMALL_FLOATS = (
+    "float4_e2m1fn",
+    "float6_e2m3fn",
+    "float6_e3m2fn",
+    "float8_e4m3fnuz",
+    "float8_e5m2fnuz",
+)
 F64, F32, F16, BF16, E4M3, E5M2 = FLOATS
 I32, I16, U16, I8, U8 = INTEGERS
 
@@ -44,6 +52,8 @@ def need(module):
 def sample(rng, shape, dtype=F32):
     """Floats of order 1, off centre, or integers over their whole range."""
     if is_integer(dtype):
+        if np.dtype(dtype).name in SMALL_INTEGERS:
+            return rng.integers(*limits(dtype), shape, np.int8, endpoint=True).astype(dtype)
         return rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
     return np.asarray(rng.standard_normal(shape, np.float32) * 2 + rng.random(shape)).astype(dtype)
 
@@ -73,7 +83,7 @@ def assert_same_bits(got, expected):
 def assert_same(got, expected):
     """Equal in dtype, shape and value. Any NaN will do for a NaN, and either zero for a zero."""
     assert (got.dtype, got.shape) == (expected.dtype, expected.shape)
-    convert = np.asarray if is_integer(got.dtype) else widen
+    convert = np.asarray if got.dtype.kind in "iub" else widen
     np.testing.assert_array_equal(convert(got), convert(expected))
 
 

@@ -17,7 +17,12 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # The optional modules, each named after its page, and what they import.
 OPTIONAL = {"torch": "torch", "dask": "dask.array"}
-PUBLIC_MODULES = ["primnorm", "primnorm.post", *(f"primnorm.{name}" for name in OPTIONAL)]
+PUBLIC_MODULES = [
+    "primnorm",
+    "primnorm.post",
+    "primnorm.gguf",
+    *(f"primnorm.{name}" for name in OPTIONAL),
+]
 MODULES_WITH_EXAMPLES = [
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
     for path in sorted(ROOT.glob("primnorm/**/*.py"))

@@ -29,7 +29,7 @@ LARGE = [
     ((1, 1, 60, 71, 73), "dhw", OVERLAPPING),
     ((8, 700, 7, 7), "nchw", {"output_size": 1}),
     ((2, 19, 100, 101), "nhwc", {"output_size": (7, 6)}),
-    ((1, 12, 80, 60), "nchw", {"kernel": 21, "stride": 1, "padding": "same"}),
+    ((1, 24, 80, 60), "nchw", {"kernel": 21, "stride": 1, "padding": "same"}),
 ]
 
 

@@ -44,6 +44,8 @@ class NamedAxes:
         self.dimensions = dimensions = [name for name in self.names if name != LANE]
         self.src = Scales(builder, "src", src, dimensions, bool(self.block), has_letters)
         self.dst = Scales(builder, "dst", dst, dimensions, bool(self.block), has_letters)
+        self.src.refuse_blocks()
+        self.dst.refuse_blocks()
         self.src.state_sizes(self.true_sizes)
         self.dst.state_sizes(self.true_sizes, ignored=self.spatial if is_pooled else ())
 

@@ -42,7 +42,8 @@ public_functions: set[Callable[..., Any]] = set()
 
 def public(function: F) -> F:
     """Marks a norm, pool or reorder. It has to end in `return execute(operation, arrays)`."""
-    function.__module__ = "primnorm"
+    if function.__module__.startswith("primnorm._"):
+        function.__module__ = "primnorm"
     public_functions.add(function)
     return function
 

@@ -13,13 +13,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from primnorm._simd.formats import FORMATS, format_of, named_dtype
+from primnorm._simd.formats import FORMATS, Format, format_of, named_dtype
 
 Array = NDArray[Any]
 Axis = int | Sequence[int]
 
 _UNREADABLE = ValueError, TypeError, RuntimeError, BufferError, OverflowError
 _MOST_AXES = 64  # NumPy's
+NOTHING = np.dtype([])  # an array of it has a shape, and takes no memory
 
 
 def brief(value: Any) -> str:
@@ -91,14 +92,37 @@ def is_real(dtype: np.dtype[Any]) -> bool:
     return dtype.kind in "fiub" or is_from_ml_dtypes
 
 
-def as_real(value: Any, name: str) -> Array:
-    """An array of real numbers in a format that the kernels read."""
+def as_stored(value: Any, name: str) -> Array:
+    """An array of real numbers in any format that the kernels read."""
     array = as_array(value, name)
-    if format_of(array.dtype):
+    return array if format_of(array.dtype) else as_real(array, name)
+
+
+def as_real(value: Any, name: str) -> Array:
+    """An array of real numbers in a format that norms and pools read."""
+    array = as_array(value, name)
+    if (stored := format_of(array.dtype)) and not stored.is_for_quantization:
         return array
     if not is_real(array.dtype):
         raise TypeError(f"{name} must hold real numbers; got dtype {array.dtype}")
     return array.astype(np.float64 if array.itemsize > 4 else np.float32)
+
+
+def as_bytes(value: Any, name: str) -> Array:
+    """An array of uint8, from one or from a bytes object."""
+    array = np.frombuffer(value, np.uint8) if isinstance(value, bytes) else as_array(value, name)
+    if array.dtype != np.uint8:
+        raise TypeError(f"{name} must be bytes or an array of uint8; got dtype {array.dtype}")
+    return array
+
+
+def shape_only(shape: Any, name: str, expected: str = "a shape") -> Array:
+    """An array that takes no memory, so that a plan sees a shape as it sees an input's."""
+    sizes = as_ints(shape, name)
+    try:
+        return np.empty(sizes, NOTHING)
+    except (TypeError, ValueError):
+        raise ValueError(f"{name} must be {expected}; got {sizes}") from None
 
 
 def as_out(value: Any, name: str = "out") -> Array:
@@ -128,7 +152,7 @@ def _own_memory(value: Any, converted: Array, name: str) -> Array:
     return converted if np.may_share_memory(shared, converted) else shared
 
 
-def as_dtype(value: Any) -> np.dtype[Any]:
+def as_dtype(value: Any, name: str = "dtype") -> np.dtype[Any]:
     if isinstance(value, np.dtype):
         return value
     try:
@@ -137,12 +161,24 @@ def as_dtype(value: Any) -> np.dtype[Any]:
         value = str(value).removeprefix("torch.") if type(value).__module__ == "torch" else value
         return named_dtype(value) if isinstance(value, str) else np.dtype(value)
     except (TypeError, ValueError, SyntaxError):
-        raise TypeError(f"dtype must be one of {', '.join(FORMATS)}; got {brief(value)}") from None
+        raise _not_a_format(value, name) from None
 
 
-def dtype_key(value: Any) -> Any:
+def as_format(value: Any, name: str = "dtype") -> Format:
+    """A type that kernels compute with."""
+    if value is None or not (stored := format_of(as_dtype(value, name))):
+        raise _not_a_format(value, name)
+    return stored.native
+
+
+def _not_a_format(value: Any, name: str) -> TypeError:
+    return TypeError(f"{name} must be one of {', '.join(FORMATS)}; got {brief(value)}")
+
+
+def dtype_key(value: Any, name: str = "dtype") -> Any:
     """A dtype argument in a form that can key a plan. A type or name is read when that is made."""
-    return value if value is None or type(value) is type or type(value) is str else as_dtype(value)
+    is_plain = value is None or type(value) is type or type(value) is str
+    return value if is_plain else as_dtype(value, name)
 
 
 def as_int(value: Any, name: str) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,21 +12,26 @@ from primnorm._core.coerce import Array, as_ints, as_real, brief
 from primnorm._core.display import html_table, summary
 from primnorm._simd.formats import FORMATS
 
-_INTEGER_LIMITS = {
-    name: each.limits for name, each in FORMATS.items() if each.kind in ("signed", "unsigned")
-}
+_INTEGER_LIMITS = {name: each.limits for name, each in FORMATS.items() if each.is_integer}
 _SMALLEST_FLOAT32, _LARGEST_FLOAT32 = 2.0**-149, float(np.finfo(np.float32).max)
 SMALLEST_INVERTIBLE, LARGEST_INVERTIBLE = 2.0**-126, 2.0**126  # within float32's normal numbers
+_LARGEST_BLOCK = 1 << 40
+
+Axes = int | tuple[int, ...] | str | None
+BlockSize = int | tuple[int, ...] | None
 
 
 class QuantKind(NamedTuple):
     """What a plan may know of a `Quant` beyond its arrays' shapes."""
 
-    axis: int | tuple[int, ...] | str | None
+    axis: Axes
+    block_size: BlockSize
     has_zero_point: bool
     zero_point_fits: frozenset[str]  # the integer types that hold it
-    fits_float32: bool  # whether every scale is still positive and finite there
+    fits_float32: bool  # whether no scale becomes 0 or infinite there
     has_reciprocal: bool  # whether every scale's is a normal float32
+    has_zero: bool  # among the scales
+    is_positive: bool
 
 
 class Quant:
@@ -34,12 +40,16 @@ class Quant:
     Parameters
     ----------
     scale : float or array_like
-        Positive and finite.
+        Finite. With a scale of 0, every ``q`` means 0, and everything is stored as the zero point.
     zero_point : int or array_like, default 0
         Within the range of the integer type that it is used with, and 0 for a float type.
     axis : int, tuple of int or str, optional
         What the arrays vary over: axes of the input if it is not blocked, or layout letters such
-        as ``"c"`` or ``"go"``. They are shaped by those dimensions' true sizes, in this order.
+        as ``"c"`` or ``"go"``. They are shaped by those dimensions' true sizes, in this order; or
+        have the input's rank, with 1 on the other axes.
+    block_size : int or tuple of int, optional
+        So many neighbours along each of `axis`, by default the last, share a scale. The arrays then
+        have the input's shape, with those axes divided by their block sizes and rounded up.
 
     Examples
     --------
@@ -50,72 +60,182 @@ class Quant:
     """
 
     __module__ = "primnorm"
-    __slots__ = "_kind", "_scale", "_zero_point"
+    __slots__ = "_axis", "_block_size", "_known_kind", "_public_scale", "_scale", "_zero_point"
 
     def __init__(
         self,
         scale: ArrayLike,
         zero_point: ArrayLike = 0,
-        axis: int | tuple[int, ...] | str | None = None,
+        axis: Axes = None,
+        block_size: BlockSize = None,
     ) -> None:
-        self._scale = _frozen(as_real(scale, "scale"), np.float64)
+        axis, block_size = as_granularity(axis, block_size)
+        scales, points = as_real(scale, "scale"), _as_zero_points(zero_point)
+        if block_size is None:  # one element is a scalar
+            scales, points = (a.reshape(()) if a.size == 1 else a for a in (scales, points))
+        # Kernels read float32 as it is, where float64 would be narrowed in every call.
+        is_narrow = scales.itemsize <= (2 if scales.dtype.kind in "iu" else 4)
+        self._scale = _frozen(scales, np.float32 if is_narrow and scales.ndim else np.float64)
+        self._zero_point = _frozen(points, points.dtype)
+        self._axis = _axes_of_keepdims(scales, points) if axis is None else axis
+        self._block_size = block_size
+        self._public_scale: Array | None = None
+        self._known_kind: QuantKind | None = self._examine()
+
+    @classmethod
+    def _computed(
+        cls, scale: Array, zero_point: Array | None, axis: Axes, block_size: BlockSize
+    ) -> Quant:
+        """From a kernel's new arrays, which are valid, and are looked at only if they are used."""
+        quant = object.__new__(cls)
+        quant._axis, quant._block_size, quant._known_kind = axis, block_size, None
+        quant._scale = quant._public_scale = scale
+        quant._zero_point = _ZERO if zero_point is None else zero_point
+        scale.setflags(write=False)
+        if zero_point is not None:
+            zero_point.setflags(write=False)
+        return quant
+
+    @property
+    def _kind(self) -> QuantKind:
+        if self._known_kind is None:
+            self._known_kind = self._examine()
+        return self._known_kind
+
+    def _examine(self) -> QuantKind:
         least, most = _range(self._scale, 1)
-        if not 0 < least <= most < np.inf:
-            raise ValueError(
-                f"scale must be positive and finite; got values from {least} to {most}"
-            )
-        points = as_real(zero_point, "zero_point")
-        if points.dtype.kind not in "iub":
-            points = points.astype(np.float64)
-            if not np.all((abs(points) < 2.0**63) & (points == np.rint(points))):
-                raise ValueError(f"zero_point must hold integers; got {summary(points)}")
-        low, high = map(int, _range(points, 0))
-        fits = frozenset(n for n, (a, b) in _INTEGER_LIMITS.items() if a <= low and high <= b)
-        kept = "int32" if "int32" in fits else "int64" if "int64" in fits else "uint64"
-        self._zero_point = _frozen(points, kept)
-        if axis is not None:
-            axis = axis.lower() if isinstance(axis, str) else as_ints(axis, "axis")
-        for name, values in (("scale", self._scale), ("zero_point", self._zero_point)):
-            if values.ndim and axis is None:
-                raise ValueError(
-                    f"{name} has shape {values.shape}, so it needs an axis to vary over"
-                )
-        fits_float32 = least >= _SMALLEST_FLOAT32 and most <= _LARGEST_FLOAT32
-        has_reciprocal = least >= SMALLEST_INVERTIBLE and most <= LARGEST_INVERTIBLE
-        self._kind = QuantKind(axis, bool(low or high), fits, fits_float32, has_reciprocal)
+        if not -np.inf < least <= most < np.inf:
+            raise ValueError(f"scale must be finite; got values from {least} to {most}")
+        is_positive, has_zero = least > 0, False
+        if not is_positive:
+            magnitudes = abs(self._scale[self._scale != 0])
+            (least, most), has_zero = _range(magnitudes, 1), magnitudes.size < self._scale.size
+        low, high = _range(self._zero_point, 0)
+        return QuantKind(
+            axis=self._axis,
+            block_size=self._block_size,
+            has_zero_point=bool(low or high),
+            zero_point_fits=_types_that_hold(low, high),
+            fits_float32=least >= _SMALLEST_FLOAT32 and most <= _LARGEST_FLOAT32,
+            has_reciprocal=not has_zero
+            and SMALLEST_INVERTIBLE <= least <= most <= LARGEST_INVERTIBLE,
+            has_zero=has_zero,
+            is_positive=is_positive,
+        )
 
     @property
     def scale(self) -> Array:
-        return self._scale
+        """In float64; a computed one has the type that it was computed in."""
+        if self._public_scale is None:
+            is_wide = self._scale.dtype == np.float64
+            self._public_scale = self._scale if is_wide else _frozen(self._scale, np.float64)
+        return self._public_scale
 
     @property
     def zero_point(self) -> Array:
         return self._zero_point
 
     @property
-    def axis(self) -> int | tuple[int, ...] | str | None:
-        return self._kind.axis
+    def axis(self) -> Axes:
+        return self._axis
+
+    @property
+    def block_size(self) -> BlockSize:
+        return self._block_size
+
+    def _granularity(self) -> tuple[Any, Any]:
+        """The same for `axis=0` and `axis=(0,)`."""
+        axes = (self._axis,) if isinstance(self._axis, int) else self._axis
+        return axes, axes and self._block_size and block_sizes(self._block_size, len(axes))
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Quant):
+            return NotImplemented
+        pairs = (self._scale, other._scale), (self._zero_point, other._zero_point)
+        return self._granularity() == other._granularity() and all(_equal(*pair) for pair in pairs)
+
+    def __hash__(self) -> int:
+        return hash((self._granularity(), self._scale.size, *self._scale.flat[:1].tolist()))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Quant, (self._scale, self._zero_point, self.axis)
+        return Quant, (self._scale, self._zero_point, self._axis, self._block_size)
+
+    def _options(self) -> list[tuple[str, Any]]:
+        options = ("axis", self._axis), ("block_size", self._block_size)
+        return [(name, value) for name, value in options if value is not None]
 
     def __repr__(self) -> str:
         zero_point = (
             f", zero_point={summary(self._zero_point)}" if self._kind.has_zero_point else ""
         )
-        axis = "" if self.axis is None else f", axis={self.axis!r}"
-        return f"Quant({summary(self._scale)}{zero_point}{axis})"
+        options = "".join(f", {name}={value!r}" for name, value in self._options())
+        return f"Quant({summary(self.scale)}{zero_point}{options})"
 
     def _repr_html_(self) -> str:
-        arrays = ("scale", summary(self._scale)), ("zero_point", summary(self._zero_point))
-        return html_table("Quant: real = scale × (q − zero_point)", [*arrays, ("axis", self.axis)])
+        arrays = ("scale", summary(self.scale)), ("zero_point", summary(self._zero_point))
+        return html_table("Quant: real = scale × (q − zero_point)", [*arrays, *self._options()])
+
+
+def as_granularity(axis: Any, block_size: Any) -> tuple[Axes, BlockSize]:
+    """The two arguments, checked. Blocks lie along the last axis by default."""
+    if axis is not None:
+        axis = axis.lower() if isinstance(axis, str) else as_ints(axis, "axis")
+    if block_size is None:
+        return axis, None
+    axis, block_size = -1 if axis is None else axis, as_ints(block_size, "block_size")
+    count = 1 if isinstance(axis, int) else len(axis)
+    sizes = block_sizes(block_size, count)
+    if len(sizes) != count or not all(type(n) is int and 0 < n <= _LARGEST_BLOCK for n in sizes):
+        raise ValueError(
+            f"block_size must be an integer from 1 to 2**40, or one for each of axis={axis!r};"
+            f" got {block_size}"
+        )
+    return axis, block_size
+
+
+def block_sizes(block_size: int | tuple[int, ...], count: int) -> tuple[int, ...]:
+    return block_size if isinstance(block_size, tuple) else (block_size,) * count
+
+
+def _as_zero_points(zero_point: Any) -> Array:
+    points = as_real(zero_point, "zero_point")
+    if points.dtype.kind not in "iub":
+        points = points.astype(np.float64)
+        if not np.all((abs(points) < 2.0**63) & (points == np.rint(points))):
+            raise ValueError(f"zero_point must hold integers; got {summary(points)}")
+    fits = _types_that_hold(*_range(points, 0))
+    kept = "int32" if "int32" in fits else "int64" if "int64" in fits else "uint64"
+    return points.astype(kept, copy=False)
+
+
+@functools.lru_cache(maxsize=1024)
+def _types_that_hold(low: int, high: int) -> frozenset[str]:
+    return frozenset(name for name, (a, b) in _INTEGER_LIMITS.items() if a <= low and high <= b)
+
+
+def _axes_of_keepdims(scales: Array, points: Array) -> tuple[int, ...] | None:
+    """Without `axis`, an array must show by its 1s that it has the input's rank."""
+    axes: set[int] = set()
+    for name, values in (("scale", scales), ("zero_point", points)):
+        if values.ndim and 1 not in values.shape:
+            raise ValueError(f"{name} has shape {values.shape}, so it needs an axis to vary over")
+        axes |= {axis for axis, size in enumerate(values.shape) if size != 1}
+    return tuple(sorted(axes)) or None
 
 
 def _frozen(values: Array, dtype: Any) -> Array:
-    """A private copy, since the values are checked only once. One element is a scalar."""
-    copy = np.array(values.reshape(()) if values.size == 1 else values, dtype, order="C")
+    """A private copy, since the values are checked only once."""
+    copy = np.array(values, dtype, order="C")
     copy.flags.writeable = False
     return copy
+
+
+_ZERO = _frozen(np.array(0), np.int32)
+
+
+def _equal(first: Array, second: Array) -> bool:
+    is_comparable = first.shape == second.shape or first.size == second.size == 1
+    return is_comparable and bool((first == second).all())
 
 
 def _range(values: Array, default: int) -> tuple[Any, Any]:

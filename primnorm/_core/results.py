@@ -12,7 +12,7 @@ from primnorm._core.arrays import ArrayInfo
 from primnorm._core.coerce import as_dtype
 from primnorm._core.plan import Builder
 from primnorm._core.sizes import Size, same
-from primnorm._simd.formats import FORMATS, arithmetic_for, format_of
+from primnorm._simd.formats import FLOAT8_E8M0FNU, FORMATS, arithmetic_for, format_of
 
 LARGEST_RESULT = 1 << 44  # bytes
 _MOST_INTERLEAVED = 1 << 22  # elements, whose offsets are all compared
@@ -53,7 +53,7 @@ def result_dtype(
     if dtype is None and out is None:
         if is_quantized:
             raise ValueError("dst_quant needs dtype= or out= to say what to quantize to")
-        if is_fractional and not x.format.is_float:
+        if is_fractional and (x.format.is_for_quantization or not x.format.is_float):
             return arithmetic_for(x.format).dtype
     chosen = native(dtype if dtype is not None else (out or x).dtype)
     if out and chosen != native(out.dtype):
@@ -61,6 +61,9 @@ def result_dtype(
     if not format_of(chosen) and (format_of(x.dtype) or chosen != native(x.dtype)):
         name = "the dtype of out" if dtype is None else "dtype"
         raise TypeError(f"{name} must be one of {', '.join(FORMATS)}; got {chosen}")
+    if format_of(chosen) == FLOAT8_E8M0FNU and (is_fractional or is_quantized or chosen != x.dtype):
+        name = "the dtype of out" if dtype is None else "dtype"
+        raise TypeError(f"{name} cannot be {chosen}, which is only read, or used as a scale_dtype")
     if dtype is None:
         return chosen
     # Equal dtypes share a plan, though their metadata or scalar types may differ.

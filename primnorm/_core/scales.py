@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from primnorm._core.arrays import ArrayInfo
-from primnorm._core.coerce import as_axes
+from primnorm._core.arrays import ArrayInfo, dense_array
+from primnorm._core.coerce import Array, as_axes
 from primnorm._core.layout import TrueSizes
 from primnorm._core.plan import Builder
-from primnorm._core.quant import QuantKind
+from primnorm._core.quant import QuantKind, block_sizes
+from primnorm._core.sizes import Size, ceil_div
 from primnorm._core.views import View
 from primnorm._simd.formats import FLOAT64, INT32, Format
 
@@ -41,6 +43,7 @@ class Scales:
         """`dimensions` are the input's. `is_spelled_out` says that the caller passed no `Quant`."""
         self._builder, self._side, self.kind = builder, side, kind
         self._owner = "" if is_spelled_out else f" of {side}_quant"
+        self._all = tuple(dimensions)
         self.dimensions: tuple[str, ...] = ()
         axis = kind.axis if kind else None
         if isinstance(axis, str):
@@ -56,58 +59,103 @@ class Scales:
                 )
             numbers = as_axes(axis, len(dimensions), f"axis{self._owner}")
             self.dimensions = tuple(dimensions[number] for number in numbers)
+        self.blocks: dict[str, int] = {}  # the elements that share a scale, along some dimensions
+        if kind and kind.block_size is not None:
+            sizes = block_sizes(kind.block_size, len(self.dimensions))
+            self.blocks = dict(zip(self.dimensions, sizes, strict=True))
+            self.dimensions = self._all
+        parts = ("scale", "zero_point") if kind else ()
+        self._arrays = {part: self._over_dimensions(part, is_blocked) for part in parts}
 
-    def _array(self, part: str) -> ArrayInfo:
-        return self._builder.arrays[f"{self._side}_{part}"]
+    def _over_dimensions(self, part: str, is_blocked: bool) -> ArrayInfo:
+        """An array with an axis for each of `dimensions`, or with none."""
+        array, dimensions = self._builder.arrays[f"{self._side}_{part}"], self.dimensions
+        shape = array.shape
+        if not shape or array.size == 1:
+            return dense_array(array.origin, array.address, (), array.dtype)
+        if len(shape) == len(dimensions):
+            return array
+        kept = dict(zip(self._all, shape, strict=False))
+        if (
+            is_blocked
+            or len(shape) != len(self._all)
+            or any(size != 1 for dimension, size in kept.items() if dimension not in dimensions)
+        ):
+            other = "" if is_blocked or self.blocks else ", or the input's with 1 on the others"
+            raise ValueError(
+                f"the {part}{self._owner}, of shape {shape}, must have"
+                f" {len(dimensions)} axes{other}"
+            )
+        order = [dimensions.index(d) for d in self._all if d in dimensions]
+        squeezed = [kept[dimension] for dimension in dimensions]
+        return dense_array(array.origin, array.address, squeezed, array.dtype, order)
 
     @property
     def varies(self) -> bool:
-        return bool(self.kind and (self._array("scale").shape or self._array("zero_point").shape))
+        return any(array.shape for array in self._arrays.values())
+
+    @property
+    def has_zero(self) -> bool:
+        return bool(self.kind and self.kind.has_zero)
+
+    def refuse_blocks(self) -> None:
+        if self.blocks:
+            raise ValueError(
+                f"{self._side}_quant cannot have a block_size here; use quantize or dequantize"
+            )
 
     def state_sizes(self, sizes: TrueSizes, ignored: Sequence[str] = ()) -> None:
-        for part in ("scale", "zero_point") if self.kind else ():
-            if shape := self._array(part).shape:
-                source = f"the {part}{self._owner}, of shape {shape},"
-                if len(shape) != len(self.dimensions):
-                    raise ValueError(f"{source} must have {len(self.dimensions)} axes")
-                for dimension, size in zip(self.dimensions, shape, strict=True):
-                    if dimension not in ignored:
-                        sizes.state(dimension, size, source)
+        for part, array in () if self.blocks else self._arrays.items():
+            source = f"the {part}{self._owner}, of shape {array.shape},"
+            for dimension, size in zip(self.dimensions, array.shape, strict=False):
+                if dimension not in ignored:
+                    sizes.state(dimension, size, source)
+
+    def _shaped(self, part: str, size_of: Callable[[str], Size]) -> ArrayInfo:
+        array = self._arrays[part]
+        dimensions = self.dimensions[: len(array.shape)]
+        shape = tuple(ceil_div(size_of(d), self.blocks.get(d, 1)) for d in dimensions)
+        if self.kind and self.blocks and array.shape != shape:
+            raise ValueError(
+                f"the {part}{self._owner} has shape {array.shape}, but for"
+                f" block_size={self.kind.block_size} along axis={self.kind.axis!r}"
+                f" must have {shape}"
+            )
+        return array.shaped(shape)
 
     def views(
         self,
         stored: Format,
         arithmetic: Format,
-        size_of: Callable[[str], int],
+        size_of: Callable[[str], Size],
         place: Place,
         prefers_reciprocal: bool = False,
     ) -> ScaleViews:
         """`size_of` gives a dimension's true size."""
         if self.kind is None:
             return ScaleViews()
-        if arithmetic != FLOAT64 and not self.kind.fits_float32:
-            raise ValueError(f"the scale{self._owner} is 0 or infinite in float32")
-        scale, zero_point = (
-            array.shaped([size_of(dimension) for dimension in self.dimensions[: len(array.shape)]])
-            for array in map(self._array, ("scale", "zero_point"))
-        )
+        scale, zero_point = (self._shaped(part, size_of) for part in self._arrays)
         is_inverted = prefers_reciprocal and self.kind.has_reciprocal
         if prefers_reciprocal and not is_inverted:
             arithmetic = FLOAT64
         name = f"the scale of {self._side}_quant" if self._owner else "scale"
-        if is_inverted or (self.dimensions and arithmetic != FLOAT64):
-            function, why = (np.reciprocal, "inverted") if is_inverted else (np.asarray, "narrowed")
-            scale = self._builder.derive(
+        if is_inverted or (scale.shape and scale.format.bits > arithmetic.bits):
+            function, why = (_inverted, "inverted") if is_inverted else (np.asarray, "narrowed")
+            derived = self._builder.derive(
                 [scale], function, scale.shape, arithmetic.dtype, f"{name}, {why}"
             )
+            scale = replace(derived, order=scale.order)
         view = place(scale, self.dimensions[: len(scale.shape)], name).but(loaded=arithmetic)
         zero = self._zero_point(zero_point, stored, place) if self.kind.has_zero_point else None
         return ScaleViews(None, view, zero) if is_inverted else ScaleViews(view, None, zero)
 
     def _zero_point(self, array: ArrayInfo, stored: Format, place: Place) -> View:
         if not self.kind or stored.name not in self.kind.zero_point_fits:
-            is_integer = stored.kind in ("signed", "unsigned")
-            room = "from {} to {}".format(*stored.limits) if is_integer else "0"
+            room = "from {} to {}".format(*stored.limits) if stored.is_integer else "0"
             raise ValueError(f"for {stored.name}, the zero_point{self._owner} must be {room}")
         view = place(array, self.dimensions[: len(array.shape)], f"the zero_point{self._owner}")
         return view.but(loaded=INT32 if stored.bits < 32 else stored.native)
+
+
+def _inverted(scale: Array) -> Array:
+    return np.reciprocal(scale, dtype=np.float64)  # type: ignore[no-any-return]

@@ -93,8 +93,9 @@ def unroll_with(target: Target, long_formulas: int) -> int:
     return 1 if long_formulas > 2 else min(target.unroll, 2) if long_formulas else target.unroll
 
 
-# ---- Norms
+# ---- Norms and other reductions
 
+MOST_FOLDED_CELLS = 16  # whose lanes are folded together
 LONGEST_SUM = 1 << 14  # elements in a partial sum; fixed, so that a row's bits depend only on it
 MOST_COLUMNS = 512  # whose running sums stay in L1 beside the data
 FEWEST_SUMMED_ROW_BYTES = 1024  # of a column, before its sums go back to their table
@@ -109,7 +110,7 @@ ROWS_PER_GRADIENT_TILE = 4, 32  # fewest and most; each tile pays one trip to th
 STATISTIC_WORK = 32  # merging one partial sum takes as long as moving so many bytes
 STATISTICS_UNROLL = 2  # so that one square root need not wait for another
 TILES_PER_CORE = 16  # of rows: long ones, because each has to fill a pipeline
-LARGEST_FIXED_MOMENTS = 32  # a last kept axis of `moments` up to this size counts as channels
+LARGEST_KEPT_CHANNELS = 32  # without a layout, a last kept axis up to this size counts as channels
 
 
 def keeps_cores_busy(tiles: Size, threads: Size) -> Size:

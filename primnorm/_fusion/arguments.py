@@ -28,6 +28,11 @@ class Fusion(NamedTuple):
     dst: QuantKind | None = None
 
     @property
+    def needs_float64(self) -> bool:
+        """Whether float32 would turn a scale into 0 or infinity."""
+        return any(kind and not kind.fits_float32 for kind in (self.src, self.dst))
+
+    @property
     def operand_names(self) -> list[str]:
         return [operand_name(i) for i in range(sum(each.operands for each in self.post_ops))]
 
@@ -123,7 +128,12 @@ def source_of(
 ) -> Source:
     """For a norm or pool. `size_of` gives a dimension's true size."""
     scales = axes.src.views(x.format, arithmetic, size_of, axes.place)
-    return Source(x=x.view(axes.names), scale=scales.scale, zero_point=scales.zero_point)
+    return Source(
+        x=x.view(axes.names),
+        scale=scales.scale,
+        zero_point=scales.zero_point,
+        has_zero_scale=axes.src.has_zero,
+    )
 
 
 def epilogue_of(
@@ -142,6 +152,7 @@ def epilogue_of(
         scale=scales.scale,
         reciprocal=scales.reciprocal,
         zero_point=scales.zero_point,
+        has_zero_scale=axes.dst.has_zero,
         saturate=fusion.dst is not None and y.format.is_float,
         is_real=axes.padding_mask(),
     )

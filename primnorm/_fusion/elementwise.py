@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from primnorm._fusion.epilogue import Epilogue, Source
 from primnorm._simd.bridge import inline, opener
 from primnorm._simd.control import when
 from primnorm._simd.spans import Span, each_vector
-from primnorm._simd.spec import Function, Kernel, KernelSpec, Operand, Parameter, Record
+from primnorm._simd.spec import EXACT, Function, Kernel, KernelSpec, Operand, Parameter, Record
 
 
 class NextTile(Record):
@@ -55,3 +56,17 @@ def _compute_row(p: Elementwise) -> None:
         p.compute(at)
 
     each_vector(p.spec.row, p.sizes[-1], step, p.may_repeat)
+
+
+class Apply(Elementwise):
+    """Nothing but the two ends: dequantize, apply the post-ops, quantize."""
+
+    source: Source
+    epilogue: Epilogue
+
+    @property
+    def fastmath(self) -> frozenset[str]:
+        return EXACT  # as in a reorder
+
+    def compute(self, at: Span) -> None:
+        self.epilogue.finish(at, self.source.load(at))

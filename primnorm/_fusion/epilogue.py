@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from primnorm._fusion.formulas import FORMULAS
 from primnorm._simd.convert import decode, difference, encode
+from primnorm._simd.formats import Format
 from primnorm._simd.spans import Span
 from primnorm._simd.spec import CONTRACT, EXACT, Operand, Record
 from primnorm._simd.vector import Vector, where
@@ -15,9 +18,16 @@ class Source(Record):
     x: Operand
     scale: Operand | None = None
     zero_point: Operand | None = None
+    has_zero_scale: bool = False
 
     def load(self, at: Span) -> Vector:
-        return real_value(self.x, at, self.scale, self.zero_point)
+        value = real_value(self.x, at, self.scale, self.zero_point)
+        return unless_scale_is_zero(self, at, value) if self.x.stored.is_float else value
+
+
+def unless_scale_is_zero(side: Any, at: Span, value: Vector) -> Vector:
+    """0 where a `Source` or an `Epilogue` has a scale of 0, even for infinity and NaN."""
+    return where(side.scale[at] == 0, 0, value) if side.has_zero_scale else value
 
 
 def real_value(x: Operand, at: Span, scale: Operand | None, zero_point: Operand | None) -> Vector:
@@ -46,6 +56,8 @@ class Epilogue(Record):
     reciprocal: Operand | None = None  # or to multiply by
     scale_adjust: Operand | None = None
     zero_point: Operand | None = None
+    has_zero_scale: bool = False
+    through: Format | None = None  # to quantize to, and to dequantize from again
     saturate: bool = False
     is_real: Operand | None = None  # 0 for the padding of a block, which is written as 0
 
@@ -57,17 +69,26 @@ class Epilogue(Record):
         """Apply the post-ops, quantize, narrow once, and store."""
         if self.has_arithmetic:
             t = t.astype(self.y.loaded)
-        for post_op in self.post_ops:
-            t = FORMULAS[post_op.formula].value(t, *post_op.load_operands(at))
+        t = after(self.post_ops, at, t)
         if self.scale is not None:
-            t = t.astype(self.scale.loaded) / self.scale[at]
+            t = unless_scale_is_zero(self, at, t.astype(self.scale.loaded) / self.scale[at])
         if self.reciprocal is not None:
             t *= self.reciprocal[at]
         if self.scale_adjust is not None:
             t *= self.scale_adjust[at]
         zero_point = None if self.zero_point is None else self.zero_point[at]
+        if self.scale is not None and self.through is not None:
+            q = decode(encode(t, self.through, True, zero_point), self.through)
+            t = q.astype(t.element) if zero_point is None else difference(q, zero_point, t.element)
+            t, zero_point = t * self.scale[at], None
         raw = encode(t, self.y.stored, self.saturate, zero_point)
         _store_raw(self.y, at, raw, self.is_real)
+
+
+def after(post_ops: tuple[PostOp, ...], at: Span, t: Vector) -> Vector:
+    for post_op in post_ops:
+        t = FORMULAS[post_op.formula].value(t, *post_op.load_operands(at))
+    return t
 
 
 def store(target: Operand, at: Span, value: Vector, is_real: Operand | None = None) -> None:

@@ -46,13 +46,19 @@ def forward(
         return_stats = as_flag(return_stats, "return_stats")
     if dtype is not None:
         dtype = dtype_key(dtype)
+    if is_dynamic := type(dst_quant) is str:
+        if dst_quant != "dynamic" or kind.is_per_channel:
+            raise ValueError(
+                f'dst_quant must be a Quant, or "dynamic" in a layer or RMS norm; got {dst_quant!r}'
+            )
+        dst_quant = None
     fusion, operands = gather(post_ops, src_quant, dst_quant)
     if adding is None:
         arrays = (x, weight, bias, out, mean, var) + operands  # noqa: RUF005 - this is quicker
-        return operations.forward(kind, eps, return_stats, fusion, dtype), arrays
+        return operations.forward(kind, eps, return_stats, fusion, dtype, is_dynamic), arrays
     residual, sum_out = adding
     arrays = x, residual, weight, bias, out, sum_out, mean, var, *operands
-    return operations.adding_forward(kind, eps, return_stats, fusion, dtype), arrays
+    return operations.adding_forward(kind, eps, return_stats, fusion, dtype, is_dynamic), arrays
 
 
 def backward(

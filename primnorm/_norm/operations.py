@@ -9,11 +9,14 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from primnorm._calibration.kernels import ScaleRule
+from primnorm._calibration.plan import check_target, new_scales
 from primnorm._core import scales
 from primnorm._core.arrays import ArrayInfo
-from primnorm._core.coerce import Array
+from primnorm._core.coerce import Array, as_axes
 from primnorm._core.operation import Operation, shared
 from primnorm._core.plan import Arrays, Builder
+from primnorm._core.quant import Quant
 from primnorm._core.results import (
     check_float,
     native,
@@ -62,12 +65,13 @@ class _Forward(Operation):
     return_stats: bool
     fusion: Fusion
     dtype: Any
+    is_dynamic: bool  # it finds the scales of its result
 
     names: ClassVar[tuple[str, ...]] = "x", "weight", "bias", "out", "mean", "var", *scales.NAMES
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.has_one_result = not self.return_stats
+        self.has_one_result = not (self.return_stats or self.is_dynamic)
 
     def build(self, builder: Builder) -> None:
         arrays, fusion = builder.arrays, self.fusion
@@ -80,13 +84,15 @@ class _Forward(Operation):
         if is_given := "var" in arrays:
             _check_given_variance(builder, self.eps)
         x = sets.x
-        dtype = result_dtype(builder, x, self.dtype, True, fusion.dst is not None)
+        dtype = result_dtype(builder, x, self.dtype, True, bool(fusion.dst) or self.is_dynamic)
         result, total = Result(builder, x.shape, dtype, x.order), self._sum_array(builder, x)
         involved = x, result.written, total, arrays.get("residual")
         arithmetic = arithmetic_for(*(array.format for array in involved if array))
         source = sets.of_data(source_of(sets.axes, x, FLOAT64, sets.size_of))
         # Dequantized to float32, a large mean would lose the spread; unless the scale can wait.
-        if source.scale and not sets.is_per_statistic(source.scale):
+        is_positive = not fusion.src or fusion.src.is_positive
+        can_wait = not source.scale or (is_positive and sets.is_per_statistic(source.scale))
+        if not can_wait or fusion.needs_float64:
             arithmetic = FLOAT64
         loaded, residual = arithmetic, None
         if total:
@@ -97,6 +103,10 @@ class _Forward(Operation):
                 sets.data(in_order(builder, "residual", x.order), loaded), sets.data(total)
             )
         epilogue = sets.of_data(_epilogue(sets, fusion, result.written, arithmetic))
+        scale, rule = None, None
+        if self.is_dynamic:
+            scale, rule = _dynamic_scales(sets, result.written.format, arithmetic)
+            epilogue = replace(epilogue, scale=rule.scale, saturate=rule.target.is_float)
         mean, var = sets.new_statistics() if self.return_stats and not is_given else (None, None)
         builder.keep_apart("out", ["x", "residual", *fusion.operand_names])
         builder.keep_apart("sum_out", ["x", "residual"])
@@ -110,20 +120,42 @@ class _Forward(Operation):
                 var=sets.small(var, sets.statistic_axes, "var"),
                 epilogue=epilogue,
                 residual=residual,
+                has_positive_scale=is_positive,
+                scale_rule=rule,
             )
             plan_forward(builder, problem)
         if self.return_stats and is_given:  # copies, made before `out` can overwrite them
             mean, var = (_in_float64(builder, name) for name in ("mean", "var"))
         statistics = mean, var, sets.count, is_given, None if is_given else sets.channels_to_keep
-        builder.finish(
-            result.finish(), *([total] if total else []), *(statistics if self.return_stats else ())
-        )
+        arrays_first = [array for array in (result.finish(), total, scale) if array]
+        builder.finish(*arrays_first, *(statistics if self.return_stats else ()))
 
     def _sum_array(self, builder: Builder, x: ArrayInfo) -> ArrayInfo | None:
         return None
 
     def finish(self, outputs: tuple[Any, ...], arrays: Arrays) -> Any:
-        return outputs[0], _stats(*outputs[1:6])
+        count = len(self.written)
+        results, first = outputs[:count], count + self.is_dynamic
+        if self.return_stats:
+            results += (_stats(*outputs[first : first + 5]),)
+        if self.is_dynamic:
+            axis = _kept_axes(self.kind.axis, outputs[0].ndim)
+            results += (Quant._computed(outputs[count], None, axis, None),)
+        return results
+
+
+def _dynamic_scales(sets: Sets, target: Format, arithmetic: Format) -> tuple[ArrayInfo, ScaleRule]:
+    """A scale for each normalized set."""
+    check_target(target, symmetric=True)
+    shape = [sets.size_of(axis) for axis in sets.statistic_axes]
+    scale = new_scales(sets.builder, shape, arithmetic, sets.x.is_empty)
+    return scale, ScaleRule(target=target, scale=scale.view(sets.statistic_axes))
+
+
+@functools.lru_cache(maxsize=256)
+def _kept_axes(normalized: Any, ndim: int) -> int | tuple[int, ...] | None:
+    kept = tuple(axis for axis in range(ndim) if axis not in as_axes(normalized, ndim))
+    return kept[0] if len(kept) == 1 else kept or None
 
 
 def _stats(
@@ -162,9 +194,6 @@ class _AddingForward(_Forward):
         if dtype != native(residual.dtype):
             dtype = arithmetic_for(x.format, residual.format).dtype
         return result_array(builder, x.shape, dtype, x.order, "sum_out")
-
-    def finish(self, outputs: tuple[Any, ...], arrays: Arrays) -> Any:
-        return (*outputs[:2], _stats(*outputs[2:7])) if self.return_stats else outputs[:2]
 
 
 def plan_moments_of(builder: Builder, x: ArrayInfo, axis: Any) -> tuple[Any, ArrayInfo, Size]:

@@ -10,10 +10,11 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from primnorm._calibration.plan import add_scales
 from primnorm._core import tuning
 from primnorm._core.plan import Builder
 from primnorm._core.sizes import Size, ceil_div, maximum, minimum, round_up, where
-from primnorm._core.stage import elementwise_stage, make_stage, with_known_end
+from primnorm._core.stage import make_stage, with_known_end
 from primnorm._core.tiles import cut, tile_sizes_for
 from primnorm._core.views import Nest, View, innermost, map_views, merged, volume
 from primnorm._fusion.elementwise import Elementwise, NextTile
@@ -24,10 +25,11 @@ from primnorm._norm.kernels.row_groups import STRETCH, RowKernel
 from primnorm._norm.kernels.rows import NormalizeRows, RowStatistics
 from primnorm._norm.kernels.terms import MomentTerms, Terms
 from primnorm._norm.kernels.totals import Statistics
-from primnorm._norm.kernels.values import Affine, Coefficients, Forward
+from primnorm._norm.kernels.values import Affine, Coefficients, Forward, Unquantized
 from primnorm._norm.problem import NormProblem
-from primnorm._norm.reduction import Partials, Sums, add_totals, by_rows
-from primnorm._norm.schedule import Schedule
+from primnorm._norm.reduction import Partials, Sums
+from primnorm._reduction.schedule import Schedule
+from primnorm._reduction.stages import add_totals, by_rows
 from primnorm._simd.formats import FLOAT64
 
 T = TypeVar("T")
@@ -225,23 +227,16 @@ class NormPlanner:
         rows = ceil_div(tuning.ROW_LOOKAHEAD, self.problem.count * self.source.x.stored.size)
         return where(self.is_far, rows, 0)
 
-    def add_elementwise(self, kernel: Elementwise, size: int) -> None:
-        schedule, own_tiles = self.schedule, self.schedule.own_tiles()
-        kernel = schedule.place(kernel)
-        stage = elementwise_stage(
-            self.target, kernel, schedule.tile.sizes, size, self.unroll, own_tiles
-        )
-        schedule.add(stage, own_tiles)
-
     def add_last_pass(self, kernel: Elementwise) -> None:
         next_tile = self.next_tile(self._fetched_parts, self._fetched_parts + 1)
-        self.add_elementwise(replace(kernel, next_tile=next_tile), self.problem.arithmetic.size)
+        kernel = replace(kernel, next_tile=next_tile)
+        self.schedule.add_elementwise(kernel, self.problem.arithmetic.size, self.unroll)
         self.schedule.close()
 
     def forward(self) -> None:
         problem, may_repeat = self.problem, self.builder.is_out_of_place
         assert problem.epilogue
-        has_rows = self.is_by_rows and not problem.given_var
+        has_rows = self.is_by_rows and not problem.given_var and not problem.scale_rule
         self.schedule = self._forward_schedule(has_rows)
         if residual := problem.residual:
             adding = AddResidual(
@@ -250,7 +245,7 @@ class NormPlanner:
                 y=residual.total,
                 may_repeat=may_repeat,
             )
-            self.add_elementwise(adding, residual.addend.in_registers.size)
+            self.schedule.add_elementwise(adding, residual.addend.in_registers.size, self.unroll)
         epilogue = replace(problem.epilogue, y=problem.epilogue.y.but(streams=self.streams))
         if has_rows:
             self.add_rows(
@@ -268,11 +263,24 @@ class NormPlanner:
         coefficients, _ = self.new_coefficients()
         self.add_statistics(Tables(coefficients=coefficients, per_channel=self.per_channel))
         forward = Forward(source=self.source, coefficients=coefficients, affine=self.per_element)
+        if problem.scale_rule:  # in cache, computing the result twice is quicker than storing it
+            result = Unquantized(forward=forward, post_ops=epilogue.post_ops)
+            next_tile = NextTile() if self._fetched_parts else self.next_tile(0, 2)
+            add_scales(
+                self.schedule,
+                result,
+                self.source.x,
+                self.kept,
+                problem.scale_rule,
+                next_tile,
+                self.unroll,
+            )
+            self._fetched_parts = 1
         self.add_last_pass(Normalize(forward=forward, epilogue=epilogue, may_repeat=may_repeat))
 
     def _forward_schedule(self, has_rows: bool) -> Schedule:
         problem, fewest, is_tiled = self.problem, 1, None
-        if problem.residual:
+        if problem.residual or problem.scale_rule:
             fewest = minimum(
                 tuning.ROWS_PER_RESIDUAL_TILE,
                 self.target.l2 // (2 * problem.count * self.read_bytes),

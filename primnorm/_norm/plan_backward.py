@@ -22,8 +22,9 @@ from primnorm._norm.kernels.totals import GradientCoefficients, ParameterGradien
 from primnorm._norm.kernels.values import Affine, Downstream, Forward, Upstream
 from primnorm._norm.plan import NormPlanner
 from primnorm._norm.problem import NormProblem
-from primnorm._norm.reduction import Partials, Sums, accumulators, add_totals, at_chunk
-from primnorm._norm.schedule import Schedule
+from primnorm._norm.reduction import Partials, Sums, accumulators
+from primnorm._reduction.schedule import Schedule
+from primnorm._reduction.stages import add_totals, at_chunk
 from primnorm._simd.formats import FLOAT64
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from primnorm._calibration.kernels import ScaleRule
 from primnorm._core.sizes import Size
 from primnorm._core.views import Nest, View, views_in
 from primnorm._fusion.epilogue import Epilogue, PostOp, Source
@@ -56,6 +57,8 @@ class NormProblem:
     residual: Residual | None = None
     gradients: Gradients | None = None
     planar: Planar | None = None
+    has_positive_scale: bool = True  # of the source, if it has one
+    scale_rule: ScaleRule | None = None  # by which to find the epilogue's scales
 
     @property
     def post_ops(self) -> tuple[PostOp, ...]:
@@ -77,6 +80,8 @@ class NormProblem:
     @property
     def scale_is_per_statistic(self) -> bool:
         scale = self.source.scale
-        return scale is not None and not any(
-            scale.varies_along(a) for a in self.nest if a not in self.kept
+        return (
+            scale is not None
+            and self.has_positive_scale
+            and not any(scale.varies_along(a) for a in self.nest if a not in self.kept)
         )

@@ -100,7 +100,7 @@ class Sets:
         elif (
             self.kind.name == "moments"
             and is_kept
-            and sizes[inwards[0]] <= tuning.LARGEST_FIXED_MOMENTS
+            and sizes[inwards[0]] <= tuning.LARGEST_KEPT_CHANNELS
         ):
             axes.fix(inwards[0])
 

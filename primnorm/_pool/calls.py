@@ -57,7 +57,7 @@ def backward(
     out: Any,
 ) -> Call:
     if isinstance(x, tuple):
-        x = operations.shape_only(x)
+        x = operations.shape_of_x(x)
     divisor = None if divisor is None else as_int(divisor, "divisor")
     operation = operations.backward(
         reducer, geometry, layout_key(layout), divisor, dtype_key(dtype)

@@ -13,7 +13,7 @@ from primnorm._core import scales
 from primnorm._core.arrays import ArrayInfo
 from primnorm._core.axes import NamedAxes
 from primnorm._core.calls import execute
-from primnorm._core.coerce import Array, as_ints
+from primnorm._core.coerce import NOTHING, Array, shape_only
 from primnorm._core.layout import TrueSizes
 from primnorm._core.operation import Operation, shared
 from primnorm._core.plan import TALLY, Arrays, Builder
@@ -28,21 +28,15 @@ from primnorm._pool.problem import ArgmaxKind, PoolProblem
 from primnorm._pool.reducers import Reducer
 from primnorm._pool.windows import Sliding, adaptive, identity
 from primnorm._reorder.copies import Result, in_order
-from primnorm._simd.formats import INT64, arithmetic_for
+from primnorm._simd.formats import FLOAT64, INT64, arithmetic_for
 
 LARGEST_DIVISOR = 1 << 47
 _MOST_TAPS = 1 << 32
 
-_NOTHING = np.dtype([])  # an array of it has a shape, and takes no memory
 
-
-def shape_only(shape: tuple[Any, ...]) -> Array:
-    """For a backward pass that is given the shape of `x`."""
-    sizes = as_ints(shape, "x, as a shape,")
-    try:
-        return np.empty(sizes, _NOTHING)
-    except (TypeError, ValueError):
-        raise ValueError(f"x must be an array or its shape; got {sizes}") from None
+def shape_of_x(shape: tuple[Any, ...]) -> Array:
+    """For a backward pass that is given only that."""
+    return shape_only(shape, "x, as a shape,", "an array or its shape")
 
 
 class _Windowed:
@@ -139,6 +133,7 @@ class _Forward(Operation):
         dtype = result_dtype(builder, x, self.dtype, is_fractional, fusion.dst is not None)
         result = Result(builder, windowed.result_shape, dtype, x.order)
         y, arithmetic = result.written, arithmetic_for(x.format, result.written.format)
+        arithmetic = FLOAT64 if fusion.needs_float64 else arithmetic
         source = source_of(axes, x, arithmetic, axes.true_size)
         argmax = (
             builder.allocate(y.shape, self._argmax_dtype(windowed), x.order)
@@ -162,6 +157,7 @@ class _Forward(Operation):
                 divisor=self.divisor,
                 argmax_kind=self.argmax_kind,
                 argmax=argmax.view(axes.names) if argmax else None,
+                has_positive_scale=not fusion.src or fusion.src.is_positive,
             )
             plan_forward(builder, problem)
         builder.finish(result.finish(), *([argmax] if argmax else []))
@@ -205,16 +201,16 @@ class _Backward(Operation):
 
     def convert(self, name: str, value: Any, arrays: Arrays) -> Any:
         if name == "x" and isinstance(value, tuple):
-            return shape_only(value)
+            return shape_of_x(value)
         return (
             value
-            if name == "x" and getattr(value, "dtype", None) is _NOTHING
+            if name == "x" and getattr(value, "dtype", None) is NOTHING
             else super().convert(name, value, arrays)
         )
 
     def build(self, builder: Builder) -> None:
         dy, x, picks = required(builder, "dy"), required(builder, "x"), bool(self.reducer.beats)
-        has_values = x.dtype is not _NOTHING
+        has_values = x.dtype is not NOTHING
         _check_divisor(self.divisor)
         if len(dy.shape) != len(x.shape):
             raise ValueError(

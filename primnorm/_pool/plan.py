@@ -10,12 +10,13 @@ from primnorm._core import tuning
 from primnorm._core.plan import Builder
 from primnorm._core.sizes import Size, is_fixed, same, where
 from primnorm._core.views import View, volume
+from primnorm._fusion.epilogue import Source
 from primnorm._pool.grid import Axes
 from primnorm._pool.kernels.base import Delivery, Division
 from primnorm._pool.passes import choose_passes, summed_in_a_row
 from primnorm._pool.problem import Numbering, PoolProblem
 from primnorm._pool.rounds import add_rounds
-from primnorm._pool.stages import Ending, Method
+from primnorm._pool.stages import Ending, Method, Partials
 from primnorm._pool.windows import Windows, adaptive, identity
 from primnorm._simd.formats import FLOAT32, FLOAT64, INT16, INT32, INT128, Format, signed
 
@@ -38,20 +39,25 @@ def plan_forward(builder: Builder, problem: PoolProblem) -> None:
         is_real=epilogue.is_real if epilogue and problem.argmax else None,
         finalizes=True,
     )
+    scaling = None
+    if not problem.has_positive_scale:  # which cannot wait until after the pooling
+        scaling = replace(source, x=x.but(loaded=problem.arithmetic))
+        source = Source(x=x.but(stored=problem.arithmetic))
+        problem = replace(problem, source=source)
     if delivery.epilogue and _has_keys(problem):
         nans, key = x.stored.nans, signed(x.stored.bits)
         x, y = (view.but(stored=key, loaded=None) for view in (x, delivery.epilogue.y))
         method = Method(problem.reducer, key, key_nans=nans)
         ending = Ending(replace(delivery, epilogue=replace(delivery.epilogue, y=y), key_nans=nans))
     elif problem.reducer.beats:
-        method = Method(problem.reducer, x.stored.in_registers, numbering)
+        method = Method(problem.reducer, source.x.stored.in_registers, numbering)
         division = Division(
             arithmetic=problem.arithmetic, scale=source.scale, zero_point=source.zero_point
         )
         ending = Ending(replace(delivery, division=division if source.scale else None))
     else:
         method, ending = _accumulating(builder, problem, axes, delivery)
-    add_rounds(builder, axes, method, x, ending)
+    add_rounds(builder, axes, method, Partials(x, scaling=scaling), ending)
 
 
 def _has_keys(problem: PoolProblem) -> bool:
@@ -91,7 +97,12 @@ def plan_average_backward(builder: Builder, problem: PoolProblem) -> None:
     )
     delivery = Delivery(epilogue=epilogue, division=_division(accumulator, constant))
     add_rounds(
-        builder, axes, Method(problem.reducer, accumulator), dy, Ending(delivery), divided_by
+        builder,
+        axes,
+        Method(problem.reducer, accumulator),
+        Partials(dy),
+        Ending(delivery),
+        divided_by,
     )
 
 

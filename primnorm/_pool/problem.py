@@ -43,6 +43,7 @@ class PoolProblem:
     argmax_kind: ArgmaxKind | None = None
     argmax: View | None = None  # where it goes; or for a backward pass, where it is
     forward_input: View | None = None  # for a backward pass that has to find it
+    has_positive_scale: bool = True  # of the source, if it has one
 
     @property
     def views(self) -> list[View]:

@@ -9,9 +9,11 @@ from dataclasses import replace
 from primnorm._core import tuning
 from primnorm._core.plan import Builder
 from primnorm._core.sizes import ceil_div, is_fixed, maximum, minimum, round_up, same
-from primnorm._core.stage import Stage
+from primnorm._core.stage import Stage, elementwise_stage
 from primnorm._core.tiles import Loops, Tile
 from primnorm._core.views import View, map_views, volume
+from primnorm._fusion.elementwise import Apply
+from primnorm._fusion.epilogue import Epilogue
 from primnorm._pool.grid import Axes, Grid
 from primnorm._pool.kernels.along import PoolCopy, PoolRuns
 from primnorm._pool.kernels.base import Division
@@ -25,12 +27,11 @@ def add_rounds(
     builder: Builder,
     axes: Axes,
     method: Method,
-    x: View,
+    source: Partials,
     ending: Ending,
     source_divided_by: Mapping[str, Windows] | None = None,
 ) -> None:
     """Pool in one phase; or in two, if windows are too long and few to occupy the cores."""
-    source = Partials(x)
     if parts := {} if source_divided_by else _long_windows(builder, axes):
         first, numbering = replace(axes, windows={**axes.windows, **parts}), method.numbering
         argmax = builder.table(first.outputs, numbering.format) if numbering else None
@@ -83,9 +84,10 @@ class _Round:
         source_divided_by: Mapping[str, Windows] | None = None,
     ) -> None:
         x, axes = source.values, self.axes
-        is_dense = axes.has_dense_rows(x) or bool(source_divided_by)
+        is_dense = axes.has_dense_rows(x) or bool(source_divided_by or source.scaling)
         passes = choose_passes(self.builder, axes, self.size, is_dense, bool(self.method.numbering))
-        if not source.argmax and self._wants_planes_in_lanes(passes, x, ending):
+        is_plain = not (source.argmax or source.scaling)
+        if is_plain and self._wants_planes_in_lanes(passes, x, ending):
             stages = self._with_planes_in_lanes(x, ending, source_divided_by)
         else:
             budget = tuning.tile_bytes(self.target, axes.volume * self.size)
@@ -99,7 +101,7 @@ class _Round:
             grid = Grid.of(
                 self.builder, axes, axes.tile_sizes(self.target, budget // self.size), self.tiles
             )
-            source = Partials(*grid.inputs.of((x, source.argmax)))
+            source = Partials(*grid.inputs.of((x, source.argmax, source.scaling)))
             ending = replace(ending, delivery=grid.outputs.of(ending.delivery))
             stages = self._pooling(grid, passes, source, ending, source_divided_by)
         self.builder.add_phase(
@@ -115,7 +117,12 @@ class _Round:
         source_divided_by: Mapping[str, Windows] | None,
     ) -> list[Stage]:
         stages = []
-        if source_divided_by:  # first divide a tile of the source by its windows' divisors
+        if source.scaling:
+            real = grid.scratch((), source.scaling.x.loaded).but(slack="read")
+            kernel = Apply(source=source.scaling, epilogue=Epilogue(y=real), may_repeat=True)
+            nest, source = grid.inputs.sizes, Partials(real)
+            stages = [elementwise_stage(self.target, kernel, nest, self.size, is_general=True)]
+        elif source_divided_by:  # first divide a tile of the source by its windows' divisors
             accumulator = self.method.accumulator
             windows = {axis: identity(each.inputs) for axis, each in grid.axes.windows.items()}
             inputs = Grid(self.builder, replace(grid.axes, windows=dict(windows)), grid.inputs)

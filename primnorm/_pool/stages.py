@@ -13,7 +13,7 @@ from primnorm._core import tuning
 from primnorm._core.sizes import Size, ceil_div, is_fixed, maximum, round_up, same, where
 from primnorm._core.stage import Stage, make_stage, with_known_end
 from primnorm._core.views import Nest, View, merged, views_in
-from primnorm._fusion.epilogue import Epilogue, long_formulas
+from primnorm._fusion.epilogue import Epilogue, Source, long_formulas
 from primnorm._pool.grid import Grid
 from primnorm._pool.kernels.across import LevelWindows, PoolAcross, Unrolling
 from primnorm._pool.kernels.along import PoolBlocks, PoolCopy, PoolGathered, PoolRuns, PoolSliding
@@ -57,6 +57,7 @@ class Partials:
 
     values: View
     argmax: View | None = None
+    scaling: Source | None = None  # of `values`, if each tile has to be dequantized first
 
 
 def plain_delivery(values: View, argmax: View | None = None) -> Delivery:

@@ -1,1 +1,1 @@
-"""Quantization, and weights packed for integer convolutions. Both are reorders underneath."""
+"""Quantization with given or computed scales, and the packing of its results."""

@@ -1,4 +1,4 @@
-"""The operations behind `quantize`, `dequantize` and `pack_weights`."""
+"""The operations behind `quantize`, `dequantize`, `fake_quantize` and `pack_weights`."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from primnorm._core import scales
-from primnorm._core.coerce import Array, as_array
+from primnorm._core.coerce import Array, as_array, as_format
 from primnorm._core.layout import Layout, as_layout
 from primnorm._core.operation import shared
 from primnorm._core.plan import Arrays, Builder
@@ -18,20 +18,26 @@ from primnorm._fusion.arguments import Fusion
 from primnorm._norm.operations import plan_moments_of
 from primnorm._quant.packed import PackedWeights
 from primnorm._reorder.operations import Reordering
+from primnorm._simd.formats import FLOAT8_E8M0FNU
 
 _SCALAR_FLOATS = float, np.float32, np.float64
 _SCALAR_INTEGERS = int, np.int8, np.uint8, np.int16, np.uint16, np.int32, np.int64
 
 
-def unpacked(scale: Any, zero_point: Any, axis: Any) -> tuple[QuantKind, Array, Array]:
+def unpacked(
+    scale: Any, zero_point: Any, axis: Any, block_size: Any
+) -> tuple[QuantKind, Array, Array]:
     """A `Quant`'s parts. For two plain numbers, that is much quicker than making one."""
-    is_plain = (
-        axis is None and type(scale) in _SCALAR_FLOATS and type(zero_point) in _SCALAR_INTEGERS
-    )
+    is_scalar = axis is None and block_size is None
+    if isinstance(scale, Quant):
+        if not (is_scalar and type(zero_point) is int and zero_point == 0):
+            raise TypeError("scale is a Quant, which has its own zero_point, axis and block_size")
+        return scale._kind, scale._scale, scale._zero_point
+    is_plain = is_scalar and type(scale) in _SCALAR_FLOATS and type(zero_point) in _SCALAR_INTEGERS
     if is_plain and SMALLEST_INVERTIBLE <= scale <= LARGEST_INVERTIBLE:
         like = _with_zero_point(zero_point)
         return like._kind, np.array(float(scale)), like._zero_point
-    quant = Quant(scale, zero_point, axis)
+    quant = Quant(scale, zero_point, axis, block_size)
     return quant._kind, quant._scale, quant._zero_point
 
 
@@ -70,6 +76,13 @@ def quantizing(dtype: Any, kind: QuantKind, default: Any) -> Reordering:
 @shared
 def dequantizing(dtype: Any, kind: QuantKind) -> Reordering:
     return _Dequantizing(dtype, fusion=Fusion(src=kind), keeps_order=True, default_dtype=np.float32)
+
+
+@shared
+def fake_quantizing(dtype: Any, kind: QuantKind) -> Reordering:
+    if (through := as_format(dtype)).kind == "bool" or through == FLOAT8_E8M0FNU:
+        raise TypeError(f"dtype must be a type to quantize to; got {through.name}")
+    return Reordering(fusion=Fusion(dst=kind), keeps_order=True, through=through)
 
 
 class _Packing(Reordering):

@@ -1,4 +1,4 @@
-"""For norms and pools: copies of the arrays that lie across the memory order of the input."""
+"""For other families: copies of the arrays that lie across the memory order of the input."""
 
 from __future__ import annotations
 
@@ -44,6 +44,16 @@ def in_order(builder: Builder, name: str, order: Sequence[int]) -> ArrayInfo:
         builder.arrays[name] = builder.temporary(array, order)
         _copy(builder, array, builder.arrays[name], name)
     return builder.arrays[name]
+
+
+def contiguous(builder: Builder, name: str) -> ArrayInfo:
+    """An input, or a copy of it that is C-contiguous."""
+    array = builder.arrays[name]
+    order = range(len(array.shape))
+    if array.is_empty or (array.order == tuple(order) and all(p is None for p in array.pitches)):
+        return array
+    _copy(builder, array, copy := builder.temporary(array, order), name)
+    return copy
 
 
 class Result:

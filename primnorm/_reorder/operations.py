@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from primnorm._core import scales
-from primnorm._core.coerce import as_array, as_dtype, as_out, as_real
+from primnorm._core.coerce import as_array, as_dtype, as_out, as_real, as_stored
 from primnorm._core.operation import Operation, shared
 from primnorm._core.plan import Arrays, Builder
 from primnorm._core.results import native
@@ -32,8 +32,10 @@ class Reordering(Operation, ReorderOptions):
     def convert(self, name: str, value: Any, arrays: Arrays) -> Any:
         """If only the layout changes, any dtype without objects will do."""
         is_plain = self.fusion == NO_FUSION and not (self.beta or self.saturate or self.keeps_order)
-        if name != "x" or not is_plain:
+        if name != self.names[0]:
             return super().convert(name, value, arrays)
+        if name != "x" or not is_plain:
+            return as_stored(value, name)
         x = as_array(value, name)
         if format_of(x.dtype):
             return x

@@ -32,8 +32,10 @@ def distance(start: int, stop: int, digits: Digits) -> Size:
 
 def cut(start: int, stop: Size, sides: Sequence[Digits]) -> list[Piece]:
     """Pieces that cover a range, such that each loop has one stride on every side."""
-    if not is_fixed(stop):  # then no side has blocks
-        return [Piece(start, ((stop - start, 1),))]
+    if not is_fixed(stop):  # then it starts at 0, and any blocks are whole
+        period = math.lcm(*(digits[0][0] for digits in sides))
+        inside = cut(0, period, sides)
+        return [Piece(piece.start, ((stop // period, period), *piece.loops)) for piece in inside]
     if stop <= start:
         return []
     # On each side, the largest block whose border the range crosses.

@@ -18,7 +18,7 @@ from primnorm._fusion.arguments import NO_FUSION, Fusion
 from primnorm._fusion.epilogue import Epilogue, Source
 from primnorm._reorder.kernels.convert import Convert
 from primnorm._reorder.pieces import Digits
-from primnorm._simd.formats import FLOAT32, FLOAT64, unsigned
+from primnorm._simd.formats import FLOAT8_E8M0FNU, FLOAT64, Format, conversion_arithmetic, unsigned
 
 REVERSED = "reversed"  # the axes of a plain transposition
 _UNIT = "unit "  # the dimension within an element that moves as several integers
@@ -54,6 +54,7 @@ class ReorderOptions:
     saturate: bool = False
     keeps_order: bool = False  # a new result has the input's memory order
     scale_adjust: float = 1.0
+    through: Format | None = None  # for `fake_quantize`: what `fusion.dst` quantizes to
 
 
 class Checked(NamedTuple):
@@ -124,42 +125,57 @@ def check(builder: Builder, name: str, options: ReorderOptions, dtype: Any) -> C
     ]
     for scales in both_scales:
         scales.state_sizes(true_sizes)
-    sizes = {
-        d: int(size) if src.block(d) > 1 or dst.block(d) > 1 or size == 1 else size
-        for d, size in true_sizes.settle().items()
-    }
+
+    def is_fixed(d: str, size: Size) -> Size:
+        """Only whole blocks of scales make loops that serve any size."""
+        is_ragged = any(size % scales.blocks.get(d, 1) != 0 for scales in both_scales)
+        return src.block(d) > 1 or dst.block(d) > 1 or is_ragged or size == 1
+
+    sizes = {d: int(n) if is_fixed(d, n) else n for d, n in true_sizes.settle().items()}
     x = x.shaped(src.shape(sizes))
-    dtype = result_dtype(builder, x, dtype, fusion.src is not None, fusion.dst is not None)
+    is_quantized = fusion.dst is not None and not options.through
+    dtype = result_dtype(builder, x, dtype, fusion.src is not None, is_quantized)
     y = result_array(builder, dst.shape(sizes), dtype, x.order if options.keeps_order else None)
     permutes = src.tag != dst.tag
     builder.keep_apart("out", [] if permutes else [name])
     padded = {d: round_up(size, dst.block(d)) for d, size in sizes.items()}
-    saturate = y.format.is_float and (options.saturate or fusion.dst is not None)
+    saturate = y.format.is_float and (options.saturate or is_quantized)
     has_arithmetic = fusion.src or fusion.dst or options.beta or options.scale_adjust != 1
     ends = src.digits(x.strides), dst.digits(y.strides)
     if not (has_arithmetic or saturate) and x.format.native == y.format.native:
         return Checked(moving_bits(x, y, sizes, padded, *ends, permutes), y, sizes)
 
-    arithmetic = FLOAT64 if 64 in (x.format.bits, y.format.bits) else FLOAT32
+    if y.format == FLOAT8_E8M0FNU:
+        raise TypeError(f"{name} has dtype {x.dtype}, which can only be moved or converted from")
+    quantized = x.format, options.through or y.format
+    arithmetic = FLOAT64 if fusion.needs_float64 else conversion_arithmetic(y.format, *quantized)
     x_view, y_view = (
         a.view((), arithmetic if has_arithmetic else a.format.in_registers) for a in (x, y)
     )
     scale_digits: dict[Size, Any] = {}
     scale_arrays: dict[Size, ArrayInfo] = {}
     sides = []
-    for scales, array in zip(both_scales, (x, y), strict=True):
+    for scales, stored in zip(both_scales, quantized, strict=True):
 
         def place(
             array: ArrayInfo, dimensions: Sequence[str], _: str, scales: Scales = scales
         ) -> View:
             # Even with one element now it counts as varying, so that no shape needs another kernel.
-            scale_digits[array.address.key] = _Side(dimensions).digits(array.strides)
+            scale_digits[array.address.key] = {
+                d: [(scales.blocks[d], stride), (1, 0)] if d in scales.blocks else [(1, stride)]
+                for d, stride in zip(dimensions, array.strides, strict=True)
+            }
             scale_arrays[array.address.key] = array
             return array.view(()).but(access="any" if scales.dimensions else "uniform")
 
-        sides.append(scales.views(array.format, arithmetic, sizes.__getitem__, place))
+        sides.append(scales.views(stored, arithmetic, sizes.__getitem__, place))
     conversion = Convert(
-        source=Source(x=x_view, scale=sides[0].scale, zero_point=sides[0].zero_point),
+        source=Source(
+            x=x_view,
+            scale=sides[0].scale,
+            zero_point=sides[0].zero_point,
+            has_zero_scale=both_scales[0].has_zero,
+        ),
         epilogue=Epilogue(
             y=y_view,
             scale=sides[1].scale,
@@ -167,6 +183,8 @@ def check(builder: Builder, name: str, options: ReorderOptions, dtype: Any) -> C
             scale_adjust=None
             if options.scale_adjust == 1
             else builder.constant(options.scale_adjust, arithmetic),
+            has_zero_scale=both_scales[1].has_zero,
+            through=options.through,
             saturate=saturate,
         ),
         beta=builder.constant(options.beta, arithmetic) if options.beta else None,

@@ -9,7 +9,6 @@ import numpy as np
 from primnorm import dispatch
 from primnorm._simd.formats import (
     BFLOAT16,
-    FLOAT8_E4M3FN,
     FLOAT8_E5M2,
     FLOAT16,
     FLOAT32,
@@ -44,7 +43,7 @@ def raw_type(stored: Format) -> Format:
     """The register type that holds a format's bits."""
     if stored.swapped or stored.kind == "bool" or (stored.is_float and stored.bits < 32):
         return unsigned(stored.bits)
-    return stored
+    return stored.in_registers
 
 
 def decode(raw: Vector, stored: Format) -> Vector:
@@ -53,21 +52,19 @@ def decode(raw: Vector, stored: Format) -> Vector:
         raw, stored = intrinsic("bswap", raw).view(raw_type(stored.native)), stored.native
     if stored.kind == "bool":
         return minimum(raw, 1)
+    if not stored.is_float and stored.spare_bits:
+        lowest = stored.limits[0]  # flipping the sign bit, and subtracting it, extends the sign
+        return (raw & (1 << stored.code_bits) - 1 ^ -lowest) + lowest
     if not stored.is_float or stored.bits >= 32:
         return raw
     if stored == BFLOAT16:
         return (raw.astype(INT32) << 16).view(FLOAT32)
-    if not _converts_halves() or stored not in (FLOAT16, FLOAT8_E5M2, FLOAT8_E4M3FN):
-        return _decode_small_float(raw, stored)
-    if stored == FLOAT16:
-        return raw.view(FLOAT16).astype(FLOAT32)
-    upper = raw.astype(INT16) << 8
-    if stored == FLOAT8_E5M2:
-        return upper.view(FLOAT16).astype(FLOAT32)
-    # Four exponent bits fit in float16's five. The one NaN carries into the fifth.
-    magnitude = upper >> 1 & 0x3F80
-    half = upper & -0x8000 | magnitude | (magnitude + 0x80) & 0x4000
-    return half.view(FLOAT16).astype(FLOAT32) * 256
+    if stored.specials == "exponent":
+        power = (raw.astype(INT32) << 23).view(FLOAT32)
+        return where(power == math.inf, math.nan, maximum(power, stored.limits[0]))
+    if _converts_halves() and stored.limits[1] <= FLOAT16.limits[1] and stored.bias <= FLOAT16.bias:
+        return _decode_as_half(raw, stored)
+    return _decode_small_float(raw, stored)
 
 
 def encode(
@@ -87,6 +84,8 @@ def encode(
         value = _integer_to_float(value, stored)
     if stored == FLOAT64:
         value = value.astype(FLOAT64)
+    if stored.specials == "none":
+        value, saturate = where(value == value, value, 0), True
     if saturate:
         value = clamp(value, *stored.limits)
     if stored.bits >= 32:
@@ -98,7 +97,14 @@ def encode(
     if stored == BFLOAT16:
         bits = where(value == value, value, math.nan).bits  # a full payload would carry
         return (bits + 0x7FFF + (bits >> 16 & 1) >> 16).astype(raw_type(stored))
+    if stored.specials == "exponent":  # only for what it holds exactly: this does not round
+        return (value.bits >> 23).astype(raw_type(stored))
     return _encode_small_float(value, stored)
+
+
+def rounded_to(value: Vector, stored: Format) -> Vector:
+    """A float as it would come back from another float format, which saturates."""
+    return decode(encode(value, stored, saturate=True), stored).astype(value.element)
 
 
 def rint(value: Vector) -> Vector:
@@ -127,26 +133,39 @@ def _converts_halves() -> bool:
     return dispatch.has(Capability.HALVES)
 
 
-def _infinity_code(stored: Format) -> int:
-    """The lowest magnitude that is not finite; in e4m3fn, which has no infinity, its NaN."""
-    all_ones = (1 << stored.bits - 1) - 1
-    return all_ones if stored == FLOAT8_E4M3FN else all_ones >> stored.mantissa << stored.mantissa
+def _decode_as_half(raw: Vector, stored: Format) -> Vector:
+    """For a format whose exponents fit in float16's."""
+    if stored == FLOAT16:
+        return raw.view(FLOAT16).astype(FLOAT32)
+    upper = raw.astype(INT16) << 16 - stored.code_bits
+    if stored == FLOAT8_E5M2:
+        return upper.view(FLOAT16).astype(FLOAT32)
+    if stored.specials == "ieee":
+        return _decode_small_float(raw, stored)
+    magnitude = (upper & 0x7FFF) >> FLOAT16.exponent_bits - stored.exponent_bits
+    half = upper & -0x8000 | magnitude
+    if stored.specials == "fn":  # its one NaN carries into the fifth bit of the exponent
+        half |= (magnitude + 0x80) & 0x4000
+    elif stored.specials == "fnuz":
+        half = where(upper == -0x8000, 0x7E00, half)
+    return half.view(FLOAT16).astype(FLOAT32) * 2.0 ** (FLOAT16.bias - stored.bias)
 
 
 def _decode_small_float(raw: Vector, stored: Format) -> Vector:
     code, bias = raw.astype(INT32), stored.bias
-    magnitude = code & (1 << stored.bits - 1) - 1
+    magnitude = code & (1 << stored.code_bits - 1) - 1
     shifted = magnitude << 23 - stored.mantissa
     normal = where(
-        magnitude >= _infinity_code(stored), shifted | _INFINITY, shifted + (127 - bias << 23)
+        magnitude > stored.highest_code, shifted | _INFINITY, shifted + (127 - bias << 23)
     )
     subnormal = magnitude.astype(FLOAT32) * 2.0 ** (1 - bias - stored.mantissa)
     bits = where(magnitude < 1 << stored.mantissa, subnormal.bits, normal)
-    return (bits | (code ^ magnitude) << 32 - stored.bits).view(FLOAT32)
+    value = (bits | (code ^ magnitude) << 32 - stored.code_bits).view(FLOAT32)
+    return where(code == 0x80, math.nan, value) if stored.specials == "fnuz" else value
 
 
 def _encode_small_float(value: Vector, stored: Format) -> Vector:
-    dropped, bias = 23 - stored.mantissa, stored.bias
+    dropped, bias, too_large = 23 - stored.mantissa, stored.bias, stored.highest_code + 1
     magnitude = abs(value)
     bits = magnitude.bits
     rebias_and_round = (bias - 127 << 23) + (1 << dropped - 1) - 1
@@ -154,10 +173,14 @@ def _encode_small_float(value: Vector, stored: Format) -> Vector:
     # Adding this float leaves a subnormal's rounded code in the sum's last bits.
     aligner = np.float32(2.0 ** (1 - bias + dropped))
     subnormal = (magnitude + float(aligner)).bits - int(aligner.view(np.int32))
-    code = where(magnitude < 2.0 ** (1 - bias), subnormal, minimum(normal, _infinity_code(stored)))
-    if stored != FLOAT8_E4M3FN:
-        code = where(value != value, _infinity_code(stored) | 1 << stored.mantissa - 1, code)
-    sign = value.bits >> 31 << stored.bits - 1
+    code = where(magnitude < 2.0 ** (1 - bias), subnormal, minimum(normal, too_large))
+    if stored.specials == "ieee":
+        code = where(value != value, too_large | 1 << stored.mantissa - 1, code)
+    sign = value.bits >> 31 << stored.code_bits - 1
+    if stored.spare_bits:
+        sign &= 1 << stored.code_bits - 1
+    elif stored.specials == "fnuz":  # 0 has no sign, and NaN is the sign alone
+        sign = where(code == too_large, -too_large, where(code == 0, 0, sign))
     return _fit(code | sign, signed(stored.bits)).view(raw_type(stored))
 
 
@@ -189,7 +212,8 @@ def _fit(value: Vector, stored: Format) -> Vector:
         value = maximum(value, low)
     if high < own_high:
         value = minimum(value, high)
-    return value.astype(stored)
+    fitted = value.astype(stored.in_registers)
+    return fitted & (1 << stored.code_bits) - 1 if stored.spare_bits else fitted
 
 
 def _small_integers(value: Vector, is_shifted: bool) -> Vector:

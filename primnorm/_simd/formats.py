@@ -8,6 +8,14 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+# Which codes of a float are not numbers:
+#   ieee      those with the highest exponent: infinity, and then NaNs
+#   fn        the highest of each sign, a NaN
+#   fnuz      that of -0, a NaN
+#   none      no code
+#   exponent  the highest, a NaN. The format is an exponent alone, without a sign or a zero
+Specials = Literal["ieee", "fn", "fnuz", "none", "exponent"]
+
 
 class Format(NamedTuple):
     """One number format. `mask` is the result of a comparison and is never stored."""
@@ -16,6 +24,8 @@ class Format(NamedTuple):
     kind: Literal["float", "signed", "unsigned", "bool", "mask"]
     bits: int
     mantissa: int = 0  # stored fraction bits of a float
+    specials: Specials = "ieee"
+    spare_bits: int = 0  # the upper bits of its byte, which are ignored, and written as 0
     swapped: bool = False  # the other byte order
 
     def __repr__(self) -> str:
@@ -24,6 +34,19 @@ class Format(NamedTuple):
     @property
     def size(self) -> int:
         return self.bits // 8
+
+    @property
+    def code_bits(self) -> int:
+        return self.bits - self.spare_bits
+
+    @property
+    def is_integer(self) -> bool:
+        return self.kind in ("signed", "unsigned")
+
+    @property
+    def is_for_quantization(self) -> bool:
+        """Norms and pools read such an input as a float32 copy."""
+        return self.spare_bits > 0 or self.specials in ("fnuz", "exponent")
 
     @property
     def is_float(self) -> bool:
@@ -48,33 +71,42 @@ class Format(NamedTuple):
         """The narrowest type with arithmetic that holds every value."""
         if self.is_float:
             return FLOAT64 if self.bits == 64 else FLOAT32
-        return UINT8 if self.kind == "bool" else self.native
+        return signed(self.bits) if self.kind == "signed" else unsigned(self.bits)
 
     @property
     def dtype(self) -> np.dtype[Any]:
         return named_dtype(self.name)
 
     @property
+    def exponent_bits(self) -> int:
+        return self.code_bits - self.mantissa - (self.specials != "exponent")
+
+    @property
     def bias(self) -> int:
         """That of a float's exponent."""
-        return (1 << self.bits - self.mantissa - 2) - 1
+        return (1 << self.exponent_bits - 1) - (self.specials != "fnuz")
 
     @property
     def nans(self) -> int:
-        """How many codes of a float, of one sign, are NaN."""
-        return 1 if self.name == "float8_e4m3fn" else (1 << self.mantissa) - 1
+        """How many codes of a float are NaN above the largest positive number or infinity."""
+        return {"ieee": (1 << self.mantissa) - 1, "fn": 1, "exponent": 1}.get(self.specials, 0)
+
+    @property
+    def highest_code(self) -> int:
+        """That of the largest finite float."""
+        all_ones = (1 << self.exponent_bits + self.mantissa) - 1
+        return all_ones - self.nans - (self.specials == "ieee")
 
     @property
     def limits(self) -> tuple[Any, Any]:
         """The lowest and highest finite values."""
         if self.is_float:
-            highest = (2 - 2.0**-self.mantissa) * 2.0**self.bias
-            if self.name == "float8_e4m3fn":  # it has numbers where others have infinity
-                highest = 448.0
-            return -highest, highest
+            exponent, fraction = divmod(self.highest_code, 1 << self.mantissa)
+            highest = (1 + fraction / 2**self.mantissa) * 2.0 ** (exponent - self.bias)
+            return 2.0**-self.bias if self.specials == "exponent" else -highest, highest
         if self.kind == "signed":
-            return -(1 << self.bits - 1), (1 << self.bits - 1) - 1
-        return 0, 1 if self.kind == "bool" else (1 << self.bits) - 1
+            return -(1 << self.code_bits - 1), (1 << self.code_bits - 1) - 1
+        return 0, 1 if self.kind == "bool" else (1 << self.code_bits) - 1
 
 
 def named_dtype(name: str) -> np.dtype[Any]:
@@ -98,8 +130,10 @@ FLOAT64 = Format("float64", "float", 64, 52)
 FLOAT32 = Format("float32", "float", 32, 23)
 FLOAT16 = Format("float16", "float", 16, 10)
 BFLOAT16 = Format("bfloat16", "float", 16, 7)
-FLOAT8_E4M3FN = Format("float8_e4m3fn", "float", 8, 3)
+FLOAT8_E4M3FN = Format("float8_e4m3fn", "float", 8, 3, "fn")
 FLOAT8_E5M2 = Format("float8_e5m2", "float", 8, 2)
+FLOAT8_E8M0FNU = Format("float8_e8m0fnu", "float", 8, 0, "exponent")
+FLOAT4_E2M1FN = Format("float4_e2m1fn", "float", 8, 1, "none", spare_bits=4)
 INT8, INT16, INT32, INT64, INT128 = map(signed, (8, 16, 32, 64, 128))
 UINT8, UINT16, UINT32, UINT64 = map(unsigned, (8, 16, 32, 64))
 BOOL = Format("bool", "bool", 8)
@@ -110,6 +144,16 @@ FORMATS = {
     for entry in (
         *(FLOAT64, FLOAT32, FLOAT16, BFLOAT16, FLOAT8_E4M3FN, FLOAT8_E5M2),
         *(INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32, UINT64, BOOL),
+        Format("float8_e4m3fnuz", "float", 8, 3, "fnuz"),
+        Format("float8_e5m2fnuz", "float", 8, 2, "fnuz"),
+        FLOAT8_E8M0FNU,
+        Format("float6_e2m3fn", "float", 8, 3, "none", spare_bits=2),
+        Format("float6_e3m2fn", "float", 8, 2, "none", spare_bits=2),
+        FLOAT4_E2M1FN,
+        Format("int4", "signed", 8, spare_bits=4),
+        Format("uint4", "unsigned", 8, spare_bits=4),
+        Format("int2", "signed", 8, spare_bits=6),
+        Format("uint2", "unsigned", 8, spare_bits=6),
     )
 }
 
@@ -124,3 +168,8 @@ def format_of(dtype: np.dtype[Any]) -> Format | None:
 def arithmetic_for(*formats: Format) -> Format:
     """The float type in which a norm or pool over these formats computes."""
     return FLOAT64 if any(entry.is_wide for entry in formats) else FLOAT32
+
+
+def conversion_arithmetic(*formats: Format) -> Format:
+    """The float type in which values are scaled between these formats, as ONNX does it."""
+    return FLOAT64 if any(entry.bits == 64 for entry in formats) else FLOAT32

@@ -9,7 +9,14 @@ import numpy as np
 
 
 def is_integer(dtype):
-    return np.dtype(dtype).kind in "iub"
+    return np.dtype(dtype).kind in "iub" or "int" in np.dtype(dtype).name
+
+
+def limits(dtype):
+    """The lowest and highest finite values."""
+    if is_integer(dtype):
+        return ml_dtypes.iinfo(dtype).min, ml_dtypes.iinfo(dtype).max
+    return float(ml_dtypes.finfo(dtype).min), float(ml_dtypes.finfo(dtype).max)
 
 
 @np.errstate(invalid="ignore")  # signalling NaNs
@@ -22,10 +29,11 @@ def narrow(values, dtype, saturate=False, zero_point=0):
     """Round once, to nearest even. Exact for floats, and for integers of up to 32 bits."""
     values = widen(values)
     if is_integer(dtype):
-        limits = np.iinfo(dtype)
         rounded = np.where(np.isnan(values), 0, np.rint(values)) + zero_point
-        return np.clip(rounded, limits.min, limits.max).astype(dtype)
+        return np.clip(rounded, *limits(dtype)).astype(dtype)
     info = ml_dtypes.finfo(dtype)
+    if info.bits < 8:  # no infinity, no NaN
+        values, saturate = np.where(np.isnan(values), 0, values), True
     exponent = np.maximum(np.frexp(values)[1] - 1, info.minexp)
     step = np.ldexp(1.0, exponent - info.nmant)
     rounded = np.rint(values / step) * step
@@ -45,10 +53,12 @@ def along(values, axes, ndim):
 
 @np.errstate(all="ignore")
 def dequantize(q, scale=1, zero_point=0, arithmetic=np.float64):
-    return (widen(q) - zero_point).astype(arithmetic) * np.asarray(scale).astype(arithmetic)
+    scale = np.asarray(scale).astype(arithmetic)
+    return np.where(scale == 0, 0, (widen(q) - zero_point).astype(arithmetic) * scale)
 
 
 @np.errstate(all="ignore")
 def quantize(real, dtype, scale=1, zero_point=0, arithmetic=np.float64):
     quotient = np.asarray(real).astype(arithmetic) / np.asarray(scale).astype(arithmetic)
+    quotient = np.where(np.equal(scale, 0), 0, quotient)
     return narrow(quotient, dtype, saturate=True, zero_point=zero_point)

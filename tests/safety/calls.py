@@ -1,6 +1,7 @@
 """A catalogue of calls. Each recipe makes one with `n` elements along its vectors."""
 
 import inspect
+import operator
 import zlib
 from functools import partial
 from typing import NamedTuple
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 
 import primnorm as pn
+import primnorm.gguf
 from primnorm._core.sizes import value_of
 from primnorm._simd.spec import Kernel
 from tests.reference import pool
@@ -21,6 +23,8 @@ from tests.support import (
     FLOATS,
     I8,
     INTEGERS,
+    SMALL_FLOATS,
+    SMALL_INTEGERS,
     U8,
     NormCase,
     PoolCase,
@@ -53,7 +57,7 @@ class Call(NamedTuple):
 
     @property
     def function(self):
-        return getattr(pn, self.name)
+        return operator.attrgetter(self.name)(pn)
 
     @property
     def parameters(self):
@@ -216,10 +220,26 @@ OTHER_KERNELS = {
         f"transpose_{types}": lambda r, m, n, types=types: _moved(r, "transpose", (n + m, n), types)
         for types in (U8, BF16, F32, F64)
     },
-    # A ring, in which each type is loaded once and stored once.
+    "dynamic_quantize": partial(
+        _matrix, "dynamic_quantize", block_size=16, dtype="int4", symmetric=False
+    ),
+    "calibrate_columns": lambda r, m, n: _moved(r, "calibrate", (m, n + 32), axis=1),
+    "extrema": partial(_matrix, "extrema", types=I8, axis=1),
+    "pack_bits": partial(_matrix, "pack_bits", types="int4", key="q"),
+    "unpack_bits": lambda r, m, n: _moved(
+        r, "unpack_bits", (m * n + 1) // 2, U8, "data", dtype="uint4"
+    ).but(shape=(m, n)),
+    "gguf_quantize": lambda r, m, n: _moved(
+        r, "gguf.quantize", (m, 32 * (n // 8 + 1)), qtype="Q5_0"
+    ),
+    "gguf_dequantize": lambda r, m, n: _moved(
+        r, "gguf.dequantize", (m, 84 * (n // 64 + 1)), U8, "data", qtype="Q2_K"
+    ),
+    # Rings, in which each type is loaded once and stored once.
     **{
         f"cast_{src}_to_{dst}": partial(_matrix, "cast", types=src, dtype=dst)
-        for src, dst in zip(STORAGE, STORAGE[3:] + STORAGE[:3], strict=True)
+        for ring in (STORAGE, SMALL_FLOATS + SMALL_INTEGERS)
+        for src, dst in zip(ring, ring[3:] + ring[:3], strict=True)
     },
 }
 EVERY_KERNEL = FAMILIES | OTHER_KERNELS
@@ -239,6 +259,8 @@ OTHER_FUNCTIONS = {
     },
     "small_planes_max_pool": lambda r, m, n: pool_call(r, "max_pool", (1, n, m, 6), kernel=2),
     "dequantize": lambda r, m, n: _per_column(r, "dequantize", m, n, I8, "q"),
+    "fake_quantize": partial(_matrix, "fake_quantize", quant=pn.Quant(-0.1, 3)),
+    "dynamic_rms_norm": partial(_rows, "rms_norm", dst_quant="dynamic", dtype=I8),
     "pack_weights": partial(_matrix, "pack_weights", key="w", src="oi", dst="OI4i16o4i"),
 }
 RECIPES = EVERY_KERNEL | OTHER_FUNCTIONS

@@ -6,7 +6,7 @@ An argument named `operand` stands for `post_ops=pn.post.mul(operand)`.
 import numpy as np
 
 import primnorm as pn
-from tests.reference import layouts, narrowing, pool
+from tests.reference import blocks, calibration, layouts, narrowing, pool
 from tests.reference.narrowing import along, is_integer, narrow, widen
 from tests.support import F32, F64, I8, NormCase, PoolCase, assert_close, assert_same, assert_stats
 
@@ -20,6 +20,8 @@ def arrays_of(result):
         result = result.mean, result.var
     elif isinstance(result, pn.PackedWeights):
         result = result.data, result.s8s8_compensation, result.zero_point_compensation
+    elif isinstance(result, pn.Quant):
+        result = result.scale, result.zero_point
     if isinstance(result, tuple | list):
         return [array for part in result if part is not None for array in arrays_of(part)]
     array = np.asarray(result)
@@ -32,6 +34,8 @@ def verify(name, arguments, result):
     if "post_ops" in arguments:  # which take the operand's place
         given.pop("operand", None)
     results = arrays_of(result)
+    if name in QUANTIZATION:
+        return QUANTIZATION[name](given, *results)
     if "dtype" in given:
         assert results[0].dtype == np.dtype(given["dtype"])
     if name == "moments":
@@ -79,6 +83,12 @@ def _norm(name, given, first, *others):
     if "stats" in given:
         constants |= {"mean": given["stats"].mean, "var": given["stats"].var}
     first = case.read(first, x.shape)
+    if given.get("dst_quant") == "dynamic":
+        exact, scale = case.reference.forward(x, weight, given.get("bias")), others[-2][..., None]
+        largest = abs(exact.y).max(-1, keepdims=True)
+        np.testing.assert_allclose(scale * 127, np.where(largest, largest, 127), rtol=1e-5)
+        assert_close(widen(first) * scale, exact.y, 0.501 * scale)
+        return
     if name.startswith("add_"):
         x = narrow(widen(x) + widen(given["residual"]), others[0].dtype)
         assert_same(others[0], x)
@@ -162,3 +172,51 @@ def _reorder(name, given, first, *compensations):
         assert_same(first, x)
     else:
         assert_same(first, narrow(x, first.dtype, bool(given.get("saturate"))))
+
+
+def _calibrated(given, scale, zero_point):
+    options = _some(given, "dtype", "axis", "block_size", "symmetric", "scale_dtype")
+    expected = calibration.calibrate(arrays_of(given["x"])[0], **options)
+    assert_same(scale, expected[0])
+    np.testing.assert_array_equal(zero_point, expected[1])
+
+
+def _dynamic(given, q, *scaling):
+    _calibrated(given, *scaling)
+    cells = _some(given, "axis", "block_size")
+    expanded = [calibration.expand(values, q.shape, **cells) for values in scaling]
+    assert_same(
+        q, narrowing.quantize(given["x"], given.get("dtype", I8), *expanded, scaling[0].dtype)
+    )
+
+
+def _fake(given, y):
+    quant, dtype = given["quant"], given.get("dtype", I8)
+    scaling = quant.scale, quant.zero_point
+    scaling = [calibration.expand(a, y.shape, quant.axis, quant.block_size) for a in scaling]
+    q = narrowing.quantize(given["x"], dtype, *scaling, F32)
+    assert_same(y, narrow(narrowing.dequantize(q, *scaling, F32), y.dtype))
+
+
+def _extrema(given, low, high):
+    x, axis = widen(given["x"]), given.get("axis")
+    np.testing.assert_array_equal(widen([low, high]), [x.min(axis), x.max(axis)])
+
+
+def _unpacked(given, q):
+    assert q.shape == given["shape"]
+    data = calibration.pack_bits(q, 4)
+    assert_same(data[:-1], np.ravel(given["data"])[:-1])
+    assert (data[-1] ^ np.ravel(given["data"])[-1]) & (0x0F if q.size % 2 else 0xFF) == 0
+
+
+QUANTIZATION = {
+    "calibrate": _calibrated,
+    "dynamic_quantize": _dynamic,
+    "fake_quantize": _fake,
+    "extrema": _extrema,
+    "pack_bits": lambda given, data: assert_same(data, calibration.pack_bits(given["q"], 4)),
+    "unpack_bits": _unpacked,
+    "gguf.quantize": lambda given, data: assert_same(data, blocks.quantize_q5_0(given["x"])),
+    "gguf.dequantize": lambda given, y: assert_same(y, blocks.dequantize_q2_k(given["data"])),
+}

@@ -10,8 +10,7 @@ import numpy as np
 import pytest
 
 import primnorm as pn
-from tests.reference.narrowing import is_integer, widen
-from tests.safety.calls import STORAGE
+from tests.reference.narrowing import is_integer, limits, widen
 from tests.support import need
 
 pytestmark = pytest.mark.slow
@@ -80,11 +79,8 @@ def group_norm(x, weight, bias, *, like, num_groups, epsilon=1e-5):
 
 
 def scaled(function, x, *scaling, like, axis=1, block_size=0, output_dtype=None):
-    if block_size:  # as an axis of its own, along which the scales do not vary
-        x = x.reshape(*x.shape[:axis], -1, block_size, *x.shape[axis + 1 :])
-        axis = tuple(a for a in range(x.ndim) if a != axis + 1)
-    axis = axis if scaling[0].size > 1 else None
-    return [function(x, *scaling, axis=axis, dtype=like[0].dtype).reshape(like[0].shape)]
+    axis = axis if scaling[0].size > 1 or block_size else None
+    return [function(x, *scaling, axis=axis, block_size=block_size or None, dtype=like[0].dtype)]
 
 
 def cast(x, *, like, to, saturate=1):
@@ -131,15 +127,16 @@ def test_node_cases(cases, operator):
             [onnx.numpy_helper.to_array(a) if isinstance(a, onnx.TensorProto) else a for a in side]
             for side in case.data_sets[0]
         )
-        # Not among the storage types: 2 and 4 bits, and the other kinds of float8.
-        if node.op_type != operator or {a.dtype.name for a in (inputs[0], expected[0])} - {
-            *STORAGE
-        }:
+        if node.op_type != operator or expected[0].dtype.name == "float8_e8m0fnu":  # only read
             continue
         attributes = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
         results = OPERATORS[operator](*inputs, like=expected, **attributes)
         for got, wanted in zip(results, expected, strict=True):
             assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape), case.name
+            if operator == "Cast" and is_integer(got.dtype):  # out of range, ONNX defines nothing
+                low, high = limits(got.dtype)
+                is_defined = (widen(inputs[0]) >= low) & (widen(inputs[0]) <= high)
+                got, wanted = got[is_defined], wanted[is_defined]
             is_exact = is_integer(got.dtype) or operator in ("Cast", "Transpose", "MaxPool")
             rtol, atol = (0, 0) if is_exact else (case.rtol, max(case.atol, 1e-6))
             np.testing.assert_allclose(widen(got), widen(wanted), rtol, atol, err_msg=case.name)

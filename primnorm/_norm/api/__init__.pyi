@@ -73,6 +73,15 @@ def layer_norm(
     **options: Unpack[_LayerNorm],
 ) -> Array | tuple[Array, Stats]: ...
 @overload
+def layer_norm(
+    x: ArrayLike,
+    weight: ArrayLike | None = ...,
+    bias: ArrayLike | None = ...,
+    *,
+    dst_quant: Literal["dynamic"],
+    **options: Any,
+) -> tuple[Any, ...]: ...
+@overload
 def rms_norm(
     x: ArrayLike,
     weight: ArrayLike | None = ...,
@@ -100,6 +109,15 @@ def rms_norm(
     **options: Unpack[_RmsNorm],
 ) -> Array | tuple[Array, Stats]: ...
 @overload
+def rms_norm(
+    x: ArrayLike,
+    weight: ArrayLike | None = ...,
+    bias: ArrayLike | None = ...,
+    *,
+    dst_quant: Literal["dynamic"],
+    **options: Any,
+) -> tuple[Any, ...]: ...
+@overload
 def add_layer_norm(
     x: ArrayLike,
     residual: ArrayLike,
@@ -130,6 +148,16 @@ def add_layer_norm(
     **options: Unpack[_AddLayerNorm],
 ) -> tuple[Array, Array] | tuple[Array, Array, Stats]: ...
 @overload
+def add_layer_norm(
+    x: ArrayLike,
+    residual: ArrayLike,
+    weight: ArrayLike | None = ...,
+    bias: ArrayLike | None = ...,
+    *,
+    dst_quant: Literal["dynamic"],
+    **options: Any,
+) -> tuple[Any, ...]: ...
+@overload
 def add_rms_norm(
     x: ArrayLike,
     residual: ArrayLike,
@@ -159,6 +187,16 @@ def add_rms_norm(
     return_stats: bool,
     **options: Unpack[_AddRmsNorm],
 ) -> tuple[Array, Array] | tuple[Array, Array, Stats]: ...
+@overload
+def add_rms_norm(
+    x: ArrayLike,
+    residual: ArrayLike,
+    weight: ArrayLike | None = ...,
+    bias: ArrayLike | None = ...,
+    *,
+    dst_quant: Literal["dynamic"],
+    **options: Any,
+) -> tuple[Any, ...]: ...
 @overload
 def batch_norm(
     x: ArrayLike, *, return_stats: Literal[False] = ..., **options: Unpack[_BatchNorm]

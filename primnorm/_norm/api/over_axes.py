@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Literal
 
 from numpy.typing import ArrayLike, DTypeLike
 
@@ -28,7 +28,7 @@ def layer_norm(
     return_stats: bool = False,
     post_ops: PostOps = (),
     src_quant: Quant | None = None,
-    dst_quant: Quant | None = None,
+    dst_quant: Quant | Literal["dynamic"] | None = None,
     dtype: DTypeLike | None = None,
     out: Any = None,
 ) -> Any:
@@ -49,8 +49,10 @@ def layer_norm(
     return_stats : bool, default False
     post_ops : step, str or sequence of them
         From `primnorm.post`; applied in order before the result is rounded.
-    src_quant, dst_quant : Quant, optional
-        What the stored values of `x`, and of the result, mean.
+    src_quant : Quant, optional
+        What the stored values of the input mean.
+    dst_quant : Quant or "dynamic", optional
+        What those of the result mean. "dynamic" finds a symmetric scale for each normalized set.
     dtype : dtype or str, optional
         The result's. By default that of `out`, else that of `x`; a float type for integers.
     out : ndarray or tensor, optional
@@ -61,6 +63,8 @@ def layer_norm(
     y : ndarray
     stats : Stats
         Only with `return_stats`.
+    quant : Quant
+        Only with ``dst_quant="dynamic"``.
 
     Examples
     --------
@@ -98,7 +102,7 @@ def rms_norm(
     return_stats: bool = False,
     post_ops: PostOps = (),
     src_quant: Quant | None = None,
-    dst_quant: Quant | None = None,
+    dst_quant: Quant | Literal["dynamic"] | None = None,
     dtype: DTypeLike | None = None,
     out: Any = None,
 ) -> Any:
@@ -123,8 +127,8 @@ def rms_norm(
         From `primnorm.post`; applied in order before the result is rounded.
     src_quant : Quant, optional
         What the stored values of the input mean.
-    dst_quant : Quant, optional
-        What those of the result mean.
+    dst_quant : Quant or "dynamic", optional
+        What those of the result mean. "dynamic" finds a symmetric scale for each normalized set.
     dtype : dtype or str, optional
         The result's. By default that of `out`, else that of `x`; a float type for integers.
     out : ndarray or tensor, optional
@@ -135,6 +139,8 @@ def rms_norm(
     y : ndarray
     stats : Stats
         Only with `return_stats`.
+    quant : Quant
+        Only with ``dst_quant="dynamic"``.
 
     Examples
     --------
@@ -174,7 +180,7 @@ def add_layer_norm(
     return_stats: bool = False,
     post_ops: PostOps = (),
     src_quant: Quant | None = None,
-    dst_quant: Quant | None = None,
+    dst_quant: Quant | Literal["dynamic"] | None = None,
     dtype: DTypeLike | None = None,
     out: Any = None,
 ) -> Any:
@@ -204,8 +210,8 @@ def add_layer_norm(
         From `primnorm.post`; applied in order before the result is rounded.
     src_quant : Quant, optional
         What the stored values of the input mean.
-    dst_quant : Quant, optional
-        What those of the result mean.
+    dst_quant : Quant or "dynamic", optional
+        What those of the result mean. "dynamic" finds a symmetric scale for each normalized set.
     dtype : dtype or str, optional
         The result's. By default that of `out`, else that of `x`; a float type for integers.
     out : ndarray or tensor, optional
@@ -218,6 +224,8 @@ def add_layer_norm(
     h : ndarray
     stats : Stats
         Only with `return_stats`.
+    quant : Quant
+        Only with ``dst_quant="dynamic"``.
 
     Examples
     --------
@@ -257,7 +265,7 @@ def add_rms_norm(
     return_stats: bool = False,
     post_ops: PostOps = (),
     src_quant: Quant | None = None,
-    dst_quant: Quant | None = None,
+    dst_quant: Quant | Literal["dynamic"] | None = None,
     dtype: DTypeLike | None = None,
     out: Any = None,
 ) -> Any:
@@ -286,8 +294,8 @@ def add_rms_norm(
         From `primnorm.post`; applied in order before the result is rounded.
     src_quant : Quant, optional
         What the stored values of the input mean.
-    dst_quant : Quant, optional
-        What those of the result mean.
+    dst_quant : Quant or "dynamic", optional
+        What those of the result mean. "dynamic" finds a symmetric scale for each normalized set.
     dtype : dtype or str, optional
         The result's. By default that of `out`, else that of `x`; a float type for integers.
     out : ndarray or tensor, optional
@@ -300,6 +308,8 @@ def add_rms_norm(
     h : ndarray
     stats : Stats
         Only with `return_stats`.
+    quant : Quant
+        Only with ``dst_quant="dynamic"``.
 
     Examples
     --------

@@ -1,8 +1,4 @@
-"""The small passes between a norm's large ones, which add up partial sums.
-
-Their levels are (planes, chunks, members, members, statistics). Each statistic has partial sums for
-all its chunks and members, and a table entry for each member: a channel of its group, say.
-"""
+"""The small passes between a norm's large ones, which add up partial sums."""
 
 from __future__ import annotations
 
@@ -12,56 +8,13 @@ from typing import Any
 from primnorm._norm.kernels.moments import Standardization, Statistic, Tables, averaged, zeros
 from primnorm._norm.kernels.terms import PartialSums, Sums
 from primnorm._norm.kernels.values import Affine
-from primnorm._simd.bridge import inline, opener
-from primnorm._simd.control import State, carry, loop
-from primnorm._simd.spans import Span, span
-from primnorm._simd.spec import EXACT, Function, Kernel, KernelSpec, Operand, Parameter
+from primnorm._reduction.kernels.totals import Totals
+from primnorm._simd.spans import Span
+from primnorm._simd.spec import EXACT, Operand, Parameter
 from primnorm._simd.vector import Vector, fma
 
 
-class _Totals(Kernel):
-    levels = 5
-
-    def compute(self, at: Span) -> None:
-        """For one vector of statistics."""
-        raise NotImplementedError
-
-    def added_up(self, sums: State, term: Callable[[Any], State], over_members: bool = True) -> Any:
-        """`term` gets this record at each chunk and member."""
-        (plane,), (_, chunks, outer, inner, _) = self.indices, self.sizes
-
-        def over(counts: list[Vector], place: tuple[Vector, ...], sums: State) -> State:
-            if not counts:
-                return tuple(map(Vector.__add__, sums, term(self[plane, *place])))
-            return carry(0, counts[0], 1, sums, lambda i, sums: over(counts[1:], (*place, i), sums))
-
-        return over([chunks, outer, inner] if over_members else [chunks], (), sums)
-
-    def for_members(self, action: Callable[[Any], None]) -> None:
-        with loop(self.sizes[2]) as outer, loop(self.sizes[3]) as inner:
-            action(self[self.indices[0], 0, outer, inner])
-
-    @staticmethod
-    def build(spec: KernelSpec) -> Function:
-        open_args, width = opener(spec), spec.row.unrolled_width
-
-        def kernel(address: int) -> int:
-            args = open_args()
-            planes, _, _, _, length = args.sizes
-            for plane in range(planes):
-                for i in range(0, length, width):
-                    _compute(args[plane], span(i, length, width))
-            return 0
-
-        return kernel
-
-
-@inline
-def _compute(p: _Totals, at: Span) -> None:
-    p.compute(at)
-
-
-class Statistics(_Totals):
+class Statistics(Totals):
     """Merge partial moments, or take given ones; store them, and the coefficients."""
 
     partials: PartialSums | None
@@ -110,7 +63,7 @@ class Statistics(_Totals):
         return origin, shift, mean_of(squares)
 
 
-class _GradientTotals(_Totals):
+class _GradientTotals(Totals):
     partials: PartialSums
     standardization: Standardization | None  # unless the products are with x̂ already
     per_channel: Affine = Affine()

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from primnorm._fusion.epilogue import PostOp, Source, gradient_before, store
+from primnorm._fusion.epilogue import PostOp, Source, after, gradient_before, store
 from primnorm._simd.spans import Span
 from primnorm._simd.spec import Operand, Record
 from primnorm._simd.vector import Vector, fma
@@ -70,6 +70,16 @@ class Forward(Record):
 
     def result(self, at: Span) -> Vector:
         return self.affine.apply(at, self.normalized(at))
+
+
+class Unquantized(Record):
+    """The result after its post-ops."""
+
+    forward: Forward
+    post_ops: tuple[PostOp, ...]
+
+    def load(self, at: Span) -> Vector:
+        return after(self.post_ops, at, self.forward.result(at))
 
 
 class Upstream(Record):

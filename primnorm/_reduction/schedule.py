@@ -1,4 +1,4 @@
-"""When the passes of a norm run, tile by tile or one after the other, and where tables live."""
+"""When the passes around a reduction run, and where their tables live."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from typing import TypeVar
 from primnorm._core import tuning
 from primnorm._core.plan import Builder
 from primnorm._core.sizes import Size, even_tile, is_fixed, maximum, minimum, round_up, same, where
-from primnorm._core.stage import Stage
+from primnorm._core.stage import Stage, elementwise_stage
 from primnorm._core.tiles import Loops, cut, uncut
 from primnorm._core.views import Nest, View, map_views, volume
-from primnorm._fusion.elementwise import NextTile
+from primnorm._fusion.elementwise import Elementwise, NextTile
 from primnorm._simd.formats import Format, unsigned
 
 T = TypeVar("T")
@@ -124,6 +124,12 @@ class Schedule:
             self._stages.append(stage)
         else:
             self.builder.add_phase([stage], self.moved if moved is None else moved, own_tiles.total)
+
+    def add_elementwise(self, kernel: Elementwise, size: int, unroll: int | None = None) -> None:
+        """A pass over the data, which computes with elements of `size` bytes."""
+        target, own_tiles, kernel = self.builder.target, self.own_tiles(), self.place(kernel)
+        stage = elementwise_stage(target, kernel, self.tile.sizes, size, unroll, own_tiles)
+        self.add(stage, own_tiles)
 
     def close(self) -> None:
         if self.is_tiled:

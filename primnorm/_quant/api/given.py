@@ -1,17 +1,26 @@
-"""`quantize`, `dequantize` and `pack_weights`."""
+"""Quantizing with given scales, and packing."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from numpy.typing import ArrayLike, DTypeLike
 
 from primnorm._core.calls import execute, public
-from primnorm._core.coerce import Array, as_float, dtype_key
+from primnorm._core.coerce import Array, as_float, dtype_key, shape_only
 from primnorm._core.layout import Layout, as_layout
-from primnorm._core.quant import Quant
+from primnorm._core.quant import BlockSize, Quant, unpack
 from primnorm._fusion.arguments import gather
-from primnorm._quant.operations import default_dtype, dequantizing, packing, quantizing, unpacked
+from primnorm._quant.bit_packing import BIT_PACKING, bit_unpacking
+from primnorm._quant.operations import (
+    default_dtype,
+    dequantizing,
+    fake_quantizing,
+    packing,
+    quantizing,
+    unpacked,
+)
 from primnorm._quant.packed import PackedWeights
 
 QuantAxis = int | tuple[int, ...] | None
@@ -20,10 +29,11 @@ QuantAxis = int | tuple[int, ...] | None
 @public
 def quantize(
     x: ArrayLike,
-    scale: ArrayLike,
+    scale: ArrayLike | Quant,
     zero_point: ArrayLike = 0,
     *,
     axis: QuantAxis = None,
+    block_size: BlockSize = None,
     dtype: DTypeLike | None = None,
     out: Any = None,
 ) -> Array:
@@ -32,12 +42,14 @@ def quantize(
     Parameters
     ----------
     x : array_like
-    scale : float or array_like
-        Positive and finite.
+    scale : float, array_like or Quant
+        Finite. A `Quant` also gives the zero point, the axis and the block size.
     zero_point : int or array_like, default 0
         Within the range of the integer type, and 0 for a float type.
     axis : int or tuple of int, optional
         The axes that arrays of scales and zero points vary over.
+    block_size : int or tuple of int, optional
+        So many neighbours along each of `axis`, by default the last, share a scale.
     dtype : dtype or str, optional
         By default that of `out`, else the zero point's if it has 8 or 16 bits, else int8.
     out : ndarray or tensor, optional
@@ -53,7 +65,7 @@ def quantize(
     >>> pn.quantize([-1.0, 0.26, 1e9], 0.1, np.uint8(128))
     array([118, 131, 255], dtype=uint8)
     """
-    kind, scales, zero_points = unpacked(scale, zero_point, axis)
+    kind, scales, zero_points = unpacked(scale, zero_point, axis, block_size)
     operation = quantizing(dtype_key(dtype), kind, default_dtype(zero_point))
     return execute(operation, (x, out, None, None, scales, zero_points))
 
@@ -61,10 +73,11 @@ def quantize(
 @public
 def dequantize(
     q: ArrayLike,
-    scale: ArrayLike,
+    scale: ArrayLike | Quant,
     zero_point: ArrayLike = 0,
     *,
     axis: QuantAxis = None,
+    block_size: BlockSize = None,
     dtype: DTypeLike | None = None,
     out: Any = None,
 ) -> Array:
@@ -73,12 +86,14 @@ def dequantize(
     Parameters
     ----------
     q : array_like
-    scale : float or array_like
-        Positive and finite.
+    scale : float, array_like or Quant
+        Finite. A `Quant` also gives the zero point, the axis and the block size.
     zero_point : int or array_like, default 0
         Within the range of the integer type, and 0 for a float type.
     axis : int or tuple of int, optional
         The axes that arrays of scales and zero points vary over.
+    block_size : int or tuple of int, optional
+        So many neighbours along each of `axis`, by default the last, share a scale.
     dtype : dtype or str, optional
         By default that of `out`, else float32.
     out : ndarray or tensor, optional
@@ -94,8 +109,85 @@ def dequantize(
     >>> pn.dequantize(np.array([0, 128, 255], np.uint8), 0.5, 128)
     array([-64. ,   0. ,  63.5], dtype=float32)
     """
-    kind, scales, zero_points = unpacked(scale, zero_point, axis)
+    kind, scales, zero_points = unpacked(scale, zero_point, axis, block_size)
     return execute(dequantizing(dtype_key(dtype), kind), (q, out, scales, zero_points))
+
+
+@public
+def fake_quantize(
+    x: ArrayLike, quant: Quant, dtype: DTypeLike = "int8", *, out: Any = None
+) -> Array:
+    """``dequantize(quantize(x))`` in one pass: the values that quantization would leave.
+
+    Parameters
+    ----------
+    x : array_like
+    quant : Quant
+    dtype : dtype or str, default "int8"
+        The type to quantize to on the way.
+    out : ndarray or tensor, optional
+        Filled and returned. It may be `x`.
+
+    Returns
+    -------
+    ndarray
+        In the dtype and memory order of `x`.
+
+    Examples
+    --------
+    >>> pn.fake_quantize([0.3, -1.1, 9.0], pn.Quant(0.5), "int4")
+    array([ 0.5, -1. ,  3.5])
+    """
+    kind, scaling = unpack(quant, "quant")
+    if kind is None:
+        raise TypeError("quant must be a Quant; got None")
+    return execute(fake_quantizing(dtype_key(dtype), kind), (x, out, None, None, *scaling))
+
+
+@public
+def pack_bits(q: ArrayLike) -> Array:
+    """Pack 2- or 4-bit values as ONNX stores them: in C order, the first in the lowest bits.
+
+    Parameters
+    ----------
+    q : array_like
+        Of int4, uint4, float4_e2m1fn, int2 or uint2.
+
+    Returns
+    -------
+    ndarray
+        Flat, of uint8. The bits that are left over in the last byte are 0.
+
+    Examples
+    --------
+    >>> pn.pack_bits(pn.cast([1, -1, 7], "int4")).tobytes().hex(" ")
+    'f1 07'
+    """
+    return execute(BIT_PACKING, (q,))
+
+
+@public
+def unpack_bits(data: ArrayLike | bytes, dtype: DTypeLike, shape: int | Sequence[int]) -> Array:
+    """The reverse of `pack_bits`.
+
+    Parameters
+    ----------
+    data : array_like of uint8, or bytes
+        Exactly as many bytes as the values take, in C order.
+    dtype : dtype or str
+        int4, uint4, float4_e2m1fn, int2 or uint2.
+    shape : int or sequence of int
+
+    Returns
+    -------
+    ndarray
+
+    Examples
+    --------
+    >>> pn.unpack_bits(bytes([0xF1, 0x07]), "int4", 3).tolist()
+    [1, -1, 7]
+    """
+    return execute(bit_unpacking(dtype_key(dtype)), (data, shape_only(shape, "shape")))
 
 
 @public

@@ -1,0 +1,1 @@
+"""llama.cpp's block formats: a table of their fields, and two kernels that serve them all."""

@@ -1,0 +1,181 @@
+"""Writes and reads a block of any format, with the roundings of llama.cpp's reference code."""
+
+from __future__ import annotations
+
+import itertools
+import math
+
+from primnorm._gguf.formats import BlockFormat, Field
+from primnorm._simd import bits
+from primnorm._simd.bridge import inline, opener
+from primnorm._simd.convert import decode, encode
+from primnorm._simd.formats import FLOAT4_E2M1FN, FLOAT16, FLOAT32, FLOAT64, INT32, UINT8, UINT16
+from primnorm._simd.functions import log
+from primnorm._simd.shuffles import concatenate, fold
+from primnorm._simd.spans import whole
+from primnorm._simd.spec import EXACT, Function, Kernel, KernelSpec, Operand
+from primnorm._simd.vector import (
+    Vector,
+    constant,
+    copysign,
+    from_lanes,
+    iota,
+    maximum,
+    minimum,
+    where,
+)
+
+_LANES = 32  # values that are decoded at once
+_DOUBLED_E2M1 = 0, 1, 2, 3, 4, 6, 8, 12  # MXFP4's magnitudes, for a `d` of half its power of two
+_BELOW_A_HALF = 0.5 - 2.0**-25
+
+
+class _Blocks(Kernel):
+    """Its levels are (rows, blocks, a block's values or bytes)."""
+
+    levels = 3
+
+    x: Operand
+    y: Operand
+    format: BlockFormat
+
+    @property
+    def fastmath(self) -> frozenset[str]:
+        return EXACT
+
+    def compute(self) -> None:
+        raise NotImplementedError
+
+    @staticmethod
+    def build(spec: KernelSpec) -> Function:
+        open_args = opener(spec)
+
+        def kernel(address: int) -> int:
+            args = open_args()
+            rows, blocks, _ = args.sizes
+            for row in range(rows):
+                for block in range(blocks):
+                    _compute(args[row, block])
+            return 0
+
+        return kernel
+
+
+@inline
+def _compute(p: _Blocks) -> None:
+    p.compute()
+
+
+class DecodeBlocks(_Blocks):
+    def compute(self) -> None:
+        block = self.format
+        is_mx = block.rule == "exponent"
+        d = _half_power_of_two(self.x[whole(block.d, 1)]) if is_mx else self._half(block.d)
+        scales = d.lane(0) * self._floats(block.scales) if block.scales else d
+        offsets = None if block.m is None else self._half(block.m)
+        if block.dmin is not None:
+            offsets = -(self._half(block.dmin).lane(0) * self._floats(block.mins))
+        for start in range(0, block.length, _LANES):
+            codes = self._integers(block.codes, range(start, start + _LANES))
+            sub_blocks = [(start + i) * scales.lanes // block.length for i in range(_LANES)]
+            values = _doubled_e2m1(codes) if is_mx else codes.astype(FLOAT32)
+            values *= scales.shuffle(sub_blocks)
+            if offsets is not None:
+                values += offsets.shuffle(sub_blocks)
+            self.y[whole(start, _LANES)] = values
+
+    def _half(self, offset: int) -> Vector:
+        return decode(self.x[whole(offset, 2)].view(UINT16), FLOAT16)
+
+    def _floats(self, fields: tuple[Field, ...]) -> Vector:
+        return concatenate([self._integers(f, range(f.length)) for f in fields]).astype(FLOAT32)
+
+    def _integers(self, field: Field, numbers: range) -> Vector:
+        total, width = constant(0, INT32, len(numbers)), 0
+        for part in field.parts:
+            offsets, shifts = zip(*map(part.place, numbers), strict=True)
+            first = min(offsets)
+            stored = self.x[whole(first, max(offsets) + 1 - first)].astype(INT32)
+            spread = stored.shuffle([offset - first for offset in offsets])
+            shifted = spread >> from_lanes([constant(shift, INT32) for shift in shifts])
+            total |= (shifted & (1 << part.width) - 1) << width
+            width += part.width
+        return total << 32 - width >> 32 - width if field.is_signed else total - field.zero
+
+
+def _half_power_of_two(exponent: Vector) -> Vector:
+    """`2 ** (exponent - 128)`. Unlike in e8m0, 255 is a number."""
+    wide = exponent.astype(INT32)
+    return where(wide < 2, (wide + 1) << 21, (wide - 1) << 23).view(FLOAT32)
+
+
+def _doubled_e2m1(codes: Vector) -> Vector:
+    return decode(codes.astype(UINT8), FLOAT4_E2M1FN) * 2 + 0.0  # which turns -0 into 0
+
+
+class EncodeBlocks(_Blocks):
+    def compute(self) -> None:
+        block, x = self.format, self.x[whole(0, self.format.length)]
+        rules = {
+            "magnitude": self._by_magnitude,
+            "extreme": self._by_extreme,
+            "range": self._by_range,
+            "exponent": self._by_exponent,
+        }
+        codes = rules[block.rule or ""](x).astype(UINT8)
+        for part in block.codes.parts:
+            packed = bits.pack(codes, part.width, part.run)
+            self.y[whole(part.offset, packed.lanes)] = packed
+            codes = codes >> part.width % 8
+
+    def _by_magnitude(self, x: Vector) -> Vector:
+        highest = (1 << self.format.codes.width - 1) - 1
+        scaled = x * self._store_d(_largest_magnitude(x) / highest)
+        return _truncated(scaled + copysign(_BELOW_A_HALF, scaled))  # ties go away from 0
+
+    def _by_extreme(self, x: Vector) -> Vector:
+        largest, zero = _largest_magnitude(x), self.format.codes.zero
+        # Of equal magnitudes the first counts. Its sign comes along in the last bit.
+        keys = iota(INT32, x.lanes) * 2 - (x.bits >> 31)
+        first = fold(where(abs(x).bits == largest.bits.lane(0), keys, 2 * x.lanes), 1, minimum)
+        extreme = (largest.bits | first << 31).view(FLOAT32)
+        scaled = x * self._store_d(extreme / -zero)
+        return minimum(_truncated(scaled + (zero + 0.5)), 2 * zero - 1)
+
+    def _by_range(self, x: Vector) -> Vector:
+        highest, largest = (1 << self.format.codes.width) - 1, _largest_magnitude(x)
+        low = where(largest != largest, largest, fold(x, 1, minimum))
+        self._store_half(self.format.m or 0, low)
+        scaled = (x - low.lane(0)) * self._store_d((fold(x, 1, maximum) - low) / highest)
+        return minimum(_truncated(scaled + 0.5), highest)
+
+    def _by_exponent(self, x: Vector) -> Vector:
+        largest = _largest_magnitude(x)
+        # Rounded to float32 first, which takes what is just under a power of two up to it.
+        logarithm = (log(largest.astype(FLOAT64)) * (1 / math.log(2))).astype(FLOAT32)
+        exponent = _truncated(logarithm.astype(FLOAT64) + (256 + 125)).astype(UINT8)
+        self.y[whole(self.format.d, 1)] = exponent
+        d, magnitude = _half_power_of_two(exponent).lane(0), abs(x)
+        codes = constant(0, INT32, x.lanes)
+        for low, high in itertools.pairwise(_DOUBLED_E2M1):  # a tie goes to the lower
+            codes += (magnitude > d * ((low + high) / 2)).astype(INT32)
+        is_usable = (largest < math.inf).lane(0)
+        return where(is_usable, where((x < 0) & (codes > 0), codes | 8, codes), 0)
+
+    def _store_d(self, d: Vector) -> Vector:
+        """Returns what to multiply by."""
+        self._store_half(self.format.d, d)
+        return where(d == 0, 0, 1 / d).lane(0)
+
+    def _store_half(self, offset: int, value: Vector) -> None:
+        self.y[whole(offset, 2)] = encode(value, FLOAT16).view(UINT8)
+
+
+def _largest_magnitude(x: Vector) -> Vector:
+    """As integers, NaN is the largest."""
+    return fold(abs(x).bits, 1, maximum).view(FLOAT32)
+
+
+def _truncated(value: Vector) -> Vector:
+    """To an integer; 0 for what is not finite, as a subnormal `d` makes it."""
+    return where(abs(value) < 2.0**30, value, 0).astype(INT32)

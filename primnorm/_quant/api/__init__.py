@@ -1,0 +1,1 @@
+"""The public functions of quantization: with given scales, and with computed ones."""

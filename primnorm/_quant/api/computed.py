@@ -1,0 +1,142 @@
+"""Finding ranges and scales."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from numpy.typing import ArrayLike, DTypeLike
+
+from primnorm._core.calls import execute, public
+from primnorm._core.coerce import Array, Axis, as_flag, as_ints, dtype_key
+from primnorm._core.operation import Operation
+from primnorm._core.quant import BlockSize, Quant, as_granularity
+from primnorm._quant.calibrating import calibrating, ranging
+
+
+def _operation(
+    dtype: Any, axis: Any, block_size: Any, symmetric: Any, scale_dtype: Any, quantizes: bool
+) -> Operation:
+    if axis is not None:
+        axis = as_ints(axis, "axis")
+    if block_size is not None:
+        axis, block_size = as_granularity(axis, block_size)
+    if symmetric is not True:
+        symmetric = as_flag(symmetric, "symmetric")
+    if scale_dtype is not None:
+        scale_dtype = dtype_key(scale_dtype, "scale_dtype")
+    return calibrating(dtype_key(dtype), axis, block_size, symmetric, scale_dtype, quantizes)
+
+
+@public
+def calibrate(
+    x: ArrayLike,
+    dtype: DTypeLike = "int8",
+    *,
+    axis: Axis | None = None,
+    block_size: BlockSize = None,
+    symmetric: bool = True,
+    scale_dtype: DTypeLike | None = None,
+) -> Quant:
+    """The scales with which a type covers the finite values of `x`.
+
+    Parameters
+    ----------
+    x : array_like
+    dtype : dtype or str, default "int8"
+        The type to quantize to.
+    axis : int or tuple of int, optional
+        Each index of these axes gets a scale; by default one serves all. With `block_size`, the
+        axes that are cut into blocks, by default the last.
+    block_size : int or tuple of int, optional
+        So many neighbours along each of `axis` share a scale.
+    symmetric : bool, default True
+        Map the largest magnitude to the type's largest value. Otherwise map the range of the
+        values, 0 included, to that of an integer type, with a zero point.
+    scale_dtype : dtype or str, optional
+        A float type to round the scales to. "float8_e8m0fnu" gives the powers of two of OCP MX.
+
+    Returns
+    -------
+    Quant
+        With float32 scales, or float64 ones for float64 data. None is 0.
+
+    Examples
+    --------
+    >>> pn.calibrate([[0.5, -3.5], [14.0, np.inf]], "int4", axis=0)
+    Quant([0.5, 2], axis=0)
+    """
+    operation = _operation(dtype, axis, block_size, symmetric, scale_dtype, quantizes=False)
+    return execute(operation, (x,))
+
+
+@public
+def dynamic_quantize(
+    x: ArrayLike,
+    dtype: DTypeLike = "int8",
+    *,
+    axis: Axis | None = None,
+    block_size: BlockSize = None,
+    symmetric: bool = True,
+    scale_dtype: DTypeLike | None = None,
+    out: Any = None,
+) -> tuple[Array, Quant]:
+    """`calibrate` and `quantize`, reading each row or block from memory once.
+
+    Parameters
+    ----------
+    x : array_like
+    dtype : dtype or str, default "int8"
+        The type to quantize to.
+    axis : int or tuple of int, optional
+        Each index of these axes gets a scale; by default one serves all. With `block_size`, the
+        axes that are cut into blocks, by default the last.
+    block_size : int or tuple of int, optional
+        So many neighbours along each of `axis` share a scale.
+    symmetric : bool, default True
+        Map the largest magnitude to the type's largest value. Otherwise map the range of the
+        values, 0 included, to that of an integer type, with a zero point.
+    scale_dtype : dtype or str, optional
+        A float type to round the scales to. "float8_e8m0fnu" gives the powers of two of OCP MX.
+    out : ndarray or tensor, optional
+        Filled and returned.
+
+    Returns
+    -------
+    q : ndarray
+        In the memory order of `x`.
+    quant : Quant
+
+    Examples
+    --------
+    >>> q, quant = pn.dynamic_quantize([[1.0, -4.0], [254.0, 10.0]], axis=0)
+    >>> q
+    array([[  32, -127],
+           [ 127,    5]], dtype=int8)
+    >>> pn.dequantize(q, quant)[1]
+    array([254.,  10.], dtype=float32)
+    """
+    operation = _operation(dtype, axis, block_size, symmetric, scale_dtype, quantizes=True)
+    return execute(operation, (x, out))
+
+
+@public
+def extrema(x: ArrayLike, axis: Axis | None = None) -> tuple[Array, Array]:
+    """``x.min(axis), x.max(axis)`` in one pass. A NaN makes both NaN.
+
+    Parameters
+    ----------
+    x : array_like
+    axis : int or tuple of int, optional
+        By default all axes. None of them may be empty.
+
+    Returns
+    -------
+    min, max : ndarray
+        In the dtype of `x`.
+
+    Examples
+    --------
+    >>> pn.extrema([[1, 7], [4, -2]], axis=0)
+    (array([ 1, -2]), array([4, 7]))
+    """
+    return execute(ranging(None if axis is None else as_ints(axis, "axis")), (x,))

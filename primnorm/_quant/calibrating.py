@@ -1,0 +1,168 @@
+"""The operations behind `calibrate`, `dynamic_quantize` and `extrema`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+from primnorm._calibration.kernels import Extremes, ScaleRule, StoreExtrema
+from primnorm._calibration.plan import add_scales, check_target, new_scales
+from primnorm._core import tuning
+from primnorm._core.arrays import ArrayInfo
+from primnorm._core.coerce import as_axes, as_format, as_out, as_stored
+from primnorm._core.operation import Operation, shared
+from primnorm._core.plan import Arrays, Builder
+from primnorm._core.quant import BlockSize, Quant, block_sizes
+from primnorm._core.results import native, required, result_dtype
+from primnorm._core.sizes import same
+from primnorm._fusion.elementwise import Apply, NextTile
+from primnorm._fusion.epilogue import Epilogue, Source
+from primnorm._quant.cells import Cells
+from primnorm._reduction.folding import add_fold
+from primnorm._reduction.kernels.folds import Accumulator
+from primnorm._reduction.schedule import Schedule
+from primnorm._reorder.copies import Result
+from primnorm._simd.formats import (
+    FLOAT8_E8M0FNU,
+    FLOAT32,
+    FLOAT64,
+    INT32,
+    INT64,
+    Format,
+    conversion_arithmetic,
+)
+
+
+class _Ranging(Operation):
+    names: ClassVar[tuple[str, ...]] = "x", "out"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.has_one_result = False
+
+    def convert(self, name: str, value: Any, arrays: Arrays) -> Any:
+        return as_out(value) if name == "out" else as_stored(value, name)
+
+
+@dataclass(eq=False)
+class _Calibrating(_Ranging):
+    dtype: Any
+    axis: Any
+    block_size: BlockSize
+    symmetric: bool
+    scale_dtype: Any
+    quantizes: bool
+
+    def build(self, builder: Builder) -> None:
+        x = required(builder, "x")
+        if self.dtype is None and "out" not in builder.arrays:
+            raise TypeError("dtype must be the type to quantize to; got None")
+        target = as_format(result_dtype(builder, x, self.dtype, is_quantized=True))
+        check_target(target, self.symmetric)
+        axes = () if self.axis is None else as_axes(self.axis, len(x.shape))
+        blocks = () if self.block_size is None else block_sizes(self.block_size, len(axes))
+        cells, scale_format = Cells(builder, x, axes, blocks), self._scale_format()
+        x = cells.x
+        result = Result(builder, x.shape, target.dtype, x.order) if self.quantizes else None
+        builder.keep_apart("out", ["x"])
+        arithmetic = FLOAT64 if x.format.native == FLOAT64 else FLOAT32
+        scale = new_scales(builder, cells.shape, arithmetic, x.is_empty)
+        zero_point = None
+        if not self.symmetric:
+            zero_point = builder.allocate(cells.shape, _zero_point_format(target).dtype)
+        rule = ScaleRule(
+            target=target,
+            scale=cells.per_cell(scale),
+            zero_point=zero_point and cells.per_cell(zero_point),
+            scale_format=scale_format,
+        )
+        if not x.is_empty:
+            _plan_scales(builder, cells, rule, result.written if result else None)
+        builder.finish(scale, zero_point, result and result.finish())
+
+    def _scale_format(self) -> Format | None:
+        if self.scale_dtype is None:
+            return None
+        if not (stored := as_format(self.scale_dtype, "scale_dtype")).is_float:
+            raise TypeError(f"scale_dtype must be a float type; got {stored.name}")
+        if stored == FLOAT8_E8M0FNU and not self.symmetric:
+            raise ValueError(f"scale_dtype {stored.name} needs symmetric=True")
+        return stored
+
+    def finish(self, outputs: tuple[Any, ...], arrays: Arrays) -> Any:
+        quant = Quant._computed(outputs[0], outputs[1], self.axis, self.block_size)
+        return (outputs[2], quant) if self.quantizes else quant
+
+
+def _zero_point_format(target: Format) -> Format:
+    """One that a `Quant` keeps its zero points in."""
+    return target if target.bits == 64 else INT32 if target.limits[1] < 1 << 31 else INT64
+
+
+def _plan_scales(builder: Builder, cells: Cells, rule: ScaleRule, q: ArrayInfo | None) -> None:
+    """Find the scales of a tile; and if there is a `q`, quantize it while it is in cache."""
+    x = cells.data(cells.x).but(loaded=rule.scale.stored)
+    moved = cells.x.nbytes + (q.nbytes if q else 0)
+    is_far, streams = (f(builder.target, moved) for f in (tuning.is_far, tuning.is_beyond_cache))
+    y = q and cells.data(q).but(streams=streams)
+    for nest, kept, (own_x, own_y, own_rule) in cells.pieces((x, y, rule)):
+        builder.reuse_scratch()
+        schedule = Schedule(builder, nest, kept, x.stored.size)
+        next_tile = schedule.next_tile([own_x], 0, 2, is_far) if q else NextTile()
+        add_scales(schedule, Source(x=own_x), own_x, kept, own_rule, next_tile)
+        if q:
+            kernel = replace(
+                _quantizing(own_x, own_y, own_rule),
+                may_repeat=builder.is_out_of_place,
+                next_tile=schedule.next_tile([own_x], 1, 2, is_far),
+            )
+            schedule.add_elementwise(kernel, kernel.source.x.loaded.size)
+        schedule.close()
+
+
+def _quantizing(x: Any, y: Any, rule: ScaleRule) -> Apply:
+    """With the arithmetic of `quantize`."""
+    arithmetic = conversion_arithmetic(x.stored, y.stored)
+    epilogue = Epilogue(
+        y=y.but(loaded=arithmetic),
+        scale=rule.scale.but(loaded=arithmetic),
+        zero_point=rule.zero_point,
+        saturate=y.stored.is_float,
+    )
+    return Apply(source=Source(x=x.but(loaded=arithmetic)), epilogue=epilogue, may_repeat=0)
+
+
+@dataclass(eq=False)
+class _Extrema(_Ranging):
+    axis: Any
+
+    def build(self, builder: Builder) -> None:
+        x = required(builder, "x")
+        everything = tuple(range(len(x.shape)))
+        axes = as_axes(everything if self.axis is None else self.axis, len(x.shape))
+        if any(same(x.shape[axis], 0) for axis in axes):
+            raise ValueError(f"x of shape {x.shape} has no values along axis={self.axis}")
+        cells = Cells(builder, x, [axis for axis in everything if axis not in axes])
+        low, high = (builder.allocate(cells.shape, native(x.dtype)) for _ in range(2))
+        element = x.format.in_registers
+        accumulators = Accumulator("min", element), Accumulator("max_or_nan", element)
+        views = cells.data(cells.x).but(loaded=element), cells.per_cell(low), cells.per_cell(high)
+        if not x.is_empty:
+            ((nest, kept, (data, lows, highs)),) = cells.pieces(views)
+            schedule = Schedule(builder, nest, kept, x.format.size)
+            add_fold(
+                schedule,
+                Extremes(accumulators=accumulators, x=data),
+                data,
+                kept,
+                lambda folded: StoreExtrema(folded=folded, low=lows, high=highs),
+                NextTile(),
+            )
+            schedule.close()
+        builder.finish(low, high)
+
+    def finish(self, outputs: tuple[Any, ...], arrays: Arrays) -> Any:
+        return outputs
+
+
+calibrating, ranging = shared(_Calibrating), shared(_Extrema)

@@ -1,4 +1,4 @@
-"""Norms, pools and layout changes as a NumPy user would write them.
+"""Norms, softmax, activations, pools and layout changes as a NumPy user would write them.
 
 They compute in the dtype of `x`, so on float64 they are also the benchmarks' reference.
 Where primnorm has a function of the same name, these take a subset of its arguments.
@@ -10,7 +10,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,6 +31,37 @@ class post:  # stands in for the module primnorm.post
     @staticmethod
     def add(operand: Array) -> Step:
         return lambda t: t + operand
+
+    @staticmethod
+    def mul(operand: Array) -> Step:
+        return lambda t: t * operand
+
+    @staticmethod
+    def silu() -> Step:
+        return lambda t: t / (1 + np.exp(-t))
+
+    @staticmethod
+    def gelu(approximate: Literal["tanh"]) -> Step:
+        gain = math.sqrt(2 / math.pi)
+        return lambda t: 0.5 * t * (1 + np.tanh(gain * (t + 0.044715 * t * t * t)))
+
+    @staticmethod
+    def custom(function: Callable[..., Array], *operands: Array) -> Step:
+        return lambda t: function(t, *operands)
+
+
+def apply(x: Array, post_ops: Sequence[Step]) -> Array:
+    for step in post_ops:
+        x = step(x)
+    return x
+
+
+def softmax(x: Array, *, scale: float = 1.0, mask: Array | None = None) -> Array:
+    """Over the last axis, of the entries that a bool mask keeps."""
+    x = x if scale == 1 else x * scale
+    x = x if mask is None else np.where(mask, x, -math.inf)
+    powers = np.exp(x - x.max(-1, keepdims=True))
+    return powers / powers.sum(-1, keepdims=True)
 
 
 def _axes(x: Array, layout: str | None, letters: str) -> tuple[int, ...]:
@@ -60,8 +91,15 @@ def add_layer_norm(
     return layer_norm(total, weight, bias, eps=eps), total
 
 
-def rms_norm(x: Array, weight: Array) -> Array:
-    return x / np.sqrt((x * x).mean(-1, keepdims=True) + EPS) * weight
+def rms_norm(x: Array, weight: Array, *, eps: float = EPS) -> Array:
+    return x / np.sqrt((x * x).mean(-1, keepdims=True) + eps) * weight
+
+
+def add_rms_norm(
+    x: Array, residual: Array, weight: Array, *, eps: float = EPS
+) -> tuple[Array, Array]:
+    total = x + residual
+    return rms_norm(total, weight, eps=eps), total
 
 
 def group_norm(x: Array, groups: int, weight: Array, bias: Array) -> Array:
@@ -90,9 +128,7 @@ def batch_norm(
         y = y * np.expand_dims(weight, axes)
     if bias is not None:
         y = y + np.expand_dims(bias, axes)
-    for step in post_ops:
-        y = step(y)
-    return y
+    return apply(y, post_ops)
 
 
 def norm_backward(

@@ -60,6 +60,14 @@ STREAMS = {
         lambda pn, x, w: pn.rms_norm(x, w),
         lambda f, x, w: f.rms_norm(x, (2048,), w),
     ),
+    "softmax": Stream(
+        (12, *_sides(1, 400)),
+        lambda pn, x, _: pn.softmax(x),
+        lambda f, x, _: f.softmax(x, -1),
+    ),
+    "silu": Stream(
+        (range(1, 400), 1536), lambda pn, x, _: pn.apply(x, "silu"), lambda f, x, _: f.silu(x)
+    ),
     "batch_norm nchw": Stream(
         (1, 64, *_sides(12, 200)),
         lambda pn, x, w: pn.batch_norm(x, weight=w, bias=w, mean=w, var=w, post_ops="relu"),
@@ -121,7 +129,8 @@ def _run(name: str, is_ours: bool, seed: int, calls: int) -> Outcome:
 
         return [size if isinstance(size, int) else pick(size) for size in stream.shape]
 
-    ones = wrap(np.ones(next(n for n in stream.shape[1:] if isinstance(n, int)), np.float32))
+    channels = next((n for n in stream.shape[1:] if isinstance(n, int)), 1)
+    ones = wrap(np.ones(channels, np.float32))
     data = rng.standard_normal(math.prod(shape(1)), np.float32)
     shapes = [shape(fraction) for fraction in (*WARM_UP, *[None] * calls)]
     inputs = [wrap(data[: math.prod(each)].reshape(each)) for each in shapes]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import statistics
+import time
 from collections.abc import Callable
 
 import numpy as np
@@ -13,6 +14,7 @@ from bench.models.ops import LIBRARIES, MATMULS, NORMS_AND_POOLS, Ops
 from bench.race import worker
 
 gpt2 = pytest.importorskip("bench.models.gpt2")
+smollm2 = pytest.importorskip("bench.models.smollm2")
 resnet = pytest.importorskip("bench.models.resnet")
 PHOTO = getattr(pytest.importorskip("skimage.data"), resnet.PHOTO)()
 # The two sides run the very same matmuls, so "no slower" has to leave room for noise.
@@ -21,7 +23,7 @@ MATMUL_NOISE = 1.05
 
 def transformers_logits(auto_class, name, batch):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
-    model = getattr(transformers, auto_class).from_pretrained(name)
+    model = getattr(transformers, auto_class).from_pretrained(name).float()
     with torch.no_grad():
         return model(torch.tensor(batch)).logits[0].numpy()
 
@@ -32,6 +34,15 @@ def test_gpt2_matches_transformers(library):
     tokens = model.encode(gpt2.SENTENCE)
     expected = transformers_logits("AutoModelForCausalLM", gpt2.NAME, [tokens])
     np.testing.assert_allclose(model.logits(tokens), expected, rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+def test_smollm2_matches_transformers(library):
+    model = smollm2.SmolLM2(Ops(library))
+    tokens = model.encode(gpt2.SENTENCE) * 3
+    expected = transformers_logits("AutoModelForCausalLM", smollm2.NAME, [tokens])
+    parts = tokens[:20], tokens[20:-2], tokens[-2:-1], tokens[-1:]  # through the cache
+    np.testing.assert_allclose(np.vstack([*map(model.logits, parts)]), expected, rtol=0, atol=1e-3)
 
 
 @pytest.mark.parametrize("library", LIBRARIES)
@@ -87,3 +98,49 @@ def test_norms_and_pools_take_less_time(time_ratios, target):
 def test_matmuls_are_no_slower(time_ratios, target):
     case, ratios = time_ratios
     target.at_most(MATMUL_NOISE, ratios[MATMULS], f"{case}: matmul time with primnorm over without")
+
+
+@functools.cache
+def llama(library: str) -> smollm2.SmolLM2:
+    return smollm2.SmolLM2(Ops(library))
+
+
+def generate(library: str, prompt_tokens: int, steps: int) -> dict[str, tuple[float, float]]:
+    """The seconds in matmuls and outside them, for a prompt and for the decoding after it."""
+    model, seconds = llama(library), {}
+    model.length, prompt = 0, np.resize(model.encode(gpt2.SENTENCE), prompt_tokens).tolist()
+    for part, texts in (("prompt", [prompt]), ("decoding", [[token] for token in prompt[:steps]])):
+        model.ops.seconds.clear()
+        start = time.perf_counter()
+        for tokens in texts:
+            model.logits(tokens)
+        total, matmuls = time.perf_counter() - start, model.ops.seconds[MATMULS]
+        seconds[part] = matmuls, total - matmuls
+    return seconds
+
+
+@pytest.fixture(scope="module")
+def generation_ratios(timed):
+    """By part, the time with primnorm over that with NumPy formulas: in matmuls, and outside."""
+    sizes = (512, 16) if timed else (16, 2)
+    with worker.field(LIBRARIES) as field:
+        runs = [
+            {library: field[library].call(generate, library, *sizes) for library in field}
+            for _ in range(6 if timed else 2)
+        ][1:]
+    return {
+        part: np.median([np.divide(run["primnorm"][part], run["numpy"][part]) for run in runs], 0)
+        for part in runs[0]["numpy"]
+    }
+
+
+@pytest.mark.parametrize(("part", "bound"), [("prompt", 5), ("decoding", 2)])
+def test_smollm2_outside_its_matmuls(generation_ratios, target, part, bound):
+    speedup = 1 / generation_ratios[part][1]
+    target.at_least(bound, speedup, f"SmolLM2 {part}: all but matmuls, speedup over NumPy")
+
+
+@pytest.mark.parametrize("part", ["prompt", "decoding"])
+def test_smollm2_matmuls_are_no_slower(generation_ratios, target, part):
+    label = f"SmolLM2 {part}: matmul time with primnorm over without"
+    target.at_most(MATMUL_NOISE, generation_ratios[part][0], label)

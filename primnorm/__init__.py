@@ -1,4 +1,4 @@
-"""Fast normalization, pooling and reorder for NumPy arrays, forward and backward.
+"""Fast normalization, softmax, pooling and reorder for NumPy arrays, forward and backward.
 
 >>> import numpy as np, primnorm as pn
 >>> images = np.ones((8, 56, 56, 64), np.float32)
@@ -9,6 +9,9 @@
 Norms
     `layer_norm`, `rms_norm`, `batch_norm`, `instance_norm` and `group_norm`, each with a
     `..._backward`; `add_layer_norm` and `add_rms_norm` add a residual first; `moments`.
+Softmax and activations
+    `softmax` and `log_softmax`, with a scale and a mask; `apply` runs post-ops on their own. Each
+    has a `..._backward`.
 Pools
     `max_pool`, `avg_pool`, `adaptive_max_pool` and `adaptive_avg_pool`, each with a `..._backward`.
 Reorders
@@ -24,6 +27,7 @@ Values
 In a program
     A kernel compiles at its first use, and is then cached on disk. `prepare` does that in advance,
     and `explain` shows a call's plan. See also `set_num_threads`, `free_memory` and `show_config`.
+    `layer_norm`, `rms_norm` and `softmax` can be called from your own ``@numba.njit`` functions.
 Optional modules
     `primnorm.torch` for PyTorch layers with autograd, `primnorm.dask` for chunked arrays, and
     `primnorm.gguf` for llama.cpp's block formats.
@@ -32,7 +36,8 @@ Every function reads arrays of any strides, CPU tensors and DLPack objects, and 
 `ndarray` unless it is given ``out=``. Bad input raises before anything is written.
 """
 
-from primnorm import post
+from primnorm import _njit, post  # noqa: F401 - `_njit` registers functions with Numba
+from primnorm._apply.api import apply, apply_backward
 from primnorm._core.layout import Layout
 from primnorm._core.prepared import explain, prepare
 from primnorm._core.quant import Quant
@@ -74,6 +79,7 @@ from primnorm._quant.api.given import (
 )
 from primnorm._quant.packed import PackedWeights
 from primnorm._reorder.api import cast, reorder, transpose
+from primnorm._softmax.api import log_softmax, log_softmax_backward, softmax, softmax_backward
 from primnorm._version import VERSION
 
 __version__ = VERSION
@@ -90,6 +96,8 @@ __all__ = [
     "adaptive_max_pool_backward",
     "add_layer_norm",
     "add_rms_norm",
+    "apply",
+    "apply_backward",
     "avg_pool",
     "avg_pool_backward",
     "batch_norm",
@@ -109,6 +117,8 @@ __all__ = [
     "instance_norm_backward",
     "layer_norm",
     "layer_norm_backward",
+    "log_softmax",
+    "log_softmax_backward",
     "max_pool",
     "max_pool_backward",
     "moments",
@@ -122,6 +132,8 @@ __all__ = [
     "rms_norm_backward",
     "set_num_threads",
     "show_config",
+    "softmax",
+    "softmax_backward",
     "transpose",
     "unpack_bits",
 ]

@@ -1,25 +1,28 @@
-"""Post-ops: steps that a norm or pool applies to its unrounded result ``t`` before storing it.
+"""Post-ops: steps that a function applies to its unrounded result ``t`` before storing it.
 
-Pass one step, or a sequence of up to 32, as ``post_ops=``. A step that needs no arguments may be
-given by its name. The examples show each on ``[-1, 2]``, through a pool that changes nothing.
+Pass one step, or a sequence of up to 32, as ``post_ops=``, or run them alone with `primnorm.apply`.
+A step that needs no arguments may be given by its name, and `custom` makes one from your formula.
 """
 
 from __future__ import annotations
 
 import inspect
 import math
+from collections.abc import Callable
 from typing import Any
 
 from numpy.typing import ArrayLike
 
 from primnorm._core.coerce import as_float, as_real, brief
 from primnorm._fusion.steps import BY_NAME, Step
+from primnorm._fusion.tracing import trace
 
 __all__ = [
     "Step",
     "abs",
     "add",
     "clip",
+    "custom",
     "div",
     "elu",
     "eq",
@@ -86,7 +89,7 @@ def relu(negative_slope: float = 0) -> Step:
 
     Examples
     --------
-    >>> pn.max_pool([-1.0, 2.0], 1, layout="w", post_ops=pn.post.relu(0.5)).round(3)
+    >>> pn.apply([-1.0, 2.0], pn.post.relu(0.5)).round(3)
     array([-0.5,  2. ])
     """
     slope = _numbers(negative_slope=negative_slope)
@@ -102,7 +105,7 @@ def elu(alpha: float = 1) -> Step:
 
     Examples
     --------
-    >>> pn.max_pool([-1.0, 2.0], 1, layout="w", post_ops=pn.post.elu()).round(3)
+    >>> pn.apply([-1.0, 2.0], pn.post.elu()).round(3)
     array([-0.632,  2.   ])
     """
     return Step("elu", _numbers(alpha=alpha))
@@ -118,7 +121,7 @@ def gelu(approximate: str = "none") -> Step:
 
     Examples
     --------
-    >>> pn.max_pool([-1.0, 2.0], 1, layout="w", post_ops=pn.post.gelu()).round(3)
+    >>> pn.apply([-1.0, 2.0], pn.post.gelu()).round(3)
     array([-0.159,  1.954])
     """
     _refuse_data("approximate", approximate)
@@ -138,7 +141,7 @@ def softplus(beta: float = 1) -> Step:
 
     Examples
     --------
-    >>> pn.max_pool([-1.0, 2.0], 1, layout="w", post_ops=pn.post.softplus()).round(3)
+    >>> pn.apply([-1.0, 2.0], pn.post.softplus()).round(3)
     array([0.313, 2.127])
     """
     arguments = _numbers(beta=beta)
@@ -152,7 +155,7 @@ def mish() -> Step:
 
     Examples
     --------
-    >>> pn.max_pool([-1.0, 2.0], 1, layout="w", post_ops=pn.post.mish()).round(3)
+    >>> pn.apply([-1.0, 2.0], pn.post.mish()).round(3)
     array([-0.303,  1.944])
     """
     return Step("mish", {})
@@ -163,7 +166,7 @@ def sigmoid() -> Step:
 
     Examples
     --------
-    >>> pn.max_pool([-1.0, 2.0], 1, layout="w", post_ops=pn.post.sigmoid()).round(3)
+    >>> pn.apply([-1.0, 2.0], pn.post.sigmoid()).round(3)
     array([0.269, 0.881])
     """
     return Step("sigmoid", {})
@@ -174,7 +177,7 @@ def tanh() -> Step:
 
     Examples
     --------
-    >>> pn.max_pool([-1.0, 2.0], 1, layout="w", post_ops=pn.post.tanh()).round(3)
+    >>> pn.apply([-1.0, 2.0], pn.post.tanh()).round(3)
     array([-0.762,  0.964])
     """
     return Step("tanh", {})
@@ -185,7 +188,7 @@ def exp() -> Step:
 
     Examples
     --------
-    >>> pn.max_pool([-1.0, 2.0], 1, layout="w", post_ops=pn.post.exp()).round(3)
+    >>> pn.apply([-1.0, 2.0], pn.post.exp()).round(3)
     array([0.368, 7.389])
     """
     return Step("exp", {})
@@ -196,7 +199,7 @@ def log() -> Step:
 
     Examples
     --------
-    >>> pn.max_pool([-1.0, 2.0], 1, layout="w", post_ops=pn.post.log()).round(3)
+    >>> pn.apply([-1.0, 2.0], pn.post.log()).round(3)
     array([  nan, 0.693])
     """
     return Step("log", {})
@@ -207,7 +210,7 @@ def sqrt() -> Step:
 
     Examples
     --------
-    >>> pn.max_pool([-1.0, 2.0], 1, layout="w", post_ops=pn.post.sqrt()).round(3)
+    >>> pn.apply([-1.0, 2.0], pn.post.sqrt()).round(3)
     array([  nan, 1.414])
     """
     return Step("sqrt", {})
@@ -218,7 +221,7 @@ def abs() -> Step:
 
     Examples
     --------
-    >>> pn.max_pool([-1.0, 2.0], 1, layout="w", post_ops=pn.post.abs()).round(3)
+    >>> pn.apply([-1.0, 2.0], pn.post.abs()).round(3)
     array([1., 2.])
     """
     return Step("abs", {})
@@ -229,7 +232,7 @@ def square() -> Step:
 
     Examples
     --------
-    >>> pn.max_pool([-1.0, 2.0], 1, layout="w", post_ops=pn.post.square()).round(3)
+    >>> pn.apply([-1.0, 2.0], pn.post.square()).round(3)
     array([1., 4.])
     """
     return Step("square", {})
@@ -240,7 +243,7 @@ def round() -> Step:
 
     Examples
     --------
-    >>> pn.max_pool([-1.0, 2.0], 1, layout="w", post_ops=pn.post.round()).round(3)
+    >>> pn.apply([-1.0, 2.0], pn.post.round()).round(3)
     array([-1.,  2.])
     """
     return Step("round", {})
@@ -255,7 +258,7 @@ def silu(alpha: float = 1) -> Step:
 
     Examples
     --------
-    >>> pn.max_pool([-1.0, 2.0], 1, layout="w", post_ops=pn.post.silu()).round(3)
+    >>> pn.apply([-1.0, 2.0], pn.post.silu()).round(3)
     array([-0.269,  1.762])
     """
     return Step("silu", _numbers(alpha=alpha))
@@ -271,7 +274,7 @@ def hardsigmoid(alpha: float = 1 / 6, beta: float = 0.5) -> Step:
 
     Examples
     --------
-    >>> pn.max_pool([-1.0, 2.0], 1, layout="w", post_ops=pn.post.hardsigmoid()).round(3)
+    >>> pn.apply([-1.0, 2.0], pn.post.hardsigmoid()).round(3)
     array([0.333, 0.833])
     """
     return Step("hardsigmoid", _numbers(alpha=alpha, beta=beta))
@@ -287,7 +290,7 @@ def hardswish(alpha: float = 1 / 6, beta: float = 0.5) -> Step:
 
     Examples
     --------
-    >>> pn.max_pool([-1.0, 2.0], 1, layout="w", post_ops=pn.post.hardswish()).round(3)
+    >>> pn.apply([-1.0, 2.0], pn.post.hardswish()).round(3)
     array([-0.333,  1.667])
     """
     return Step("hardswish", _numbers(alpha=alpha, beta=beta))
@@ -302,7 +305,7 @@ def linear(alpha: float, beta: float) -> Step:
 
     Examples
     --------
-    >>> pn.max_pool([-1.0, 2.0], 1, layout="w", post_ops=pn.post.linear(2, 1)).round(3)
+    >>> pn.apply([-1.0, 2.0], pn.post.linear(2, 1)).round(3)
     array([-1.,  5.])
     """
     return Step("linear", _numbers(alpha=alpha, beta=beta))
@@ -318,7 +321,7 @@ def clip(lo: float | None, hi: float | None) -> Step:
 
     Examples
     --------
-    >>> pn.max_pool([-1.0, 2.0], 1, layout="w", post_ops=pn.post.clip(0, 3)).round(3)
+    >>> pn.apply([-1.0, 2.0], pn.post.clip(0, 3)).round(3)
     array([0., 2.])
     """
     low = -math.inf if lo is None else _number(lo, "lo", infinite=True)
@@ -336,7 +339,7 @@ def pow(exponent: float, alpha: float = 1) -> Step:
 
     Examples
     --------
-    >>> pn.max_pool([-1.0, 2.0], 1, layout="w", post_ops=pn.post.pow(2)).round(3)
+    >>> pn.apply([-1.0, 2.0], pn.post.pow(2)).round(3)
     array([1., 4.])
     """
     arguments = _numbers(exponent=exponent, alpha=alpha)
@@ -357,7 +360,7 @@ def add(v: ArrayLike) -> Step:
 
     Examples
     --------
-    >>> pn.max_pool([-1.0, 2.0], 1, layout="w", post_ops=pn.post.add(2)).round(3)
+    >>> pn.apply([-1.0, 2.0], pn.post.add(2)).round(3)
     array([1., 4.])
     """
     return _binary("add", v=v)
@@ -373,7 +376,7 @@ def sub(v: ArrayLike) -> Step:
 
     Examples
     --------
-    >>> pn.max_pool([-1.0, 2.0], 1, layout="w", post_ops=pn.post.sub(2)).round(3)
+    >>> pn.apply([-1.0, 2.0], pn.post.sub(2)).round(3)
     array([-3.,  0.])
     """
     return _binary("sub", v=v)
@@ -389,7 +392,7 @@ def mul(v: ArrayLike) -> Step:
 
     Examples
     --------
-    >>> pn.max_pool([-1.0, 2.0], 1, layout="w", post_ops=pn.post.mul(2)).round(3)
+    >>> pn.apply([-1.0, 2.0], pn.post.mul(2)).round(3)
     array([-2.,  4.])
     """
     return _binary("mul", v=v)
@@ -405,7 +408,7 @@ def div(v: ArrayLike) -> Step:
 
     Examples
     --------
-    >>> pn.max_pool([-1.0, 2.0], 1, layout="w", post_ops=pn.post.div(2)).round(3)
+    >>> pn.apply([-1.0, 2.0], pn.post.div(2)).round(3)
     array([-0.5,  1. ])
     """
     return _binary("div", v=v)
@@ -421,7 +424,7 @@ def maximum(v: ArrayLike) -> Step:
 
     Examples
     --------
-    >>> pn.max_pool([-1.0, 2.0], 1, layout="w", post_ops=pn.post.maximum(2)).round(3)
+    >>> pn.apply([-1.0, 2.0], pn.post.maximum(2)).round(3)
     array([2., 2.])
     """
     return _binary("maximum", v=v)
@@ -437,7 +440,7 @@ def minimum(v: ArrayLike) -> Step:
 
     Examples
     --------
-    >>> pn.max_pool([-1.0, 2.0], 1, layout="w", post_ops=pn.post.minimum(2)).round(3)
+    >>> pn.apply([-1.0, 2.0], pn.post.minimum(2)).round(3)
     array([-1.,  2.])
     """
     return _binary("minimum", v=v)
@@ -453,7 +456,7 @@ def ge(v: ArrayLike) -> Step:
 
     Examples
     --------
-    >>> pn.max_pool([-1.0, 2.0], 1, layout="w", post_ops=pn.post.ge(2)).round(3)
+    >>> pn.apply([-1.0, 2.0], pn.post.ge(2)).round(3)
     array([0., 1.])
     """
     return _binary("ge", v=v)
@@ -469,7 +472,7 @@ def gt(v: ArrayLike) -> Step:
 
     Examples
     --------
-    >>> pn.max_pool([-1.0, 2.0], 1, layout="w", post_ops=pn.post.gt(2)).round(3)
+    >>> pn.apply([-1.0, 2.0], pn.post.gt(2)).round(3)
     array([0., 0.])
     """
     return _binary("gt", v=v)
@@ -485,7 +488,7 @@ def le(v: ArrayLike) -> Step:
 
     Examples
     --------
-    >>> pn.max_pool([-1.0, 2.0], 1, layout="w", post_ops=pn.post.le(2)).round(3)
+    >>> pn.apply([-1.0, 2.0], pn.post.le(2)).round(3)
     array([1., 1.])
     """
     return _binary("le", v=v)
@@ -501,7 +504,7 @@ def lt(v: ArrayLike) -> Step:
 
     Examples
     --------
-    >>> pn.max_pool([-1.0, 2.0], 1, layout="w", post_ops=pn.post.lt(2)).round(3)
+    >>> pn.apply([-1.0, 2.0], pn.post.lt(2)).round(3)
     array([1., 0.])
     """
     return _binary("lt", v=v)
@@ -517,7 +520,7 @@ def eq(v: ArrayLike) -> Step:
 
     Examples
     --------
-    >>> pn.max_pool([-1.0, 2.0], 1, layout="w", post_ops=pn.post.eq(2)).round(3)
+    >>> pn.apply([-1.0, 2.0], pn.post.eq(2)).round(3)
     array([0., 1.])
     """
     return _binary("eq", v=v)
@@ -533,7 +536,7 @@ def ne(v: ArrayLike) -> Step:
 
     Examples
     --------
-    >>> pn.max_pool([-1.0, 2.0], 1, layout="w", post_ops=pn.post.ne(2)).round(3)
+    >>> pn.apply([-1.0, 2.0], pn.post.ne(2)).round(3)
     array([1., 0.])
     """
     return _binary("ne", v=v)
@@ -549,10 +552,36 @@ def where(cond: ArrayLike, v: ArrayLike) -> Step:
 
     Examples
     --------
-    >>> pn.max_pool([-1.0, 2.0], 1, layout="w", post_ops=pn.post.where([1, 0], 7)).round(3)
+    >>> pn.apply([-1.0, 2.0], pn.post.where([1, 0], 7)).round(3)
     array([-1.,  7.])
     """
     return _binary("where", cond=cond, v=v)
+
+
+def custom(function: Callable[..., Any], *operands: ArrayLike) -> Step:
+    """``function(t, *operands)``, element by element: vectorised, fused and differentiated.
+
+    Parameters
+    ----------
+    function : callable
+        It is traced now, and may use ``+ - * / **``, comparisons, ``& | ~``, `abs`, numbers, and
+        NumPy's `exp`, `log`, `sqrt`, `tanh`, `abs`, `square`, `minimum`, `maximum`, `clip` and
+        `where`. Anything else raises `TypeError`.
+    *operands : array_like
+        Held by reference, and broadcast against the result.
+
+    Examples
+    --------
+    >>> pn.apply([-1.0, 2.0], pn.post.custom(lambda t, v: np.where(t > 0, t * v, 0), [5, 10]))
+    array([ 0., 20.])
+    """
+    if not callable(function):
+        raise TypeError(f"function must be callable; got {brief(function)}")
+    arguments = {f"operands[{number}]": value for number, value in enumerate(operands)}
+    arrays = {key: as_real(value, f"{key} of post_ops custom") for key, value in arguments.items()}
+    formula, constants = trace(function, [array.dtype == bool for array in arrays.values()])
+    shown = {"function": getattr(function, "__name__", type(function).__name__), **arrays}
+    return Step("custom", shown, formula, constants, tuple(arrays.values()))
 
 
 def _needs_no_arguments(function: Any) -> bool:

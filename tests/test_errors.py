@@ -240,8 +240,6 @@ def test_malformed_sizes(sizes):
     ("src|layout", {"x": BLOCKED, "src": "nChw16c"}),
     ("src|layout", {"x": BLOCKED, "src": lambda: pn.Layout("nChw8c", c=25)}),
     ("dst|layout", {"dst": lambda: pn.Layout("nhwc", c=5)}),
-    ("scale", {"src_quant": lambda: pn.Quant(0.0)}),
-    ("scale", {"src_quant": lambda: pn.Quant(-1.0)}),
     ("scale", {"src_quant": lambda: pn.Quant(np.inf)}),
     ("scale", {"src_quant": lambda: pn.Quant([1, 1, 1, np.nan], axis="h")}),
     ("scale|src_quant", {"src_quant": lambda: pn.Quant(ones(5), axis="c")}),

@@ -126,7 +126,7 @@ X = np.ones((40, 50), F32)
     [
         (lambda: pn.quantize(X, [1, 2], axis=0), r"the scale, of shape \(2,\)"),
         (lambda: pn.quantize(X, 1, 300), "for int8, the zero_point must be"),
-        (lambda: pn.quantize(X, 1e-60), "the scale is 0"),
+        (lambda: pn.quantize(X, np.inf), "^scale"),
         (lambda: pn.quantize(X, [1, 2], axis=5), "^axis"),
         (lambda: pn.dequantize(X.astype(I8), [1, 2], axis=0), "but q of shape"),
         (lambda: pn.pack_weights(X, pn.Layout("oi", o=3), "io"), "w of shape"),

@@ -1,6 +1,6 @@
-"""Continue a sentence with GPT-2, and label a photo with ResNet-50.
+"""Continue a sentence with GPT-2 and SmolLM2, and label a photo with ResNet-50.
 
-The first run downloads about 650 MB of weights from the Hugging Face hub.
+The first run downloads about 900 MB of weights from the Hugging Face hub.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import skimage.data
 from PIL import Image
 
 from bench.cli import new_parser
-from bench.models import gpt2, resnet
+from bench.models import gpt2, resnet, smollm2
 from bench.models.ops import LIBRARIES, Ops
 
 
@@ -30,6 +30,7 @@ def main() -> None:
         photo = getattr(skimage.data, resnet.PHOTO)()
     ops = Ops(args.ops)
     print(f"GPT-2: {args.text} ->{gpt2.GPT2(ops).complete(args.text)}")
+    print(f"SmolLM2: {args.text} ->{smollm2.SmolLM2(ops).complete(args.text)}")
     print(f"ResNet-50: {args.photo or resnet.PHOTO} -> {resnet.ResNet50(ops).label(photo)}")
 
 

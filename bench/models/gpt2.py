@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 from tokenizers import Tokenizer
 
@@ -40,7 +38,9 @@ class GPT2:
         for i in range(layers):
             x = self._attention(x, f"h.{i}.attn")
             x, stream = ops.add_layer_norm(x, stream, *self._params(f"h.{i}.ln_2"), eps=eps)
-            x = self._linear(_gelu(self._linear(x, f"h.{i}.mlp.c_fc")), f"h.{i}.mlp.c_proj")
+            weight, bias = self._params(f"h.{i}.mlp.c_fc")
+            x = ops.apply(ops.matmul(x, weight), [ops.post.add(bias), ops.post.gelu("tanh")])
+            x = self._linear(x, f"h.{i}.mlp.c_proj")
             following = f"h.{i + 1}.ln_1" if i + 1 < layers else "ln_f"
             x, stream = ops.add_layer_norm(x, stream, *self._params(following), eps=eps)
         return ops.matmul(x, embedding.T)
@@ -49,10 +49,8 @@ class GPT2:
         ops, length = self.ops, len(x)
         packed = self._linear(x, f"{name}.c_attn").reshape(length, 3, self.config["n_head"], -1)
         query, key, value = ops.transpose(packed, (1, 2, 0, 3))
-        scores = ops.matmul(query, key.swapaxes(1, 2)) / math.sqrt(query.shape[-1])
-        scores = np.where(np.tri(length, dtype=bool), scores, -math.inf)
-        scores = np.exp(scores - scores.max(-1, keepdims=True))
-        heads = ops.matmul(scores / scores.sum(-1, keepdims=True), value)
+        scores, is_past = ops.matmul(query, key.swapaxes(1, 2)), np.tri(length, dtype=bool)
+        heads = ops.matmul(ops.softmax(scores, scale=query.shape[-1] ** -0.5, mask=is_past), value)
         return self._linear(ops.transpose(heads, (1, 0, 2)).reshape(x.shape), f"{name}.c_proj")
 
     def _linear(self, x: Array, name: str) -> Array:
@@ -61,7 +59,3 @@ class GPT2:
 
     def _params(self, name: str) -> tuple[Array, Array]:
         return self.weights[f"{name}.weight"], self.weights[f"{name}.bias"]
-
-
-def _gelu(x: Array) -> Array:
-    return 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))

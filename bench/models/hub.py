@@ -6,6 +6,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes  # noqa: F401  (lets safetensors read bfloat16)
 from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
 

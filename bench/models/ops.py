@@ -1,4 +1,4 @@
-"""The operations that the models are made of, from either library, with a stopwatch on each."""
+"""The operations that the models are made of, from either library, with stopwatches."""
 
 from __future__ import annotations
 
@@ -23,6 +23,9 @@ class Ops:
         self.post = module.post
         self.layer_norm = self._timed(module.layer_norm, NORMS_AND_POOLS)
         self.add_layer_norm = self._timed(module.add_layer_norm, NORMS_AND_POOLS)
+        self.rms_norm = self._timed(module.rms_norm, NORMS_AND_POOLS)
+        self.add_rms_norm = self._timed(module.add_rms_norm, NORMS_AND_POOLS)
+        self.softmax, self.apply = module.softmax, module.apply
         self.batch_norm = self._timed(module.batch_norm, NORMS_AND_POOLS)
         self.max_pool = self._timed(module.max_pool, NORMS_AND_POOLS)
         self.adaptive_avg_pool = self._timed(module.adaptive_avg_pool, NORMS_AND_POOLS)

@@ -75,7 +75,7 @@ def _row(stage: Stage) -> tuple[str, ...]:
     spec, fields = stage.spec, list(_fields(stage.spec.kernel))
     ends = [(n, value) for n, value in fields if n in ("x", "y") and type(value) is OperandSpec]
     sizes = [*map(value_of, stage.args[: spec.kernel.levels]), spec.row.channels]
-    notes = [value for name, value in fields if name == "formula"]
+    notes = [value.partition(" ")[0] for name, value in fields if name == "formula"]
     notes += [f"strided {name}" for name, operand in ends if operand.access == "strided"]
     if streams(stage):
         notes.append("streaming stores")

@@ -139,7 +139,7 @@ class Scales:
         if prefers_reciprocal and not is_inverted:
             arithmetic = FLOAT64
         name = f"the scale of {self._side}_quant" if self._owner else "scale"
-        if is_inverted or (scale.shape and scale.format.bits > arithmetic.bits):
+        if is_inverted or (self.dimensions and scale.format.bits > arithmetic.bits):
             function, why = (_inverted, "inverted") if is_inverted else (np.asarray, "narrowed")
             derived = self._builder.derive(
                 [scale], function, scale.shape, arithmetic.dtype, f"{name}, {why}"

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 
-from primnorm._core.sizes import Size, clamp, is_fixed, maximum, where
+from primnorm._core.sizes import Size, clamp, is_fixed, maximum, minimum, round_up, where
 from primnorm._simd.spec import RowShape
 from primnorm.dispatch import Target
 
@@ -109,8 +109,14 @@ ROWS_PER_RESIDUAL_TILE = 8  # that fill the row kernel's pipeline
 ROWS_PER_GRADIENT_TILE = 4, 32  # fewest and most; each tile pays one trip to the parameters' sums
 STATISTIC_WORK = 32  # merging one partial sum takes as long as moving so many bytes
 STATISTICS_UNROLL = 2  # so that one square root need not wait for another
-TILES_PER_CORE = 16  # of rows: long ones, because each has to fill a pipeline
+_TILES_PER_CORE = 16  # of rows: long ones, because each has to fill a pipeline
 LARGEST_KEPT_CHANNELS = 32  # without a layout, a last kept axis up to this size counts as channels
+
+
+def row_tiles(target: Target, moved: Size) -> Size:
+    """How many tiles to cut the rows of a row kernel into."""
+    tiles = minimum(_TILES_PER_CORE * target.cores, threads_for(target, moved))
+    return where(tiles > target.cores, round_up(tiles, target.cores), tiles)
 
 
 def keeps_cores_busy(tiles: Size, threads: Size) -> Size:
@@ -127,6 +133,14 @@ def most_parameter_sums(elements: Size) -> Size:
     """Elements of all chunks' sums for the parameters together, which must stay small beside x."""
     return maximum(elements // 128, 1 << 16)
 
+
+# ---- Softmax and post-ops on their own
+
+EXP_WORK = 16  # an exponential takes as long as moving so many bytes
+# Elements. A longer row is shared by the threads, at the price of taking each exponential twice.
+# It is fixed, so that a row's bits depend only on its length.
+LONGEST_SOFTMAX_ROW = 1 << 18
+MOST_COLOURS = 4  # a last axis up to this size, with an operand of its own, counts as channels
 
 # ---- Pools
 

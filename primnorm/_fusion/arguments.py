@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from primnorm._core.arrays import ArrayInfo
@@ -12,6 +13,8 @@ from primnorm._core.operation import operand_name
 from primnorm._core.plan import Builder
 from primnorm._core.quant import Quant, QuantKind, unpack
 from primnorm._core.sizes import Size
+from primnorm._core.views import View
+from primnorm._fusion.custom import formula_of
 from primnorm._fusion.epilogue import Epilogue, PostOp, Source
 from primnorm._fusion.formulas import FORMULAS
 from primnorm._fusion.steps import BY_NAME, MOST_STEPS, Step, StepKind
@@ -35,6 +38,12 @@ class Fusion(NamedTuple):
     @property
     def operand_names(self) -> list[str]:
         return [operand_name(i) for i in range(sum(each.operands for each in self.post_ops))]
+
+    @property
+    def operand_places(self) -> dict[str, tuple[int, int]]:
+        """For each operand's name, the number of its step, and its place among that step's."""
+        places = [(n, i) for n, kind in enumerate(self.post_ops) for i in range(kind.operands)]
+        return dict(zip(self.operand_names, places, strict=True))
 
 
 NO_FUSION = Fusion()
@@ -82,43 +91,77 @@ def _as_step(step: Any) -> Step:
     return BY_NAME[step]
 
 
+def broadcast(
+    builder: Builder, name: str, shape: Sequence[Size], what: str, full: int | None = None
+) -> ArrayInfo:
+    """Check an array's shape. From then on the plan knows each size as 1 or as that of `shape`.
+
+    If both are 1 it counts as broadcast, except along the axis `full`.
+    """
+    array = builder.arrays[name]
+    axes = range(len(shape) - 1, -1, -1)
+    known = [
+        1 if (own != shape[axis] if axis == full else own == 1) else shape[axis]
+        for own, axis in zip(array.shape[::-1], axes, strict=False)
+    ][::-1]
+    if array.shape != tuple(known):
+        raise ValueError(
+            f"{what} of shape {array.shape}, which does not broadcast to the result's {shape}"
+        )
+    builder.arrays[name] = array.shaped(known)
+    return builder.arrays[name]
+
+
 def broadcast_operands(builder: Builder, fusion: Fusion, result: ArrayInfo) -> None:
-    """Check the operands' shapes. From then on the plan knows each size as 1 or as the result's."""
+    for name, (step, _) in fusion.operand_places.items():
+        what = f"post_ops step {step}, {fusion.post_ops[step].name}, has an operand"
+        broadcast(builder, name, result.shape, what)
+
+
+def broadcast_view(array: ArrayInfo, axes: Sequence[str]) -> View:
+    """Whether a size of 1 is a broadcast must not decide if the kernel reads strides."""
+    view = array.view(axes)
+    return view.but(strides=dict.fromkeys(axes, 0) | dict(view.strides)) if array.shape else view
+
+
+def check_differentiable(fusion: Fusion) -> None:
+    for kind in fusion.post_ops:
+        if kind.operands and not formula_of(kind.formula).operand_gradients:
+            known = ", ".join(key for key, each in FORMULAS.items() if each.operand_gradients)
+            raise ValueError(
+                f"post_ops has {kind.name}, but a backward pass differentiates only the"
+                f" unary steps, {known} and custom"
+            )
+
+
+def with_gradients(epilogue: Epilogue, fusion: Fusion, gradients: Mapping[str, View]) -> Epilogue:
+    """So that a backward pass stores the gradients of these operands, by name."""
     names = iter(fusion.operand_names)
-    for number, kind in enumerate(fusion.post_ops):
-        for name in (next(names) for _ in range(kind.operands)):
-            operand = builder.arrays[name]
-            pairs = list(zip(operand.shape[::-1], result.shape[::-1], strict=False))
-            shape = [1 if own == 1 else size for own, size in pairs][::-1]
-            if len(operand.shape) > len(result.shape) or operand.shape != tuple(shape):
-                raise ValueError(
-                    f"post_ops step {number}, {kind.formula}, has an operand of shape"
-                    f" {operand.shape}, which does not broadcast to the result's {result.shape}"
-                )
-            builder.arrays[name] = operand.shaped(shape)
+    post_ops = tuple(
+        replace(post_op, gradients=tuple(gradients.get(next(names)) for _ in range(kind.operands)))
+        for post_op, kind in zip(epilogue.post_ops, fusion.post_ops, strict=True)
+    )
+    return replace(epilogue, post_ops=post_ops)
 
 
-def _post_op_records(
-    builder: Builder, fusion: Fusion, axes: Sequence[str], arithmetic: Format
+def post_op_records(
+    builder: Builder,
+    fusion: Fusion,
+    arithmetic: Format,
+    view_of: Callable[[ArrayInfo, Format], View],
 ) -> tuple[PostOp, ...]:
+    """`view_of` gets an operand, and the type to load it as."""
     records, names = [], iter(fusion.operand_names)
     for kind in fusion.post_ops:
-        own_types = FORMULAS[kind.formula].own_types
+        own_types = formula_of(kind.formula).own_types
         views = [
             builder.constant(value, FLOAT64 if place in own_types else arithmetic)
             for place, value in enumerate(kind.constants)
         ]
         for place in range(kind.operands):
             operand = builder.arrays[next(names)]
-            view = operand.view(
-                axes, operand.format.in_registers if place in own_types else arithmetic
-            )
-            # Whether a size of 1 is a broadcast must not decide if the kernel reads strides.
-            views.append(
-                view.but(strides=dict.fromkeys(axes, 0) | dict(view.strides))
-                if operand.shape
-                else view
-            )
+            loaded = operand.format.in_registers if place in own_types else arithmetic
+            views.append(view_of(operand, loaded))
         records.append(PostOp(formula=kind.formula, operands=tuple(views)))
     return tuple(records)
 
@@ -126,7 +169,7 @@ def _post_op_records(
 def source_of(
     axes: NamedAxes, x: ArrayInfo, arithmetic: Format, size_of: Callable[[str], Size]
 ) -> Source:
-    """For a norm or pool. `size_of` gives a dimension's true size."""
+    """`size_of` gives a dimension's true size."""
     scales = axes.src.views(x.format, arithmetic, size_of, axes.place)
     return Source(
         x=x.view(axes.names),
@@ -144,11 +187,16 @@ def epilogue_of(
     arithmetic: Format,
     size_of: Callable[[str], Size],
 ) -> Epilogue:
-    """For a norm or pool, after `broadcast_operands`."""
+    """After `broadcast_operands`."""
     scales = axes.dst.views(y.format, arithmetic, size_of, axes.place, prefers_reciprocal=True)
     return Epilogue(
         y=y.view(axes.names, arithmetic),
-        post_ops=_post_op_records(builder, fusion, axes.names, arithmetic),
+        post_ops=post_op_records(
+            builder,
+            fusion,
+            arithmetic,
+            lambda array, loaded: broadcast_view(array, axes.names).but(loaded=loaded),
+        ),
         scale=scales.scale,
         reciprocal=scales.reciprocal,
         zero_point=scales.zero_point,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from primnorm._fusion.formulas import FORMULAS
+from primnorm._fusion.custom import formula_of
 from primnorm._simd.convert import decode, difference, encode
 from primnorm._simd.formats import Format
 from primnorm._simd.spans import Span
@@ -39,9 +39,9 @@ def real_value(x: Operand, at: Span, scale: Operand | None, zero_point: Operand 
 
 
 class PostOp(Record):
-    formula: str  # a key of `FORMULAS`
-    operands: tuple[Operand, ...]
-    gradient: Operand | None = None  # where a backward pass stores that of the operand
+    formula: str  # for `formula_of`
+    operands: tuple[Operand, ...]  # its constants first
+    gradients: tuple[Operand | None, ...] = ()  # where a backward pass stores those of the arrays
 
     def load_operands(self, at: Span) -> list[Vector]:
         return [operand[at] for operand in self.operands]
@@ -87,7 +87,7 @@ class Epilogue(Record):
 
 def after(post_ops: tuple[PostOp, ...], at: Span, t: Vector) -> Vector:
     for post_op in post_ops:
-        t = FORMULAS[post_op.formula].value(t, *post_op.load_operands(at))
+        t = formula_of(post_op.formula).value(t, *post_op.load_operands(at))
     return t
 
 
@@ -100,26 +100,41 @@ def _store_raw(target: Operand, at: Span, raw: Vector, is_real: Operand | None) 
     target.store_raw(at, raw if is_real is None else where(is_real[at] != 0, raw, 0))
 
 
+def _inputs_of(post_ops: tuple[PostOp, ...], at: Span, t: Vector) -> list[list[Vector]]:
+    """The arguments of each post-op's formula."""
+    inputs = []
+    for post_op in post_ops:
+        inputs.append([t, *post_op.load_operands(at)])
+        t = formula_of(post_op.formula).value(*inputs[-1])
+    return inputs
+
+
 def gradient_before(
     post_ops: tuple[PostOp, ...],
     at: Span,
     g: Vector,
     t: Vector,
-    stores_operands: bool,
-    is_real: Operand | None,
+    stores_operands: bool = False,
+    is_real: Operand | None = None,
 ) -> Vector:
     """Carry a gradient back through the post-ops of `t`, storing those of operands if asked."""
-    inputs = []
-    for post_op in post_ops:
-        inputs.append((post_op, t, operands := post_op.load_operands(at)))
-        t = FORMULAS[post_op.formula].value(t, *operands)
-    for post_op, t, operands in reversed(inputs):
-        formula = FORMULAS[post_op.formula]
+    for post_op, inputs in reversed(list(zip(post_ops, _inputs_of(post_ops, at, t), strict=True))):
+        formula = formula_of(post_op.formula)
         assert formula.gradient
-        if stores_operands and formula.operand_gradient and post_op.gradient is not None:
-            store(post_op.gradient, at, formula.operand_gradient(g, t), is_real)
-        g = formula.gradient(g, t, *operands)
+        for target, gradient in zip(post_op.gradients, formula.operand_gradients, strict=False):
+            if stores_operands and target is not None:
+                store(target, at, gradient(g, *inputs), is_real)
+        g = formula.gradient(g, *inputs)
     return g
+
+
+def operand_gradient(
+    post_ops: tuple[PostOp, ...], at: Span, g: Vector, t: Vector, step: int, place: int
+) -> Vector:
+    """That of one array of one post-op."""
+    formula, inputs = formula_of(post_ops[step].formula), _inputs_of(post_ops, at, t)[step]
+    g = gradient_before(post_ops[step + 1 :], at, g, formula.value(*inputs))
+    return formula.operand_gradients[place](g, *inputs)
 
 
 def fastmath_with(post_ops: tuple[PostOp, ...]) -> frozenset[str]:
@@ -128,4 +143,4 @@ def fastmath_with(post_ops: tuple[PostOp, ...]) -> frozenset[str]:
 
 
 def long_formulas(post_ops: tuple[PostOp, ...]) -> int:
-    return sum(FORMULAS[post_op.formula].is_long for post_op in post_ops)
+    return sum(formula_of(post_op.formula).is_long for post_op in post_ops)

@@ -1,6 +1,7 @@
 """The formula of every post-op, and how a gradient passes back through it.
 
-Both take the post-op's input `t` and then its operands; a gradient takes the incoming `g` first.
+Both take the post-op's input `t`, then its constants and operands. A gradient takes the incoming
+`g` first.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from primnorm._simd.vector import Vector, clamp, constant, fma, maximum, minimum
 class Formula(NamedTuple):
     value: Callable[..., Vector]
     gradient: Callable[..., Vector] | None = None
-    operand_gradient: Callable[..., Vector] | None = None
+    operand_gradients: tuple[Callable[..., Vector], ...] = ()  # one for each operand, or none
     is_long: bool = False  # it fills the registers without much unrolling
     # Places of operands that keep their own type, and are not converted to the arithmetic's.
     own_types: tuple[int, ...] = ()
@@ -69,15 +70,8 @@ def _hardswish_gradient(g: Vector, t: Vector, alpha: Vector, beta: Vector) -> Ve
     return where(ramp <= 0, 0, where(ramp >= 1, g, g * fma(alpha, t, ramp)))
 
 
-def _power(t: Vector, exponent: Vector, of_minus_one: Vector) -> Vector:
-    """`t ** exponent`, given `(-1) ** exponent`. Float64 keeps a large logarithm's error small."""
-    size = fn.exp(fn.log(abs(t).astype(FLOAT64)) * exponent.astype(FLOAT64)).astype(t.element)
-    keeps_sign = (t.bits < 0) & (of_minus_one < 0)
-    return where(_between(t, -math.inf, 0), size * of_minus_one, where(keeps_sign, -size, size))
-
-
 def _power_gradient(g: Vector, t: Vector, alpha: Vector, exponent: Vector, sign: Vector) -> Vector:
-    lower = where(exponent == 1, 1, _power(t, exponent.astype(FLOAT64) - 1, -sign))
+    lower = where(exponent == 1, 1, fn.power(t, exponent.astype(FLOAT64) - 1, -sign))
     return g * alpha * exponent.astype(t.element) * lower
 
 
@@ -132,7 +126,7 @@ FORMULAS = {
     "clip": Formula(clamp, lambda g, t, low, high: where((t >= low) & (t <= high), g, 0)),
     # A float32 exponent would be too coarse for a large base.
     "pow": Formula(
-        lambda t, alpha, *power: alpha * _power(t, *power),
+        lambda t, alpha, *power: alpha * fn.power(t, *power),
         _power_gradient,
         is_long=True,
         own_types=(1,),
@@ -141,9 +135,9 @@ FORMULAS = {
     "pow_0.5": Formula(lambda t, alpha: alpha * sqrt(t), lambda g, t, a: g * a / (2 * sqrt(t))),
     "pow_2": Formula(lambda t, alpha: alpha * (t * t), lambda g, t, alpha: 2 * g * alpha * t),
     "pow_3": Formula(lambda t, alpha: alpha * (t * t * t), lambda g, t, a: 3 * g * a * t * t),
-    "add": Formula(lambda t, v: t + v, lambda g, t, v: g, lambda g, t: g),
-    "sub": Formula(lambda t, v: t - v, lambda g, t, v: g, lambda g, t: -g),
-    "mul": Formula(lambda t, v: t * v, lambda g, t, v: g * v, lambda g, t: g * t),
+    "add": Formula(lambda t, v: t + v, lambda g, t, v: g, (lambda g, t, v: g,)),
+    "sub": Formula(lambda t, v: t - v, lambda g, t, v: g, (lambda g, t, v: -g,)),
+    "mul": Formula(lambda t, v: t * v, lambda g, t, v: g * v, (lambda g, t, v: g * t,)),
     "div": Formula(lambda t, v: t / v),
     "maximum": Formula(lambda t, v: where(t != t, t, maximum(t, v))),
     "minimum": Formula(lambda t, v: where(t != t, t, minimum(t, v))),

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from primnorm._core.coerce import Array
 from primnorm._core.display import html_table, summary
 
@@ -18,6 +20,10 @@ class StepKind(NamedTuple):
     constants: tuple[float, ...]
     operands: int
     signs: tuple[float, ...]  # of the constants, since -0.0 equals 0.0
+
+    @property
+    def name(self) -> str:
+        return self.formula.partition(" ")[0]
 
 
 class Step:
@@ -51,8 +57,10 @@ class Step:
         return html_table(f"post.{self._name}", self._shown())
 
     def _shown(self) -> list[tuple[str, str]]:
-        show = summary if self._operands else repr
-        return [(name, show(value)) for name, value in self._arguments.items()]
+        return [
+            (name, summary(value) if isinstance(value, np.ndarray) else repr(value))
+            for name, value in self._arguments.items()
+        ]
 
 
 # The post-ops that need no arguments, and so may be given by name. `primnorm.post` fills it.

@@ -26,9 +26,16 @@ from primnorm._core.results import (
     with_shape,
 )
 from primnorm._core.sizes import Size
-from primnorm._fusion.arguments import NO_FUSION, Fusion, broadcast_operands, epilogue_of, source_of
+from primnorm._fusion.arguments import (
+    NO_FUSION,
+    Fusion,
+    broadcast_operands,
+    check_differentiable,
+    epilogue_of,
+    source_of,
+    with_gradients,
+)
 from primnorm._fusion.epilogue import Epilogue, Source
-from primnorm._fusion.formulas import FORMULAS
 from primnorm._norm.plan import plan_forward, plan_moments
 from primnorm._norm.plan_backward import plan_backward
 from primnorm._norm.problem import Gradients, Residual
@@ -310,30 +317,17 @@ class _Backward(Operation):
     def _with_operand_gradients(
         self, sets: Sets, epilogue: Epilogue, dx: ArrayInfo, dtype: np.dtype[Any]
     ) -> tuple[Epilogue, list[ArrayInfo]]:
-        builder, post_ops, gradients = sets.builder, list(epilogue.post_ops), []
-        binary = [
-            (number, each) for number, each in enumerate(self.fusion.post_ops) if each.operands
-        ]
-        for (number, post_op), name in zip(binary, self.fusion.operand_names, strict=False):
-            if not FORMULAS[post_op.formula].operand_gradient:
-                known = ", ".join(
-                    key for key, formula in FORMULAS.items() if formula.operand_gradient
-                )
+        check_differentiable(self.fusion)
+        builder, gradients = sets.builder, {}
+        for name, (step, _) in self.fusion.operand_places.items() if self.operand_grads else ():
+            if (shape := builder.arrays[name].shape) != dx.shape:
                 raise ValueError(
-                    f"post_ops has {post_op.formula}, but a backward pass differentiates only the"
-                    f" unary steps and {known}"
+                    f"for return_operand_grads, the operand of post_ops step {step} has shape"
+                    f" {shape}, but must have {dx.shape}"
                 )
-            if self.operand_grads:
-                if (shape := builder.arrays[name].shape) != dx.shape:
-                    raise ValueError(
-                        f"for return_operand_grads, the operand of post_ops step {number} has shape"
-                        f" {shape}, but must have {dx.shape}"
-                    )
-                gradients.append(builder.allocate(dx.shape, dtype, dx.order))
-                post_ops[number] = replace(
-                    post_ops[number], gradient=gradients[-1].view(sets.axes.names)
-                )
-        return replace(epilogue, post_ops=tuple(post_ops)), gradients
+            gradients[name] = builder.allocate(dx.shape, dtype, dx.order)
+        views = {name: array.view(sets.axes.names) for name, array in gradients.items()}
+        return with_gradients(epilogue, self.fusion, views), list(gradients.values())
 
     def finish(self, outputs: tuple[Any, ...], arrays: Arrays) -> Any:
         dx, dweight, dbias, channels, *rest = outputs

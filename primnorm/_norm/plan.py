@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from primnorm._calibration.plan import add_scales
 from primnorm._core import tuning
 from primnorm._core.plan import Builder
-from primnorm._core.sizes import Size, ceil_div, maximum, minimum, round_up, where
+from primnorm._core.sizes import Size, ceil_div, maximum, minimum, where
 from primnorm._core.stage import make_stage, with_known_end
 from primnorm._core.tiles import cut, tile_sizes_for
 from primnorm._core.views import Nest, View, innermost, map_views, merged, volume
@@ -212,10 +212,7 @@ class NormPlanner:
         )
         kernel = schedule.place(kernel)
         if own_tiles and not tuning.is_tiny(target, volume(nest) * self.read_bytes):
-            tiles = minimum(
-                tuning.TILES_PER_CORE * target.cores, tuning.threads_for(target, 8 * volume(nest))
-            )
-            tiles = where(tiles > target.cores, round_up(tiles, target.cores), tiles)
+            tiles = tuning.row_tiles(target, 8 * volume(nest))
             tile = cut(
                 nest, tile_sizes_for(self.kept, ceil_div(volume(self.kept), tiles)), own_tiles
             )

@@ -77,7 +77,7 @@ class _BackwardPlanner(NormPlanner):
             return
         only_read = replace(
             upstream,
-            post_ops=tuple(replace(each, gradient=None) for each in upstream.post_ops),
+            post_ops=tuple(replace(each, gradients=()) for each in upstream.post_ops),
             is_real=None,
         )
         if has_through or is_kept:

@@ -67,7 +67,12 @@ class Sums(Reduction):
             tables = replace(into.tables, accumulates=accumulates)
             self._add_stage(lambda _: tables, next_tile, is_chunked=False)
             return into
-        return Partials(*self._add_stage(lambda chunks: self._tables(chunks, shared), next_tile))
+
+        def tables_for(chunks: Size) -> PartialSums:
+            return replace(self._tables(chunks, shared), accumulates=accumulates)
+
+        tables, chunks = self._add_stage(tables_for, next_tile)
+        return Partials(replace(tables, accumulates=None), chunks)
 
     def _tables(self, chunks: Size, shared: bool) -> PartialSums:
         nest = {CHUNKS: chunks, **self._cells}

@@ -11,7 +11,7 @@ from primnorm._core.calls import execute, public
 from primnorm._core.coerce import Array, as_flag, as_float, as_ints, dtype_key
 from primnorm._core.layout import Layout, layout_key
 from primnorm._core.quant import Quant
-from primnorm._fusion.arguments import gather
+from primnorm._fusion.arguments import PostOps, gather
 from primnorm._reorder.operations import casting, reordering, transposing
 from primnorm._reorder.problem import REVERSED
 
@@ -28,6 +28,7 @@ def reorder(
     dst_quant: Quant | None = None,
     beta: float = 0.0,
     saturate: bool = False,
+    post_ops: PostOps = (),
     dtype: DTypeLike | None = None,
     out: Any = None,
 ) -> Array:
@@ -45,8 +46,12 @@ def reorder(
         Store ``real(x) + beta * real(out)``. With 0, `out` is never read.
     saturate : bool, default False
         Turn what is too large for a float type into its largest finite value.
+    post_ops : step, str or sequence of them
+        From `primnorm.post`; applied after `beta` and before `dst_quant`. Their operands broadcast
+        against the result, which must not be blocked.
     dtype : dtype or str, optional
-        The result's. By default that of `out`, else that of `x`.
+        The result's. By default that of `out`, else that of `x`; a float type for integers that are
+        dequantized or go through post-ops.
     out : ndarray or tensor, optional
         Filled and returned.
 
@@ -67,7 +72,7 @@ def reorder(
         saturate = as_flag(saturate, "saturate")
     if not type(src) is type(dst) is str:
         src, dst = layout_key(src, "src"), layout_key(dst, "dst")
-    fusion, operands = gather((), src_quant, dst_quant)
+    fusion, operands = gather(post_ops, src_quant, dst_quant)
     return execute(
         reordering(dtype_key(dtype), src, dst, None, fusion, beta, saturate), (x, out, *operands)
     )

@@ -11,10 +11,10 @@ from primnorm._core.coerce import as_axes
 from primnorm._core.layout import Layout, TrueSizes, as_layout
 from primnorm._core.plan import Builder
 from primnorm._core.results import required, result_array, result_dtype
-from primnorm._core.scales import Scales
-from primnorm._core.sizes import Size, round_up
-from primnorm._core.views import View
-from primnorm._fusion.arguments import NO_FUSION, Fusion
+from primnorm._core.scales import Place, Scales
+from primnorm._core.sizes import Size, key_of, round_up
+from primnorm._core.views import View, views_in
+from primnorm._fusion.arguments import NO_FUSION, Fusion, broadcast_operands, post_op_records
 from primnorm._fusion.epilogue import Epilogue, Source
 from primnorm._reorder.kernels.convert import Convert
 from primnorm._reorder.pieces import Digits
@@ -35,7 +35,7 @@ class ReorderProblem:
     is_pure: bool  # bits move unchanged
     permutes: bool  # whether other shapes may need a transposition
     misalignment: Size = 1  # of the result, from the start of a cache line
-    arrays: dict[View, ArrayInfo] = field(default_factory=dict)  # behind the views of scales
+    arrays: dict[View, ArrayInfo] = field(default_factory=dict)  # behind views of small operands
 
     @property
     def narrows(self) -> bool:
@@ -87,6 +87,46 @@ class _Side(NamedTuple):
         return {d: [(1, stride)] for d, stride in zip(self.dimensions, strides, strict=True)}
 
 
+class _Operands:
+    """Views of scales and of post-ops' operands, and how each varies along the dimensions.
+
+    Even with one element now an array counts as varying, so that no shape needs another kernel.
+    """
+
+    def __init__(self, result_dimensions: Sequence[str]) -> None:
+        self._result_dimensions = result_dimensions
+        self._digits: dict[Any, Mapping[str, Digits]] = {}  # by address
+        self._repeatable: dict[Any, ArrayInfo] = {}
+
+    def placing(self, scales: Scales) -> Place:
+        def place(array: ArrayInfo, dimensions: Sequence[str], _: str) -> View:
+            self._digits[array.address.key] = {
+                d: [(scales.blocks[d], stride), (1, 0)] if d in scales.blocks else [(1, stride)]
+                for d, stride in zip(dimensions, array.strides, strict=True)
+            }
+            self._repeatable[array.address.key] = array
+            return array.view(()).but(access="any" if scales.dimensions else "uniform")
+
+        return place
+
+    def of_post_op(self, array: ArrayInfo, loaded: Format) -> View:
+        strides = array.view(self._result_dimensions).strides
+        self._digits[array.address.key] = {d: [(1, stride)] for d, stride in strides.items()}
+        if len(strides) == 1:
+            self._repeatable[array.address.key] = array
+        return array.view((), loaded).but(access="any" if array.shape else "uniform")
+
+    def of(
+        self, conversion: Convert
+    ) -> tuple[dict[View, Mapping[str, Digits]], dict[View, ArrayInfo]]:
+        """The digits of its views, and the arrays behind those that a plan may repeat."""
+        keys = {view: key_of(view.address) for view in views_in(conversion)}
+        return (
+            {view: self._digits[key] for view, key in keys.items() if key in self._digits},
+            {view: self._repeatable[key] for view, key in keys.items() if key in self._repeatable},
+        )
+
+
 def _sides(
     builder: Builder, name: str, options: ReorderOptions, sizes: TrueSizes
 ) -> tuple[_Side, _Side]:
@@ -118,6 +158,8 @@ def check(builder: Builder, name: str, options: ReorderOptions, dtype: Any) -> C
     if options.beta and "out" not in builder.arrays:
         raise ValueError(f"beta={options.beta} needs out, whose contents it scales")
     src, dst = _sides(builder, name, options, true_sizes)
+    if fusion.post_ops and dst.layout and dst.layout._blocks:
+        raise ValueError(f"with post_ops the result cannot be blocked, as dst {dst.tag!r} is")
     is_blocked, has_letters = bool(src.layout and src.layout._blocks), src.layout is not None
     both_scales = [
         Scales(builder, side, kind, src.dimensions, is_blocked, has_letters, options.keeps_order)
@@ -134,13 +176,13 @@ def check(builder: Builder, name: str, options: ReorderOptions, dtype: Any) -> C
     sizes = {d: int(n) if is_fixed(d, n) else n for d, n in true_sizes.settle().items()}
     x = x.shaped(src.shape(sizes))
     is_quantized = fusion.dst is not None and not options.through
-    dtype = result_dtype(builder, x, dtype, fusion.src is not None, is_quantized)
+    dtype = result_dtype(builder, x, dtype, bool(fusion.src or fusion.post_ops), is_quantized)
     y = result_array(builder, dst.shape(sizes), dtype, x.order if options.keeps_order else None)
     permutes = src.tag != dst.tag
     builder.keep_apart("out", [] if permutes else [name])
     padded = {d: round_up(size, dst.block(d)) for d, size in sizes.items()}
     saturate = y.format.is_float and (options.saturate or is_quantized)
-    has_arithmetic = fusion.src or fusion.dst or options.beta or options.scale_adjust != 1
+    has_arithmetic = fusion != NO_FUSION or options.beta or options.scale_adjust != 1
     ends = src.digits(x.strides), dst.digits(y.strides)
     if not (has_arithmetic or saturate) and x.format.native == y.format.native:
         return Checked(moving_bits(x, y, sizes, padded, *ends, permutes), y, sizes)
@@ -152,23 +194,12 @@ def check(builder: Builder, name: str, options: ReorderOptions, dtype: Any) -> C
     x_view, y_view = (
         a.view((), arithmetic if has_arithmetic else a.format.in_registers) for a in (x, y)
     )
-    scale_digits: dict[Size, Any] = {}
-    scale_arrays: dict[Size, ArrayInfo] = {}
-    sides = []
-    for scales, stored in zip(both_scales, quantized, strict=True):
-
-        def place(
-            array: ArrayInfo, dimensions: Sequence[str], _: str, scales: Scales = scales
-        ) -> View:
-            # Even with one element now it counts as varying, so that no shape needs another kernel.
-            scale_digits[array.address.key] = {
-                d: [(scales.blocks[d], stride), (1, 0)] if d in scales.blocks else [(1, stride)]
-                for d, stride in zip(dimensions, array.strides, strict=True)
-            }
-            scale_arrays[array.address.key] = array
-            return array.view(()).but(access="any" if scales.dimensions else "uniform")
-
-        sides.append(scales.views(stored, arithmetic, sizes.__getitem__, place))
+    operands = _Operands(dst.dimensions)
+    sides = [
+        scales.views(stored, arithmetic, sizes.__getitem__, operands.placing(scales))
+        for scales, stored in zip(both_scales, quantized, strict=True)
+    ]
+    broadcast_operands(builder, fusion, y)
     conversion = Convert(
         source=Source(
             x=x_view,
@@ -178,6 +209,7 @@ def check(builder: Builder, name: str, options: ReorderOptions, dtype: Any) -> C
         ),
         epilogue=Epilogue(
             y=y_view,
+            post_ops=post_op_records(builder, fusion, arithmetic, operands.of_post_op),
             scale=sides[1].scale,
             zero_point=sides[1].zero_point,
             scale_adjust=None
@@ -189,9 +221,8 @@ def check(builder: Builder, name: str, options: ReorderOptions, dtype: Any) -> C
         ),
         beta=builder.constant(options.beta, arithmetic) if options.beta else None,
     )
-    placed = [view for side in sides for view in side if view]
-    digits = {x_view: ends[0], y_view: ends[1]} | {v: scale_digits[v.address.key] for v in placed}
-    arrays = {view: scale_arrays[view.address.key] for view in placed}
+    digits, arrays = operands.of(conversion)
+    digits |= {x_view: ends[0], y_view: ends[1]}
     problem = ReorderProblem(sizes, padded, conversion, digits, False, permutes, arrays=arrays)
     return Checked(problem, y, sizes)
 

@@ -14,7 +14,7 @@ from primnorm._core.sizes import Size, is_fixed, same, where
 from primnorm._core.stage import Stage, elementwise_stage, make_stage
 from primnorm._core.tiles import Loops, Tile, uncut
 from primnorm._core.views import Nest, View, innermost, map_views, merged, volume
-from primnorm._fusion.epilogue import Epilogue, Source
+from primnorm._fusion.epilogue import Epilogue, Source, long_formulas
 from primnorm._reorder.kernels.convert import Convert
 from primnorm._reorder.kernels.index_table import IndexTable
 from primnorm._reorder.kernels.lookahead import Lookahead
@@ -97,7 +97,8 @@ def convert_stage(
         may_repeat=builder.is_out_of_place & (conversion.beta is None),
     )
     size = max(x.in_registers.size, y.in_registers.size)
-    return elementwise_stage(builder.target, conversion, nest, size, tiles=tiles, is_general=True)
+    unroll = tuning.unroll_with(builder.target, long_formulas(conversion.epilogue.post_ops))
+    return elementwise_stage(builder.target, conversion, nest, size, unroll, tiles, is_general=True)
 
 
 def zeros_stage(builder: Builder, y: View, nest: Nest, tiles: Loops | None = None) -> Stage:

@@ -64,6 +64,7 @@ class Compiled(NamedTuple):
     call: Any  # for Python, if it was asked for
     library: Any  # owns the machine code
     key: str  # in the disk cache
+    symbol: str
 
 
 _compiled: dict[Hashable, Compiled] = {}
@@ -139,7 +140,7 @@ def _save(key: str, result: Any) -> Compiled:
         whole = result._reduce() if result.entry_point else None
         code = None if whole else library.serialize_using_object_code()
         cache.save(key, serialize.dumps((name, whole, code)))
-    return Compiled(library.get_pointer_to_function(name), result.entry_point, library, key)
+    return Compiled(library.get_pointer_to_function(name), result.entry_point, library, key, name)
 
 
 def load(key: str) -> Compiled | None:
@@ -153,7 +154,7 @@ def load(key: str) -> Compiled | None:
             library, call = result.library, result.entry_point
         else:
             library, call = context.codegen().unserialize_library(code), None
-        return Compiled(library.get_pointer_to_function(name), call, library, key)
+        return Compiled(library.get_pointer_to_function(name), call, library, key, name)
     except Exception:
         return None
 

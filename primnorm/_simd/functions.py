@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 
-from primnorm._simd.formats import FLOAT32, INT32
-from primnorm._simd.vector import Vector, clamp, copysign, fma, minimum, where
+from primnorm._simd.formats import FLOAT32, FLOAT64, INT32
+from primnorm._simd.vector import Vector, clamp, copysign, fma, maximum, minimum, where
 
 # ln 2 in two parts; the first is short, so that its product with an exponent is exact.
 _LN2_HIGH = 0.693359375
@@ -18,6 +18,9 @@ _LN2_LOW = -2.1219444005469058e-4
 
 # log2(2 Φ(-a)) / a on [0, 6], a minimax fit weighted by the effect on GELU, which is under 3e-7.
 _NORMAL_TAIL = (-1.1511278, -0.45900431, -0.053101126, 7.8859907e-3, -7.1316073e-4, 2.7188391e-5)
+
+# 2**f on [-1/2, 1/2], a minimax fit with a relative error of 1e-7.
+_EXP2 = (1, 0.693146978, 0.240222421, 0.0555073374, 0.00967151265, 0.00132647271)
 
 
 def polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
@@ -41,6 +44,20 @@ def exp_roughly_ranged(x: Vector) -> Vector:
     bias = x.element.bias
     exponent, fraction = _reduced(clamp(x, -bias * math.log(2), (bias + 1) * math.log(2)))
     return (fraction + 1) * _power_of_two(exponent, x)
+
+
+def exp_of_negative(x: Vector) -> Vector:
+    """The cheapest `exp`, for x up to 0. In float32 its relative error is under 2e-7 * (1 - x).
+
+    What would be subnormal is 0, and exp(0) is exactly 1.
+    """
+    if x.element != FLOAT32:
+        return exp_roughly_ranged(x)
+    x = maximum(-FLOAT32.bias * math.log(2), x)
+    shifter = 1.5 * 2**FLOAT32.mantissa + FLOAT32.bias  # adding it leaves a biased exponent
+    shifted = fma(x, math.log2(math.e), shifter)
+    fraction = fma(x, math.log2(math.e), shifter - shifted)
+    return polynomial(fraction, _EXP2) * (shifted.bits << FLOAT32.mantissa).view(FLOAT32)
 
 
 def expm1(x: Vector) -> Vector:
@@ -72,6 +89,13 @@ def log(x: Vector) -> Vector:
     result = fma(exponent, math.log(2), _twice_atanh((factor - 1) / (factor + 1), 0.172))
     special = where(x == 0, -math.inf, where(x < 0, math.nan, x))
     return where((x > 0) & (x < math.inf), result, special)
+
+
+def power(x: Vector, exponent: Vector, of_minus_one: Vector) -> Vector:
+    """`x ** exponent`, given `(-1) ** exponent`. Float64 keeps a large logarithm's error small."""
+    size = exp(log(abs(x).astype(FLOAT64)) * exponent.astype(FLOAT64)).astype(x.element)
+    keeps_sign = (x.bits < 0) & (of_minus_one < 0)
+    return where((x > -math.inf) & (x < 0), size * of_minus_one, where(keeps_sign, -size, size))
 
 
 def log1p_of_fraction(x: Vector) -> Vector:

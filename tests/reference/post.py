@@ -145,3 +145,9 @@ def backward(steps, t, dy):
         slope = _evaluate(SLOPES, step, value)
         gradient, size = gradient * slope, size * np.maximum(1, np.abs(slope))
     return gradient, size, operands
+
+
+def summed_to(terms, shape):
+    """Over the axes along which an operand of this shape is broadcast."""
+    terms = np.asarray(terms).sum(tuple(range(np.ndim(terms) - len(shape))))
+    return terms.sum(tuple(axis for axis, size in enumerate(shape) if size == 1), keepdims=True)

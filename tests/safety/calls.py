@@ -176,6 +176,20 @@ def _matrix(name, r, m, n, **options):
     return _moved(r, name, (m, n), **options)
 
 
+def _softmax(name, r, m, n, types=F32, mask=None, **options):
+    keys = ("y", "dy") if name.endswith("backward") else ("x",)
+    arrays = {key: sample(r, (m, n), types) for key in keys}
+    if mask:
+        arrays["mask"] = r.random((m, n)) < 0.7 if mask is bool else sample(r, n, mask)
+    return Call(name, arrays | options)
+
+
+def _applied(name, r, m, n, types=F32, **options):
+    keys = ("x", "dy") if name.endswith("backward") else ("x",)
+    arrays = {key: sample(r, (m, n), types) for key in keys}
+    return Call(name, arrays | {"operand": sample(r, n, types)} | options)
+
+
 # Each takes a generator, an outer size and the size along the vectors.
 FAMILIES = {
     "layer_norm": partial(_rows, "layer_norm", extra=["operand"]),
@@ -213,6 +227,11 @@ OTHER_KERNELS = {
         r, "max_pool", (1, m, n + 2), kernel=(3,), stride=1
     ),
     "global_max_pool": partial(_planes, "adaptive_max_pool", types=F16, output_size=1),
+    "softmax": partial(_softmax, "softmax", mask=bool, scale=0.5),
+    "softmax_backward": partial(_softmax, "softmax_backward"),
+    "column_log_softmax": partial(_softmax, "log_softmax", axis=0, mask=F16),
+    "column_log_softmax_backward": partial(_softmax, "log_softmax_backward", axis=0),
+    "apply_backward": partial(_applied, "apply_backward", return_operand_grads=True),
     "unblock": _unblocked,
     "interleave": lambda r, m, n: _moved(r, "reorder", (3, n), U8, src="cw", dst="wc"),
     "quantize": lambda r, m, n: _per_column(r, "quantize", m, n, F32, "x"),
@@ -257,6 +276,8 @@ OTHER_FUNCTIONS = {
         name: partial(_planes, name, output_size=(2, 3))
         for name in ("adaptive_max_pool_backward", "adaptive_avg_pool_backward")
     },
+    "log_softmax": partial(_softmax, "log_softmax", types=BF16, mask=F32),
+    "apply": partial(_applied, "apply", types=F16),
     "small_planes_max_pool": lambda r, m, n: pool_call(r, "max_pool", (1, n, m, 6), kernel=2),
     "dequantize": lambda r, m, n: _per_column(r, "dequantize", m, n, I8, "q"),
     "fake_quantize": partial(_matrix, "fake_quantize", quant=pn.Quant(-0.1, 3)),

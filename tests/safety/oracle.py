@@ -6,7 +6,7 @@ An argument named `operand` stands for `post_ops=pn.post.mul(operand)`.
 import numpy as np
 
 import primnorm as pn
-from tests.reference import blocks, calibration, layouts, narrowing, pool
+from tests.reference import blocks, calibration, layouts, narrowing, pool, post, softmax
 from tests.reference.narrowing import along, is_integer, narrow, widen
 from tests.support import F32, F64, I8, NormCase, PoolCase, assert_close, assert_same, assert_stats
 
@@ -45,6 +45,10 @@ def verify(name, arguments, result):
         zeros = [np.zeros(case.stats_shape)] * 2
         moments = case.reference.forward(x)[2:] if x.size else zeros
         assert_stats(result, *moments, case.reference.count)
+    elif "softmax" in name:
+        _softmax(name, given, *results)
+    elif name.startswith("apply"):
+        _apply(name, given, *results)
     else:
         (_norm if "norm" in name else _pool if "pool" in name else _reorder)(name, given, *results)
 
@@ -108,6 +112,26 @@ def _norm(name, given, first, *others):
     wanted = [i for i, key in enumerate(("weight", "bias"), 1) if key in given]
     for number, i in enumerate(wanted if given.get("param_grads", True) else []):
         assert_close(others[number], exact[i], 1e-5 * size[i])
+
+
+def _softmax(name, given, first):
+    options = _some(given, "axis", "scale", "mask") | {"is_log": name.startswith("log")}
+    if name.endswith("backward"):
+        exact, size = softmax.backward(given["dy"], given["y"], **options)
+        assert_close(first, exact, 1e-5 * size)
+    else:
+        assert_close(first, *post.apply(_steps(given), *softmax.forward(given["x"], **options)))
+
+
+def _apply(name, given, first, *operand_gradients):
+    if name == "apply":
+        assert_close(first, *post.apply(_steps(given), given["x"]))
+        return
+    exact, size, operands = post.backward(_steps(given), given["x"], given["dy"])
+    assert_close(first, exact, 1e-5 * size)
+    for got, terms in zip(operand_gradients, operands, strict=False):
+        exact, size = (post.summed_to(each, got.shape) for each in terms)
+        assert_close(got, exact, 1e-5 * size)
 
 
 def _pool(name, given, first, positions=None):

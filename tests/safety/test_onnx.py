@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 
 MODULES = re.compile(
     r"(global)?(average|max)pool|(layer|rms|batch|instance|group)_?norm(alization)?"
-    r"|(de)?quantizelinear|transpose|cast"
+    r"|(de)?quantizelinear|transpose|cast|(log)?softmax"
 )
 # It counts the overhang of `ceil_mode` in its divisor, unlike PyTorch and ONNX Runtime.
 LEFT_OUT = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
@@ -102,6 +102,8 @@ OPERATORS = {
     "DequantizeLinear": functools.partial(scaled, pn.dequantize),
     "Transpose": lambda x, like, perm=None: [pn.transpose(x, perm)],
     "Cast": cast,
+    "Softmax": lambda x, like, axis=-1: [pn.softmax(x, axis)],
+    "LogSoftmax": lambda x, like, axis=-1: [pn.log_softmax(x, axis)],
 }
 
 

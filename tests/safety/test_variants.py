@@ -7,14 +7,16 @@ from primnorm import dispatch
 from tests.safety import pages
 from tests.safety.calls import EVERY_KERNEL, KERNELS, RECIPES, STORAGE, kernels_of, make
 from tests.safety.isolation import isolated
+from tests.support import SMALL_FLOATS, SMALL_INTEGERS
 
 
 def test_the_catalogue_reaches_every_kernel_and_storage_type():
     calls = [make(recipe, 3, n) for recipe in EVERY_KERNEL for n in (9, 257)]
     assert {spec.name for call in calls for spec in call.specs()} == KERNELS
+    every_type = {*STORAGE, *SMALL_FLOATS, *SMALL_INTEGERS}
     casts = [call.arguments for call in calls if call.name == "cast"]
-    assert {cast["x"].dtype.name for cast in casts} == set(STORAGE)
-    assert {cast["dtype"] for cast in casts} == set(STORAGE)
+    assert {cast["x"].dtype.name for cast in casts} == every_type
+    assert {cast["dtype"] for cast in casts} == every_type
 
 
 def test_the_catalogue_reaches_every_function():
@@ -28,6 +30,7 @@ def test_the_catalogue_reaches_every_function():
         "post",
     }
     functions = {name for name in pn.__all__ if name.islower()} - settings
+    functions |= {"gguf.quantize", "gguf.dequantize"}
     assert {make(recipe).name for recipe in RECIPES} == functions
 
 

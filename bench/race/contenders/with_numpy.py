@@ -93,6 +93,8 @@ def _operation(w: Workload, x: Callable[[], Array], dy: Callable[[], Array]) -> 
         case "max_pool_backward" | "avg_pool_backward":
             winners = formulas.winning_taps(x(), *window) if w.op.startswith("max") else None
             return lambda: formulas.pool_backward(dy(), x(), *window, winners)
+        case "softmax":
+            return lambda: formulas.softmax(x())
         case "reorder":
             return x
     raise NotImplementedError

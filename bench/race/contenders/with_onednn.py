@@ -41,6 +41,8 @@ def job(w: Workload) -> Job:
             p = dnnl.pool(x, tag, kind, w.k, w.s, w.p)
         case "max_pool_backward" | "avg_pool_backward":
             p = dnnl.pool_backward(w.dy, x, tag, kind, w.k, w.s, w.p)
+        case "softmax":
+            p = dnnl.softmax(x)
         case "reorder":
             p = dnnl.reorder(x, tag, w.to, w.dims, w.out_dtype, dst_scale=scale)
         case _:

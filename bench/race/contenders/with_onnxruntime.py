@@ -53,6 +53,7 @@ def _steps(w: Workload) -> list[Step]:
         "batch_norm": [("BatchNormalization", [*affine, w.mean, w.var], {})],
         "max_pool": [("MaxPool", [], window)],
         "avg_pool": [("AveragePool", [], {**window, "count_include_pad": 1})],
+        "softmax": [("Softmax", [], {})],
         "reorder": [],
     }
     if w.op not in operators or w.post not in (None, "relu"):

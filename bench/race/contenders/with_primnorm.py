@@ -41,6 +41,7 @@ def _job(w: Workload, options: dict[str, Any]) -> Job:
         "avg_pool": (w.k, w.s, w.p),
         "group_norm": (w.groups, w.weight, w.bias),
         "rms_norm": (w.weight, None),
+        "softmax": (),
     }.get(name, (w.weight, w.bias))
     forward: partial[Any]
     if name == "batch_norm":

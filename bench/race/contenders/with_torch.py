@@ -66,6 +66,8 @@ def job(w: Workload) -> Job:
             call = partial(aten.max_pool2d_with_indices_backward, dy, x, *window, 1, False, indices)
         case "avg_pool_backward" if w.rank == 2:
             call = partial(aten.avg_pool2d_backward, dy, x, *window, False, True, None)
+        case "softmax":
+            call = partial(f.softmax, x, -1)
         case "reorder":
             out = w.new_out()
             copy = tensor(out, w.to).copy_

@@ -212,3 +212,12 @@ class FoldTotals(Totals):
             return _combined(accumulators, state, of_chunk(chunk))
 
         return carry(1, self.sizes[1], 1, of_chunk(0), add)
+
+
+class StoreResult(FoldTotals):
+    """Of a fold with one accumulator."""
+
+    y: Operand
+
+    def compute(self, at: Span) -> None:
+        (self.y[at],) = self.results(at)

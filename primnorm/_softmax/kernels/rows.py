@@ -1,0 +1,197 @@
+"""Softmax of rows in one trip to memory. The levels are (planes, rows, length).
+
+Each pass goes over a group of rows, whose lanes are then folded together. A row's bits depend on
+neither its group nor its place in it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from primnorm._fusion.elementwise import NextTile
+from primnorm._fusion.epilogue import Epilogue
+from primnorm._simd import functions as fn
+from primnorm._simd.bridge import inline, opener
+from primnorm._simd.control import State, carry, repeat
+from primnorm._simd.formats import FLOAT64, Format
+from primnorm._simd.ring import Ring
+from primnorm._simd.shuffles import Combine, fold, fold_each, fold_sum
+from primnorm._simd.spans import Span, each_vector, over_tail, over_unrolled, unrolled_part, whole
+from primnorm._simd.spec import EXACT, Function, Kernel, KernelSpec, Operand, Parameter
+from primnorm._simd.vector import Vector, constant, maximum, minimum
+from primnorm._softmax.kernels.values import Gradient, Logits, normalizer, usable_top
+
+LARGEST_GROUP = 8  # rows
+_STRETCH = 32  # unrolled vectors, after which a sum moves to float64
+
+
+class _Rows(Kernel):
+    levels = 3
+
+    group: Parameter  # rows
+    may_repeat: Parameter  # whether a row's last vector may overlap the one before
+    epilogue: Epilogue
+    next_tile: NextTile = NextTile()  # the inputs of the next group
+
+    def compute(self, count: Vector) -> None:
+        """For so many rows from here."""
+        raise NotImplementedError
+
+    def each_row(self, count: Vector, action: Callable[[Any, Vector], None]) -> None:
+        """`action` gets this record at a row, and the row's place in the group."""
+        plane, first = self.indices
+        repeat(0, count, 1, lambda i: action(self[plane, first + i], i))
+
+    def folded(
+        self,
+        count: Vector,
+        element: Format,
+        combine: Combine,
+        lanes_of: Callable[[Any, Vector], Vector],
+    ) -> Vector:
+        """A lane for each row, from the vector that `lanes_of` gives for it."""
+        ring = Ring.of(LARGEST_GROUP, element, self.spec.row.width)
+        self.each_row(count, lambda p, i: ring.__setitem__(i, lanes_of(p, i)))
+        return fold_each([ring[i] for i in range(LARGEST_GROUP)], combine)
+
+    def summed(self, element: Format, term: Callable[[Span], Vector], is_padded: bool) -> Vector:
+        """The lanes of this row's sum. If it `is_padded`, `term` gets only whole vectors."""
+        row, length = self.spec.row, self.sizes[-1]
+        stretch, width = _STRETCH * row.unrolled_width, row.width
+        if is_padded:
+            length = (length + (width - 1)) & -width
+        unrolled = unrolled_part(row, length)
+
+        def add(at: Span, sums: State) -> State:
+            at = whole(at.start, at.width) if is_padded else at
+            return (sums[0] + at.keep(term(at)),)
+
+        def sum_of(start: Vector, stop: Vector) -> Vector:
+            zeros = constant(0, element, row.unrolled_width)
+            return fold_sum(over_unrolled(row, start, stop, (zeros,), add)[0], width)
+
+        def add_stretch(start: Vector, total: State) -> State:
+            return (total[0] + sum_of(start, minimum(start + stretch, unrolled)).astype(FLOAT64),)
+
+        (total,) = carry(0, unrolled, stretch, (constant(0, FLOAT64, width),), add_stretch)
+        return (
+            total.astype(element) + over_tail(row, length, (constant(0, element, width),), add)[0]
+        )
+
+    def write(self, count: Vector, per_row: Vector, value: Callable[..., Vector]) -> None:
+        """`value` gets the record at a row, its place in the group, a span and the row's lane."""
+        lanes = _by_row(per_row)
+
+        def write_row(p: Any, i: Vector) -> None:
+            own = lanes[i].lane(0)
+            each_vector(
+                p.spec.row,
+                p.sizes[-1],
+                lambda at: p.epilogue.finish(at, value(p, i, at, own)),
+                p.may_repeat,
+            )
+
+        self.each_row(count, write_row)
+
+    @staticmethod
+    def build(spec: KernelSpec) -> Function:
+        open_args = opener(spec)
+
+        def kernel(address: int) -> int:
+            args = open_args()
+            planes, rows, _ = args.sizes
+            for plane in range(planes):
+                first = 0
+                while first < rows:
+                    _compute(args[plane, first], minimum(args.group, rows - first))
+                    first += args.group
+            return 0
+
+        return kernel
+
+
+@inline
+def _compute(p: _Rows, count: Vector) -> None:
+    p.compute(count)
+
+
+def _by_row(lanes: Vector) -> Ring:
+    ring = Ring.of(LARGEST_GROUP, lanes.element)
+    ring[0] = lanes
+    return ring
+
+
+class SoftmaxRows(_Rows):
+    logits: Logits
+    is_log: bool
+    # Scratch for a group's rows, in whole vectors. The two may be the same.
+    kept_logits: Operand
+    kept_values: Operand  # exponentials; or for a log softmax, distances
+    pitch: Parameter  # elements from one of their rows to the next
+    own_result: NextTile = NextTile()
+
+    @property
+    def fastmath(self) -> frozenset[str]:
+        return EXACT  # as in `Apply`
+
+    def compute(self, count: Vector) -> None:
+        logit, arithmetic = self.kept_logits.stored, self.kept_values.stored
+        tops = _by_row(
+            usable_top(self.folded(count, logit, maximum, lambda p, i: p.keep_logits(i)))
+        )
+        totals = self.folded(
+            count, arithmetic, Vector.__add__, lambda p, i: p.keep_values(i, tops[i].lane(0))
+        )
+
+        def result(p: SoftmaxRows, i: Vector, at: Span, own: Vector) -> Vector:
+            value: Vector = p.row_of(p.kept_values, i)[at]
+            return value - own if p.is_log else value * own
+
+        self.write(count, normalizer(totals, self.is_log), result)
+
+    def row_of(self, scratch: Operand, i: Vector) -> Operand:
+        return scratch + i * self.pitch * scratch.stored.size
+
+    def keep_logits(self, i: Vector) -> Vector:
+        """Returns the largest in each lane."""
+        row, length, kept = self.spec.row, self.sizes[-1], self.row_of(self.kept_logits, i)
+
+        def keep(at: Span, top: State) -> State:
+            kept[at] = logit = at.keep(self.logits.load(at), -math.inf)
+            return (maximum(top[0], logit),)
+
+        lowest = constant(-math.inf, kept.stored, row.unrolled_width)
+        (top,) = over_unrolled(row, 0, unrolled_part(row, length), (lowest,), keep)
+        return over_tail(row, length, (fold(top, row.width, maximum),), keep)[0]
+
+    def keep_values(self, i: Vector, top: Vector) -> Vector:
+        """Returns the exponentials' sum in each lane. Memory is idle now, so it prefetches."""
+        logits, values = self.row_of(self.kept_logits, i), self.row_of(self.kept_values, i)
+
+        def exponential(at: Span) -> Vector:
+            self.next_tile.prefetch(at)
+            self.own_result.prefetch(at)
+            distance = self.logits.distance(at, logits[at], top)
+            power = fn.exp_of_negative(distance)
+            values[at] = distance if self.is_log else power
+            return power
+
+        return self.summed(values.stored, exponential, is_padded=True)  # type: ignore[no-any-return]
+
+
+class SoftmaxRowGradients(_Rows):
+    gradient: Gradient
+
+    def compute(self, count: Vector) -> None:
+        arithmetic = self.gradient.dy.loaded
+
+        def lanes_of(p: SoftmaxRowGradients, _: Vector) -> Vector:
+            return p.summed(arithmetic, p.gradient.term, is_padded=False)
+
+        def dx(p: SoftmaxRowGradients, _: Vector, at: Span, total: Vector) -> Vector:
+            p.next_tile.prefetch(at)
+            return p.gradient.dx(at, total)
+
+        self.write(count, self.folded(count, arithmetic, Vector.__add__, lanes_of), dx)

@@ -1,0 +1,85 @@
+"""The operations behind softmax, which check a call and have it planned."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+from primnorm._apply.same_shape import SameShape
+from primnorm._core import scales
+from primnorm._core.coerce import as_axes, as_float
+from primnorm._core.operation import Operation, shared
+from primnorm._core.plan import Builder
+from primnorm._fusion.arguments import NO_FUSION, Fusion, broadcast, broadcast_view
+from primnorm._reorder.copies import in_order
+from primnorm._simd.formats import FLOAT64, INT32
+from primnorm._softmax.kernels.values import Gradient, Logits
+from primnorm._softmax.plan import plan_backward, plan_forward
+
+# A scale between these can wait for the top, and keeps all its digits in float32.
+LATE_SCALES = 2.0**-60, 2.0**60
+
+
+@dataclass(eq=False)
+class _Forward(Operation):
+    is_log: bool
+    axis: int
+    scale: float
+    fusion: Fusion
+    dtype: Any
+
+    names: ClassVar[tuple[str, ...]] = "x", "mask", "out", *scales.NAMES
+
+    def build(self, builder: Builder) -> None:
+        as_float(self.scale, "scale")
+        call = SameShape(builder, ["x"], self.fusion, self.dtype)
+        (axis,) = as_axes(self.axis, len(call.order))
+        logits, epilogue = self._logits(builder, call, axis), call.epilogue()
+        if not call.is_empty:
+            plan_forward(builder, call.nest, call.axes.names[axis], logits, epilogue, self.is_log)
+        builder.finish(call.finish())
+
+    def _logits(self, builder: Builder, call: SameShape, axis: int) -> Logits:
+        logits = Logits(x=call.data("x"), arithmetic=call.arithmetic)
+        if "mask" in builder.arrays:
+            broadcast(builder, "mask", call.axes.shape, "mask is an array", full=axis)
+            mask = broadcast_view(in_order(builder, "mask", call.order), call.axes.names)
+            if mask.stored.kind == "bool":
+                logits = replace(logits, is_kept=mask.but(loaded=INT32))
+            else:
+                logits = replace(logits, addend=mask.but(loaded=FLOAT64))
+        if logits.addend or not LATE_SCALES[0] <= self.scale <= LATE_SCALES[1]:
+            scale = builder.constant(self.scale, FLOAT64)
+            return replace(logits, x=logits.x.but(loaded=FLOAT64), early_scale=scale)
+        if self.scale == 1:
+            return logits
+        return replace(logits, late_scale=builder.constant(self.scale, call.arithmetic))
+
+
+@dataclass(eq=False)
+class _Backward(Operation):
+    is_log: bool
+    axis: int
+    scale: float
+    dtype: Any
+
+    names: ClassVar[tuple[str, ...]] = "dy", "y", "out"
+
+    def build(self, builder: Builder) -> None:
+        as_float(self.scale, "scale")
+        call = SameShape(builder, ["y", "dy"], NO_FUSION, self.dtype, is_backward=True)
+        (axis,) = as_axes(self.axis, len(call.order))
+        if self.scale and not LATE_SCALES[0] <= abs(self.scale) <= LATE_SCALES[1]:
+            call.arithmetic = FLOAT64
+        gradient = Gradient(
+            dy=call.data("dy"),
+            x=call.data("y"),
+            scale=None if self.scale == 1 else builder.constant(self.scale, call.arithmetic),
+            is_log=self.is_log,
+        )
+        if not call.is_empty:
+            plan_backward(builder, call.nest, call.axes.names[axis], gradient, call.epilogue())
+        builder.finish(call.finish())
+
+
+forward, backward = shared(_Forward), shared(_Backward)

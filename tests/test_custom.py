@@ -1,0 +1,157 @@
+"""Steps from users' functions. Each function, run on float64 arrays, is its own reference."""
+
+import math
+import pickle
+
+import numpy as np
+import pytest
+
+import primnorm as pn
+from tests.support import F32, F64, assert_close, assert_same_bits, sample
+
+slow = pytest.mark.slow
+
+FUNCTIONS = {
+    "silu": lambda t, v: v * t / (1 + np.exp(-t)),
+    "powers": lambda t, v: t**2 - t**3 / 8 + (1 + v * v) ** -1.5 + abs(t) ** 0.5 + 2**v + t**0,
+    "traced power": lambda t, v: (1 + np.square(t)) ** np.tanh(v) + (v * v + 1) ** -2,
+    "guarded": lambda t, v: np.where((t > 0) & ~(v <= 0), np.log(t) * np.sqrt(v), -t),
+    "bounded": lambda t, v: np.clip(t, v, 2) + np.clip(v, None, t) * np.maximum(t, 0.5),
+    "indicators": lambda t, v: ((t >= v) + (v != 1)) * +t - ((t < 0) | (v == 0)) * np.abs(v),
+    "scalars": lambda t, v: np.float32(2) - (np.float64(1) < t) * np.minimum(3, v) * np.pi,
+    "constant": lambda t, v: 3,
+    "operand": lambda t, v: v,
+}
+
+
+@np.errstate(all="ignore")
+def exactly(function, t, v):
+    return np.broadcast_to(function(np.float64(t), np.float64(v)), t.shape)
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[] if name == "silu" else slow) for name in FUNCTIONS]
+)
+def test_values_and_gradients(rng, name):
+    function, (t, v, dy) = FUNCTIONS[name], sample(rng, (3, 203))
+    step, exact = pn.post.custom(function, v), exactly(function, t, v)
+    assert_close(pn.apply(t, step), exact, 1e-5 * (1 + abs(exact)))
+    dt, (dv,) = pn.apply_backward(dy, t, step, return_operand_grads=True)
+    for got, change in ((dt, np.array([1e-7, 0])), (dv, np.array([0, 1e-7]))):
+        high, low = (exactly(function, t + a, v + b) for a, b in (change, -change))
+        slope = (high - low) / 2e-7
+        assert_close(got, dy * slope, 2e-5 * abs(dy) * (1 + abs(slope)))
+
+
+@slow
+def test_special_powers():
+    values = [-np.inf, -2, -1, -0.5, 0, 0.5, 1, 2, 3, np.inf, np.nan]
+    t, v = np.array(np.meshgrid(values, values))
+    exact = exactly(np.power, t, v)
+    assert_close(pn.apply(t, pn.post.custom(np.power, v)), exact, 1e-14 * abs(exact))
+
+
+@slow
+def test_a_flat_side_has_no_gradient_even_beside_an_infinite_slope():
+    t = np.float32([-200, -1])
+    for function in (lambda t: np.sqrt(np.maximum(t, 0)), lambda t: t / (1 + np.exp(-t))):
+        assert pn.apply_backward(np.ones(2, F32), t, pn.post.custom(function))[0] == 0
+
+
+@slow
+def test_in_a_norm_and_a_pool(rng):
+    x, gate, dy = sample(rng, (3, 2, 5, 40), F64)
+    step, built_in = pn.post.custom(FUNCTIONS["silu"], gate), ["silu", pn.post.mul(gate)]
+
+    def results(steps):
+        gradients, (operand,) = pn.layer_norm_backward(
+            dy, x, None, None, post_ops=steps, return_operand_grads=True
+        )
+        forward = pn.layer_norm(x, post_ops=steps), pn.avg_pool(x, 3, 1, 1, post_ops=steps)
+        return *forward, gradients.dx, operand
+
+    np.testing.assert_allclose(results(step), results(built_in), rtol=1e-10, atol=1e-12)
+
+
+@slow
+def test_bool_operands_and_several_gradients(rng):
+    (t, a, b), keep = sample(rng, (3, 4, 9)), rng.random(9) < 0.5
+    step = pn.post.custom(lambda t, keep, a, b: np.where(~keep, t * a, b), keep, a, b[0])
+    np.testing.assert_array_equal(pn.apply(t, step), np.where(~keep, t * a, b[0]))
+    _, gradients = pn.apply_backward(np.ones_like(t), t, step, return_operand_grads=True)
+    for got, exact in zip(gradients, (0 * keep, t * ~keep, 4 * keep), strict=True):
+        np.testing.assert_array_equal(got, exact)
+
+
+def test_a_lambda_pickles(rng):
+    t, v = sample(rng, (2, 203))
+    step = pn.post.custom(FUNCTIONS["silu"], v)
+    copy = pickle.loads(pickle.dumps(step))
+    assert repr(copy) == repr(step) and repr(step).startswith("custom(function='<lambda>'")
+    assert_same_bits(pn.apply(t, copy), pn.apply(t, step))
+
+
+def test_a_kernel_is_known_by_what_it_computes():
+    def spec(function):
+        return (
+            pn.explain(pn.apply, np.ones(9), pn.post.custom(function))
+            ._plan.phases[0]
+            .stages[0]
+            .spec
+        )
+
+    def roundabout(x):
+        np.exp(x)
+        return x * 3 + 1
+
+    assert spec(lambda t: t * 2 + 5) == spec(roundabout) != spec(lambda t: t * 2 - 5)
+
+
+FACTOR = 1
+
+
+def test_what_a_function_captures_is_read_each_time(monkeypatch):
+    seen = []
+    for number in (2, 3):
+        monkeypatch.setitem(globals(), "FACTOR", number)
+        for function in (lambda t: t * FACTOR, lambda t, n=number: t * n):
+            seen.append(pn.apply(np.float32(1), pn.post.custom(function)))
+    assert seen == [2, 2, 3, 3]
+
+
+@pytest.mark.parametrize(
+    ("named", "function"),
+    [
+        ("np.sin", np.sin),
+        ("np.sum", np.sum),
+        ("np.add.reduce", np.add.reduce),
+        ("math", math.exp),
+        ("truth value", lambda t: t if t > 0 else 0),
+        ("truth value", lambda t: max(t, 0)),
+        ("%", lambda t: t % 2),
+        ("//", lambda t: 2 // t),
+        ("& of anything", lambda t: t & 1),
+        ("mean", lambda t: t - t.mean()),
+        ("index", lambda t: t[0]),
+        ("operands", lambda t: t * np.ones(3)),
+        ("operands", lambda t: np.ones(3) * t),
+        ("out=", lambda t: np.exp(t, out=t)),
+        ("complex", lambda t: t * 1j),
+        ("None", lambda t: None),
+        ("tuple", lambda t: (t, t)),
+        ("argument", lambda t, v: t),
+        ("callable", "relu"),
+    ],
+)
+def test_anything_else_is_named(named, function):
+    with pytest.raises(TypeError, match=named):
+        pn.post.custom(function)
+
+
+def test_an_endless_function_is_refused():
+    def endless(t):
+        while True:
+            t = t * t
+
+    with pytest.raises(ValueError, match="too large"):
+        pn.post.custom(endless)

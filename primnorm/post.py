@@ -6,6 +6,7 @@ A step that needs no arguments may be given by its name, and `custom` makes one 
 
 from __future__ import annotations
 
+import functools
 import inspect
 import math
 from collections.abc import Callable
@@ -13,9 +14,9 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from primnorm._core.coerce import as_float, as_real, brief
+from primnorm._core.coerce import as_float, brief
 from primnorm._fusion.steps import BY_NAME, Step
-from primnorm._fusion.tracing import trace
+from primnorm._fusion.tracing import traced_step
 
 __all__ = [
     "Step",
@@ -75,9 +76,10 @@ def _numbers(**arguments: Any) -> dict[str, float]:
     return {name: _number(value, name) for name, value in arguments.items()}
 
 
-def _binary(name: str, **arguments: Any) -> Step:
-    arrays = {key: as_real(value, f"{key} of post_ops {name}") for key, value in arguments.items()}
-    return Step(name, arrays, operands=tuple(arrays.values()))
+@functools.cache
+def _taking(name: str, *keys: str) -> Step:
+    """A step that is yet to get these operands."""
+    return Step(name, dict.fromkeys(keys), operands=(None,) * len(keys))
 
 
 def relu(negative_slope: float = 0) -> Step:
@@ -363,7 +365,7 @@ def add(v: ArrayLike) -> Step:
     >>> pn.apply([-1.0, 2.0], pn.post.add(2)).round(3)
     array([1., 4.])
     """
-    return _binary("add", v=v)
+    return _taking("add", "v")._with((v,))
 
 
 def sub(v: ArrayLike) -> Step:
@@ -379,7 +381,7 @@ def sub(v: ArrayLike) -> Step:
     >>> pn.apply([-1.0, 2.0], pn.post.sub(2)).round(3)
     array([-3.,  0.])
     """
-    return _binary("sub", v=v)
+    return _taking("sub", "v")._with((v,))
 
 
 def mul(v: ArrayLike) -> Step:
@@ -395,7 +397,7 @@ def mul(v: ArrayLike) -> Step:
     >>> pn.apply([-1.0, 2.0], pn.post.mul(2)).round(3)
     array([-2.,  4.])
     """
-    return _binary("mul", v=v)
+    return _taking("mul", "v")._with((v,))
 
 
 def div(v: ArrayLike) -> Step:
@@ -411,7 +413,7 @@ def div(v: ArrayLike) -> Step:
     >>> pn.apply([-1.0, 2.0], pn.post.div(2)).round(3)
     array([-0.5,  1. ])
     """
-    return _binary("div", v=v)
+    return _taking("div", "v")._with((v,))
 
 
 def maximum(v: ArrayLike) -> Step:
@@ -427,7 +429,7 @@ def maximum(v: ArrayLike) -> Step:
     >>> pn.apply([-1.0, 2.0], pn.post.maximum(2)).round(3)
     array([2., 2.])
     """
-    return _binary("maximum", v=v)
+    return _taking("maximum", "v")._with((v,))
 
 
 def minimum(v: ArrayLike) -> Step:
@@ -443,7 +445,7 @@ def minimum(v: ArrayLike) -> Step:
     >>> pn.apply([-1.0, 2.0], pn.post.minimum(2)).round(3)
     array([-1.,  2.])
     """
-    return _binary("minimum", v=v)
+    return _taking("minimum", "v")._with((v,))
 
 
 def ge(v: ArrayLike) -> Step:
@@ -459,7 +461,7 @@ def ge(v: ArrayLike) -> Step:
     >>> pn.apply([-1.0, 2.0], pn.post.ge(2)).round(3)
     array([0., 1.])
     """
-    return _binary("ge", v=v)
+    return _taking("ge", "v")._with((v,))
 
 
 def gt(v: ArrayLike) -> Step:
@@ -475,7 +477,7 @@ def gt(v: ArrayLike) -> Step:
     >>> pn.apply([-1.0, 2.0], pn.post.gt(2)).round(3)
     array([0., 0.])
     """
-    return _binary("gt", v=v)
+    return _taking("gt", "v")._with((v,))
 
 
 def le(v: ArrayLike) -> Step:
@@ -491,7 +493,7 @@ def le(v: ArrayLike) -> Step:
     >>> pn.apply([-1.0, 2.0], pn.post.le(2)).round(3)
     array([1., 1.])
     """
-    return _binary("le", v=v)
+    return _taking("le", "v")._with((v,))
 
 
 def lt(v: ArrayLike) -> Step:
@@ -507,7 +509,7 @@ def lt(v: ArrayLike) -> Step:
     >>> pn.apply([-1.0, 2.0], pn.post.lt(2)).round(3)
     array([1., 0.])
     """
-    return _binary("lt", v=v)
+    return _taking("lt", "v")._with((v,))
 
 
 def eq(v: ArrayLike) -> Step:
@@ -523,7 +525,7 @@ def eq(v: ArrayLike) -> Step:
     >>> pn.apply([-1.0, 2.0], pn.post.eq(2)).round(3)
     array([0., 1.])
     """
-    return _binary("eq", v=v)
+    return _taking("eq", "v")._with((v,))
 
 
 def ne(v: ArrayLike) -> Step:
@@ -539,7 +541,7 @@ def ne(v: ArrayLike) -> Step:
     >>> pn.apply([-1.0, 2.0], pn.post.ne(2)).round(3)
     array([1., 0.])
     """
-    return _binary("ne", v=v)
+    return _taking("ne", "v")._with((v,))
 
 
 def where(cond: ArrayLike, v: ArrayLike) -> Step:
@@ -555,7 +557,7 @@ def where(cond: ArrayLike, v: ArrayLike) -> Step:
     >>> pn.apply([-1.0, 2.0], pn.post.where([1, 0], 7)).round(3)
     array([-1.,  7.])
     """
-    return _binary("where", cond=cond, v=v)
+    return _taking("where", "cond", "v")._with((cond, v))
 
 
 def custom(function: Callable[..., Any], *operands: ArrayLike) -> Step:
@@ -575,13 +577,7 @@ def custom(function: Callable[..., Any], *operands: ArrayLike) -> Step:
     >>> pn.apply([-1.0, 2.0], pn.post.custom(lambda t, v: np.where(t > 0, t * v, 0), [5, 10]))
     array([ 0., 20.])
     """
-    if not callable(function):
-        raise TypeError(f"function must be callable; got {brief(function)}")
-    arguments = {f"operands[{number}]": value for number, value in enumerate(operands)}
-    arrays = {key: as_real(value, f"{key} of post_ops custom") for key, value in arguments.items()}
-    formula, constants = trace(function, [array.dtype == bool for array in arrays.values()])
-    shown = {"function": getattr(function, "__name__", type(function).__name__), **arrays}
-    return Step("custom", shown, formula, constants, tuple(arrays.values()))
+    return traced_step(function, operands)
 
 
 def _needs_no_arguments(function: Any) -> bool:

@@ -24,8 +24,11 @@ class _Layer(NamedTuple):
     gate_up: Array
     down: Array
     next_norm: Array
+    # The cache, as matmuls read it; and the same memory by position, as it is written.
     keys: Array
     values: Array
+    new_keys: Array
+    new_values: Array
 
 
 def _rotated(t: Any, partner: Any, cos: Any, signed_sin: Any) -> Any:
@@ -55,7 +58,7 @@ class SmolLM2:
                 read(f"{layer}.mlp.gate_proj", f"{layer}.mlp.up_proj").T,
                 read(f"{layer}.mlp.down_proj").T,
                 read(following),
-                *np.ones((2, self._groups, 1, LONGEST_TEXT, self._width), np.float32),
+                *self._new_cache(),
             )
             for layer, following in zip(layers, norms[1:], strict=True)
         ]
@@ -63,6 +66,11 @@ class SmolLM2:
         angles = np.outer(np.arange(LONGEST_TEXT), frequencies)[:, None, None]
         self._cos = np.cos(angles).astype(np.float32)
         self._signed_sin = (np.sin(angles) * [[-1], [1]]).astype(np.float32)
+
+    def _new_cache(self) -> tuple[Array, ...]:
+        keys, values = both = np.ones((2, self._groups, 1, LONGEST_TEXT, self._width), np.float32)
+        by_position = both.reshape(2, self._groups, LONGEST_TEXT, 2, -1).swapaxes(1, 2)
+        return keys.swapaxes(2, 3), values, *by_position
 
     def encode(self, text: str) -> list[int]:
         return list(self.tokenizer.encode(text).ids)
@@ -104,14 +112,12 @@ class SmolLM2:
         is_past: Array | None,
     ) -> Array:
         ops, heads, groups, width, count = self.ops, self._heads, self._groups, self._width, len(x)
-        packed = ops.matmul(x, layer.query_key_value).reshape(count, -1, width)
-        halves = packed[:, : heads + groups].reshape(count, -1, 2, width // 2)
-        rotation = ops.post.custom(_rotated, halves[:, :, ::-1], *angles)
-        rotated = ops.apply(halves, (rotation,)).reshape(count, -1, width)
-        layer.keys[:, 0, new] = rotated[:, heads:].swapaxes(0, 1)
-        layer.values[:, 0, new] = packed[:, heads + groups :].swapaxes(0, 1)
-        query = rotated[:, :heads].reshape(count, groups, -1, width).transpose(1, 2, 0, 3)
-        scores = ops.matmul(query, layer.keys[:, :, : new.stop].swapaxes(2, 3))
+        packed = ops.matmul(x, layer.query_key_value).reshape(count, -1, 2, width // 2)
+        turned = packed[:, : heads + groups]
+        turned = ops.apply(turned, (ops.post.custom(_rotated, turned[:, :, ::-1], *angles),))
+        layer.new_keys[new], layer.new_values[new] = turned[:, heads:], packed[:, heads + groups :]
+        query = turned[:, :heads].reshape(count, groups, -1, width).transpose(1, 2, 0, 3)
+        scores = ops.matmul(query, layer.keys[..., : new.stop])
         weights = ops.softmax(scores, scale=width**-0.5, mask=is_past)
         mixed = np.empty((count, groups, heads // groups, width), np.float32)
         ops.matmul(weights, layer.values[:, :, : new.stop], out=mixed.transpose(1, 2, 0, 3))

@@ -49,7 +49,9 @@ def apply(
     array([-2.69, 17.62])
     """
     fusion, operands = gather(post_ops, src_quant, dst_quant)
-    return execute(forward(fusion, dtype_key(dtype)), (x, out, *operands))
+    return execute(
+        forward(fusion, dtype if dtype is None else dtype_key(dtype)), (x, out, *operands)
+    )
 
 
 @public

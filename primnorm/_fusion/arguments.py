@@ -48,29 +48,35 @@ class Fusion(NamedTuple):
 
 NO_FUSION = Fusion()
 _NOTHING = NO_FUSION, ()
-_NO_POST_OPS = ()
+_NO_POST_OPS, _NO_SCALES, _SEQUENCES = (), (None,) * 4, (tuple, list)
 _new: Any = tuple.__new__  # twice as fast as a named tuple's own constructor
 
 
 def gather(
-    post_ops: PostOps | None, src_quant: Quant | None, dst_quant: Quant | None
+    post_ops: Any, src_quant: Quant | None, dst_quant: Quant | None
 ) -> tuple[Fusion, tuple[Any, ...]]:
     """The options; and any arrays: those of `scales.NAMES`, then the post-ops' operands."""
     if post_ops is _NO_POST_OPS and src_quant is dst_quant is None:
         return _NOTHING
     kinds: tuple[StepKind, ...] = ()
     arrays: tuple[Any, ...] = ()
-    for step in () if post_ops is None else as_steps(post_ops):
+    is_plain = type(post_ops) in _SEQUENCES and len(post_ops) <= MOST_STEPS
+    for given in post_ops if is_plain else as_steps(post_ops):
+        step = given if type(given) is Step else _as_step(given)
         kinds += (step._kind,)
         arrays += step._operands
     src = dst = None
-    if arrays or src_quant is not None or dst_quant is not None:
+    if src_quant is dst_quant is None:
+        arrays = arrays and _NO_SCALES + arrays
+    else:
         (src, first), (dst, second) = unpack(src_quant, "src_quant"), unpack(dst_quant, "dst_quant")
         arrays = first + second + arrays
     return _new(Fusion, (kinds, src, dst)), arrays
 
 
 def as_steps(post_ops: Any) -> Sequence[Step]:
+    if post_ops is None:
+        return ()
     if not isinstance(post_ops, tuple | list):
         return (_as_step(post_ops),)
     if len(post_ops) > MOST_STEPS:

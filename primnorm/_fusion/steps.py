@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from primnorm._core.coerce import Array
+from primnorm._core.coerce import Array, as_real
 from primnorm._core.display import html_table, summary
 
 MOST_STEPS = 32
+_FLOAT32 = np.dtype(np.float32)
 
 
 class StepKind(NamedTuple):
@@ -38,17 +39,39 @@ class Step:
         arguments: dict[str, Any],
         formula: str | None = None,
         constants: tuple[float, ...] | None = None,
-        operands: tuple[Array, ...] = (),
+        operands: tuple[Array | None, ...] = (),
     ) -> None:
-        self._name, self._arguments, self._operands = name, arguments, operands
+        self._name, self._arguments = name, arguments
+        self._operands: tuple[Any, ...] = operands
         if constants is None:
             constants = () if operands else tuple(arguments.values())
         signs = tuple(math.copysign(1, constant) for constant in constants)
         self._kind = StepKind(formula or name, constants, len(operands), signs)
 
+    def _with(self, operands: tuple[Any, ...]) -> Step:
+        """The same step on other operands. Models make these in every layer, so it is quick."""
+        for operand in operands:
+            if type(operand) is not np.ndarray or operand.dtype is not _FLOAT32:
+                names = [f"{key} of post_ops {self._name}" for key in self._operand_keys]
+                operands = tuple(map(as_real, operands, names))
+                break
+        step = object.__new__(Step)
+        step._name, step._arguments, step._kind = self._name, self._arguments, self._kind
+        step._operands = operands
+        return step
+
+    @property
+    def _operand_keys(self) -> list[str]:
+        """They are the last of its arguments."""
+        return list(self._arguments)[len(self._arguments) - self._kind.operands :]
+
+    @property
+    def _all_arguments(self) -> dict[str, Any]:
+        return self._arguments | dict(zip(self._operand_keys, self._operands, strict=False))
+
     def __reduce__(self) -> tuple[Any, ...]:
         kind = self._kind
-        return Step, (self._name, self._arguments, kind.formula, kind.constants, self._operands)
+        return Step, (self._name, self._all_arguments, kind.formula, kind.constants, self._operands)
 
     def __repr__(self) -> str:
         return f"{self._name}({', '.join(f'{name}={value}' for name, value in self._shown())})"
@@ -59,7 +82,7 @@ class Step:
     def _shown(self) -> list[tuple[str, str]]:
         return [
             (name, summary(value) if isinstance(value, np.ndarray) else repr(value))
-            for name, value in self._arguments.items()
+            for name, value in self._all_arguments.items()
         ]
 
 

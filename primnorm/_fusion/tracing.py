@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from primnorm._core.coerce import brief
+from primnorm._core.coerce import as_real, brief
 from primnorm._fusion.custom import PRIMITIVES, Node, text_of
+from primnorm._fusion.steps import Step
 
 LARGEST_FORMULA = 512  # operations, beyond which a kernel takes too long to compile
 _LONG_PRIMITIVE = 8  # what one such as `exp` counts for
@@ -190,26 +191,36 @@ class _Value:
         return self._trace.apply("clip", value, *bounds)
 
 
-_remembered: dict[tuple[CodeType, tuple[bool, ...]], Traced] = {}
+# By the identity of a function's code, which the entry keeps alive, and the operands' dtypes.
+_remembered: dict[tuple[Any, ...], tuple[Step, CodeType]] = {}
 
 
-def trace(function: Callable[..., Any], are_bool: Sequence[bool]) -> Traced:
-    """`are_bool` has an item for each operand. A plain lambda in a loop is traced only once."""
+def traced_step(function: Callable[..., Any], operands: tuple[Any, ...]) -> Step:
+    """A plain lambda in a model's loop is traced only once."""
     if not _depends_on_its_code_alone(function):
-        return _traced(function, are_bool)
-    key = function.__code__, tuple(are_bool)
+        return _template(function, operands)._with(operands)
+    key = id(function.__code__), *[getattr(each, "dtype", type(each)) for each in operands]
     if (known := _remembered.get(key)) is None:
+        known = _template(function, operands), function.__code__
         if len(_remembered) >= _MOST_REMEMBERED:
             _remembered.clear()
-        known = _remembered[key] = _traced(function, are_bool)
-    return known
+        if all(isinstance(each, np.ndarray | numbers.Real) for each in operands):
+            _remembered[key] = known
+    return known[0]._with(operands)
 
 
-def _traced(function: Callable[..., Any], are_bool: Sequence[bool]) -> Traced:
-    recorder = _Trace()
-    operands = [recorder.node(("operand", number)) for number in range(len(are_bool))]
-    operands = [recorder.mask(v) if b else v for v, b in zip(operands, are_bool, strict=True)]
-    return recorder.finished(function(recorder.t, *operands), len(operands))
+def _template(function: Callable[..., Any], operands: tuple[Any, ...]) -> Step:
+    """The step, without the operands themselves."""
+    if not callable(function):
+        raise TypeError(f"function must be callable; got {brief(function)}")
+    recorder, values = _Trace(), {}
+    for number, operand in enumerate(operands):
+        name, value = f"operands[{number}]", recorder.node(("operand", number))
+        is_bool = as_real(operand, f"{name} of post_ops custom").dtype == bool
+        values[name] = recorder.mask(value) if is_bool else value
+    formula, constants = recorder.finished(function(recorder.t, *values.values()), len(values))
+    shown = {"function": getattr(function, "__name__", type(function).__name__)}
+    return Step("custom", shown | dict.fromkeys(values), formula, constants, (None,) * len(values))
 
 
 def _depends_on_its_code_alone(function: Any) -> bool:
@@ -218,6 +229,7 @@ def _depends_on_its_code_alone(function: Any) -> bool:
     code, names = function.__code__, function.__globals__
     if function.__closure__ or function.__defaults__ or function.__kwdefaults__:
         return False
-    return CodeType not in map(type, code.co_consts) and all(
-        names[name] is np if name in names else name in _FUNCTIONS for name in code.co_names
-    )
+    for name in code.co_names:
+        if not (names[name] is np if name in names else name in _FUNCTIONS):
+            return False
+    return CodeType not in map(type, code.co_consts)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from primnorm._core import tuning
 from primnorm._core.plan import Builder
-from primnorm._core.sizes import Size, ceil_div, clamp, round_up
+from primnorm._core.sizes import Size, ceil_div, clamp, round_up, where
 from primnorm._core.stage import make_stage
 from primnorm._core.tiles import Loops, cut, tile_sizes_for
 from primnorm._core.views import Nest, View, innermost, merged, views_in, volume
@@ -37,9 +37,14 @@ def plan_forward(
         kept_logits, kept_values = row_scratch(
             lambda stored: builder.scratch({axis: group * pitch}, stored), logits
         )
-        own_result = NextTile(
-            operands=(epilogue.y.but(is_hint=True, streams=None),),
-            is_on=planner.is_beyond_l2 & (epilogue.y.streams == 0),
+        # A result that streams must not be fetched: then that hint stays on x's first row.
+        y, is_cached = epilogue.y, epilogue.y.streams == 0
+        own_result = View(
+            where(is_cached, y.address, logits.x.address),
+            y.stored,
+            {a: stride * is_cached for a, stride in y.strides.items()},
+            access="dense",
+            is_hint=True,
         )
         kernel = SoftmaxRows(
             logits=logits,
@@ -50,8 +55,7 @@ def plan_forward(
             pitch=pitch,
             group=group,
             may_repeat=builder.is_out_of_place,
-            next_tile=planner.next_group(group),
-            own_result=own_result,
+            upcoming=(*planner.next_group(group), own_result),
         )
         planner.add_rows(kernel)
         return
@@ -103,7 +107,7 @@ def plan_backward(
             epilogue=epilogue,
             group=group,
             may_repeat=may_repeat,
-            next_tile=planner.next_group(group),
+            upcoming=planner.next_group(group),
         )
         planner.add_rows(kernel)
         return
@@ -140,7 +144,6 @@ class _Planner:
         self._arithmetic, self._long = epilogue.y.in_registers, long_formulas(epilogue.post_ops)
         self.read_bytes = sum(view.stored.size for view in inputs)
         moved = volume(nest) * (self.read_bytes + epilogue.y.stored.size)
-        self.is_beyond_l2 = moved > self._target.cores * self._target.l2
         self._is_far = tuning.is_far(self._target, moved)
         self._work = moved + volume(nest) * tuning.EXP_WORK
         inner = list(nest)[list(nest).index(axis) + 1 :]
@@ -154,10 +157,9 @@ class _Planner:
         if not self.is_by_rows:
             self._schedule = Schedule(builder, self._nest, self._kept, self.read_bytes)
 
-    def next_group(self, group: Size) -> NextTile:
+    def next_group(self, group: Size) -> tuple[View, ...]:
         rows = dict.fromkeys(list(self._kept)[-1:], group)
-        later = tuple(view.at(rows).but(is_hint=True) for view in self._inputs)
-        return NextTile(operands=later, is_on=self.is_beyond_l2)
+        return tuple(view.at(rows).but(is_hint=True) for view in self._inputs)
 
     def add_rows(self, kernel: Kernel) -> None:
         target, nest, loops = self._target, self._nest, Loops.over_tiles()

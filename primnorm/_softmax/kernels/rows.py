@@ -10,11 +10,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from primnorm._fusion.elementwise import NextTile
 from primnorm._fusion.epilogue import Epilogue
 from primnorm._simd import functions as fn
 from primnorm._simd.bridge import inline, opener
-from primnorm._simd.control import State, carry, repeat
+from primnorm._simd.control import State, carry, choose, repeat
 from primnorm._simd.formats import FLOAT64, Format
 from primnorm._simd.ring import Ring
 from primnorm._simd.shuffles import Combine, fold, fold_each, fold_sum
@@ -33,11 +32,15 @@ class _Rows(Kernel):
     group: Parameter  # rows
     may_repeat: Parameter  # whether a row's last vector may overlap the one before
     epilogue: Epilogue
-    next_tile: NextTile = NextTile()  # the inputs of the next group
+    upcoming: tuple[Operand, ...] = ()  # to prefetch while it computes
 
     def compute(self, count: Vector) -> None:
         """For so many rows from here."""
         raise NotImplementedError
+
+    def prefetch(self, at: Span) -> None:
+        for operand in self.upcoming:
+            operand.prefetch(at, 0)
 
     def each_row(self, count: Vector, action: Callable[[Any, Vector], None]) -> None:
         """`action` gets this record at a row, and the row's place in the group."""
@@ -73,12 +76,15 @@ class _Rows(Kernel):
             return fold_sum(over_unrolled(row, start, stop, (zeros,), add)[0], width)
 
         def add_stretch(start: Vector, total: State) -> State:
-            return (total[0] + sum_of(start, minimum(start + stretch, unrolled)).astype(FLOAT64),)
+            return (total[0] + sum_of(start, start + stretch).astype(FLOAT64),)
 
-        (total,) = carry(0, unrolled, stretch, (constant(0, FLOAT64, width),), add_stretch)
-        return (
-            total.astype(element) + over_tail(row, length, (constant(0, element, width),), add)[0]
-        )
+        def with_stretches() -> Vector:
+            (total,) = carry(0, last, stretch, (constant(0, FLOAT64, width),), add_stretch)
+            return total.astype(element) + rest
+
+        last = unrolled / stretch * stretch
+        (rest,) = over_tail(row, length, (sum_of(last, unrolled),), add)
+        return choose(last == 0, lambda: rest, with_stretches)  # type: ignore[no-any-return]
 
     def write(self, count: Vector, per_row: Vector, value: Callable[..., Vector]) -> None:
         """`value` gets the record at a row, its place in the group, a span and the row's lane."""
@@ -130,7 +136,6 @@ class SoftmaxRows(_Rows):
     kept_logits: Operand
     kept_values: Operand  # exponentials; or for a log softmax, distances
     pitch: Parameter  # elements from one of their rows to the next
-    own_result: NextTile = NextTile()
 
     @property
     def fastmath(self) -> frozenset[str]:
@@ -171,8 +176,7 @@ class SoftmaxRows(_Rows):
         logits, values = self.row_of(self.kept_logits, i), self.row_of(self.kept_values, i)
 
         def exponential(at: Span) -> Vector:
-            self.next_tile.prefetch(at)
-            self.own_result.prefetch(at)
+            self.prefetch(at)
             distance = self.logits.distance(at, logits[at], top)
             power = fn.exp_of_negative(distance)
             values[at] = distance if self.is_log else power
@@ -191,7 +195,7 @@ class SoftmaxRowGradients(_Rows):
             return p.summed(arithmetic, p.gradient.term, is_padded=False)
 
         def dx(p: SoftmaxRowGradients, _: Vector, at: Span, total: Vector) -> Vector:
-            p.next_tile.prefetch(at)
+            p.prefetch(at)
             return p.gradient.dx(at, total)
 
         self.write(count, self.folded(count, arithmetic, Vector.__add__, lanes_of), dx)

@@ -14,6 +14,7 @@ Softmax and activations
     has a `..._backward`.
 Pools
     `max_pool`, `avg_pool`, `adaptive_max_pool` and `adaptive_avg_pool`, each with a `..._backward`.
+    `min_pool` and `lp_pool`.
 Reorders
     `reorder` changes layout, dtype and quantization in one pass. `transpose`, `cast`, `quantize`,
     `dequantize` and `pack_weights` are its usual cases.
@@ -65,8 +66,10 @@ from primnorm._pool.api import (
     adaptive_max_pool_backward,
     avg_pool,
     avg_pool_backward,
+    lp_pool,
     max_pool,
     max_pool_backward,
+    min_pool,
 )
 from primnorm._quant.api.computed import calibrate, dynamic_quantize, extrema
 from primnorm._quant.api.given import (
@@ -119,8 +122,10 @@ __all__ = [
     "layer_norm_backward",
     "log_softmax",
     "log_softmax_backward",
+    "lp_pool",
     "max_pool",
     "max_pool_backward",
+    "min_pool",
     "moments",
     "pack_bits",
     "pack_weights",

@@ -1,7 +1,5 @@
 """The recipes of docs/architecture.md work, and a kernel's record is held to its declaration."""
 
-import math
-import operator
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -23,7 +21,7 @@ from primnorm._pool.geometry import sliding
 from primnorm._pool.reducers import Reducer
 from primnorm._simd import formats
 from primnorm._simd.spec import Operand, Parameter
-from primnorm._simd.vector import minimum, sqrt
+from primnorm._simd.vector import maximum
 from tests.support import need, sample
 
 pytestmark = pytest.mark.slow
@@ -41,38 +39,15 @@ def test_a_new_post_op(rng, monkeypatch):
     )
 
 
-MIN = Reducer(
-    "MIN",
-    lambda element: math.inf if element.is_float else element.limits[1],
-    minimum,
-    beats=operator.lt,
-)
-L2 = Reducer("L2", lambda _: 0, operator.add, prologue=lambda x: x * x, finalize=sqrt)
+PEAK = Reducer("PEAK", lambda _: 0, maximum, prologue=abs)
 
 
-def pool(reducer, x, layout, argmax=None):
-    geometry = sliding(3, 2, 1, 1, False)
-    return execute(
-        *pool_calls.forward(reducer, x, geometry, None, argmax, layout, (), None, None, None, None)
-    )
-
-
-@pytest.mark.parametrize("dtype", ["float32", "int8"])
 @pytest.mark.parametrize("layout", ["nchw", "nhwc"])
-def test_new_reducers(rng, layout, dtype):
-    x, window = (
-        sample(rng, (2, 40, 41, 40), dtype),
-        {"kernel": 3, "stride": 2, "padding": 1, "layout": layout},
-    )
-    real = x.astype(np.float32)
-    if dtype == "float32":
-        x[1, 5, 5, 5] = real[1, 5, 5, 5] = np.nan
-    negated, indices = pn.max_pool(-real, **window, return_indices=True)
-    np.testing.assert_array_equal(pool(MIN, x, layout), -negated)
-    np.testing.assert_array_equal(pool(MIN, x, layout, "indices")[1], indices)
-    np.testing.assert_allclose(
-        pool(L2, x, layout), np.sqrt(pn.avg_pool(real * real, **window, divisor=1)), rtol=1e-5
-    )
+def test_a_new_reducer(rng, layout):
+    x, geometry = sample(rng, (2, 40, 41, 40)), sliding(3, 2, 1, 1, False)
+    options = False, None, layout, (), None, None, None, None
+    peaks = execute(*pool_calls.forward(PEAK, x, geometry, None, None, *options))
+    np.testing.assert_array_equal(peaks, pn.max_pool(abs(x), 3, 2, 1, layout=layout))
 
 
 def test_a_new_dtype(monkeypatch):

@@ -30,7 +30,9 @@ class NamedAxes:
         dst: QuantKind | None = None,
         has_letters: bool = True,
         is_pooled: bool = False,
+        pooled: Sequence[int] | None = None,
     ) -> None:
+        """Without letters, `pooled` has the numbers of the spatial axes."""
         self._builder, self.true_sizes, self.block = builder, TrueSizes(), 0
         if layout is not None:
             self.names = self._read(as_layout(layout, "layout"), shape)
@@ -40,6 +42,9 @@ class NamedAxes:
             for name, size in zip(self.names, shape, strict=True):
                 self.true_sizes.state(name, size, f"x of shape {shape}")
         self.sizes: dict[str, Size] = dict(zip(self.names, shape, strict=True))
+        self.spatial = [name for name in self.names if name not in ("n", "c", LANE)]
+        if pooled is not None:
+            self.spatial = [self.names[number] for number in pooled]
         self.fix("c", LANE)
         self.dimensions = dimensions = [name for name in self.names if name != LANE]
         self.src = Scales(builder, "src", src, dimensions, bool(self.block), has_letters)
@@ -71,10 +76,6 @@ class NamedAxes:
         self.true_sizes.read(layout, "x", shape)
         self.block = layout._block("c") if blocked else 0
         return [*layout._letters, *[LANE] * len(blocked)]
-
-    @property
-    def spatial(self) -> list[str]:
-        return [name for name in self.names if name not in ("n", "c", LANE)]
 
     @property
     def channels(self) -> int:

@@ -38,7 +38,7 @@ def as_array(value: Any, name: str) -> Array:
     """A plain ndarray that shares the value's memory where it has any."""
     if type(value) is np.ndarray:
         return value
-    if _is_tensor(value):
+    if is_tensor(value):
         return _from_tensor(sys.modules["torch"], value, name)
     _refuse_masks(value, name)
     try:
@@ -64,13 +64,13 @@ def _refuse_masks(value: Any, name: str, depth: int = 0) -> None:
             _refuse_masks(as_array(item, name) if is_foreign else item, name, depth + 1)
 
 
-def _is_tensor(value: Any) -> bool:
+def is_tensor(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def mark_written(out: Any) -> None:
     """Tell autograd that a tensor has changed, so that no backward pass uses it unawares."""
-    if _is_tensor(out) and not out.is_inference():
+    if is_tensor(out) and not out.is_inference():
         sys.modules["torch"].autograd.graph.increment_version(out)
 
 
@@ -130,10 +130,10 @@ def as_out(value: Any, name: str = "out") -> Array:
         return value
     if not (isinstance(value, np.ndarray) or hasattr(value, "__dlpack__")):
         raise TypeError(f"{name} must be an array or a tensor; got {type(value).__name__}")
-    if _is_tensor(value) and (value.is_neg() or value.is_conj()):
+    if is_tensor(value) and (value.is_neg() or value.is_conj()):
         raise ValueError(f"{name} is a lazily negated or conjugated tensor, which cannot be filled")
     array = as_array(value, name)
-    if not (isinstance(value, np.ndarray) or _is_tensor(value)):
+    if not (isinstance(value, np.ndarray) or is_tensor(value)):
         array = _own_memory(value, array, name)
     if not array.flags.writeable:
         raise ValueError(f"{name} is read-only; it must be writeable")

@@ -7,7 +7,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from primnorm._core.coerce import Array, as_flag, as_float, as_int, as_out, as_real, mark_written
+from primnorm._core.coerce import (
+    Array,
+    as_array,
+    as_flag,
+    as_float,
+    as_int,
+    as_out,
+    as_real,
+    mark_written,
+)
 from primnorm._core.display import html_table, summary
 from primnorm._simd.formats import format_of
 
@@ -21,6 +30,16 @@ def check_variance(var: Array, eps: float = 0.0) -> None:
         raise ValueError(f"{what} cannot be negative; got a var of {least}")
 
 
+def _as_count(count: Any, shape: tuple[int, ...]) -> Any:
+    if not np.ndim(count) and (shape or not isinstance(count, np.ndarray)):
+        return as_int(count, "count")
+    if (counts := as_array(count, "count")).dtype.kind not in "iu":
+        raise TypeError(f"count must hold integers; got dtype {counts.dtype}")
+    if counts.shape != shape:
+        raise ValueError(f"count has shape {counts.shape}, but var has shape {shape}")
+    return counts.astype(np.int64, copy=False)
+
+
 class Stats:
     """Means and biased variances, as the norms and `moments` return them.
 
@@ -30,8 +49,8 @@ class Stats:
         None for RMS norm, whose `var` is the mean square.
     var : array_like
         Of the shape of `mean`. Both are kept as float64.
-    count : int
-        The elements behind each statistic.
+    count : int or array of int
+        The elements behind each statistic. An array has the shape of `var`.
     fixed : bool, default False
         True if they were constants, through which no gradient flows.
 
@@ -46,23 +65,23 @@ class Stats:
 
     mean: Array | None
     var: Array
-    count: int
+    count: Any  # an int, or an array of int64
     fixed: bool
 
     def __init__(
-        self, mean: ArrayLike | None, var: ArrayLike, count: int, fixed: bool = False
+        self, mean: ArrayLike | None, var: ArrayLike, count: ArrayLike, fixed: bool = False
     ) -> None:
         self.var = as_real(var, "var").astype(np.float64, copy=False)
         self.mean = None if mean is None else as_real(mean, "mean").astype(np.float64, copy=False)
-        self.count, self.fixed = as_int(count, "count"), as_flag(fixed, "fixed")
+        self.count, self.fixed = _as_count(count, self.var.shape), as_flag(fixed, "fixed")
         if not self.fixed:  # a constant may lie below 0 by up to the eps that it is used with
             check_variance(self.var)
         if self.mean is not None and self.mean.shape != self.var.shape:
             raise ValueError(
                 f"mean has shape {self.mean.shape}, but var has shape {self.var.shape}"
             )
-        if self.count < 0:
-            raise ValueError(f"count cannot be negative; got {count}")
+        if np.any(self.count < 0):
+            raise ValueError(f"count cannot be negative; got {np.min(self.count)}")
 
     def merge(self, other: Stats) -> Stats:
         """The statistics of both sets of data together.
@@ -87,19 +106,21 @@ class Stats:
             raise ValueError("fixed statistics describe no data, so they cannot be merged")
         if self.var.shape != other.var.shape or (self.mean is None) != (other.mean is None):
             raise ValueError(f"other must be of the same shape and kind as {self!r}; got {other!r}")
-        if not (self.count and other.count):
-            kept = self if self.count else other
-            return Stats(
-                kept.mean if kept.mean is None else kept.mean.copy(), kept.var.copy(), kept.count
-            )
         count = self.count + other.count
-        mine, theirs = self.count / count, other.count / count
-        with np.errstate(invalid="ignore", over="ignore"):
-            var = mine * self.var + theirs * other.var
-            if self.mean is None or other.mean is None:
-                return Stats(None, var, count)
-            distance = other.mean - self.mean
-            return Stats(self.mean + theirs * distance, var + mine * theirs * distance**2, count)
+        if isinstance(count, np.generic):  # which the sum of arrays without axes is
+            count = np.asarray(count)
+
+        def unless_one_is_empty(merged: Any, own: Any, others: Any) -> Array:
+            return np.where(self.count == 0, others, np.where(other.count == 0, own, merged))
+
+        with np.errstate(all="ignore"):
+            mine, theirs = (np.float64(each.count) / np.float64(count) for each in (self, other))
+            mean, var = None, mine * self.var + theirs * other.var
+            if self.mean is not None and other.mean is not None:
+                distance = other.mean - self.mean
+                mean = unless_one_is_empty(self.mean + theirs * distance, self.mean, other.mean)
+                var = var + mine * theirs * distance**2
+        return Stats(mean, unless_one_is_empty(var, self.var, other.var), count)
 
     def update_running(
         self, running_mean: Any, running_var: Any, momentum: float = 0.1, unbiased: bool = True
@@ -110,7 +131,8 @@ class Stats:
         ----------
         running_mean, running_var : ndarray or tensor
             Floats of the statistics' shape, or (C,) for (N, C) statistics, which are then
-            averaged over N. `running_mean` is None for RMS statistics.
+            averaged over N. `running_mean` is None for RMS statistics. Statistics of no
+            elements move nothing.
         momentum : float, default 0.1
             The weight of these statistics.
         unbiased : bool, default True
@@ -129,14 +151,19 @@ class Stats:
         updates = [(self._running(running_var, "running_var"), self.var)]
         if self.mean is not None:
             updates.append((self._running(running_mean, "running_mean"), self.mean))
-        if self.count == 0 or self.var.size == 0:
+        has_data = np.broadcast_to(self.count > 0, self.var.shape)
+        if not has_data.any():
             return
-        if unbiased and self.count == 1:
+        if unbiased and np.any(self.count == 1):
             raise ValueError("one value has no unbiased variance; pass unbiased=False")
         factors = self.count / (self.count - 1) if unbiased else 1, 1
         for (running, new), factor in zip(updates, factors, strict=False):
-            new = new.mean(axis=0) if new.ndim > running.ndim else new
-            running[...] = (1 - momentum) * running.astype(np.float64) + momentum * factor * new
+            new, samples = np.where(has_data, factor * new, 0), has_data
+            if new.ndim > running.ndim:
+                samples = has_data.sum(axis=0)
+                new = new.sum(axis=0) / np.maximum(samples, 1)
+            old = running.astype(np.float64)
+            running[...] = np.where(samples, (1 - momentum) * old + momentum * new, old)
         mark_written(running_mean)
         mark_written(running_var)
 
@@ -151,18 +178,20 @@ class Stats:
     def __reduce__(self) -> tuple[Any, ...]:
         return Stats, (self.mean, self.var, self.count, self.fixed)
 
+    @property
+    def _shown_count(self) -> str:
+        return summary(self.count) if np.ndim(self.count) else str(self.count)
+
     def __repr__(self) -> str:
         fixed = ", fixed=True" if self.fixed else ""
-        return (
-            f"Stats(mean={summary(self.mean)}, var={summary(self.var)}, count={self.count}{fixed})"
-        )
+        return f"Stats(mean={summary(self.mean)}, var={summary(self.var)}, count={self._shown_count}{fixed})"
 
     def _repr_html_(self) -> str:
         rows = ("mean", summary(self.mean)), ("var", summary(self.var))
-        return html_table("Stats", [*rows, ("count", self.count), ("fixed", self.fixed)])
+        return html_table("Stats", [*rows, ("count", self._shown_count), ("fixed", self.fixed)])
 
 
-def trusted_stats(mean: Array | None, var: Array, count: int, fixed: bool) -> Stats:
+def trusted_stats(mean: Array | None, var: Array, count: Any, fixed: bool) -> Stats:
     """Skips the checks, for float64 arrays that a kernel made."""
     stats = Stats.__new__(Stats)
     stats.mean, stats.var, stats.count, stats.fixed = mean, var, count, fixed

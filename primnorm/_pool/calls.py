@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
-from primnorm._core.coerce import as_flag, as_int, dtype_key
+from primnorm._core.coerce import as_flag, as_float, as_int, as_ints, dtype_key
 from primnorm._core.layout import layout_key
 from primnorm._core.operation import Call
 from primnorm._fusion.arguments import gather
 from primnorm._pool import operations
 from primnorm._pool.geometry import Geometry
 from primnorm._pool.problem import ArgmaxKind
-from primnorm._pool.reducers import Reducer
+from primnorm._pool.reducers import Reducer, lp_norm
 
 
 def wanted_argmax(return_indices: Any, return_taps: Any = False) -> ArgmaxKind | None:
@@ -23,12 +24,24 @@ def wanted_argmax(return_indices: Any, return_taps: Any = False) -> ArgmaxKind |
     return "indices" if indices else "taps" if taps else None
 
 
+def lp_reducer(p: Any) -> Reducer:
+    if not 0 < (exponent := as_float(p, "p")) < math.inf:
+        raise ValueError(f"p must be positive and finite; got {p}")
+    return lp_norm(exponent)
+
+
+def _naming(layout: Any, axes: Any) -> operations.Naming:
+    return operations.Naming(layout_key(layout), None if axes is None else as_ints(axes, "axes"))
+
+
 def forward(
     reducer: Reducer,
     x: Any,
     geometry: Geometry,
     divisor: Any,
     argmax: ArgmaxKind | None,
+    skip_nan: Any,
+    axes: Any,
     layout: Any,
     post_ops: Any,
     src_quant: Any,
@@ -38,8 +51,19 @@ def forward(
 ) -> Call:
     fusion, operands = gather(post_ops, src_quant, dst_quant)
     divisor = None if divisor is None else as_int(divisor, "divisor")
+    if skip_nan is not False and (skip_nan := as_flag(skip_nan, "skip_nan")):
+        if argmax:
+            raise ValueError(f"skip_nan=True cannot be combined with return_{argmax}")
+        geometry = geometry._replace(count_include_pad=False)
     operation = operations.forward(
-        reducer, geometry, layout_key(layout), divisor, argmax, fusion, dtype_key(dtype)
+        reducer,
+        geometry,
+        _naming(layout, axes),
+        divisor,
+        argmax,
+        skip_nan,
+        fusion,
+        dtype_key(dtype),
     )
     return operation, (x, out, *operands)
 
@@ -52,6 +76,7 @@ def backward(
     divisor: Any,
     indices: Any,
     taps: Any,
+    axes: Any,
     layout: Any,
     dtype: Any,
     out: Any,
@@ -60,6 +85,6 @@ def backward(
         x = operations.shape_of_x(x)
     divisor = None if divisor is None else as_int(divisor, "divisor")
     operation = operations.backward(
-        reducer, geometry, layout_key(layout), divisor, dtype_key(dtype)
+        reducer, geometry, _naming(layout, axes), divisor, dtype_key(dtype)
     )
     return operation, (dy, x, out, indices, taps)

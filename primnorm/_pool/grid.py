@@ -113,8 +113,13 @@ class Axes:
             self.channels, round_up(even_tile(self.channels, about), tuning.FEWEST_TILE_CHANNELS)
         )
 
-    def tile_sizes(self, target: Target, elements: Size) -> dict[str, Size]:
-        """Tiles that take in about so many elements, unless windows overlap too much for that."""
+    def tile_sizes(
+        self, target: Target, elements: Size, bands: Mapping[str, int] | None = None
+    ) -> dict[str, Size]:
+        """Tiles that take in about so many elements, unless windows overlap too much for that.
+
+        Along an axis with `bands`, tiles share no work, and are a multiple of that many outputs.
+        """
         channels = self.channel_tile(target)
         tiles = dict.fromkeys(self.planes, 1) | dict.fromkeys(self.channel, channels)
         taken = math.prod(each.advance for each in self.windows.values()) * channels
@@ -127,7 +132,9 @@ class Axes:
                 tuning.SHORTEST_TILE_ROW // each.advance if is_row else 1,
             )
             tile = even_tile(each.outputs, maximum(elements // taken, least))
-            if is_row:
+            if bands and axis in bands:
+                tile = round_up(clamp(elements // taken, 1, each.outputs), bands[axis])
+            elif is_row:
                 tile = minimum(
                     where(tile > tuning.ROW_MULTIPLE, round_up(tile, tuning.ROW_MULTIPLE), tile),
                     each.outputs,
@@ -145,8 +152,9 @@ class Axes:
 class Grid:
     """The current tile of a pool's outputs, and that of the real inputs which those need."""
 
-    def __init__(self, builder: Builder, axes: Axes, outputs: Tile) -> None:
-        self.builder, self.axes, self.outputs = builder, axes, outputs
+    def __init__(self, builder: Builder, axes: Axes, outputs: Tile, continues: Size = 0) -> None:
+        """It `continues` if this thread's last tile lay just before it on the scanned axis."""
+        self.builder, self.axes, self.outputs, self.continues = builder, axes, outputs, continues
         self.inputs = inputs = Tile(
             dict(outputs.sizes), dict(outputs.largest), dict(outputs.starts)
         )

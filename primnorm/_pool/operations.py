@@ -5,15 +5,15 @@ from __future__ import annotations
 import functools
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from primnorm._core import scales
+from primnorm._core import scales, tuning
 from primnorm._core.arrays import ArrayInfo
 from primnorm._core.axes import NamedAxes
 from primnorm._core.calls import execute
-from primnorm._core.coerce import NOTHING, Array, shape_only
+from primnorm._core.coerce import NOTHING, Array, as_axes, shape_only
 from primnorm._core.layout import TrueSizes
 from primnorm._core.operation import Operation, shared
 from primnorm._core.plan import TALLY, Arrays, Builder
@@ -25,7 +25,7 @@ from primnorm._pool.geometry import Geometry, taps_format
 from primnorm._pool.plan import plan_average_backward, plan_forward
 from primnorm._pool.plan_max_backward import plan_max_backward
 from primnorm._pool.problem import ArgmaxKind, PoolProblem
-from primnorm._pool.reducers import Reducer
+from primnorm._pool.reducers import Reducer, skipping_nan
 from primnorm._pool.windows import Sliding, adaptive, identity
 from primnorm._reorder.copies import Result, in_order
 from primnorm._simd.formats import FLOAT64, INT64, arithmetic_for
@@ -39,6 +39,24 @@ def shape_of_x(shape: tuple[Any, ...]) -> Array:
     return shape_only(shape, "x, as a shape,", "an array or its shape")
 
 
+class Naming(NamedTuple):
+    """How a call says which axes are pooled."""
+
+    layout: Any
+    axes: Any
+
+
+def _named_axes(builder: Builder, x: ArrayInfo, naming: Naming, fusion: Fusion) -> NamedAxes:
+    layout, pooled = naming
+    if pooled is not None:
+        if layout is not None:
+            raise ValueError("give axes or layout, not both")
+        pooled = as_axes(pooled, len(x.shape), "axes")
+        if not 1 <= len(pooled) <= 3:
+            raise ValueError(f"axes must name 1 to 3 axes; got {naming.axes}")
+    return NamedAxes(builder, x.shape, layout, fusion.src, fusion.dst, pooled is None, True, pooled)
+
+
 class _Windowed:
     """An input's shape with its axes named and its windows laid over them."""
 
@@ -48,15 +66,17 @@ class _Windowed:
         x: ArrayInfo,
         order: tuple[int, ...],
         geometry: Geometry,
-        layout: Any,
+        naming: Naming,
         fusion: Fusion,
     ) -> None:
-        if layout is None:
+        if naming == (None, None):
             geometry.check_default_layout(x.shape)
-        self.axes = axes = NamedAxes(
-            builder, x.shape, layout, fusion.src, fusion.dst, is_pooled=True
-        )
+        self.axes = axes = _named_axes(builder, x, naming, fusion)
         self.order = tuple(axes.names[number] for number in order)
+        last = self.order[-1]
+        is_kept = naming.axes is not None and last not in axes.spatial
+        if is_kept and axes.sizes[last] <= tuning.LARGEST_KEPT_CHANNELS:
+            axes.fix(last)
         self.windows = geometry.windows({axis: axes.sizes[axis] for axis in axes.spatial})
         self.taps = math.prod(each.taps for each in self.windows.values())
         if not x.is_empty:
@@ -108,9 +128,10 @@ def _check_divisor(divisor: int | None) -> None:
 class _Forward(Operation):
     reducer: Reducer
     geometry: Geometry
-    layout: Any
+    naming: Naming
     divisor: int | None
     argmax_kind: ArgmaxKind | None
+    skips_nan: bool
     fusion: Fusion
     dtype: Any
 
@@ -121,19 +142,21 @@ class _Forward(Operation):
         self.has_one_result = self.argmax_kind is None
 
     def build(self, builder: Builder) -> None:
-        x, fusion = required(builder, "x"), self.fusion
+        x, fusion, reducer = required(builder, "x"), self.fusion, self.reducer
+        if self.skips_nan and x.format.is_float:
+            reducer = skipping_nan(reducer)
         _check_divisor(self.divisor)
-        windowed = _Windowed(builder, x, x.order, self.geometry, self.layout, fusion)
+        windowed = _Windowed(builder, x, x.order, self.geometry, self.naming, fusion)
         axes, x = windowed.axes, x.shaped(windowed.axes.shape)
         if fusion.src and axes.src.varies and set(axes.src.dimensions) & set(windowed.windows):
             raise ValueError(
-                f"a pool's src_quant may vary over n and c only; got axis={fusion.src.axis!r}"
+                f"a pool's src_quant may not vary over a pooled axis; got axis={fusion.src.axis!r}"
             )
         is_fractional = bool(not self.reducer.beats or fusion.src or fusion.post_ops)
         dtype = result_dtype(builder, x, self.dtype, is_fractional, fusion.dst is not None)
         result = Result(builder, windowed.result_shape, dtype, x.order)
         y, arithmetic = result.written, arithmetic_for(x.format, result.written.format)
-        arithmetic = FLOAT64 if fusion.needs_float64 else arithmetic
+        arithmetic = FLOAT64 if fusion.needs_float64 or reducer.needs_float64 else arithmetic
         source = source_of(axes, x, arithmetic, axes.true_size)
         argmax = (
             builder.allocate(y.shape, self._argmax_dtype(windowed), x.order)
@@ -150,7 +173,7 @@ class _Forward(Operation):
                 order=windowed.order,
                 others=windowed.others,
                 windows=windowed.windows,
-                reducer=self.reducer,
+                reducer=reducer,
                 arithmetic=arithmetic,
                 source=source,
                 epilogue=epilogue,
@@ -188,7 +211,7 @@ def _out_of_range(name: str, positions: int) -> ValueError:
 class _Backward(Operation):
     reducer: Reducer
     geometry: Geometry | None  # an adaptive pool has none: the shapes tell it
-    layout: Any
+    naming: Naming
     divisor: int | None
     dtype: Any
     anywhere: bool = False  # an index may point outside its own window
@@ -220,7 +243,7 @@ class _Backward(Operation):
             (x if has_values else dy).order,
             self.geometry or self._adapting(builder, dy, x),
         )
-        windowed = _Windowed(builder, x, order, geometry, self.layout, NO_FUSION)
+        windowed = _Windowed(builder, x, order, geometry, self.naming, NO_FUSION)
         axes, x = windowed.axes, x.shaped(windowed.axes.shape)
         with_shape(builder, "dy", windowed.result_shape, ", that of the pool's result")
         given = _given_argmax(builder, windowed.result_shape)
@@ -263,10 +286,8 @@ class _Backward(Operation):
         builder.finish(result.finish(), TALLY, expected_tally, positions, *inputs)
 
     def _adapting(self, builder: Builder, dy: ArrayInfo, x: ArrayInfo) -> Geometry:
-        axes = NamedAxes(builder, x.shape, self.layout)
-        size = tuple(
-            int(n) for axis, n in zip(axes.names, dy.shape, strict=True) if axis in axes.spatial
-        )
+        axes = _named_axes(builder, x, self.naming, NO_FUSION)
+        size = tuple(int(dy.shape[axes.names.index(axis)]) for axis in axes.spatial)
         if 0 in size:
             raise ValueError(f"dy has shape {dy.shape}, but its spatial axes cannot be empty")
         return Geometry(size, is_adaptive=True)
@@ -281,7 +302,7 @@ class _Backward(Operation):
         # Some index was not found near its window. It may still lie elsewhere in the plane.
         inputs = tuple(rest[: len(arrays)])
         return execute(
-            backward(self.reducer, self.geometry, self.layout, self.divisor, self.dtype, True),
+            backward(self.reducer, self.geometry, self.naming, self.divisor, self.dtype, True),
             inputs,
         )
 

@@ -11,8 +11,17 @@ from primnorm._core.plan import Builder
 from primnorm._core.sizes import Size, is_fixed, maximum, minimum
 from primnorm._pool.grid import Axes
 from primnorm._pool.kernels.across import PoolAcross
-from primnorm._pool.kernels.along import PoolBlocks, PoolCopy, PoolGathered, PoolRuns, PoolSliding
+from primnorm._pool.kernels.along import (
+    PoolBlocks,
+    PoolCopy,
+    PoolGathered,
+    PoolRadix,
+    PoolRuns,
+    PoolSliding,
+)
 from primnorm._pool.kernels.base import PoolKernel
+from primnorm._pool.kernels.scan import PoolScan
+from primnorm._pool.long_windows import bands_of, radix_depth
 from primnorm._pool.windows import Sliding, Windows
 from primnorm.dispatch import Target
 
@@ -36,12 +45,30 @@ def choose_passes(
     )
     if is_dense and not has_argmax and _are_small_blocks(axes):
         return [Pass(PoolBlocks, tuple(pooled))]
+    if _takes_sweeps(builder, row):
+        return [*(outer or copy), Pass(PoolRadix, (axes.row,))]
     if _slides(row):
         return [*(outer or copy), Pass(PoolSliding, (axes.row,))]
     along = Pass(PoolRuns if _has_long_windows(builder, row, width) else PoolGathered, (axes.row,))
     if outer and not row.grows:
         return [*outer, along]
     return [*([] if is_dense else copy), along, *outer]  # a row that grows: while rows are few
+
+
+def _overlap_much(windows: Windows, fewest_taps: int) -> bool:
+    """Whether each element is in so many undilated windows."""
+    is_undilated = isinstance(windows, Sliding) and windows.dilation == 1
+    return is_undilated and windows.taps >= fewest_taps * windows.advance
+
+
+def _takes_sweeps(builder: Builder, row: Windows) -> bool:
+    if not _overlap_much(row, 1) or row.taps < tuning.FEWEST_RADIX_TAPS:
+        return False
+    is_strided = row.advance > tuning.LONGEST_SLIDING_STRIDE
+    if is_strided and not _overlap_much(row, tuning.FEWEST_RADIX_TAPS):
+        return False
+    is_mostly_real = row.taps <= 4 * row.inputs  # or the sweeps would go through padding
+    return builder.size_class((row.taps <= tuning.LONGEST_SLIDING_SPAN) | is_mostly_real)
 
 
 def _slides(row: Windows) -> bool:
@@ -70,6 +97,12 @@ def _across(axes: Axes, pooled: Sequence[str]) -> list[Pass]:
     windows, together = [axes.windows[axis] for axis in pooled], [Pass(PoolAcross, tuple(pooled))]
     if not windows:
         return []
+    scans = [_overlap_much(each, tuning.FEWEST_SCANNED_WINDOWS) for each in windows]
+    if any(scans):
+        return [
+            Pass(PoolScan if own else PoolAcross, (a,))
+            for a, own in zip(pooled, scans, strict=True)
+        ]
     if not all(each.cycle for each in windows):  # such windows hardly overlap
         return together
     shrinking = [each.bounds.rate / each.bounds.denominator for each in windows]
@@ -89,5 +122,9 @@ def summed_in_a_row(target: Target, axes: Axes, passes: Sequence[Pass]) -> Size:
         taps = math.prod(axes.windows[axis].taps for axis in pooled)
         if kernel is PoolRuns:
             taps = taps // tuning.row_shape(target, 4, axes.channels).unrolled_width + folds
+        elif kernel is PoolScan:
+            taps = bands_of(axes.windows[pooled[0]]).depth
+        elif kernel is PoolRadix:
+            taps = radix_depth(taps)
         depth += taps
     return depth

@@ -40,12 +40,13 @@ def plan_forward(builder: Builder, problem: PoolProblem) -> None:
         finalizes=True,
     )
     scaling = None
-    if not problem.has_positive_scale:  # which cannot wait until after the pooling
+    if not problem.has_positive_scale or (problem.reducer.prologue and source.scale):
+        # Such a scale cannot wait until after the pooling.
         scaling = replace(source, x=x.but(loaded=problem.arithmetic))
         source = Source(x=x.but(stored=problem.arithmetic))
         problem = replace(problem, source=source)
     if delivery.epilogue and _has_keys(problem):
-        nans, key = x.stored.nans, signed(x.stored.bits)
+        nans, key = x.stored.nans * problem.reducer.nan_order, signed(x.stored.bits)
         x, y = (view.but(stored=key, loaded=None) for view in (x, delivery.epilogue.y))
         method = Method(problem.reducer, key, key_nans=nans)
         ending = Ending(replace(delivery, epilogue=replace(delivery.epilogue, y=y), key_nans=nans))
@@ -63,11 +64,7 @@ def plan_forward(builder: Builder, problem: PoolProblem) -> None:
 def _has_keys(problem: PoolProblem) -> bool:
     """Whether it only picks among small floats, which then need not be widened."""
     x, epilogue = problem.source.x.stored, problem.epilogue
-    if (
-        not (problem.reducer.has_integer_keys and epilogue)
-        or problem.argmax
-        or problem.source.scale
-    ):
+    if not (problem.reducer.nan_order and epilogue) or problem.argmax or problem.source.scale:
         return False
     return (
         not epilogue.has_arithmetic
@@ -156,7 +153,9 @@ def _accumulating(
     builder: Builder, problem: PoolProblem, axes: Axes, delivery: Delivery
 ) -> tuple[Method, Ending]:
     source, reducer, x = problem.source, problem.reducer, problem.source.x.stored
-    constant, divided_by = _divisors(axes.windows, problem.divisor if reducer.divides else 1)
+    counts = reducer.skips_nan and problem.divisor is None
+    has_divisor = reducer.divides and not counts
+    constant, divided_by = _divisors(axes.windows, problem.divisor if has_divisor else 1)
     taps, prescale = math.prod(each.taps for each in axes.windows.values()), None
     quotient: Format | None
     if x.is_float or reducer.prologue:
@@ -172,7 +171,7 @@ def _accumulating(
         division, prescale=prescale, scale=source.scale, zero_point=source.zero_point
     )
     counted = {a: w for a, w in axes.windows.items() if source.zero_point and not w.is_identity}
-    return Method(reducer, accumulator, prescale=prescale), Ending(
+    return Method(reducer, accumulator, counts=counts, prescale=prescale), Ending(
         replace(delivery, division=division), divided_by, counted
     )
 

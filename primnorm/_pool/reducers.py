@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from primnorm._simd.formats import Format
-from primnorm._simd.vector import Vector, maximum
+from primnorm._simd.functions import exp, log
+from primnorm._simd.shuffles import tree
+from primnorm._simd.vector import Vector, maximum, minimum, sqrt, where
+
+_LARGEST_MULTIPLIED_POWER = 16
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Reducer:
-    name: str  # that of its variable in this module
+    name: str  # which tells it from all others, since it keys the kernels
     identity: Callable[[Format], float]  # what changes no result, and so stands for padding
     combine: Callable[[Vector, Vector], Vector]
     prologue: Callable[[Vector], Vector] | None = None  # for each element; it then works in floats
@@ -23,12 +28,12 @@ class Reducer:
     # every dtype and can tell its argmax. `combine` may then lose a NaN; the kernels see to that.
     beats: Callable[[Vector, Vector], Vector] | None = None
     divides: bool = False  # by the window's size, or by `divisor`
-    has_integer_keys: bool = False  # see `kernels.base.in_order`
+    needs_float64: bool = False
+    skips_nan: bool = False
+    # See `kernels.base.in_order`: 1 sorts the keys of NaNs last, -1 first, and 0 uses no keys.
+    nan_order: int = 0
 
     def __repr__(self) -> str:
-        return self.name
-
-    def __reduce__(self) -> Any:
         return self.name
 
 
@@ -36,5 +41,42 @@ def _lowest(element: Format) -> Any:
     return -math.inf if element.is_float else element.limits[0]
 
 
-MAX = Reducer("MAX", _lowest, maximum, beats=operator.gt, has_integer_keys=True)
+def _highest(element: Format) -> Any:
+    return math.inf if element.is_float else element.limits[1]
+
+
+MAX = Reducer("MAX", _lowest, maximum, beats=operator.gt, nan_order=1)
+MIN = Reducer("MIN", _highest, minimum, beats=operator.lt, nan_order=-1)
 MEAN = Reducer("MEAN", lambda _: 0, operator.add, divides=True)
+
+
+@functools.lru_cache
+def lp_norm(p: float) -> Reducer:
+    """Powers are taken in float64, where the squares and cubes of any float32 are finite."""
+
+    def power(x: Vector) -> Vector:
+        if p.is_integer() and p <= _LARGEST_MULTIPLIED_POWER:
+            return tree(operator.mul, [abs(x)] * int(p))
+        return exp(log(abs(x)) * p)
+
+    def root(total: Vector) -> Vector:
+        return total if p == 1 else sqrt(total) if p == 2 else exp(log(total) / p)
+
+    return Reducer(f"L{p!r}", lambda _: 0, operator.add, power, root, needs_float64=p != 1)
+
+
+@functools.lru_cache
+def skipping_nan(reducer: Reducer) -> Reducer:
+    """The kernels take NaN for 0 in a sum. Where an element is picked, NaN loses to all."""
+    skipping = replace(reducer, name=f"NAN{reducer.name}", skips_nan=True)
+    if not reducer.beats:
+        return skipping
+
+    def identity(element: Format) -> float:
+        return math.nan if element.is_float else reducer.identity(element)
+
+    def combine(left: Vector, right: Vector) -> Vector:
+        picked = reducer.combine(left, right)  # which is `right` if either is NaN
+        return where(right != right, left, picked) if right.is_float else picked
+
+    return replace(skipping, identity=identity, combine=combine, nan_order=-reducer.nan_order)

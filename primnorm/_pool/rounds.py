@@ -8,17 +8,29 @@ from dataclasses import replace
 
 from primnorm._core import tuning
 from primnorm._core.plan import Builder
-from primnorm._core.sizes import ceil_div, is_fixed, maximum, minimum, round_up, same
+from primnorm._core.sizes import (
+    CHUNK,
+    TILE,
+    Size,
+    ceil_div,
+    is_fixed,
+    maximum,
+    minimum,
+    round_up,
+    same,
+)
 from primnorm._core.stage import Stage, elementwise_stage
-from primnorm._core.tiles import Loops, Tile
+from primnorm._core.tiles import Loops, Tile, cut
 from primnorm._core.views import View, map_views, volume
 from primnorm._fusion.elementwise import Apply
 from primnorm._fusion.epilogue import Epilogue
 from primnorm._pool.grid import Axes, Grid
 from primnorm._pool.kernels.along import PoolCopy, PoolRuns
 from primnorm._pool.kernels.base import Division
+from primnorm._pool.kernels.scan import PoolScan
+from primnorm._pool.long_windows import bands_of
 from primnorm._pool.passes import Pass, choose_passes
-from primnorm._pool.stages import Ending, Method, Partials, TileStages, plain_delivery
+from primnorm._pool.stages import Ending, Method, Partials, TileStages
 from primnorm._pool.windows import Parts, Sliding, Windows, identity, joining, parts_of
 from primnorm._reorder.stages import transposition_companions, transposition_stages
 
@@ -34,9 +46,8 @@ def add_rounds(
     """Pool in one phase; or in two, if windows are too long and few to occupy the cores."""
     if parts := {} if source_divided_by else _long_windows(builder, axes):
         first, numbering = replace(axes, windows={**axes.windows, **parts}), method.numbering
-        argmax = builder.table(first.outputs, numbering.format) if numbering else None
-        between = Partials(builder.table(first.outputs, method.accumulator), argmax)
-        _Round(builder, first, method).add(source, Ending(plain_delivery(between.values, argmax)))
+        between = method.partials(lambda stored: builder.table(first.outputs, stored))
+        _Round(builder, first, method).add(source, Ending(between.delivery))
         rest = {
             a: joining(parts[a]) if a in parts else identity(w.outputs)
             for a, w in axes.windows.items()
@@ -46,6 +57,7 @@ def add_rounds(
             method.reducer,
             method.accumulator,
             numbering and numbering._replace(units={}),
+            method.counts,
             has_prologue=False,
         )
     _Round(builder, axes, method).add(source, ending, source_divided_by)
@@ -86,27 +98,46 @@ class _Round:
         x, axes = source.values, self.axes
         is_dense = axes.has_dense_rows(x) or bool(source_divided_by or source.scaling)
         passes = choose_passes(self.builder, axes, self.size, is_dense, bool(self.method.numbering))
-        is_plain = not (source.argmax or source.scaling)
+        is_plain = not (source.argmax or source.scaling or source.count)
+        moved, chunks = axes.volume * (max(x.stored.size, self.size) + 2), None
         if is_plain and self._wants_planes_in_lanes(passes, x, ending):
             stages = self._with_planes_in_lanes(x, ending, source_divided_by)
         else:
-            budget = tuning.tile_bytes(self.target, axes.volume * self.size)
-            # Scratch, which holds what the first pass leaves, should stay in L1.
-            # Without any, long tiles lose least at their edges.
-            budget = (
-                minimum(budget, self.target.l1 * min(2, _shrinking(axes, passes[0])))
-                if len(passes) > 1
-                else 2 * budget
-            )
-            grid = Grid.of(
-                self.builder, axes, axes.tile_sizes(self.target, budget // self.size), self.tiles
-            )
-            source = Partials(*grid.inputs.of((x, source.argmax, source.scaling)))
+            if passes[0].kernel is PoolScan and is_plain and not source_divided_by:
+                grid, chunks = self._scanned_grid(passes[0].axes[0], moved)
+            else:
+                grid = self._grid(passes)
+            source = Partials(*grid.inputs.of((x, source.argmax, source.scaling, source.count)))
             ending = replace(ending, delivery=grid.outputs.of(ending.delivery))
             stages = self._pooling(grid, passes, source, ending, source_divided_by)
-        self.builder.add_phase(
-            stages, axes.volume * (max(x.stored.size, self.size) + 2), self.tiles.total
-        )
+        self.builder.add_phase(stages, moved, self.tiles.total, chunks)
+
+    def _grid(self, passes: list[Pass]) -> Grid:
+        axes = self.axes
+        budget = tuning.tile_bytes(self.target, axes.volume * self.size)
+        # Scratch, which holds what the first pass leaves, should stay in L1.
+        # Without any, long tiles lose least at their edges.
+        if len(passes) > 1:
+            budget = minimum(budget, self.target.l1 * min(2, _shrinking(axes, passes[0])))
+        else:
+            budget *= 2
+        sizes = axes.tile_sizes(self.target, budget // self.size)
+        return Grid.of(self.builder, axes, sizes, self.tiles)
+
+    def _scanned_grid(self, axis: str, moved: Size) -> tuple[Grid, Size]:
+        """And its chunks. A thread goes along `axis`, and keeps the totals from tile to tile."""
+        axes, target, windows = self.axes, self.target, self.axes.windows[axis]
+        # A row, and what a sweep makes of it, should stay in L1.
+        elements = target.l1 // (3 * self.size * len(self.method.formats))
+        sizes = axes.tile_sizes(target, elements, {axis: bands_of(windows).outputs})
+        nest = {a: size for a, size in axes.outputs.items() if a != axis} | {axis: windows.outputs}
+        tile = cut(nest, sizes, self.tiles).in_order(list(axes.outputs))
+        tiles, length = self.tiles.total, tuning.CHUNK_WINDOWS * (windows.overlap + 1)
+        tiles_per_chunk = ceil_div(minimum(length, windows.outputs), sizes[axis])
+        chunks = round_up(maximum(1, tiles // tiles_per_chunk), target.cores)
+        chunks = minimum(chunks, tiles, tuning.row_tiles(target, moved))
+        continues = (tile.numbers.get(axis, 0) > 0) & (tiles * CHUNK // chunks != TILE)
+        return Grid(self.builder, axes, tile, continues), chunks
 
     def _pooling(
         self,
@@ -128,7 +159,7 @@ class _Round:
             inputs = Grid(self.builder, replace(grid.axes, windows=dict(windows)), grid.inputs)
             divided = grid.scratch((), accumulator)
             dividing = replace(
-                plain_delivery(divided), division=Division(arithmetic=accumulator, divisor=1)
+                Partials(divided).delivery, division=Division(arithmetic=accumulator, divisor=1)
             )
             stages = TileStages(inputs, self.method, [Pass(PoolCopy)]).stages(
                 source, Ending(dividing, source_divided_by)

@@ -5,19 +5,28 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from primnorm._core import tuning
 from primnorm._core.sizes import Size, ceil_div, is_fixed, maximum, round_up, same, where
 from primnorm._core.stage import Stage, make_stage, with_known_end
-from primnorm._core.views import Nest, View, merged, views_in
+from primnorm._core.views import Nest, View, map_views, merged, views_in
 from primnorm._fusion.epilogue import Epilogue, Source, long_formulas
 from primnorm._pool.grid import Grid
 from primnorm._pool.kernels.across import LevelWindows, PoolAcross, Unrolling
-from primnorm._pool.kernels.along import PoolBlocks, PoolCopy, PoolGathered, PoolRuns, PoolSliding
+from primnorm._pool.kernels.along import (
+    PoolBlocks,
+    PoolCopy,
+    PoolGathered,
+    PoolRadix,
+    PoolRuns,
+    PoolSliding,
+)
 from primnorm._pool.kernels.base import Delivery
+from primnorm._pool.kernels.scan import PoolScan
+from primnorm._pool.long_windows import bands_of, sparsest_power
 from primnorm._pool.passes import Pass
 from primnorm._pool.problem import Numbering
 from primnorm._pool.reducers import Reducer
@@ -34,10 +43,24 @@ class Method:
     reducer: Reducer
     accumulator: Format
     numbering: Numbering | None = None
+    counts: bool = False  # as in `PoolKernel`
     # For the first pass, as in `PoolKernel`.
     has_prologue: bool = True
     prescale: Size = None
     key_nans: int | None = None
+
+    @property
+    def formats(self) -> tuple[Format, ...]:
+        """Of the parts of a partial."""
+        if self.numbering:
+            return self.accumulator, self.numbering.format
+        return (self.accumulator,) * (1 + self.counts)
+
+    def partials(self, new: Callable[[Format], View]) -> Partials:
+        """In new memory."""
+        values, *others = map(new, self.formats)
+        second = others[0] if others else None
+        return Partials(values, count=second) if self.counts else Partials(values, argmax=second)
 
 
 @dataclass(frozen=True)
@@ -58,10 +81,12 @@ class Partials:
     values: View
     argmax: View | None = None
     scaling: Source | None = None  # of `values`, if each tile has to be dequantized first
+    count: View | None = None
 
-
-def plain_delivery(values: View, argmax: View | None = None) -> Delivery:
-    return Delivery(epilogue=Epilogue(y=values), argmax=argmax)
+    @property
+    def delivery(self) -> Delivery:
+        """For the pass that writes them."""
+        return Delivery(epilogue=Epilogue(y=self.values), argmax=self.argmax, count=self.count)
 
 
 class TileStages:
@@ -89,7 +114,7 @@ class TileStages:
             pooled |= set(this.axes)
             if following := self.passes[number + 1 : number + 2]:
                 result = self._scratch(pooled, following[0])
-                delivery, unroll = plain_delivery(result.values, result.argmax), self.target.unroll
+                delivery, unroll = result.delivery, self.target.unroll
             else:
                 delivery, unroll = self._with_tables(ending), self._last_unroll(ending.delivery)
             fields = {
@@ -97,6 +122,8 @@ class TileStages:
                 "x": source.values.but(loaded=method.accumulator),
                 "x_argmax": source.argmax,
                 "argmax_type": method.numbering.format if method.numbering else None,
+                "x_count": source.count,
+                "counts": method.counts,
                 "delivery": delivery,
             }
             if number == 0:
@@ -110,7 +137,7 @@ class TileStages:
                     this,
                     fields,
                     self.grid.nest(pooled),
-                    min(unroll, 2) if method.numbering else unroll,
+                    min(unroll, 2) if len(method.formats) > 1 else unroll,
                 )
             )
             source = result if following else source
@@ -123,8 +150,10 @@ class TileStages:
             return self._across(this, fields, nest, unroll)
         if this.kernel is PoolBlocks:
             return self._blocks(fields, nest, unroll)
-        if this.kernel is PoolSliding:
-            return self._sliding(fields, nest, unroll)
+        if this.kernel is PoolScan:
+            return self._scan(this, fields, nest, unroll)
+        if issubclass(this.kernel, PoolSliding):
+            return self._sliding(this, fields, nest, unroll)
         return self._tabled(this, fields, nest, unroll)
 
     def _last_unroll(self, delivery: Delivery) -> int:
@@ -136,17 +165,13 @@ class TileStages:
 
     def _scratch(self, pooled: set[str], following: Pass) -> Partials:
         margins: tuple[Size, Size] = 0, 0
-        if following.kernel is PoolSliding:
+        if issubclass(following.kernel, PoolSliding):
             row, width = self._sliding_row, self._row_shape(1, self.axes.channels).width
             longest = self.grid.inputs.largest[self.axes.row]
             reach = (self.grid.outputs.largest[self.axes.row] - 1) * row.stride + row.span
             left = round_up(row.before if is_fixed(row.before) else row.span, width)
             margins = left, round_up(maximum(longest, reach) + width, width) - longest
-        numbering = self.method.numbering
-        values = self.grid.scratch(pooled, self.method.accumulator, margins)
-        return Partials(
-            values, self.grid.scratch(pooled, numbering.format, margins) if numbering else None
-        )
+        return self.method.partials(lambda stored: self.grid.scratch(pooled, stored, margins))
 
     @property
     def _sliding_row(self) -> Sliding:
@@ -174,10 +199,12 @@ class TileStages:
     def _argmax_base(self, axis: str, numbering: Numbering) -> tuple[View | None, Size]:
         """The position from which a window's pass counts, as a table and a part for the whole tile.
 
-        That is the window's first real element; for a sliding pass, the padding before it.
+        That is the window's first real element; for a pass that slides or scans, the padding before it.
         """
         windows, unit = self.axes.windows[axis], numbering.units[axis]
-        slides = Pass(PoolSliding, (axis,)) in self.passes
+        slides = any(
+            Pass(each, (axis,)) in self.passes for each in (PoolSliding, PoolRadix, PoolScan)
+        )
         low = self.grid.inputs.starts.get(axis, 0)
         if isinstance(windows, Parts):
             origin = (
@@ -308,7 +335,7 @@ class TileStages:
         has_watch = (
             method.reducer.beats
             and method.accumulator.is_float
-            and not method.numbering
+            and not (method.numbering or method.reducer.skips_nan)
             and len(taps) > 1
         )
         return Unrolling(
@@ -354,19 +381,69 @@ class TileStages:
             unroll // 2,
         )
 
-    def _sliding(self, fields: dict[str, Any], nest: Nest, unroll: int) -> Stage:
+    def _placed(self, axis: str) -> dict[str, Size]:
+        """Where the tile's sliding windows lie on its inputs."""
+        windows, inputs = self.axes.windows[axis], self.grid.inputs
+        return {
+            "taps": windows.taps,
+            "weight": self.weight(axis),
+            "start": self.grid.reach(axis, windows)[0] - inputs.starts.get(axis, 0),
+            "extent": inputs.sizes[axis],
+        }
+
+    def _sliding(self, this: Pass, fields: dict[str, Any], nest: Nest, unroll: int) -> Stage:
         axis, row = self.axes.row, self._sliding_row
-        kernel = PoolSliding(
-            **fields,
-            stride=row.stride,
-            unrolled_taps=row.taps if row.taps <= tuning.MOST_UNROLLED_ROW_TAPS else None,
-            taps=row.taps,
-            dilation=row.dilation,
-            weight=self.weight(axis),
-            start=self.grid.reach(axis, row)[0] - self.grid.inputs.starts.get(axis, 0),
-            extent=self.grid.inputs.sizes[axis],
+        fields |= self._placed(axis) | {
+            "stride": row.stride,
+            "dilation": row.dilation,
+            "unrolled_taps": row.taps if row.taps <= tuning.MOST_UNROLLED_ROW_TAPS else None,
+        }
+        if this.kernel is PoolRadix:
+            pixels = self.grid.outputs.largest[axis] * row.stride + row.taps
+            pixels += self._row_shape(unroll, self.axes.channels).unrolled_width
+            work = {axis: pixels, **self.axes.channel}
+            fields |= {
+                "sparsest": sparsest_power(row.taps),
+                "gathers": row.stride > tuning.LONGEST_SLIDING_STRIDE,
+                "work": tuple(self.grid.builder.scratch(work, f) for f in self.method.formats),
+            }
+        return self._along(this.kernel(**fields), nest, unroll // row.stride)
+
+    def _scan(self, this: Pass, fields: dict[str, Any], nest: Nest, unroll: int) -> Stage:
+        (axis,), grid, formats = this.axes, self.grid, self.method.formats
+        windows = self.axes.windows[axis]
+        bands, slots = bands_of(windows), bands_of(windows).earlier + 1
+        # It goes down a few vectors at a time: so it cannot stream, nor spill into what follows.
+        fields["delivery"] = map_views(
+            fields["delivery"],
+            lambda view: view.but(streams=None, slack="read" if view.is_scratch else view.slack),
         )
-        return self._along(kernel, nest, unroll // row.stride)
+        largest = {
+            a: (grid.outputs if self._precedes(a, axis) else grid.inputs).largest[a] for a in nest
+        }
+        ring = {axis: slots} | {a: size for a, size in largest.items() if a != axis}
+        fields["totals"] = tuple(grid.builder.scratch(ring, stored) for stored in formats)
+        nest, spatial, vector = self._vector_levels(this, fields, nest)
+        row = self._shape_across(nest, vector, unroll)
+        lanes = {axis: bands.outputs, "lane": row.unrolled_width}
+        kernel = PoolScan(
+            **fields,
+            **self._placed(axis),
+            stride=windows.advance,
+            band=bands.outputs,
+            lookahead=0 if fields["x"].is_scratch else tuning.SCAN_LOOKAHEAD,
+            suffixes=tuple(grid.builder.scratch(lanes, f).but(access="dense") for f in formats),
+            earlier_bands=bands.earlier,
+            first_slot=grid.outputs.starts.get(axis, 0) // bands.outputs % slots,
+            continues=grid.continues if this is self.passes[0] else 0,
+        )
+        others = [each for each in spatial if each != axis]
+        return make_stage(kernel, nest, [*grid.levels(nest, others, 2), axis, vector], row)
+
+    def _precedes(self, axis: str, other: str) -> bool:
+        """Whether its pass comes before the other's."""
+        order = [each for own in self.passes for each in own.axes]
+        return axis in order[: order.index(other)]
 
     def _tabled(self, this: Pass, fields: dict[str, Any], nest: Nest, unroll: int) -> Stage:
         axis, row = self.axes.row, self.axes.windows[self.axes.row]

@@ -1,20 +1,26 @@
 """primnorm for Dask arrays: lazy graphs whose chunks run the kernels."""
 
-from primnorm.dask._conversions import cast, dequantize, quantize
+from primnorm.dask._activations import apply, softmax
+from primnorm.dask._conversions import cast, dequantize, dynamic_quantize, quantize
 from primnorm.dask._norms import batch_norm, group_norm, instance_norm, layer_norm, rms_norm
-from primnorm.dask._pools import avg_pool, max_pool
+from primnorm.dask._pools import avg_pool, lp_pool, max_pool, min_pool
 from primnorm.dask._statistics import moments
 
 __all__ = [
+    "apply",
     "avg_pool",
     "batch_norm",
     "cast",
     "dequantize",
+    "dynamic_quantize",
     "group_norm",
     "instance_norm",
     "layer_norm",
+    "lp_pool",
     "max_pool",
+    "min_pool",
     "moments",
     "quantize",
     "rms_norm",
+    "softmax",
 ]

@@ -2,61 +2,63 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
-from typing import Any
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import dask.array as da
 import numpy as np
 
 import primnorm as pn
-from primnorm._core.coerce import as_array, as_axes, as_dtype, as_ints, as_real
+from primnorm._core.calls import described
+from primnorm._core.coerce import as_axes, as_ints
 from primnorm._core.layout import as_layout
-from primnorm._core.results import native
-from primnorm._simd.formats import FORMATS, arithmetic_for
+from primnorm._core.quant import as_granularity, block_sizes
+from primnorm._core.sizes import value_of
+from primnorm._runtime import program
+from primnorm.dask._sources import check_lazy, lazy_if_unread
 
 QUANTS = "src_quant", "dst_quant"
 
 
-def as_chunked(x: Any, name: str = "x") -> da.Array:
-    """A Dask array of real numbers, without empty chunks unless it is empty."""
-    if not isinstance(x, da.Array):
-        x = da.from_array(as_real(x, name))
-    _stand_in(x, name)
-    chunks = tuple(tuple(size for size in sizes if size) or (0,) for sizes in x.chunks)
-    if not x.size:
-        return da.empty(x.shape, dtype=x.dtype, chunks=chunks)
-    return x if chunks == x.chunks else x.rechunk(chunks)
+class Planned(NamedTuple):
+    """A result of the same call on an array in memory."""
 
-
-def lazy_or_array(value: Any, name: str) -> Any:
-    return value if isinstance(value, da.Array) else as_array(value, name)
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
 
 
 def _stand_in(value: Any, name: str) -> Any:
-    """For a Dask array, valid values of its shape and dtype that take no memory."""
-    if not isinstance(value, da.Array):
+    """For a lazy array, valid values of its shape and dtype that take no memory."""
+    if not isinstance(value := lazy_if_unread(value, name), da.Array):
         return value
-    if any(math.isnan(size) for size in value.shape):
-        raise ValueError(f"{name} has chunks of unknown size; call {name}.compute_chunk_sizes()")
-    dtype = as_real(value._meta, name).dtype
-    return np.broadcast_to(np.array(name == "scale", dtype), value.shape)
+    check_lazy(value, name)
+    return np.broadcast_to(np.array(name == "scale", value.dtype), value.shape)
 
 
-def check_call(function: Callable[..., Any], x: da.Array, **options: Any) -> None:
-    """Raise what the same call on an array in memory would."""
+def check_call(function: Callable[..., Any], x: da.Array, **options: Any) -> list[Planned | None]:
+    """Raise what the same call on an array in memory would, or tell its results."""
     if (layout := options.get("layout")) is not None and as_layout(layout, "layout")._blocks:
         raise ValueError(f"layout must have no blocks for a Dask array; got {layout!r}")
     stand_ins = {name: _stand_in(value, name) for name, value in options.items()}
-    pn.explain(function, _stand_in(x, "x"), **stand_ins)
+    operation, arrays = described(function, whole := _stand_in(x, "x"), **stand_ins)
+    # A type that the kernels read through a copy is converted here without its size.
+    dtype = operation.convert(operation.names[0], x._meta, arrays).dtype
+    read = np.broadcast_to(np.zeros((), dtype), x.shape)
+    plan = operation.plan(operation.usable(tuple(read if a is whole else a for a in arrays)))
+    return [
+        Planned(tuple(map(value_of, output.shape)), output.source)
+        if output.kind == program.NEW_ARRAY
+        else None
+        for output in plan.outputs
+    ]
 
 
-def result_dtype(x: da.Array, dtype: Any, is_fractional: bool = False) -> np.dtype[Any]:
-    """`is_fractional` says that the results of integers are not integers."""
-    if dtype is not None:
-        return native(as_dtype(dtype))
-    stored = FORMATS[_stand_in(x, "x").dtype.name]
-    return (arithmetic_for(stored) if is_fractional and not stored.is_float else stored).dtype
+def result_dtype(function: Callable[..., Any], x: da.Array, **options: Any) -> np.dtype[Any]:
+    """It checks the call too."""
+    first = check_call(function, x, **options)[0]
+    assert first
+    return first.dtype
 
 
 def letters_of(x: da.Array, layout: Any) -> str:
@@ -67,13 +69,32 @@ def axes_of(x: da.Array, axis: Any) -> tuple[int, ...]:
     return as_axes(as_ints(axis, "axis"), x.ndim)
 
 
+def blocks_of(x: da.Array, axis: Any, block_size: Any) -> dict[int, int]:
+    """The size of a block of scales along each axis that has them."""
+    axis, block_size = as_granularity(axis, block_size)
+    if block_size is None:
+        return {}
+    axes = axes_of(x, axis)
+    return dict(zip(axes, block_sizes(block_size, len(axes)), strict=True))
+
+
+def with_whole_blocks(x: da.Array, blocks: Mapping[int, int]) -> da.Array:
+    """Each chunk's end moves to the end of the block that it would split."""
+    chunks = {}
+    for axis, block in blocks.items():
+        ends = (
+            min(end + -end % block, x.shape[axis]) for end in itertools.accumulate(x.chunks[axis])
+        )
+        chunks[axis] = tuple(np.diff(sorted({0, *ends})).tolist()) or (0,)
+    return x.rechunk(chunks) if chunks else x  # type: ignore[no-any-return]
+
+
 def with_numbered_quants(x: da.Array, options: dict[str, Any], letters: str = "") -> dict[str, Any]:
     """The options, with each `Quant`'s axes counted from the end, as those of operands are."""
     numbered = dict(options)
     for name in QUANTS:
-        if (quant := options[name]) is not None and (axis := quant.axis) is not None:
+        if (quant := options.get(name)) is not None and (axis := quant.axis) is not None:
             axes = map(letters.index, axis) if isinstance(axis, str) else axes_of(x, axis)
-            numbered[name] = pn.Quant(
-                quant.scale, quant.zero_point, tuple(a - x.ndim for a in axes)
-            )
+            from_end = tuple(a - x.ndim for a in axes)
+            numbered[name] = pn.Quant(quant.scale, quant.zero_point, from_end, quant.block_size)
     return numbered

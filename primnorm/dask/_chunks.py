@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+import operator
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import dask.array as da
 import numpy as np
 from dask.base import tokenize
 
-from primnorm._core.quant import Quant
+from primnorm._core.quant import Quant, block_sizes
 from primnorm._fusion.arguments import as_steps
 from primnorm._fusion.steps import Step
 from primnorm._runtime.threads import serial
@@ -23,13 +24,31 @@ class Along(NamedTuple):
 
     values: Any
     axes: Sequence[int]
+    blocks: Mapping[int, int] = {}  # along these axes, one value serves so many elements
 
     def cut(self, chunks: Chunks) -> tuple[da.Array, tuple[int, ...]]:
-        values = self.values
-        axes = tuple(axis % len(chunks) for axis in self.axes[: values.ndim])
-        own = tuple((1,) if n == 1 else chunks[a] for n, a in zip(values.shape, axes, strict=True))
+        values, rank = self.values, len(chunks)
+        axes = tuple(axis % rank for axis in self.axes[: values.ndim])
+        blocks = {axis % rank: block for axis, block in self.blocks.items()}
+        own = tuple(
+            (1,) if n == 1 else tuple(-(-size // blocks.get(a, 1)) for size in chunks[a])
+            for n, a in zip(values.shape, axes, strict=True)
+        )
         is_lazy = isinstance(values, da.Array)
         return values.rechunk(own) if is_lazy else da.from_array(values, own), axes
+
+
+def broadcast(values: Any) -> Along:
+    return Along(values, range(-values.ndim, 0))
+
+
+def of_quant(values: Any, axes: Sequence[int], blocks: Mapping[int, int]) -> Along:
+    """Scales or zero points, in any of the shapes that a `Quant` takes."""
+    if blocks:
+        return broadcast(values)._replace(blocks=blocks)
+    if values.size == 1:
+        return Along(values.reshape(()), ())
+    return Along(values, axes) if values.ndim == len(axes) else broadcast(values)
 
 
 class PerChunk(NamedTuple):
@@ -83,7 +102,7 @@ def each_of(arguments: Iterable[Any]) -> _Made:
 
 
 def _cuttable_step(step: Step) -> Any:
-    operands = [Along(a, range(-a.ndim, 0)) if a.ndim else a for a in step._operands]
+    operands = [broadcast(a) if a.ndim else a for a in step._operands]
     return _Made(Step, [step._name, {}, *step._kind[:2], each_of(operands)])
 
 
@@ -92,8 +111,10 @@ def _cuttable(name: str, value: Any) -> Any:
     if name == "post_ops" and value is not None:
         return each_of(map(_cuttable_step, as_steps(value)))
     if name in QUANTS and value is not None and value.axis is not None:
-        arrays = [Along(a, value.axis) if a.ndim else a for a in (value.scale, value.zero_point)]
-        return _Made(Quant, [*arrays, value.axis])
+        sizes = block_sizes(value.block_size, len(value.axis)) if value.block_size else ()
+        blocks = dict(zip(value.axis, sizes, strict=False))
+        arrays = [of_quant(a, value.axis, blocks) for a in (value.scale, value.zero_point)]
+        return _Made(Quant, [*arrays, value.axis, value.block_size])
     return value
 
 
@@ -132,4 +153,12 @@ def map_chunks(
         align_arrays=False,
         adjust_chunks=dict(enumerate(result_chunks)),
         meta=np.empty((0,) * x.ndim, dtype),
+    )
+
+
+def unzip(tuples: da.Array, dtypes: Sequence[Any]) -> tuple[da.Array, ...]:
+    """The arrays of one whose chunks are tuples of arrays of one shape."""
+    return tuple(
+        tuples.map_blocks(operator.getitem, number, meta=np.empty((0,) * tuples.ndim, dtype))
+        for number, dtype in enumerate(dtypes)
     )

@@ -6,12 +6,16 @@ from collections.abc import Callable
 from typing import Any
 
 import dask.array as da
-import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 import primnorm as pn
-from primnorm.dask._arguments import as_chunked, axes_of, check_call, lazy_or_array, result_dtype
-from primnorm.dask._chunks import Along, map_chunks
+from primnorm._core.coerce import Axis
+from primnorm._core.quant import BlockSize
+from primnorm.dask._arguments import axes_of, blocks_of, result_dtype, with_whole_blocks
+from primnorm.dask._calibration import calibrated
+from primnorm.dask._chunks import map_chunks, of_quant
+from primnorm.dask._lazy_values import LazyQuant
+from primnorm.dask._sources import as_chunked, lazy_or_array
 
 QuantAxis = int | tuple[int, ...] | None
 
@@ -38,16 +42,17 @@ def cast(x: Any, dtype: DTypeLike, *, saturate: bool = False) -> da.Array:
     array([  0,   2, 255], dtype=uint8)
     """
     options = {"dtype": dtype, "saturate": saturate}
-    check_call(pn.cast, x := as_chunked(x), **options)
-    return map_chunks(pn.cast, x, options, result_dtype(x, dtype))
+    x = as_chunked(x)
+    return map_chunks(pn.cast, x, options, result_dtype(pn.cast, x, **options))
 
 
 def quantize(
     x: Any,
-    scale: ArrayLike,
+    scale: ArrayLike | pn.Quant | LazyQuant,
     zero_point: ArrayLike = 0,
     *,
     axis: QuantAxis = None,
+    block_size: BlockSize = None,
     dtype: DTypeLike | None = None,
 ) -> da.Array:
     """`primnorm.quantize`, lazily.
@@ -56,16 +61,19 @@ def quantize(
     ----------
     x : dask.array.Array
     scale, zero_point : array_like or dask.array.Array
-        The values of a Dask array are checked only when they are computed.
+        The values of a Dask array are checked only when they are computed. `scale` may also be a
+        `Quant`, lazy or not.
     axis : int or tuple of int, optional
         The axes that arrays of scales and zero points vary over.
+    block_size : int or tuple of int, optional
+        So many neighbours along each of `axis`, by default the last, share a scale.
     dtype : dtype or str, optional
         By default the zero point's if it has 8 or 16 bits, else int8.
 
     Returns
     -------
     dask.array.Array
-        With the chunks of `x`.
+        With the chunks of `x`, moved so that none splits a block.
 
     Examples
     --------
@@ -74,15 +82,16 @@ def quantize(
     >>> pnd.quantize(x, abs(x).max() / 127).compute()
     array([-127,   32,   95], dtype=int8)
     """
-    return _scaled(pn.quantize, as_chunked(x), scale, zero_point, axis, dtype)
+    return _scaled(pn.quantize, as_chunked(x), scale, zero_point, axis, block_size, dtype)
 
 
 def dequantize(
     q: Any,
-    scale: ArrayLike,
+    scale: ArrayLike | pn.Quant | LazyQuant,
     zero_point: ArrayLike = 0,
     *,
     axis: QuantAxis = None,
+    block_size: BlockSize = None,
     dtype: DTypeLike | None = None,
 ) -> da.Array:
     """`primnorm.dequantize`, lazily.
@@ -90,18 +99,20 @@ def dequantize(
     Parameters
     ----------
     q : dask.array.Array
-    scale : float or array_like or dask.array.Array
-        Positive and finite.
+    scale : float, array_like, dask.array.Array or Quant
+        Finite. A `Quant`, lazy or not, also gives the zero point, the axis and the block size.
     zero_point : int or array_like or dask.array.Array, default 0
         Within the range of the integer type, and 0 for a float type.
     axis : int or tuple of int, optional
         The axes that arrays of scales and zero points vary over.
+    block_size : int or tuple of int, optional
+        So many neighbours along each of `axis`, by default the last, share a scale.
     dtype : dtype or str, default float32
 
     Returns
     -------
     dask.array.Array
-        With the chunks of `q`.
+        With the chunks of `q`, moved so that none splits a block.
 
     Examples
     --------
@@ -109,19 +120,73 @@ def dequantize(
     >>> pnd.dequantize(da.from_array(np.uint8([126, 131]), chunks=1), 0.5, 128).compute()
     array([-1. ,  1.5], dtype=float32)
     """
-    return _scaled(pn.dequantize, as_chunked(q, "q"), scale, zero_point, axis, dtype)
+    return _scaled(pn.dequantize, as_chunked(q, "q"), scale, zero_point, axis, block_size, dtype)
+
+
+def dynamic_quantize(
+    x: Any,
+    dtype: DTypeLike = "int8",
+    *,
+    axis: Axis | None = None,
+    block_size: BlockSize = None,
+    symmetric: bool = True,
+    scale_dtype: DTypeLike | None = None,
+) -> tuple[da.Array, LazyQuant]:
+    """`primnorm.dynamic_quantize`, lazily.
+
+    Parameters
+    ----------
+    x : dask.array.Array
+    dtype : dtype or str, default "int8"
+        The type to quantize to.
+    axis : int or tuple of int, optional
+        Each index of these axes gets a scale; by default one serves all. With `block_size`, the
+        axes that are cut into blocks, by default the last.
+    block_size : int or tuple of int, optional
+        So many neighbours along each of `axis` share a scale.
+    symmetric : bool, default True
+        Map the largest magnitude to the type's largest value. Otherwise find zero points too.
+    scale_dtype : dtype or str, optional
+        A float type to round the scales to.
+
+    Returns
+    -------
+    q : dask.array.Array
+        With the chunks of `x`, moved so that none splits a block.
+    quant : dask.delayed.Delayed
+        Computes to a `primnorm.Quant`. Until then its `scale` and `zero_point` are Dask arrays.
+
+    Examples
+    --------
+    >>> import dask, dask.array as da, primnorm.dask as pnd
+    >>> dask.compute(*pnd.dynamic_quantize(da.from_array([1.0, -254.0, 20.0], chunks=2)))
+    (array([   0, -127,   10], dtype=int8), Quant(2))
+    """
+    options = {"dtype": dtype, "symmetric": symmetric, "scale_dtype": scale_dtype}
+    x = as_chunked(x)
+    stored = result_dtype(pn.dynamic_quantize, x, axis=axis, block_size=block_size, **options)
+    x = with_whole_blocks(x, blocks_of(x, axis, block_size))
+    quant = calibrated(x, axis, block_size, options)
+    return quantize(x, quant, dtype=stored), quant
 
 
 def _scaled(
-    function: Callable[..., Any], x: da.Array, scale: Any, zero_point: Any, axis: Any, dtype: Any
+    function: Callable[..., Any],
+    x: da.Array,
+    scale: Any,
+    zero_point: Any,
+    axis: Any,
+    block_size: Any,
+    dtype: Any,
 ) -> da.Array:
-    options = {"axis": axis, "dtype": dtype}
-    check_call(function, x, scale=scale, zero_point=zero_point, **options)
-    axes = () if axis is None else axes_of(x, axis)
-    for name, given in (("scale", scale), ("zero_point", zero_point)):
-        values = lazy_or_array(given, name)
-        options[name] = Along(values.reshape(()) if values.size == 1 else values, axes)
-    # The default dtype may follow the zero point's. An empty call tells it, and compiles nothing.
-    zero = np.zeros((), options["zero_point"].values.dtype)
-    empty = function(np.empty(0, x.dtype), 1.0, zero, dtype=dtype)
-    return map_chunks(function, x, options, empty.dtype)
+    options = {"scale": scale, "zero_point": zero_point, "axis": axis, "block_size": block_size}
+    if isinstance(scale, pn.Quant | LazyQuant):
+        # A stand-in raises for what may not be given beside a Quant, and tells the default dtype.
+        dtype = result_dtype(function, x, **options | {"scale": pn.Quant(1)}, dtype=dtype)
+        options = {name: getattr(scale, name) for name in options}
+    options["dtype"] = result_dtype(function, x, **options, dtype=dtype)
+    axes = () if options["axis"] is None else axes_of(x, options["axis"])
+    blocks = blocks_of(x, options["axis"], options["block_size"])
+    for name in ("scale", "zero_point"):
+        options[name] = of_quant(lazy_or_array(options[name], name), axes, blocks)
+    return map_chunks(function, with_whole_blocks(x, blocks), options, options["dtype"])

@@ -10,35 +10,44 @@ import dask.array as da
 import numpy as np
 
 import primnorm as pn
-from primnorm._core.coerce import Array, as_int, as_real
-from primnorm._simd.formats import FORMATS
+from primnorm._core.coerce import Array, as_int
+from primnorm._simd.formats import FLOAT32, FORMATS, arithmetic_for, format_of
 from primnorm.dask._arguments import (
-    as_chunked,
     axes_of,
-    check_call,
-    lazy_or_array,
     letters_of,
     result_dtype,
     with_numbered_quants,
 )
 from primnorm.dask._chunks import Along, map_chunks
-from primnorm.dask._statistics import LazyStats, mean_and_var, of_groups
+from primnorm.dask._conversions import dynamic_quantize
+from primnorm.dask._lazy_values import LazyStats
+from primnorm.dask._sources import as_chunked, lazy_or_array
+from primnorm.dask._statistics import mean_and_var, of_groups
 
 Function = Callable[..., Any]
 
 
 def over_axes(function: Function, x: Any, **options: Any) -> Any:
     """Layer or RMS norm."""
-    check_call(function, x := as_chunked(x), **options)
+    dtype = result_dtype(function, x := as_chunked(x), **options)
     reduced = sorted(axes_of(x, options["axis"]))
     kept = [axis for axis in range(x.ndim) if axis not in reduced]
-    y, stats = _Norm(x, with_numbered_quants(x, options), reduced, kept).graph(function)
+    if isinstance(options["dst_quant"], str):  # "dynamic"
+        real = options | {
+            "dst_quant": None,
+            "dtype": arithmetic_for(format_of(x.dtype) or FLOAT32).dtype,
+        }
+        y = over_axes(function, x, **real)
+        y, *stats = y if options["return_stats"] else [y]
+        q, quant = dynamic_quantize(y, dtype, axis=kept[0] if len(kept) == 1 else kept or None)
+        return q, *stats, quant
+    y, stats = _Norm(x, with_numbered_quants(x, options), dtype, reduced, kept).graph(function)
     return y if stats is None else (y, stats)
 
 
 def over_channels(function: Function, x: Any, **options: Any) -> Any:
     """Batch, instance or group norm."""
-    check_call(function, x := as_chunked(x), **options)
+    dtype = result_dtype(function, x := as_chunked(x), **options)
     letters = letters_of(x, options["layout"])
     options = with_numbered_quants(x, options, letters)
     if lacks_channels := "c" not in letters:  # the parameters and statistics still have that axis
@@ -46,7 +55,7 @@ def over_channels(function: Function, x: Any, **options: Any) -> Any:
     options["layout"] = letters
     kept = [letters.index(a) for a in ("c" if function is pn.batch_norm else "nc") if a in letters]
     kind = _GroupNorm if function is pn.group_norm else _Norm
-    y, stats = kind(x, options, kept[-1:], kept).graph(function)
+    y, stats = kind(x, options, dtype, kept[-1:], kept).graph(function)
     y = y[0] if lacks_channels else y
     return y if stats is None else (y, stats)
 
@@ -55,11 +64,15 @@ class _Norm:
     """A checked call, whose parameters and statistics lie along these axes of `x`."""
 
     def __init__(
-        self, x: da.Array, options: dict[str, Any], parameter_axes: list[int], kept: list[int]
+        self,
+        x: da.Array,
+        options: dict[str, Any],
+        dtype: np.dtype[Any],
+        parameter_axes: list[int],
+        kept: list[int],
     ) -> None:
-        self.x, self.options, self.kept = x, options, kept
+        self.x, self.options, self.dtype, self.kept = x, options, dtype, kept
         self.reduced = [axis for axis in range(x.ndim) if axis not in kept]
-        self.dtype = result_dtype(x, options["dtype"], is_fractional=True)
         for name in ("weight", "bias"):
             if options[name] is not None:
                 options[name] = Along(lazy_or_array(options[name], name), parameter_axes)
@@ -81,8 +94,7 @@ class _Norm:
     def _given(self, name: str) -> Any:
         if (values := self.options.get(name)) is None:
             return None
-        values = values if isinstance(values, da.Array) else da.from_array(as_real(values, name))
-        return values.astype(np.float64)
+        return as_chunked(values, name).astype(np.float64)
 
     def has_whole_sets(self) -> bool:
         return all(self.x.numblocks[axis] == 1 for axis in self.reduced)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Literal
 
 from numpy.typing import ArrayLike, DTypeLike
 
@@ -24,7 +24,7 @@ def layer_norm(
     return_stats: bool = False,
     post_ops: PostOps = (),
     src_quant: pn.Quant | None = None,
-    dst_quant: pn.Quant | None = None,
+    dst_quant: pn.Quant | Literal["dynamic"] | None = None,
     dtype: DTypeLike | None = None,
 ) -> Any:
     """`primnorm.layer_norm`, lazily.
@@ -43,8 +43,9 @@ def layer_norm(
         From `primnorm.post`; applied in order before the result is rounded.
     src_quant : Quant, optional
         What the stored values of the input mean.
-    dst_quant : Quant, optional
-        What those of the result mean.
+    dst_quant : Quant or "dynamic", optional
+        What those of the result mean. "dynamic" finds a scale for each set, and also returns a lazy
+        `Quant`.
     dtype : dtype or str, optional
         The result's. By default that of `x`; a float type for integers.
 
@@ -76,7 +77,7 @@ def rms_norm(
     return_stats: bool = False,
     post_ops: PostOps = (),
     src_quant: pn.Quant | None = None,
-    dst_quant: pn.Quant | None = None,
+    dst_quant: pn.Quant | Literal["dynamic"] | None = None,
     dtype: DTypeLike | None = None,
 ) -> Any:
     """`primnorm.rms_norm`, lazily.
@@ -95,8 +96,9 @@ def rms_norm(
         From `primnorm.post`; applied in order before the result is rounded.
     src_quant : Quant, optional
         What the stored values of the input mean.
-    dst_quant : Quant, optional
-        What those of the result mean.
+    dst_quant : Quant or "dynamic", optional
+        What those of the result mean. "dynamic" finds a scale for each set, and also returns a lazy
+        `Quant`.
     dtype : dtype or str, optional
         The result's. By default that of `x`; a float type for integers.
 

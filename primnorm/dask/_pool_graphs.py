@@ -3,26 +3,18 @@
 from __future__ import annotations
 
 import itertools
-import math
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import dask.array as da
 import numpy as np
 
 import primnorm as pn
 from primnorm._core.coerce import Array
-from primnorm._pool.geometry import sliding, taps_format
-from primnorm.dask._arguments import (
-    as_chunked,
-    check_call,
-    letters_of,
-    result_dtype,
-    with_numbered_quants,
-)
-from primnorm.dask._chunks import PerChunk, each_of, map_chunks
+from primnorm._pool.geometry import sliding
+from primnorm.dask._arguments import axes_of, check_call, letters_of, with_numbered_quants
+from primnorm.dask._chunks import PerChunk, each_of, map_chunks, unzip
 from primnorm.dask._halos import with_halos
+from primnorm.dask._sources import as_chunked
 
 _GEOMETRY = "kernel", "stride", "padding", "dilation", "ceil_mode", "count_include_pad"
 
@@ -37,19 +29,22 @@ class _Tile(NamedTuple):
 
 
 def pool(function: Callable[..., Any], x: Any, **options: Any) -> Any:
-    check_call(function, x := as_chunked(x), **options)
-    letters = options["layout"] = letters_of(x, options["layout"])
+    results = check_call(function, x := as_chunked(x), **options)
+    if options["axes"] is None:
+        letters = options["layout"] = letters_of(x, options["layout"])
+        spatial = [axis for axis, letter in enumerate(letters) if letter not in "nc"]
+    else:
+        letters, spatial = "", list(axes_of(x, options["axes"]))
     options = with_numbered_quants(x, options, letters)
-    spatial = {letter: axis for axis, letter in enumerate(letters) if letter not in "nc"}
     if (quant := options["dst_quant"]) is not None and (quant.scale.ndim or quant.zero_point.ndim):
         # Its arrays have the sizes of the input, and a halo would change those.
-        x = x.rechunk({a: -1 for a in spatial.values() if a - x.ndim in quant.axis})
+        x = x.rechunk({a: -1 for a in spatial if a - x.ndim in quant.axis})
     geometry = sliding(*(options.get(name) for name in _GEOMETRY))
-    windows: Any = geometry.windows({letter: x.shape[axis] for letter, axis in spatial.items()})
-    tiles = {axis: _tiles(windows[letter], x.chunks[axis]) for letter, axis in spatial.items()}
+    windows: Any = geometry.windows({str(axis): x.shape[axis] for axis in spatial})
+    tiles = {axis: _tiles(windows[str(axis)], x.chunks[axis]) for axis in spatial}
     del options["padding"]
     if function is pn.avg_pool:  # the default depends on the padding, which is numbers from here on
-        options["count_include_pad"] = windows[next(iter(spatial))].counts_padding
+        options["count_include_pad"] = windows[str(spatial[0])].counts_padding
     options["places"] = each_of(
         PerChunk([(tile.inputs.start, tile.before, tile.after) for tile in each], axis)
         for axis, each in tiles.items()
@@ -59,15 +54,11 @@ def pool(function: Callable[..., Any], x: Any, **options: Any) -> Any:
         tuple(tile.outputs for tile in tiles[axis]) if axis in tiles else sizes
         for axis, sizes in enumerate(x.chunks)
     )
-    is_fractional = bool(function is pn.avg_pool or options["src_quant"] or options["post_ops"])
-    dtype = result_dtype(x, options["dtype"], is_fractional)
+    has_positions = bool(options.get("return_indices") or options.get("return_taps"))
+    dtypes = [each.dtype for each in results[: 1 + has_positions] if each]
     haloed = with_halos(x, {axis: [tile.inputs for tile in each] for axis, each in tiles.items()})
-    results = map_chunks(_pool, haloed, options, dtype, chunks)
-    if options.get("return_indices"):
-        return _unzip(results, np.int64)
-    if options.get("return_taps"):
-        return _unzip(results, taps_format(math.prod(each.taps for each in windows.values())).dtype)
-    return results
+    pooled = map_chunks(_pool, haloed, options, dtypes[0], chunks)
+    return unzip(pooled, dtypes) if has_positions else pooled
 
 
 def _tiles(windows: Any, sizes: Sequence[int]) -> list[_Tile]:
@@ -105,11 +96,3 @@ def _pool(
         indices += (coordinate + place[0]) * step
         step *= size
     return y, indices
-
-
-def _unzip(pairs: da.Array, position_type: Any) -> tuple[da.Array, ...]:
-    """The two arrays of one whose chunks are pairs of values and positions."""
-    return tuple(
-        pairs.map_blocks(operator.getitem, number, meta=np.empty((0,) * pairs.ndim, dtype))
-        for number, dtype in enumerate((pairs.dtype, position_type))
-    )

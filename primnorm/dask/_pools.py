@@ -8,6 +8,7 @@ import dask.array as da
 from numpy.typing import DTypeLike
 
 import primnorm as pn
+from primnorm._core.coerce import Axis
 from primnorm._fusion.arguments import PostOps
 from primnorm._pool.geometry import Padding, Sizes
 from primnorm.dask._pool_graphs import pool
@@ -23,6 +24,8 @@ def max_pool(
     ceil_mode: bool = False,
     return_indices: bool = False,
     return_taps: bool = False,
+    skip_nan: bool = False,
+    axes: Axis | None = None,
     layout: pn.Layout | str | None = None,
     post_ops: PostOps = (),
     src_quant: pn.Quant | None = None,
@@ -46,12 +49,16 @@ def max_pool(
         Also return each first maximum's position in the whole array's flattened spatial axes.
     return_taps : bool, default False
         Also return its position in its window instead.
+    skip_nan : bool, default False
+        Leave out NaN, and padding. A window with nothing else gives NaN.
+    axes : int or tuple of int, optional
+        The one to three axes to pool, in place of `layout`. Sizes and positions follow their order.
     layout : Layout or str, optional
         Over the letters n, c, d, h and w, without blocks. By default (N, C, spatial...).
     post_ops : step, str or sequence of them
         From `primnorm.post`; applied in order before the result is rounded.
     src_quant : Quant, optional
-        What the stored values of the input mean. It may vary over n and c only.
+        What the stored values of the input mean. It may not vary over a pooled axis.
     dst_quant : Quant, optional
         What those of the result mean.
     dtype : dtype or str, optional
@@ -73,6 +80,72 @@ def max_pool(
     return pool(pn.max_pool, **locals())
 
 
+def min_pool(
+    x: Any,
+    kernel: Sizes,
+    stride: Sizes | None = None,
+    padding: Padding = 0,
+    *,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+    return_taps: bool = False,
+    skip_nan: bool = False,
+    axes: Axis | None = None,
+    layout: pn.Layout | str | None = None,
+    post_ops: PostOps = (),
+    src_quant: pn.Quant | None = None,
+    dst_quant: pn.Quant | None = None,
+    dtype: DTypeLike | None = None,
+) -> Any:
+    """`primnorm.min_pool`, lazily.
+
+    Parameters
+    ----------
+    x : dask.array.Array
+    kernel : int or one int for each spatial axis
+    stride : int or one int for each spatial axis, optional
+        By default the kernel's size.
+    padding : int, one int or (before, after) pair for each spatial axis, "valid" or "same"
+        Every window must hold a real element.
+    dilation : int or one int for each spatial axis, default 1
+    ceil_mode : bool, default False
+        Also keep a last window that hangs over the end.
+    return_indices : bool, default False
+        Also return each first minimum's position in the whole array's flattened spatial axes.
+    return_taps : bool, default False
+        Also return its position in its window instead.
+    skip_nan : bool, default False
+        Leave out NaN, and padding. A window with nothing else gives NaN.
+    axes : int or tuple of int, optional
+        The one to three axes to pool, in place of `layout`. Sizes and positions follow their order.
+    layout : Layout or str, optional
+        Over the letters n, c, d, h and w, without blocks. By default (N, C, spatial...).
+    post_ops : step, str or sequence of them
+        From `primnorm.post`; applied in order before the result is rounded.
+    src_quant : Quant, optional
+        What the stored values of the input mean. It may not vary over a pooled axis.
+    dst_quant : Quant, optional
+        What those of the result mean.
+    dtype : dtype or str, optional
+        The result's. By default that of `x`.
+
+    Returns
+    -------
+    y : dask.array.Array
+        With a chunk for each chunk of `x` in which a window starts.
+    positions : dask.array.Array
+        Only with `return_indices` or `return_taps`.
+
+    Examples
+    --------
+    >>> import dask.array as da, primnorm.dask as pnd
+    >>> pnd.min_pool(da.from_array([1, 5, 2, 4, 3], chunks=2), 3, 2, 1, layout="w").compute()
+    array([1, 2, 3])
+    """
+    return pool(pn.min_pool, **locals())
+
+
 def avg_pool(
     x: Any,
     kernel: Sizes,
@@ -83,6 +156,8 @@ def avg_pool(
     ceil_mode: bool = False,
     count_include_pad: bool | None = None,
     divisor: int | None = None,
+    skip_nan: bool = False,
+    axes: Axis | None = None,
     layout: pn.Layout | str | None = None,
     post_ops: PostOps = (),
     src_quant: pn.Quant | None = None,
@@ -106,12 +181,16 @@ def avg_pool(
         Whether padding counts in the divisor. By default it does, except for "same".
     divisor : int, optional
         Divide by this instead; 1 gives sums.
+    skip_nan : bool, default False
+        Leave out NaN, and padding. A window with nothing else gives NaN.
+    axes : int or tuple of int, optional
+        The one to three axes to pool, in place of `layout`. Sizes and positions follow their order.
     layout : Layout or str, optional
         Over the letters n, c, d, h and w, without blocks. By default (N, C, spatial...).
     post_ops : step, str or sequence of them
         From `primnorm.post`; applied in order before the result is rounded.
     src_quant : Quant, optional
-        What the stored values of the input mean. It may vary over n and c only.
+        What the stored values of the input mean. It may not vary over a pooled axis.
     dst_quant : Quant, optional
         What those of the result mean.
     dtype : dtype or str, optional
@@ -129,3 +208,64 @@ def avg_pool(
     array([0.5, 1.5, 2.5, 3. ])
     """
     return pool(pn.avg_pool, **locals())
+
+
+def lp_pool(
+    x: Any,
+    p: float,
+    kernel: Sizes,
+    stride: Sizes | None = None,
+    padding: Padding = 0,
+    *,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+    skip_nan: bool = False,
+    axes: Axis | None = None,
+    layout: pn.Layout | str | None = None,
+    post_ops: PostOps = (),
+    src_quant: pn.Quant | None = None,
+    dst_quant: pn.Quant | None = None,
+    dtype: DTypeLike | None = None,
+) -> da.Array:
+    """`primnorm.lp_pool`, lazily.
+
+    Parameters
+    ----------
+    x : dask.array.Array
+    p : float
+        Positive and finite.
+    kernel : int or one int for each spatial axis
+    stride : int or one int for each spatial axis, optional
+        By default the kernel's size.
+    padding : int, one int or (before, after) pair for each spatial axis, "valid" or "same"
+        Every window must hold a real element.
+    dilation : int or one int for each spatial axis, default 1
+    ceil_mode : bool, default False
+        Also keep a last window that hangs over the end.
+    skip_nan : bool, default False
+        Leave out NaN, and padding. A window with nothing else gives NaN.
+    axes : int or tuple of int, optional
+        The one to three axes to pool, in place of `layout`. Sizes and positions follow their order.
+    layout : Layout or str, optional
+        Over the letters n, c, d, h and w, without blocks. By default (N, C, spatial...).
+    post_ops : step, str or sequence of them
+        From `primnorm.post`; applied in order before the result is rounded.
+    src_quant : Quant, optional
+        What the stored values of the input mean. It may not vary over a pooled axis.
+    dst_quant : Quant, optional
+        What those of the result mean.
+    dtype : dtype or str, optional
+        The result's. By default that of `x`; a float type for integers.
+
+    Returns
+    -------
+    dask.array.Array
+        Chunked as from `max_pool`.
+
+    Examples
+    --------
+    >>> import dask.array as da, primnorm.dask as pnd
+    >>> pnd.lp_pool(da.from_array([3.0, -4.0, 5.0, 12.0], chunks=3), 2, 2, axes=0).compute()
+    array([ 5., 13.])
+    """
+    return pool(pn.lp_pool, **locals())

@@ -5,44 +5,23 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
-import dask
 import dask.array as da
 import numpy as np
-from dask.delayed import Delayed
 
 import primnorm as pn
 from primnorm._core.coerce import Array, Axis
-from primnorm.dask._arguments import as_chunked, axes_of, check_call
+from primnorm.dask._arguments import axes_of, check_call
 from primnorm.dask._chunks import map_chunks
+from primnorm.dask._lazy_values import LazyStats
+from primnorm.dask._sources import as_chunked
 
 # A `Stats` as elements of an array, which Dask knows how to reduce.
 _RECORD = np.dtype([("mean", np.float64), ("var", np.float64), ("count", np.int64)])
 
 
-class LazyStats(Delayed):
-    """A `Stats` that is yet to be computed. Its `mean` and `var` are Dask arrays."""
-
-    __slots__ = "count", "fixed", "mean", "var"
-
-    def __init__(self, mean: da.Array | None, var: da.Array, count: int, fixed: bool) -> None:
-        stats = dask.delayed(pn.Stats, pure=True)(mean, var, count, fixed)
-        super().__init__(stats.key, stats.dask)
-        self.mean, self.var, self.count, self.fixed = mean, var, count, fixed
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return LazyStats, (self.mean, self.var, self.count, self.fixed)
-
-    def __repr__(self) -> str:
-        return f"LazyStats(shape={self.var.shape}, count={self.count}{', fixed=True' * self.fixed})"
-
-    def update_running(self, *args: Any, **kwargs: Any) -> NoReturn:
-        """As a delayed call it would update nothing, or a worker's copy."""
-        raise TypeError("these statistics are lazy; use stats.compute().update_running(...)")
-
-
-def moments(x: Any, axis: Axis | None = None) -> LazyStats:
+def moments(x: Any, axis: Axis | None = None, *, skip_nan: bool = False) -> LazyStats:
     """`primnorm.moments`, lazily.
 
     Parameters
@@ -50,6 +29,8 @@ def moments(x: Any, axis: Axis | None = None) -> LazyStats:
     x : dask.array.Array
     axis : int or tuple of int, optional
         By default all axes.
+    skip_nan : bool, default False
+        Leave out NaN. `count` is then a Dask array too.
 
     Returns
     -------
@@ -63,23 +44,29 @@ def moments(x: Any, axis: Axis | None = None) -> LazyStats:
     >>> pnd.moments(da.from_array([1.0, 3.0, 5.0, 7.0], chunks=3)).compute()
     Stats(mean=4, var=5, count=4)
     """
-    check_call(pn.moments, x := as_chunked(x), axis=axis)
+    check_call(pn.moments, x := as_chunked(x), axis=axis, skip_nan=skip_nan)
     axes = axes_of(x, range(x.ndim) if axis is None else axis)
-    return LazyStats(*mean_and_var(x, axes), math.prod(x.shape[a] for a in axes), False)
+    records = _records(x, axes, skip_nan=skip_nan)
+    count = records["count"] if skip_nan else math.prod(x.shape[a] for a in axes)
+    return LazyStats(records["mean"], records["var"], count, False)
 
 
 def mean_and_var(
     x: da.Array, axes: Sequence[int], src_quant: pn.Quant | None = None, is_wide: bool = False
 ) -> tuple[da.Array, da.Array]:
     """`is_wide` asks for float64 arithmetic, whatever `x` holds."""
-    chunks = tuple((1,) * len(sizes) if a in axes else sizes for a, sizes in enumerate(x.chunks))
-    options = {"axes": tuple(axes), "src_quant": src_quant, "is_wide": is_wide}
-    records = map_chunks(_moments, x, options, _RECORD, chunks, cut_as=x.chunks)
-    if axes:
-        records = da.reduction(
-            records, _unchanged, _merge, tuple(axes), dtype=_RECORD, name="merge_moments"
-        )
+    records = _records(x, axes, src_quant=src_quant, is_wide=is_wide)
     return records["mean"], records["var"]
+
+
+def _records(x: da.Array, axes: Sequence[int], **options: Any) -> Any:
+    chunks = tuple((1,) * len(sizes) if a in axes else sizes for a, sizes in enumerate(x.chunks))
+    records = map_chunks(_moments, x, options | {"axes": tuple(axes)}, _RECORD, chunks, x.chunks)
+    if not axes:
+        return records
+    return da.reduction(
+        records, _unchanged, _merge, tuple(axes), dtype=_RECORD, name="merge_moments"
+    )
 
 
 def of_groups(mean: da.Array, var: da.Array, groups: int) -> tuple[da.Array, da.Array]:
@@ -91,11 +78,15 @@ def of_groups(mean: da.Array, var: da.Array, groups: int) -> tuple[da.Array, da.
 
 
 def _moments(
-    chunk: Array, axes: tuple[int, ...], src_quant: pn.Quant | None, is_wide: bool
+    chunk: Array,
+    axes: tuple[int, ...],
+    src_quant: pn.Quant | None = None,
+    is_wide: bool = False,
+    skip_nan: bool = False,
 ) -> Array:
     if src_quant is not None or (is_wide and chunk.dtype != np.float64):
         chunk = pn.reorder(chunk, src_quant=src_quant, dtype=np.float64)
-    return np.expand_dims(_as_records(pn.moments(chunk, axes)), axes)
+    return np.expand_dims(_as_records(pn.moments(chunk, axes, skip_nan=skip_nan)), axes)
 
 
 def _as_records(stats: pn.Stats) -> Array:
@@ -110,8 +101,7 @@ def _unchanged(records: Array, axis: tuple[int, ...], keepdims: bool) -> Array:
 
 def _merge(records: Array, axis: tuple[int, ...], keepdims: bool) -> Array:
     stacked = np.moveaxis(records, axis, range(len(axis)))
-    zeros = np.zeros(stacked.shape[len(axis) :])
     parts = (stacked[(*index, ...)] for index in np.ndindex(stacked.shape[: len(axis)]))
-    stats = (pn.Stats(part["mean"], part["var"], part["count"].max(initial=0)) for part in parts)
-    merged = _as_records(functools.reduce(pn.Stats.merge, stats, pn.Stats(zeros, zeros, 0)))
+    stats = (pn.Stats(part["mean"], part["var"], part["count"]) for part in parts)
+    merged = _as_records(functools.reduce(pn.Stats.merge, stats))
     return np.expand_dims(merged, axis) if keepdims else merged

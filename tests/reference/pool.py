@@ -100,6 +100,22 @@ def avg_pool(x, table, count_include_pad=True, divisor=None):
     return _gather(x, table, 0).sum(axis=-1) / _divisors(table, count_include_pad, divisor)
 
 
+@np.errstate(invalid="ignore", divide="ignore", over="ignore")
+def reduce_present(kind, x, table, skip_nan=False, p=None):
+    """The "max", "min", "avg", "sum" or "lp" of each window's real elements."""
+    values = _gather(x, table, np.nan)
+    present = ~np.isnan(values) if skip_nan else np.broadcast_to(table >= 0, values.shape)
+    total, count = values.sum(axis=-1, where=present), present.sum(axis=-1)
+    if kind in ("avg", "sum"):
+        return total if kind == "sum" else total / count
+    if kind == "lp":
+        y = (abs(values) ** p).sum(axis=-1, where=present) ** (1 / p)
+    else:
+        initial = np.inf if kind == "min" else -np.inf
+        y = getattr(values, kind)(axis=-1, where=present, initial=initial)
+    return np.where(count, y, np.nan)
+
+
 def max_pool_backward(dy, shape, indices):
     return _scatter(dy, indices, shape)
 

@@ -7,11 +7,12 @@ from typing import Any, Literal
 from numpy.typing import ArrayLike, DTypeLike
 
 from primnorm._core.calls import execute, public
-from primnorm._core.coerce import Axis, as_ints
+from primnorm._core.coerce import Axis, as_flag, as_ints
 from primnorm._core.quant import Quant
 from primnorm._fusion.arguments import PostOps
 from primnorm._norm import operations
 from primnorm._norm.calls import forward, over_axes
+from primnorm._norm.skipping_nan import present_moments
 from primnorm._norm.stats import Stats
 
 
@@ -336,7 +337,7 @@ def add_rms_norm(
 
 
 @public
-def moments(x: ArrayLike, axis: Axis | None = None) -> Stats:
+def moments(x: ArrayLike, axis: Axis | None = None, *, skip_nan: bool = False) -> Stats:
     """The mean and the biased variance, in float64.
 
     Parameters
@@ -344,6 +345,8 @@ def moments(x: ArrayLike, axis: Axis | None = None) -> Stats:
     x : array_like
     axis : int or tuple of int, optional
         By default all axes.
+    skip_nan : bool, default False
+        Leave out NaN. `count` is then an array, and where it is 0 the statistics are NaN.
 
     Returns
     -------
@@ -354,4 +357,7 @@ def moments(x: ArrayLike, axis: Axis | None = None) -> Stats:
     >>> pn.moments([[1, 3], [2, 8]], axis=1)
     Stats(mean=[2, 5], var=[1, 9], count=2)
     """
-    return execute(operations.moments(None if axis is None else as_ints(axis, "axis")), (x,))
+    axes = None if axis is None else as_ints(axis, "axis")
+    if skip_nan is not False and as_flag(skip_nan, "skip_nan"):
+        return execute(present_moments(axes), (x, None))
+    return execute(operations.moments(axes), (x,))

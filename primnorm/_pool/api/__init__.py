@@ -1,12 +1,13 @@
 """The signatures and docstrings of the pools."""
 
+from primnorm._pool.api.adaptive import adaptive_avg_pool, adaptive_max_pool
 from primnorm._pool.api.backward import (
     adaptive_avg_pool_backward,
     adaptive_max_pool_backward,
     avg_pool_backward,
     max_pool_backward,
 )
-from primnorm._pool.api.forward import adaptive_avg_pool, adaptive_max_pool, avg_pool, max_pool
+from primnorm._pool.api.forward import avg_pool, lp_pool, max_pool, min_pool
 
 __all__ = [
     "adaptive_avg_pool",
@@ -15,6 +16,8 @@ __all__ = [
     "adaptive_max_pool_backward",
     "avg_pool",
     "avg_pool_backward",
+    "lp_pool",
     "max_pool",
     "max_pool_backward",
+    "min_pool",
 ]

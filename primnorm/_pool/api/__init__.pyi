@@ -4,17 +4,22 @@ from typing import Literal, Unpack, overload
 
 from numpy.typing import ArrayLike
 
-from primnorm._core.coerce import Array
+from primnorm._core.coerce import Array, Axis
 from primnorm._fusion.keywords import LaidOut
+from primnorm._pool.api.adaptive import adaptive_avg_pool as adaptive_avg_pool
 from primnorm._pool.api.backward import adaptive_avg_pool_backward as adaptive_avg_pool_backward
 from primnorm._pool.api.backward import adaptive_max_pool_backward as adaptive_max_pool_backward
 from primnorm._pool.api.backward import avg_pool_backward as avg_pool_backward
 from primnorm._pool.api.backward import max_pool_backward as max_pool_backward
-from primnorm._pool.api.forward import adaptive_avg_pool as adaptive_avg_pool
 from primnorm._pool.api.forward import avg_pool as avg_pool
+from primnorm._pool.api.forward import lp_pool as lp_pool
 from primnorm._pool.geometry import Padding, Sizes
 
-class _MaxPool(LaidOut, total=False):
+class _Pool(LaidOut, total=False):
+    skip_nan: bool
+    axes: Axis | None
+
+class _MaxPool(_Pool, total=False):
     dilation: Sizes
     ceil_mode: bool
 
@@ -63,12 +68,56 @@ def max_pool(
     **options: Unpack[_MaxPool],
 ) -> Array | tuple[Array, Array]: ...
 @overload
+def min_pool(
+    x: ArrayLike,
+    kernel: Sizes,
+    stride: Sizes | None = ...,
+    padding: Padding = ...,
+    *,
+    return_indices: Literal[False] = ...,
+    return_taps: Literal[False] = ...,
+    **options: Unpack[_MaxPool],
+) -> Array: ...
+@overload
+def min_pool(
+    x: ArrayLike,
+    kernel: Sizes,
+    stride: Sizes | None = ...,
+    padding: Padding = ...,
+    *,
+    return_indices: Literal[True],
+    return_taps: Literal[False] = ...,
+    **options: Unpack[_MaxPool],
+) -> tuple[Array, Array]: ...
+@overload
+def min_pool(
+    x: ArrayLike,
+    kernel: Sizes,
+    stride: Sizes | None = ...,
+    padding: Padding = ...,
+    *,
+    return_indices: Literal[False] = ...,
+    return_taps: Literal[True],
+    **options: Unpack[_MaxPool],
+) -> tuple[Array, Array]: ...
+@overload
+def min_pool(
+    x: ArrayLike,
+    kernel: Sizes,
+    stride: Sizes | None = ...,
+    padding: Padding = ...,
+    *,
+    return_indices: bool = ...,
+    return_taps: bool = ...,
+    **options: Unpack[_MaxPool],
+) -> Array | tuple[Array, Array]: ...
+@overload
 def adaptive_max_pool(
     x: ArrayLike,
     output_size: Sizes,
     *,
     return_indices: Literal[False] = ...,
-    **options: Unpack[LaidOut],
+    **options: Unpack[_Pool],
 ) -> Array: ...
 @overload
 def adaptive_max_pool(
@@ -76,9 +125,9 @@ def adaptive_max_pool(
     output_size: Sizes,
     *,
     return_indices: Literal[True],
-    **options: Unpack[LaidOut],
+    **options: Unpack[_Pool],
 ) -> tuple[Array, Array]: ...
 @overload
 def adaptive_max_pool(
-    x: ArrayLike, output_size: Sizes, *, return_indices: bool, **options: Unpack[LaidOut]
+    x: ArrayLike, output_size: Sizes, *, return_indices: bool, **options: Unpack[_Pool]
 ) -> Array | tuple[Array, Array]: ...

@@ -7,7 +7,7 @@ from typing import Any
 from numpy.typing import ArrayLike, DTypeLike
 
 from primnorm._core.calls import execute, public
-from primnorm._core.coerce import Array
+from primnorm._core.coerce import Array, Axis
 from primnorm._core.layout import Layout
 from primnorm._pool.calls import backward
 from primnorm._pool.geometry import Padding, Sizes, sliding
@@ -26,11 +26,12 @@ def max_pool_backward(
     ceil_mode: bool = False,
     indices: ArrayLike | None = None,
     taps: ArrayLike | None = None,
+    axes: Axis | None = None,
     layout: Layout | str | None = None,
     dtype: DTypeLike | None = None,
     out: Any = None,
 ) -> Array:
-    """The gradient of `max_pool`.
+    """The gradient of `max_pool`; and, given its `indices` or `taps`, of `min_pool`.
 
     Parameters
     ----------
@@ -38,7 +39,7 @@ def max_pool_backward(
         The gradient of the forward's result.
     x : array_like or tuple
         The forward's input. Its shape is enough if `indices` or `taps` are given.
-    kernel, stride, padding, dilation, ceil_mode, layout
+    kernel, stride, padding, dilation, ceil_mode, axes, layout
         The forward's.
     indices, taps : array_like, optional
         What the forward returned. With neither, the maxima are found again.
@@ -57,7 +58,9 @@ def max_pool_backward(
     array([0., 3., 0.])
     """
     geometry = sliding(kernel, stride, padding, dilation, ceil_mode)
-    operation, arrays = backward(MAX, dy, x, geometry, None, indices, taps, layout, dtype, out)
+    operation, arrays = backward(
+        MAX, dy, x, geometry, None, indices, taps, axes, layout, dtype, out
+    )
     return execute(operation, arrays)
 
 
@@ -73,6 +76,7 @@ def avg_pool_backward(
     ceil_mode: bool = False,
     count_include_pad: bool | None = None,
     divisor: int | None = None,
+    axes: Axis | None = None,
     layout: Layout | str | None = None,
     dtype: DTypeLike | None = None,
     out: Any = None,
@@ -83,7 +87,7 @@ def avg_pool_backward(
     ----------
     x : array_like or tuple
         The forward's input, or just its shape.
-    kernel, stride, padding, dilation, ceil_mode, count_include_pad, divisor, layout
+    kernel, stride, padding, dilation, ceil_mode, count_include_pad, divisor, axes, layout
         The forward's.
     dy : array_like
         The gradient of the forward's result.
@@ -102,7 +106,9 @@ def avg_pool_backward(
     array([1., 3., 2.])
     """
     geometry = sliding(kernel, stride, padding, dilation, ceil_mode, count_include_pad)
-    operation, arrays = backward(MEAN, dy, x, geometry, divisor, None, None, layout, dtype, out)
+    operation, arrays = backward(
+        MEAN, dy, x, geometry, divisor, None, None, axes, layout, dtype, out
+    )
     return execute(operation, arrays)
 
 
@@ -112,6 +118,7 @@ def adaptive_max_pool_backward(
     x: ArrayLike | tuple[int, ...],
     *,
     indices: ArrayLike | None = None,
+    axes: Axis | None = None,
     layout: Layout | str | None = None,
     dtype: DTypeLike | None = None,
     out: Any = None,
@@ -126,7 +133,7 @@ def adaptive_max_pool_backward(
         The forward's input. Its shape is enough if `indices` are given.
     indices : array_like, optional
         What the forward returned. Without them, the maxima are found again.
-    layout : Layout or str, optional
+    axes, layout : optional
         The forward's.
     dtype : dtype or str, optional
         That of dx. By default that of `out`, else that of `dy`.
@@ -142,7 +149,7 @@ def adaptive_max_pool_backward(
     >>> pn.adaptive_max_pool_backward([5.0], (3,), indices=[2], layout="w")
     array([0., 0., 5.])
     """
-    operation, arrays = backward(MAX, dy, x, None, None, indices, None, layout, dtype, out)
+    operation, arrays = backward(MAX, dy, x, None, None, indices, None, axes, layout, dtype, out)
     return execute(operation, arrays)
 
 
@@ -151,6 +158,7 @@ def adaptive_avg_pool_backward(
     dy: ArrayLike,
     x: ArrayLike | tuple[int, ...],
     *,
+    axes: Axis | None = None,
     layout: Layout | str | None = None,
     dtype: DTypeLike | None = None,
     out: Any = None,
@@ -163,7 +171,7 @@ def adaptive_avg_pool_backward(
         The forward's input, or just its shape.
     dy : array_like
         The gradient of the forward's result.
-    layout : Layout or str, optional
+    axes, layout : optional
         The forward's.
     dtype : dtype or str, optional
         That of dx. By default that of `out`, else that of `dy`.
@@ -179,5 +187,5 @@ def adaptive_avg_pool_backward(
     >>> pn.adaptive_avg_pool_backward([6.0], (3,), layout="w")
     array([2., 2., 2.])
     """
-    operation, arrays = backward(MEAN, dy, x, None, None, None, None, layout, dtype, out)
+    operation, arrays = backward(MEAN, dy, x, None, None, None, None, axes, layout, dtype, out)
     return execute(operation, arrays)

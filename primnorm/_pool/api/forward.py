@@ -1,4 +1,4 @@
-"""Max and average pooling."""
+"""Pools with sliding windows."""
 
 from __future__ import annotations
 
@@ -7,13 +7,13 @@ from typing import Any
 from numpy.typing import ArrayLike, DTypeLike
 
 from primnorm._core.calls import execute, public
-from primnorm._core.coerce import Array
+from primnorm._core.coerce import Array, Axis
 from primnorm._core.layout import Layout
 from primnorm._core.quant import Quant
 from primnorm._fusion.arguments import PostOps
-from primnorm._pool.calls import forward, wanted_argmax
-from primnorm._pool.geometry import Padding, Sizes, adapting, sliding
-from primnorm._pool.reducers import MAX, MEAN
+from primnorm._pool.calls import forward, lp_reducer, wanted_argmax
+from primnorm._pool.geometry import Padding, Sizes, sliding
+from primnorm._pool.reducers import MAX, MEAN, MIN
 
 
 @public
@@ -27,6 +27,8 @@ def max_pool(
     ceil_mode: bool = False,
     return_indices: bool = False,
     return_taps: bool = False,
+    skip_nan: bool = False,
+    axes: Axis | None = None,
     layout: Layout | str | None = None,
     post_ops: PostOps = (),
     src_quant: Quant | None = None,
@@ -50,13 +52,17 @@ def max_pool(
         Also return each first maximum's position in the flattened spatial axes, as int64.
     return_taps : bool, default False
         Also return its position in its window instead: uint8 up to 256 taps, else uint32.
+    skip_nan : bool, default False
+        Leave out NaN, and padding. A window with nothing else gives NaN.
+    axes : int or tuple of int, optional
+        The one to three axes to pool, in place of `layout`. Sizes and positions follow their order.
     layout : Layout or str, optional
         Over the letters n, c, d, h and w, with at most one block, of c. By default
         (N, C, spatial...).
     post_ops : step, str or sequence of them
         From `primnorm.post`; applied in order before the result is rounded.
     src_quant : Quant, optional
-        What the stored values of the input mean. It may vary over n and c only.
+        What the stored values of the input mean. It may not vary over a pooled axis.
     dst_quant : Quant, optional
         What those of the result mean.
     dtype : dtype or str, optional
@@ -78,7 +84,104 @@ def max_pool(
     geometry = sliding(kernel, stride, padding, dilation, ceil_mode)
     argmax = wanted_argmax(return_indices, return_taps)
     operation, arrays = forward(
-        MAX, x, geometry, None, argmax, layout, post_ops, src_quant, dst_quant, dtype, out
+        MAX,
+        x,
+        geometry,
+        None,
+        argmax,
+        skip_nan,
+        axes,
+        layout,
+        post_ops,
+        src_quant,
+        dst_quant,
+        dtype,
+        out,
+    )
+    return execute(operation, arrays)
+
+
+@public
+def min_pool(
+    x: ArrayLike,
+    kernel: Sizes,
+    stride: Sizes | None = None,
+    padding: Padding = 0,
+    *,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+    return_taps: bool = False,
+    skip_nan: bool = False,
+    axes: Axis | None = None,
+    layout: Layout | str | None = None,
+    post_ops: PostOps = (),
+    src_quant: Quant | None = None,
+    dst_quant: Quant | None = None,
+    dtype: DTypeLike | None = None,
+    out: Any = None,
+) -> Any:
+    """The smallest value of each window, or NaN if it holds one. Padding is ignored.
+
+    Parameters
+    ----------
+    x : array_like
+        With one to three spatial axes.
+    kernel, stride, dilation : int or one int for each spatial axis
+        `stride` defaults to `kernel`.
+    padding : int, one int or (before, after) pair for each spatial axis, "valid" or "same"
+        Every window must hold a real element.
+    ceil_mode : bool, default False
+        Also keep a last window that hangs over the end, as in PyTorch.
+    return_indices : bool, default False
+        Also return each first minimum's position in the flattened spatial axes, as int64.
+    return_taps : bool, default False
+        Also return its position in its window instead: uint8 up to 256 taps, else uint32.
+    skip_nan : bool, default False
+        Leave out NaN, and padding. A window with nothing else gives NaN.
+    axes : int or tuple of int, optional
+        The one to three axes to pool, in place of `layout`. Sizes and positions follow their order.
+    layout : Layout or str, optional
+        Over the letters n, c, d, h and w, with at most one block, of c. By default
+        (N, C, spatial...).
+    post_ops : step, str or sequence of them
+        From `primnorm.post`; applied in order before the result is rounded.
+    src_quant : Quant, optional
+        What the stored values of the input mean. It may not vary over a pooled axis.
+    dst_quant : Quant, optional
+        What those of the result mean.
+    dtype : dtype or str, optional
+        The result's. By default that of `out`, else that of `x`.
+    out : ndarray or tensor, optional
+        Filled and returned. It may overlap an input.
+
+    Returns
+    -------
+    y : ndarray
+    positions : ndarray
+        Only with `return_indices` or `return_taps`.
+
+    Examples
+    --------
+    >>> pn.min_pool([1, 5, 2, 4, 3], 3, 2, 1, layout="w", return_indices=True)
+    (array([1, 2, 3]), array([0, 2, 4]))
+    """
+    geometry = sliding(kernel, stride, padding, dilation, ceil_mode)
+    argmax = wanted_argmax(return_indices, return_taps)
+    operation, arrays = forward(
+        MIN,
+        x,
+        geometry,
+        None,
+        argmax,
+        skip_nan,
+        axes,
+        layout,
+        post_ops,
+        src_quant,
+        dst_quant,
+        dtype,
+        out,
     )
     return execute(operation, arrays)
 
@@ -94,6 +197,8 @@ def avg_pool(
     ceil_mode: bool = False,
     count_include_pad: bool | None = None,
     divisor: int | None = None,
+    skip_nan: bool = False,
+    axes: Axis | None = None,
     layout: Layout | str | None = None,
     post_ops: PostOps = (),
     src_quant: Quant | None = None,
@@ -118,13 +223,17 @@ def avg_pool(
     count_include_pad : bool, optional
         Whether padding counts in the divisor. By default it does, except with ``padding="same"``.
     divisor : int, optional
-        Divide by this instead; 1 gives sums.
+        Divide by this instead; 1 gives sums. The sum of no elements is 0.
+    skip_nan : bool, default False
+        Leave out NaN, and padding. A window with nothing else gives NaN.
+    axes : int or tuple of int, optional
+        The one to three axes to pool, in place of `layout`. Sizes and positions follow their order.
     layout : Layout or str, optional
         Over the letters n, c, d, h and w. By default (N, C, spatial...).
     post_ops : step, str or sequence of them
         From `primnorm.post`; applied in order before the result is rounded.
     src_quant : Quant, optional
-        What the stored values of the input mean. It may vary over n and c only.
+        What the stored values of the input mean. It may not vary over a pooled axis.
     dst_quant : Quant, optional
         What those of the result mean.
     dtype : dtype or str, optional
@@ -143,64 +252,13 @@ def avg_pool(
     """
     geometry = sliding(kernel, stride, padding, dilation, ceil_mode, count_include_pad)
     operation, arrays = forward(
-        MEAN, x, geometry, divisor, None, layout, post_ops, src_quant, dst_quant, dtype, out
-    )
-    return execute(operation, arrays)
-
-
-@public
-def adaptive_max_pool(
-    x: ArrayLike,
-    output_size: Sizes,
-    *,
-    return_indices: bool = False,
-    layout: Layout | str | None = None,
-    post_ops: PostOps = (),
-    src_quant: Quant | None = None,
-    dst_quant: Quant | None = None,
-    dtype: DTypeLike | None = None,
-    out: Any = None,
-) -> Any:
-    """Max pooling with the windows that give a result of a chosen size.
-
-    Parameters
-    ----------
-    x : array_like
-    output_size : int or one int for each spatial axis
-        1 is global pooling. The windows are PyTorch's.
-    return_indices : bool, default False
-        Also return each first maximum's position in the flattened spatial axes, as int64.
-    layout : Layout or str, optional
-        Over the letters n, c, d, h and w. By default (N, C, spatial...).
-    post_ops : step, str or sequence of them
-        From `primnorm.post`; applied in order before the result is rounded.
-    src_quant : Quant, optional
-        What the stored values of the input mean. It may vary over n and c only.
-    dst_quant : Quant, optional
-        What those of the result mean.
-    dtype : dtype or str, optional
-        The result's. By default that of `out`, else that of `x`.
-    out : ndarray or tensor, optional
-        Filled and returned. It may overlap an input.
-
-    Returns
-    -------
-    y : ndarray
-    indices : ndarray
-        Only with `return_indices`.
-
-    Examples
-    --------
-    >>> pn.adaptive_max_pool([1, 2, 9, 4, 5], 2, layout="w")
-    array([9, 9])
-    """
-    argmax = wanted_argmax(return_indices)
-    operation, arrays = forward(
-        MAX,
+        MEAN,
         x,
-        adapting(output_size),
+        geometry,
+        divisor,
         None,
-        argmax,
+        skip_nan,
+        axes,
         layout,
         post_ops,
         src_quant,
@@ -212,10 +270,17 @@ def adaptive_max_pool(
 
 
 @public
-def adaptive_avg_pool(
+def lp_pool(
     x: ArrayLike,
-    output_size: Sizes,
+    p: float,
+    kernel: Sizes,
+    stride: Sizes | None = None,
+    padding: Padding = 0,
     *,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+    skip_nan: bool = False,
+    axes: Axis | None = None,
     layout: Layout | str | None = None,
     post_ops: PostOps = (),
     src_quant: Quant | None = None,
@@ -223,19 +288,32 @@ def adaptive_avg_pool(
     dtype: DTypeLike | None = None,
     out: Any = None,
 ) -> Array:
-    """Average pooling with the windows that give a result of a chosen size.
+    """The p-norm of each window: ``sum(abs(x) ** p) ** (1 / p)``.
 
     Parameters
     ----------
     x : array_like
-    output_size : int or one int for each spatial axis
-        1 is global pooling. The windows are PyTorch's.
+        With one to three spatial axes.
+    p : float
+        Positive and finite. Unless it is 1, the powers are taken in float64.
+    kernel : int or one int for each spatial axis
+    stride : int or one int for each spatial axis, optional
+        By default the kernel's size.
+    padding : int, one int or (before, after) pair for each spatial axis, "valid" or "same"
+        Every window must hold a real element.
+    dilation : int or one int for each spatial axis, default 1
+    ceil_mode : bool, default False
+        Also keep a last window that hangs over the end.
+    skip_nan : bool, default False
+        Leave out NaN, and padding. A window with nothing else gives NaN.
+    axes : int or tuple of int, optional
+        The one to three axes to pool, in place of `layout`. Sizes and positions follow their order.
     layout : Layout or str, optional
         Over the letters n, c, d, h and w. By default (N, C, spatial...).
     post_ops : step, str or sequence of them
         From `primnorm.post`; applied in order before the result is rounded.
     src_quant : Quant, optional
-        What the stored values of the input mean. It may vary over n and c only.
+        What the stored values of the input mean. It may not vary over a pooled axis.
     dst_quant : Quant, optional
         What those of the result mean.
     dtype : dtype or str, optional
@@ -249,15 +327,18 @@ def adaptive_avg_pool(
 
     Examples
     --------
-    >>> pn.adaptive_avg_pool([[1.0, 2.0], [3.0, 6.0]], 1, layout="hw")
-    array([[3.]])
+    >>> pn.lp_pool([3.0, -4.0, 5.0, 12.0], 2, 2, axes=0)
+    array([ 5., 13.])
     """
+    geometry = sliding(kernel, stride, padding, dilation, ceil_mode)
     operation, arrays = forward(
-        MEAN,
+        lp_reducer(p),
         x,
-        adapting(output_size),
+        geometry,
         None,
         None,
+        skip_nan,
+        axes,
         layout,
         post_ops,
         src_quant,

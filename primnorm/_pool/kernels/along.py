@@ -5,17 +5,22 @@ The levels are (planes, two spatial levels, outputs of a row).
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 from primnorm._pool.kernels.base import Partial, PoolKernel
 from primnorm._simd.bridge import inline, opener
 from primnorm._simd.control import carry, loop, repeat, when
-from primnorm._simd.formats import INT32
+from primnorm._simd.formats import INT32, INT64
 from primnorm._simd.pointer import Pointer
 from primnorm._simd.shuffles import every, split
 from primnorm._simd.spans import Span, over_unrolled, span, unrolled_part, whole
 from primnorm._simd.spec import Function, KernelSpec, Operand, Parameter
-from primnorm._simd.vector import Vector, iota, maximum, minimum, natural, where
+from primnorm._simd.vector import Vector, index, iota, maximum, minimum, natural, where
 
 _ROW = 3  # the level of the vectors
+
+Load = Callable[[Pointer, Any], Vector]  # from a row, so many pixels after the windows' starts
 
 
 class _RowByRow(PoolKernel):
@@ -86,8 +91,8 @@ class PoolSliding(_RowByRow):
             repeat(self.extent, end, width, lambda i: row._pad(whole(i, width)))
 
     def _pad(self, at: Span) -> None:
-        for target, value in zip((self.x, self.x_argmax), self.identity(at.width), strict=False):
-            target[at] = value  # type: ignore[index]
+        for target, value in zip(self.sources, self.identity(at.width), strict=True):
+            target[at] = value
 
     def pool_row(self) -> None:
         self.deliver_row(self._windows)
@@ -103,6 +108,68 @@ class PoolSliding(_RowByRow):
         if not self.unrolled_taps:
             partial = carry(1, self.taps, 1, partial, lambda k, own: self.combine(own, tap(k)))
         return tuple(every(each, self.stride, 0, self.spec.row.channels) for each in partial)
+
+
+class PoolRadix(PoolSliding):
+    """Long undilated windows, built up from sparse ones.
+
+    Take every d-th tap of a window. Four such partials, a quarter of d apart, and up to three more
+    taps, give every d/4-th tap. So each sweep over a row that is in cache quarters d, down to 1.
+    """
+
+    sparsest: Parameter  # the first d is 4 to this power, which is at least 1
+    gathers: bool  # the last sweep's loads, since the stride is too large to take apart vectors
+    work: tuple[Operand, ...]  # a row for each part of a partial
+
+    def pool_row(self) -> None:
+        self._sweep(self.sparsest, self._first_partial)
+        with loop(self.sparsest - 1) as done:
+            self._sweep(self.sparsest - 1 - done, self._next_partial)
+        self.deliver_row(self._windows)
+
+    def _sweep(self, power: Vector, partial_at: Callable[[Load, Vector], Partial]) -> None:
+        """In place, since a partial needs only those at and after its own position."""
+        width = self.spec.row.unrolled_width
+
+        def step(start: Vector) -> None:
+            partial = partial_at(lambda row, offset: row[whole(start + offset, width)], power)
+            for row, part in zip(self.work, partial, strict=True):
+                row[whole(start, width)] = part
+
+        repeat(0, (self.sizes[-1] - 1) * self.stride + (1 << 2 * power), width, step)
+
+    def _first_partial(self, load: Load, power: Vector) -> Partial:
+        return self._with_taps(self._tap(load, 0), load, power, 1)
+
+    def _next_partial(self, load: Load, power: Vector) -> Partial:
+        def quarter(offset: Vector) -> Partial:
+            partial = tuple(load(row, offset) for row in self.work)
+            return self.shifted(partial, self.weight * offset)
+
+        partial = self.combine(*(quarter(k << 2 * power) for k in range(4)))
+        return self._with_taps(partial, load, power, self.taps >> 2 * power & ~3)
+
+    def _with_taps(self, partial: Partial, load: Load, power: Vector, first: Any) -> Partial:
+        def add(k: Vector, partial: Partial) -> Partial:
+            return self.combine(partial, self._tap(load, k << 2 * power))
+
+        return carry(first, self.taps >> 2 * power, 1, partial, add)
+
+    def _tap(self, load: Load, offset: Any) -> Partial:
+        return self.take(lambda x: load(x, self.start + offset), self.weight * offset)
+
+    def _windows(self, at: Span) -> Partial:
+        channels, stride = self.spec.row.channels, self.stride
+        if self.gathers:
+            lanes = at.width * channels
+            pixel = iota(INT64, lanes, channels)
+            channel = iota(INT64, lanes) - pixel * channels
+            elements = minimum(pixel + at.start, self.sizes[-1] - 1) * (stride * channels) + channel
+            return self._next_partial(lambda x, k: x.moved(_ROW, k).gather(elements), index(0))
+        partial = self._next_partial(
+            lambda x, k: x[whole(at.start * stride + k, at.width * stride)], index(0)
+        )
+        return tuple(every(part, stride, 0, channels) for part in partial)
 
 
 class PoolBlocks(_RowByRow):
@@ -122,11 +189,13 @@ class PoolBlocks(_RowByRow):
                 self.lookahead != 0, likely=False
             ):  # later rows, in the order that they lie in memory
                 self.x.prefetch(source.scaled(rows), self.lookahead)
-        (value,) = self.combine(*self._rows(source))
+        partial, channels = self.combine(*self._rows(source)), self.spec.row.channels
         for factor in (2, 2) if self.stride == 4 else (self.stride,):
-            taps = [(every(value, factor, k, self.spec.row.channels),) for k in range(factor)]
-            (value,) = self.combine(*taps)
-        return (value,)
+            taps = [
+                tuple(every(part, factor, k, channels) for part in partial) for k in range(factor)
+            ]
+            partial = self.combine(*taps)
+        return partial
 
     def _rows(self, at: Span) -> list[Partial]:
         rows, channels = [self.x + offset for offset in self.row_offsets], self.spec.row.channels
@@ -172,11 +241,9 @@ class PoolGathered(_TabledRow):
         elements = (first + own_tap * self.dilation) * channels + channel.astype(first.element)
         position = 0 if self.argmax_type is None else own_tap.astype(self.argmax_type) * self.weight
         taken = self.take(lambda x: x.gather(elements), position)
-        return (
-            taken
-            if self.reducer.beats
-            else (where(count > tap, taken[0], self.identity(at.width)[0]),)
-        )
+        if self.reducer.beats:
+            return taken
+        return tuple(map(where, [count > tap] * 2, taken, self.identity(at.width)))
 
 
 class PoolRuns(_TabledRow):

@@ -1,13 +1,13 @@
 """What all pooling kernels do with values: take one, combine two, deliver the result.
 
-A *partial* is a reduction so far: a value, and perhaps its argmax.
+A *partial* is a reduction so far: a value, and perhaps its argmax or its count of elements.
 """
 
 from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from primnorm._fusion.epilogue import Epilogue, fastmath_with, store
 from primnorm._pool.reducers import Reducer
@@ -26,7 +26,7 @@ def in_order(bits: Vector) -> Vector:
     """Between a float's bits and an integer that sorts like it. Both ways are the same.
 
     A plain maximum of small floats is taken of such *keys*. Less the number of NaNs of one sign,
-    the negative NaNs wrap around and join the others at the top.
+    the negative NaNs wrap around and join the others at the top; plus that, all are at the bottom.
     """
     return bits ^ where(bits < 0, constant(bits.element.limits[1], bits.element), 0)
 
@@ -86,11 +86,12 @@ class Delivery(Record):
     """Where a partial goes: to the next pass as it is, or finished, to the result."""
 
     epilogue: Epilogue | None  # a backward pass needs only the argmax
+    count: Operand | None = None  # for the next pass
     argmax: Operand | None = None
     argmax_bases: tuple[Operand, ...] = ()  # from which each window's pass counted
     argmax_base: Parameter = None  # of the tile
     is_real: Operand | None = None  # as in `Epilogue`, for the argmax
-    key_nans: int | None = None  # if the values are keys: the NaNs of one sign
+    key_nans: int | None = None  # if the values are keys: what has been subtracted from them
     division: Division | None = None
     finalizes: bool = False
 
@@ -100,6 +101,8 @@ class PoolKernel(Kernel):
     x: Operand
     x_argmax: Operand | None = None  # from the passes before
     argmax_type: Format | None = None
+    x_count: Operand | None = None  # from the passes before
+    counts: bool = False  # the elements of a sum that are not NaN
     # For the first pass.
     has_prologue: bool = False
     prescale: Parameter = None  # so that huge floats have a finite sum, halve them so many times
@@ -110,22 +113,34 @@ class PoolKernel(Kernel):
     def fastmath(self) -> frozenset[str]:
         return fastmath_with(self.delivery.epilogue.post_ops if self.delivery.epilogue else ())
 
+    @property
+    def sources(self) -> tuple[Pointer, ...]:
+        """Where the parts of a partial are, for a pass that follows another."""
+        return tuple(each for each in (self.x, self.x_argmax, self.x_count) if each is not None)
+
     def identity(self, width: int) -> Partial:
         lanes, element = width * self.spec.row.channels, self.x.loaded
         value = constant(self.reducer.identity(element), element, lanes)
         if self.argmax_type is None:
-            return (value,)
+            return (value, value) if self.counts else (value,)
         return value, constant(self.argmax_type.limits[1] // 2, self.argmax_type, lanes)
 
     def take(self, load: Callable[[Pointer], Vector], position: Vector | int) -> Partial:
         """`position` is that of the values within this pass's window."""
-        value = load(self.x)
-        if self.has_prologue and self.reducer.prologue:
-            value = self.reducer.prologue(value)
+        value, reducer = load(self.x), self.reducer
+        is_present = value == value
+        if self.has_prologue and reducer.skips_nan and not reducer.beats:
+            value = where(is_present, value, 0)
+        if self.has_prologue and reducer.prologue:
+            value = reducer.prologue(value)
         if self.prescale is not None:
             value *= _half_to_the(self.prescale, value.element)
         if self.key_nans:
             value = in_order(value) - self.key_nans
+        if self.x_count is not None:
+            return value, load(self.x_count)
+        if self.counts:
+            return value, where(is_present, constant(1, value.element), 0)
         if self.argmax_type is None:
             return (value,)
         earlier = (
@@ -135,12 +150,18 @@ class PoolKernel(Kernel):
         )
         return value, earlier + position
 
+    def shifted(self, partial: Partial, distance: Vector) -> Partial:
+        """With its argmax counted from so much earlier."""
+        return partial if self.argmax_type is None else (partial[0], partial[1] + distance)
+
     def combine(self, *partials: Partial) -> Partial:
         if self.argmax_type is not None:
             return tree(self._pick, partials)
-        values = [value for (value,) in partials]
+        values, *counts = zip(*partials, strict=True)
         combined = tree(self.reducer.combine, values)
-        return (_with_nan(combined, values) if self.reducer.beats else combined,)
+        if self.reducer.beats and not self.reducer.skips_nan:
+            combined = _with_nan(combined, values)
+        return combined, *(tree(operator.add, each) for each in counts)
 
     def _pick(self, left: Partial, right: Partial) -> Partial:
         """Of equal values, the first."""
@@ -155,6 +176,12 @@ class PoolKernel(Kernel):
         value, delivery = partial[0], self.delivery
         if delivery.key_nans:
             value = in_order(value + delivery.key_nans)
+        if delivery.count is not None:
+            delivery.count[at] = partial[1]
+        elif self.counts and self.reducer.divides:
+            value /= partial[1]
+        elif self.counts:
+            value = where(partial[1] == 0, math.nan, value)
         if delivery.division is not None:
             value = delivery.division.apply(at, value)
         if delivery.finalizes and self.reducer.finalize:
@@ -196,7 +223,7 @@ class PoolKernel(Kernel):
         self.over_row((), step)
 
 
-def _with_nan(picked: Vector, values: list[Vector]) -> Vector:
+def _with_nan(picked: Vector, values: Sequence[Vector]) -> Vector:
     """Make `picked` NaN if any value is. One comparison tests two values."""
     if not picked.is_float or len(values) == 1:
         return picked

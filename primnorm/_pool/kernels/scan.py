@@ -1,0 +1,140 @@
+"""Long undilated windows along one axis, with vectors across it, at a cost that does not grow.
+
+This is van Herk's, Gil's and Werman's scheme, in bands of outputs. Each window of a band is a
+*suffix* of the rows that the band leaves behind, a middle that all share, and a *prefix* of the
+rows that the band brings in. The middle is made of the totals of what earlier bands brought in. So
+each row is read twice, and nothing is ever subtracted.
+
+The levels are (planes, two other axes, the pooled axis, length).
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from primnorm._pool.kernels.base import Partial, PoolKernel
+from primnorm._simd.bridge import inline, opener
+from primnorm._simd.control import State, carry, when
+from primnorm._simd.spans import Span, whole
+from primnorm._simd.spec import Function, KernelSpec, Operand, Parameter
+from primnorm._simd.vector import Vector, clamp, maximum, minimum, where
+
+_POOLED = 3  # its level
+
+
+class PoolScan(PoolKernel):
+    levels = 5
+
+    taps: Parameter
+    stride: Parameter
+    weight: Parameter  # what each tap adds to a position
+    start: Parameter  # of the first window, which is negative in the padding
+    extent: Parameter  # the real rows
+    band: Parameter  # outputs
+    lookahead: Parameter  # bytes along a row; 0 for no prefetch
+    # Scratch, with an operand for each part of a partial.
+    suffixes: tuple[Operand, ...]  # one vector for each output of a band
+    totals: tuple[Operand, ...]  # a ring, with a row for this band and for each earlier one
+    earlier_bands: Parameter  # that make up a middle
+    first_slot: Parameter  # of the ring, for the first band
+    continues: Parameter  # whether the last call left the earlier bands' totals there
+
+    @staticmethod
+    def build(spec: KernelSpec) -> Function:
+        open_args = opener(spec)
+
+        def kernel(address: int) -> int:
+            args = open_args()
+            planes, outer, inner, outputs, _ = args.sizes
+            # Bands before the first have no outputs, and only leave their totals.
+            first = 0 if args.continues else -args.earlier_bands
+            for plane in range(planes):
+                for i in range(outer):
+                    for j in range(inner):
+                        for band in range(first, (outputs + args.band - 1) // args.band):
+                            _scan_band(args[plane, i, j], band)
+            return 0
+
+        return kernel
+
+
+@inline
+def _scan_band(p: PoolScan, number: Vector) -> None:
+    band = _Band(p, number)
+
+    def step(at: Span, _: State) -> State:
+        with when(band.outputs > 0):
+            band.store_suffixes(at)
+        band.deliver_with_prefixes(at)
+        return ()
+
+    p.over_row((), step)
+
+
+class _Band:
+    """Positions count from the start of its first window."""
+
+    def __init__(self, p: PoolScan, number: Vector) -> None:
+        self.p, self.first_output, self.rows = p, number * p.band, p.band * p.stride
+        self.origin = p.start + number * self.rows
+        left = p.sizes[_POOLED] - self.first_output
+        self.outputs = where(number < 0, 0 * left, clamp(left, 0, p.band))
+        self.slots = p.earlier_bands + 1
+        turns = p.first_slot + number + self.slots
+        self.slot = turns - turns / self.slots * self.slots
+
+    def store_suffixes(self, at: Span) -> None:
+        """Each with the middle."""
+        p, identity = self.p, self.p.identity(at.width)
+        middle = carry(1, self.slots, 1, identity, lambda age, own: self._with_total(at, age, own))
+        # Rounding errors grow with the longest chain of additions, so a sum keeps the two apart.
+        is_apart = not p.reducer.beats
+        end = p.taps - p.stride - p.earlier_bands * self.rows
+
+        def add(done: Vector, suffix: Partial) -> Partial:
+            output = self.outputs - 1 - done
+            start = output * p.stride
+            suffix = self._with_rows(at, start, where(done == 0, end, start + p.stride), suffix)
+            stored = p.combine(suffix, middle) if is_apart else suffix
+            _store(p.suffixes, output, whole(0, at.width), stored)
+            return suffix
+
+        carry(0, self.outputs, 1, identity if is_apart else middle, add)
+
+    def deliver_with_prefixes(self, at: Span) -> None:
+        p = self.p
+
+        def add(output: Vector, prefix: Partial) -> Partial:
+            start = output * p.stride
+            prefix = self._with_rows(at, start + p.taps - p.stride, start + p.taps, prefix)
+            with when(output < self.outputs):
+                window = p.combine(_load(p.suffixes, output, whole(0, at.width)), prefix)
+                here = p[*p.indices, self.first_output + output]
+                here.deliver(at, p.shifted(window, -start * p.weight))
+            return prefix
+
+        _store(p.totals, self.slot, at, carry(0, p.band, 1, p.identity(at.width), add))
+
+    def _with_total(self, at: Span, age: Vector, partial: Partial) -> Partial:
+        p, slot = self.p, self.slot - age
+        total = _load(p.totals, where(slot < 0, slot + self.slots, slot), at)
+        return p.combine(partial, p.shifted(total, -age * self.rows * p.weight))
+
+    def _with_rows(self, at: Span, start: Vector, stop: Vector, partial: Partial) -> Partial:
+        p, origin = self.p, self.origin
+
+        def add(row: Vector, partial: Partial) -> Partial:
+            p.x.moved(_POOLED, row).prefetch(at, p.lookahead)
+            taken = p.take(lambda x: x.moved(_POOLED, row)[at], (row - origin) * p.weight)
+            return p.combine(partial, taken)
+
+        return carry(maximum(origin + start, 0), minimum(origin + stop, p.extent), 1, partial, add)
+
+
+def _load(rows: tuple[Any, ...], number: Vector, at: Span) -> Partial:
+    return tuple(each.moved(_POOLED, number)[at] for each in rows)
+
+
+def _store(rows: tuple[Any, ...], number: Vector, at: Span, partial: Partial) -> None:
+    for each, part in zip(rows, partial, strict=True):
+        each.moved(_POOLED, number)[at] = part

@@ -1,0 +1,109 @@
+"""Softmax, and post-ops on their own."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import dask.array as da
+from numpy.typing import ArrayLike, DTypeLike
+
+import primnorm as pn
+from primnorm._fusion.arguments import PostOps
+from primnorm.dask._arguments import (
+    axes_of,
+    blocks_of,
+    result_dtype,
+    with_numbered_quants,
+    with_whole_blocks,
+)
+from primnorm.dask._chunks import broadcast, map_chunks
+from primnorm.dask._sources import as_chunked, lazy_or_array
+
+
+def softmax(
+    x: Any,
+    axis: int = -1,
+    *,
+    scale: float = 1.0,
+    mask: ArrayLike | None = None,
+    post_ops: PostOps = (),
+    dst_quant: pn.Quant | None = None,
+    dtype: DTypeLike | None = None,
+) -> da.Array:
+    """`primnorm.softmax`, lazily.
+
+    Parameters
+    ----------
+    x : dask.array.Array
+    axis : int, default -1
+    scale : float, default 1
+    mask : array_like or dask.array.Array, optional
+        Broadcast against `x`. It is added; or if it is bool, it drops the entries that are False.
+    post_ops : step, str or sequence of them
+        From `primnorm.post`; applied in order before the result is rounded.
+    dst_quant : Quant, optional
+        What the stored values of the result mean.
+    dtype : dtype or str, optional
+        The result's. By default that of `x`; a float type for integers.
+
+    Returns
+    -------
+    dask.array.Array
+        With the chunks of `x`. If those split `axis`, with new ones that do not.
+
+    Examples
+    --------
+    >>> import dask.array as da, primnorm.dask as pnd
+    >>> pnd.softmax(da.zeros(4, chunks=3)).compute()
+    array([0.25, 0.25, 0.25, 0.25])
+    """
+    options: dict[str, Any] = {"axis": axis, "scale": scale, "mask": mask, "post_ops": post_ops}
+    options |= {"dst_quant": dst_quant, "dtype": dtype}
+    stored = result_dtype(pn.softmax, x := as_chunked(x), **options)
+    if x.numblocks[own := axes_of(x, axis)[0]] > 1:
+        x = x.rechunk({a: -1 if a == own or not x.size else "auto" for a in range(x.ndim)})
+    if mask is not None:
+        options["mask"] = broadcast(lazy_or_array(mask, "mask"))
+    return map_chunks(pn.softmax, x, with_numbered_quants(x, options), stored)
+
+
+def apply(
+    x: Any,
+    post_ops: PostOps,
+    *,
+    src_quant: pn.Quant | None = None,
+    dst_quant: pn.Quant | None = None,
+    dtype: DTypeLike | None = None,
+) -> da.Array:
+    """`primnorm.apply`, lazily.
+
+    Parameters
+    ----------
+    x : dask.array.Array
+    post_ops : step, str or sequence of them
+        From `primnorm.post`; applied in order before the result is rounded.
+    src_quant, dst_quant : Quant, optional
+        What the stored values of `x`, and of the result, mean.
+    dtype : dtype or str, optional
+        The result's. By default that of `x`; a float type for integers.
+
+    Returns
+    -------
+    dask.array.Array
+        With the chunks of `x`, moved so that none splits a block of scales.
+
+    Examples
+    --------
+    >>> import dask.array as da, primnorm.dask as pnd
+    >>> pnd.apply(da.from_array([-1.0, 2.0], chunks=1), "relu").compute()
+    array([0., 2.])
+    """
+    options = {"post_ops": post_ops, "src_quant": src_quant, "dst_quant": dst_quant, "dtype": dtype}
+    stored = result_dtype(pn.apply, x := as_chunked(x), **options)
+    blocks: dict[int, int] = {}
+    for quant in filter(None, (src_quant, dst_quant)):
+        for axis, block in blocks_of(x, quant.axis, quant.block_size).items():
+            blocks[axis] = math.lcm(block, blocks.get(axis, 1))
+    x = with_whole_blocks(x, blocks)
+    return map_chunks(pn.apply, x, with_numbered_quants(x, options), stored)

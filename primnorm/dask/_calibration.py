@@ -1,0 +1,65 @@
+"""The graph that finds scales: from whole cells, or else from each chunk's extrema."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import dask.array as da
+import numpy as np
+
+import primnorm as pn
+from primnorm._core.coerce import Array
+from primnorm._core.quant import as_granularity
+from primnorm.dask._arguments import axes_of, blocks_of
+from primnorm.dask._chunks import map_chunks, unzip
+from primnorm.dask._lazy_values import LazyQuant
+
+
+def calibrated(x: da.Array, axis: Any, block_size: Any, options: dict[str, Any]) -> LazyQuant:
+    """For a checked call, whose chunks split no block."""
+    axis, block_size = as_granularity(axis, block_size)
+    axes, blocks = () if axis is None else axes_of(x, axis), blocks_of(x, axis, block_size)
+    reduced = () if blocks else tuple(a for a in range(x.ndim) if a not in axes)
+    if x.size and any(x.numblocks[a] > 1 for a in reduced):
+        x = _extrema_of_chunks(x, reduced)
+    x = x.rechunk(dict.fromkeys(reduced, -1))
+    chunks = tuple(
+        (1,) if a in reduced else tuple(-(-size // blocks.get(a, 1)) for size in sizes)
+        for a, sizes in enumerate(x.chunks)
+    )
+    # Without blocks, a chunk's scales keep its order of axes.
+    granularity = {
+        "axis": axes if blocks else tuple(sorted(axes)) or None,
+        "block_size": block_size,
+    }
+    options = options | granularity | {"reduced": reduced}
+    example = _calibrate(np.empty((0,) * x.ndim, x.dtype), **options)
+    pairs = map_chunks(_calibrate, x, options, example[0].dtype, chunks)
+    arrays = unzip(pairs, [each.dtype for each in example])
+    if not blocks:
+        order = [sorted(axes).index(a) for a in axes]
+        arrays = tuple(each.squeeze(reduced).transpose(order) for each in arrays)
+    zero_point = da.zeros((), dtype=np.int32) if options["symmetric"] else arrays[1]
+    return LazyQuant(arrays[0], zero_point, axis, block_size)
+
+
+def _calibrate(chunk: Array, reduced: tuple[int, ...], **options: Any) -> tuple[Array, Array]:
+    quant = pn.calibrate(chunk, **options)
+    zero_point = np.broadcast_to(quant.zero_point, quant.scale.shape)
+    return np.expand_dims(quant.scale, reduced), np.expand_dims(zero_point, reduced)
+
+
+def _extrema_of_chunks(x: da.Array, reduced: tuple[int, ...]) -> da.Array:
+    """A small array that has the same scales."""
+    chunks = tuple(
+        (1 + (a == reduced[0]),) * len(sizes) if a in reduced else sizes
+        for a, sizes in enumerate(x.chunks)
+    )
+    return map_chunks(_finite_extrema, x, {"reduced": reduced}, x.dtype, chunks)
+
+
+def _finite_extrema(chunk: Array, reduced: tuple[int, ...]) -> Array:
+    extrema = pn.extrema(chunk, reduced)
+    if not np.isfinite(extrema).all():  # every range includes 0 anyway
+        extrema = pn.extrema(np.where(np.isfinite(chunk), chunk, chunk.dtype.type(0)), reduced)
+    return np.concatenate([np.expand_dims(each, reduced) for each in extrema], reduced[0])

@@ -67,7 +67,7 @@ def test_in_a_norm_and_a_pool(rng):
         gradients, (operand,) = pn.layer_norm_backward(
             dy, x, None, None, post_ops=steps, return_operand_grads=True
         )
-        forward = pn.layer_norm(x, post_ops=steps), pn.avg_pool(x, 3, 1, 1, post_ops=steps)
+        forward = pn.layer_norm(x, post_ops=steps), pn.avg_pool(x, (3,), 1, 1, post_ops=steps)
         return *forward, gradients.dx, operand
 
     np.testing.assert_allclose(results(step), results(built_in), rtol=1e-10, atol=1e-12)

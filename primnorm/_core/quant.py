@@ -184,6 +184,8 @@ def as_granularity(axis: Any, block_size: Any) -> tuple[Axes, BlockSize]:
         return axis, None
     axis, block_size = -1 if axis is None else axis, as_ints(block_size, "block_size")
     count = 1 if isinstance(axis, int) else len(axis)
+    if not count:
+        raise ValueError("block_size needs an axis to cut into blocks; got an empty axis")
     sizes = block_sizes(block_size, count)
     if len(sizes) != count or not all(type(n) is int and 0 < n <= _LARGEST_BLOCK for n in sizes):
         raise ValueError(

@@ -131,8 +131,8 @@ class Stats:
         ----------
         running_mean, running_var : ndarray or tensor
             Floats of the statistics' shape, or (C,) for (N, C) statistics, which are then
-            averaged over N. `running_mean` is None for RMS statistics. Statistics of no
-            elements move nothing.
+            averaged over N. `running_mean` is None for RMS statistics.
+            Statistics of no elements move nothing.
         momentum : float, default 0.1
             The weight of these statistics.
         unbiased : bool, default True

@@ -18,7 +18,7 @@ from primnorm._pool.problem import Numbering, PoolProblem
 from primnorm._pool.rounds import add_rounds
 from primnorm._pool.stages import Ending, Method, Partials
 from primnorm._pool.windows import Windows, adaptive, identity
-from primnorm._simd.formats import FLOAT32, FLOAT64, INT16, INT32, INT128, Format, signed
+from primnorm._simd.formats import FLOAT32, FLOAT64, INT16, INT32, INT128, UINT16, Format, signed
 
 # How often huge floats are halved, so that the sum of a short or of any window stays finite.
 _SHORT_PRESCALE, _LONG_PRESCALE = 6, 20
@@ -167,6 +167,10 @@ def _accumulating(
             builder, problem, taps * max(map(abs, x.limits)), constant
         )
     division = _division(quotient, constant, bool(divided_by))
+    if accumulator in (INT16, INT32) and _is_integer_mean(problem):
+        division = Division(arithmetic=INT32, divisor=constant)
+        if accumulator == INT16 and is_fixed(constant) and not divided_by:
+            division = Division(arithmetic=INT16 if x.limits[0] else UINT16, known_divisor=constant)
     division = replace(
         division, prescale=prescale, scale=source.scale, zero_point=source.zero_point
     )
@@ -176,11 +180,23 @@ def _accumulating(
     )
 
 
+def _is_exact(problem: PoolProblem) -> bool:
+    """Whether sums of integers become integers, with no scale or post-op on the way."""
+    assert problem.epilogue
+    is_unscaled = not (problem.epilogue.has_arithmetic or problem.source.scale)
+    return is_unscaled and not problem.epilogue.y.stored.is_float
+
+
+def _is_integer_mean(problem: PoolProblem) -> bool:
+    """Then the quotient has no more bits than an element."""
+    is_mean = problem.reducer.divides and problem.divisor is None
+    return is_mean and _is_exact(problem) and problem.source.x.stored.bits <= 16
+
+
 def _integer_types(
     builder: Builder, problem: PoolProblem, largest: Size, divisor: Size
 ) -> tuple[Format, Format | None]:
     """For sums up to `largest` and their quotients, such that both are exact."""
-    assert problem.epilogue
     if is_fixed(largest) and largest <= INT16.limits[1]:
         accumulator = INT16
     elif builder.size_class(
@@ -188,9 +204,7 @@ def _integer_types(
     ):
         accumulator = INT32
     else:
-        is_unscaled = not (problem.epilogue.has_arithmetic or problem.source.scale)
-        is_exact = is_unscaled and not problem.epilogue.y.stored.is_float
-        if is_exact and builder.size_class(largest >= _EXACT_FLOAT64_QUOTIENT):
+        if _is_exact(problem) and builder.size_class(largest >= _EXACT_FLOAT64_QUOTIENT):
             return INT128, None
         return FLOAT64, FLOAT64
     is_small = all(

@@ -164,14 +164,16 @@ class TileStages:
         return unroll
 
     def _scratch(self, pooled: set[str], following: Pass) -> Partials:
-        margins: tuple[Size, Size] = 0, 0
-        if issubclass(following.kernel, PoolSliding):
-            row, width = self._sliding_row, self._row_shape(1, self.axes.channels).width
-            longest = self.grid.inputs.largest[self.axes.row]
-            reach = (self.grid.outputs.largest[self.axes.row] - 1) * row.stride + row.span
-            left = round_up(row.before if is_fixed(row.before) else row.span, width)
-            margins = left, round_up(maximum(longest, reach) + width, width) - longest
+        margins = self._margins() if issubclass(following.kernel, PoolSliding) else (0, 0)
         return self.method.partials(lambda stored: self.grid.scratch(pooled, stored, margins))
+
+    def _margins(self) -> tuple[Size, Size]:
+        """The pixels before and after a row of scratch, for the padding of sliding windows."""
+        row, width = self._sliding_row, self._row_shape(1, self.axes.channels).width
+        longest = self.grid.inputs.largest[self.axes.row]
+        reach = (self.grid.outputs.largest[self.axes.row] - 1) * row.stride + row.span
+        left = round_up(row.before if is_fixed(row.before) else row.span, width)
+        return left, round_up(maximum(longest, reach) + width, width) - longest
 
     @property
     def _sliding_row(self) -> Sliding:
@@ -199,7 +201,7 @@ class TileStages:
     def _argmax_base(self, axis: str, numbering: Numbering) -> tuple[View | None, Size]:
         """The position from which a window's pass counts, as a table and a part for the whole tile.
 
-        That is the window's first real element; for a pass that slides or scans, the padding before it.
+        That is the window's first real element; or, if the pass slides or scans, its very start.
         """
         windows, unit = self.axes.windows[axis], numbering.units[axis]
         slides = any(
@@ -399,13 +401,14 @@ class TileStages:
             "unrolled_taps": row.taps if row.taps <= tuning.MOST_UNROLLED_ROW_TAPS else None,
         }
         if this.kernel is PoolRadix:
-            pixels = self.grid.outputs.largest[axis] * row.stride + row.taps
-            pixels += self._row_shape(unroll, self.axes.channels).unrolled_width
-            work = {axis: pixels, **self.axes.channel}
+            left, right = self._margins()
+            overshoot = self._row_shape(unroll, self.axes.channels).unrolled_width
+            pixels = left + self.grid.inputs.largest[axis] + right + overshoot
+            rows = (self.grid.builder.scratch({axis: pixels, **self.axes.channel}, f) for f in self.method.formats)
             fields |= {
                 "sparsest": sparsest_power(row.taps),
                 "gathers": row.stride > tuning.LONGEST_SLIDING_STRIDE,
-                "work": tuple(self.grid.builder.scratch(work, f) for f in self.method.formats),
+                "work": tuple(each.at({axis: left}) for each in rows),
             }
         return self._along(this.kernel(**fields), nest, unroll // row.stride)
 

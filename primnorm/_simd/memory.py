@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -12,7 +12,6 @@ from llvmlite import ir
 from primnorm import dispatch
 from primnorm._simd.control import BYTE_POINTER, advance, choose, loop, stack_buffer, when
 from primnorm._simd.formats import INT32, INT64, UINT8, Format, signed
-from primnorm._simd.shuffles import pieces
 from primnorm._simd.vector import (
     I32,
     Vector,
@@ -26,6 +25,8 @@ from primnorm._simd.vector import (
     where,
 )
 from primnorm.dispatch import Capability
+
+Parts = Sequence[Vector]  # the `pieces` of a vector, taken apart before any branch
 
 _STREAM_PIECE = 16  # bytes: as much alignment as NumPy's own arrays have
 
@@ -63,38 +64,49 @@ def load_first(address: Any, element: Format, lanes: int, count: Vector) -> Vect
     return choose((length & 3) == 0, lambda: whole, with_last_bytes).view(element).part(0, lanes)
 
 
-def store_first(address: Any, vector: Vector, count: Vector) -> None:
+def store_all(address: Any, parts: Parts) -> None:
+    for number, part in enumerate(parts):
+        store(advance(address, number * _size(part)), part)
+
+
+def store_first(address: Any, parts: Parts, count: Vector) -> None:
     """Store the first `count` lanes, fewer than all."""
     if dispatch.has(Capability.BYTE_MASKS):
-        mask, pointer = first_lanes(vector.lanes, count), _typed(address, vector.value.type)
-        name = f"llvm.masked.store.{vector.suffix}.p0"
-        call(name, ir.VoidType(), vector.value, pointer, I32(1), mask.value)
+        # If LLVM 22 knows that one lane is left, it stores it without narrowing it first.
+        count = opaque(index(count))
+        for number, part in enumerate(parts):
+            mask = first_lanes(part.lanes, count - number * part.lanes)
+            pointer = _typed(advance(address, number * _size(part)), part.value.type)
+            name = f"llvm.masked.store.{part.suffix}.p0"
+            call(name, ir.VoidType(), part.value, pointer, I32(1), mask.value)
         return
     # Older masked stores are slow or absent: copy from the stack in pieces of falling size.
-    size, buffer = vector.element.size, spill(vector)
+    size, buffer = parts[0].element.size, spill(*parts)
     length = count * size
-    for bit in reversed(range((vector.lanes - 1).bit_length())):
+    for bit in reversed(range((len(parts) * parts[0].lanes - 1).bit_length())):
         piece = size << bit
         with when((length & piece) != 0):
             offset = length & -2 * piece
             store(advance(address, offset), load(advance(buffer, offset), UINT8, piece))
 
 
+def _size(vector: Vector) -> int:
+    return vector.lanes * vector.element.size
+
+
 def can_stream(vector: Vector) -> bool:
-    return vector.lanes * vector.element.size % _STREAM_PIECE == 0
+    return _size(vector) % _STREAM_PIECE == 0
 
 
-def store_or_stream(address: Any, vector: Vector, misfit: Vector) -> None:
+def store_or_stream(address: Any, parts: Parts, misfit: Vector) -> None:
     """Store around the cache unless `misfit`; the address is then a multiple of 16.
 
     Pieces of 32 bytes are a sixth faster, but must be aligned to that.
     """
-    parts = [part.view(INT64) for part in pieces(vector.view(INT32))]  # before any branch
-    size = 8 * parts[0].lanes
+    parts, size = [part.view(INT64) for part in parts], _size(parts[0])
 
     def plainly() -> None:
-        for number, part in enumerate(parts):
-            store(advance(address, number * size), part)
+        store_all(address, parts)
 
     def streamed(first: int, step: int) -> None:
         borders = [0, *range(first, size // 8, step), size // 8]
@@ -111,9 +123,9 @@ def store_or_stream(address: Any, vector: Vector, misfit: Vector) -> None:
     choose(misfit, plainly, streamed_widely if is_wide else lambda: streamed(2, 2), likely=False)
 
 
-def stream_first(address: Any, vector: Vector, length: Vector) -> None:
+def stream_first(address: Any, parts: Parts, length: Vector) -> None:
     """Stream the first `length` bytes, a multiple of 16."""
-    buffer = spill(vector)
+    buffer = spill(*parts)
     with loop(length >> 4) as piece:
         offset = piece * _STREAM_PIECE
         _stream_piece(advance(address, offset), load(advance(buffer, offset), INT64, 2))
@@ -182,9 +194,9 @@ def pin(vector: Vector) -> Any:
     return buffer
 
 
-def spill(vector: Vector) -> Any:
-    buffer = stack_buffer(vector.lanes * vector.element.size)
-    store(buffer, vector)
+def spill(*parts: Vector) -> Any:
+    buffer = stack_buffer(sum(map(_size, parts)))
+    store_all(buffer, parts)
     return buffer
 
 

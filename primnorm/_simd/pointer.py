@@ -10,6 +10,7 @@ from primnorm._simd import memory
 from primnorm._simd.control import advance, choose, stack_buffer
 from primnorm._simd.convert import decode, encode, raw_type
 from primnorm._simd.formats import INT64, Format
+from primnorm._simd.shuffles import pieces
 from primnorm._simd.spans import Span
 from primnorm._simd.spec import CACHE_LINE, KernelSpec, OperandSpec
 from primnorm._simd.vector import Traced, Vector, builder, constant, from_lanes, index, minimum
@@ -199,8 +200,8 @@ class Pointer(Traced):
 
     def _store_dense(self, at: Span, raw: Vector) -> None:
         address = advance(self.address, at.start * self._packed_strides[0])
-
-        may_stream = self.operand.stream_mask is not None and memory.can_stream(raw)
+        parts = pieces(raw)
+        may_stream = self.operand.stream_mask is not None and memory.can_stream(parts[0])
 
         def misfit(length: Any) -> Vector:
             return (
@@ -209,20 +210,20 @@ class Pointer(Traced):
 
         def all_lanes() -> None:
             if may_stream:
-                memory.store_or_stream(address, raw, misfit(0))
+                memory.store_or_stream(address, parts, misfit(0))
             else:
-                memory.store(address, raw)
+                memory.store_all(address, parts)
 
         def first_lanes() -> None:
             length = index(at.left * self._packed_strides[0])
             plainly = functools.partial(
-                memory.store_first, address, raw, at.left * self.spec.row.channels
+                memory.store_first, address, parts, at.left * self.spec.row.channels
             )
             if may_stream:
                 choose(
                     misfit(length),
                     plainly,
-                    lambda: memory.stream_first(address, raw, length),
+                    lambda: memory.stream_first(address, parts, length),
                     False,
                 )
             else:

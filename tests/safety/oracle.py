@@ -35,6 +35,10 @@ def verify(name, arguments, result):
         given.pop("operand", None)
     results = arrays_of(result)
     if name in QUANTIZATION:
+        if "dtype" in given or name == "dynamic_quantize":
+            given["dtype"] = np.dtype(given.get("dtype", results[0].dtype))
+        if "axis" in given and not np.size(given["axis"]):
+            given["axis"] = ()
         return QUANTIZATION[name](given, *results)
     if "dtype" in given:
         assert results[0].dtype == np.dtype(given["dtype"])
@@ -169,7 +173,10 @@ def _reorder(name, given, first, *compensations):
     arithmetic = F64 if F64 in (x.dtype, first.dtype) else F32
     if name in ("quantize", "dequantize"):
         axes, sides = np.atleast_1d(given.get("axis", 0)), ("scale", "zero_point")
-        scaling = [along(given.get(side, 0), axes, x.ndim) for side in sides]
+        scaling = [given.get(side, 0) for side in sides]
+        scaling = [
+            a if np.ndim(a) == x.ndim > len(axes) else along(a, axes, x.ndim) for a in scaling
+        ]
         if name == "quantize":
             expected = narrowing.quantize(x, first.dtype, *scaling, arithmetic)
         else:

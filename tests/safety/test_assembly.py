@@ -20,6 +20,9 @@ X86 = {
     "arithmetic": r"v?(add|sub|mul|div|max|fn?m(add|sub)\d+)p[sd]",
     "PoolRuns": r"v?pmaxsw",  # of float16, as integers
     "Transpose": r"v?(p?unpck|shufp|perm)\w+",
+    "UnpackBits": r"v?(p?and|psrl|pternlog)\w*",
+    "PackBits": r"v?(p?or|p?and|psll|pternlog)\w*",
+    "StoreExtrema": r"v?p(min|max|cmpgt)\w+",
     "Zero": r"v?mov(up[sd]|dqu\d*)",
     "PoolCopy": r"v?mov(up[sd]|dqu\d*)",
 }
@@ -27,6 +30,9 @@ ARM = {
     "arithmetic": r"f(add|sub|mul|div|max|maxnm|ml[as]|cmg[te])",
     "PoolRuns": r"smax",
     "Transpose": r"(zip|uzp|trn)[12]",
+    "UnpackBits": r"(and|ushr)",
+    "PackBits": r"(orr|shl|sli|and)",
+    "StoreExtrema": r"(smin|smax)",
     "Zero": r"(dup|movi)",
     "PoolCopy": r"(ld[rp1]|st[rp1])",
 }

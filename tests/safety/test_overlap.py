@@ -8,7 +8,7 @@ from tests.safety import pages
 from tests.safety.calls import FAMILIES, RECIPES, make, slow_but_for_families
 from tests.support import F16, F32, assert_same, sample
 
-WITH_OUT = [recipe for recipe in RECIPES if recipe not in ("moments", "pack_weights")]
+WITH_OUT = [recipe for recipe in RECIPES if "out" in make(recipe).parameters]
 
 
 def shifts(array, out):

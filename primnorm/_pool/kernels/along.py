@@ -119,7 +119,7 @@ class PoolRadix(PoolSliding):
 
     sparsest: Parameter  # the first d is 4 to this power, which is at least 1
     gathers: bool  # the last sweep's loads, since the stride is too large to take apart vectors
-    work: tuple[Operand, ...]  # a row for each part of a partial
+    work: tuple[Operand, ...]  # a row for each part of a partial, with the margins of `x`
 
     def pool_row(self) -> None:
         self._sweep(self.sparsest, self._first_partial)
@@ -136,7 +136,9 @@ class PoolRadix(PoolSliding):
             for row, part in zip(self.work, partial, strict=True):
                 row[whole(start, width)] = part
 
-        repeat(0, (self.sizes[-1] - 1) * self.stride + (1 << 2 * power), width, step)
+        last = self.start + (self.sizes[-1] - 1) * self.stride
+        aligned = self.start & -self.spec.row.width
+        repeat(aligned, last + (1 << 2 * power), width, step)
 
     def _first_partial(self, load: Load, power: Vector) -> Partial:
         return self._with_taps(self._tap(load, 0), load, power, 1)
@@ -156,7 +158,7 @@ class PoolRadix(PoolSliding):
         return carry(first, self.taps >> 2 * power, 1, partial, add)
 
     def _tap(self, load: Load, offset: Any) -> Partial:
-        return self.take(lambda x: load(x, self.start + offset), self.weight * offset)
+        return self.take(lambda x: load(x, offset), self.weight * offset)
 
     def _windows(self, at: Span) -> Partial:
         channels, stride = self.spec.row.channels, self.stride
@@ -165,9 +167,9 @@ class PoolRadix(PoolSliding):
             pixel = iota(INT64, lanes, channels)
             channel = iota(INT64, lanes) - pixel * channels
             elements = minimum(pixel + at.start, self.sizes[-1] - 1) * (stride * channels) + channel
-            return self._next_partial(lambda x, k: x.moved(_ROW, k).gather(elements), index(0))
+            return self._next_partial(lambda x, k: x.moved(_ROW, self.start + k).gather(elements), index(0))
         partial = self._next_partial(
-            lambda x, k: x[whole(at.start * stride + k, at.width * stride)], index(0)
+            lambda x, k: x[whole(self.start + at.start * stride + k, at.width * stride)], index(0)
         )
         return tuple(every(part, stride, 0, channels) for part in partial)
 

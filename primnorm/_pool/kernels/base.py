@@ -12,12 +12,12 @@ from collections.abc import Callable, Sequence
 from primnorm._fusion.epilogue import Epilogue, fastmath_with, store
 from primnorm._pool.reducers import Reducer
 from primnorm._simd.control import State, carry
-from primnorm._simd.formats import INT128, UINT64, Format, signed
+from primnorm._simd.formats import FLOAT32, INT16, INT32, INT128, UINT16, UINT64, Format, signed
 from primnorm._simd.pointer import Pointer
 from primnorm._simd.shuffles import tree
 from primnorm._simd.spans import Body, Span, over_row, overlapping, whole
 from primnorm._simd.spec import Kernel, Operand, Parameter, Record
-from primnorm._simd.vector import Vector, as_bits, constant, either_is_nan, minimum, where
+from primnorm._simd.vector import Vector, as_bits, constant, either_is_nan, fma, minimum, where
 
 Partial = tuple[Vector, ...]
 
@@ -40,8 +40,9 @@ def _half_to_the(exponent: Vector, element: Format) -> Vector:
 class Division(Record):
     """How a result is divided and dequantized."""
 
-    arithmetic: Format | None  # None for the exact quotient of 128-bit integers
+    arithmetic: Format | None  # an integer type gives the exact quotient, and None that of 128 bits
     divisor: Parameter = None
+    known_divisor: int | None = None  # for 16 bits, in place of `divisor`
     is_power_of_two: bool = False  # the divisor, which has no factors
     factors: tuple[Operand, ...] = ()  # of the divisor, that vary along an axis
     prescale: Parameter = None  # as in `PoolKernel`
@@ -55,6 +56,12 @@ class Division(Record):
             divisor = tree(operator.mul, [self.divisor.tile(value.lanes), *factors])
             return _exact_quotient(value, divisor.astype(UINT64))
         value = value.astype(self.arithmetic)
+        if self.known_divisor:
+            return _short_quotient(value, self.known_divisor)
+        if not self.arithmetic.is_float:
+            return _small_quotient(
+                value, tree(operator.mul, [self.divisor.astype(INT32), *factors])
+            )
         if self.zero_point is not None:
             counts = [count[at] for count in self.real_counts]
             value -= tree(operator.mul, [self.zero_point[at].astype(self.arithmetic), *counts])
@@ -68,6 +75,25 @@ class Division(Record):
                 else value / tree(operator.mul, [divisor, *factors])
             )
         return value if self.scale is None else value * self.scale[at].astype(self.arithmetic)
+
+
+def _short_quotient(total: Vector, divisor: int) -> Vector:
+    """Round a mean of bytes to even. LLVM turns a division by a constant into a multiplication."""
+    is_signed = total.element.kind == "signed"
+    offset = 128 * divisor if is_signed else 0  # which makes a sum of bytes positive
+    total = total.view(UINT16) + offset
+    # Only an even divisor can tie. Then one less rounds down, as an even quotient must.
+    is_odd = 1 if divisor % 2 else total / divisor & 1
+    quotient = (total + (divisor // 2 - 1) + is_odd) / divisor
+    return (quotient - offset // divisor).view(INT16)
+
+
+def _small_quotient(total: Vector, divisor: Vector) -> Vector:
+    """Round to even a quotient of up to 20 bits: guess it in float32, and correct the guess."""
+    shifter = constant(1.5 * 2**FLOAT32.mantissa, FLOAT32)  # adding it rounds
+    guess = fma(total.astype(FLOAT32), 1 / divisor.astype(FLOAT32), shifter).bits - shifter.bits
+    twice_rest, limit = 2 * (total - guess * divisor), divisor - (guess & 1)
+    return where(twice_rest > limit, guess + 1, where(twice_rest < -limit, guess - 1, guess))
 
 
 def _exact_quotient(total: Vector, divisor: Vector) -> Vector:

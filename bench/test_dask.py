@@ -1,4 +1,4 @@
-"""Batch norm and then a pool on a 4 GB array on disk, by two workers with 1 GB each."""
+"""A norm and pools on 4 GB arrays on disk, by two workers with 1 GB each."""
 
 import shutil
 import time
@@ -91,4 +91,39 @@ def test_norm_and_pool_larger_than_memory(graphs, source, client, target, tmp_pa
     shutil.rmtree(results)
     if target.timed:
         figure = f"       Dask, {x.nbytes / 1e9:.1f} GB, {graphs}: {seconds:.1f} s"
+        target.properties.append((FIGURE, figure))
+
+
+def test_pyramid_of_a_volume_larger_than_memory(client, target, tmp_path):
+    zarr, side = pytest.importorskip("zarr"), 256 if target.timed else 16
+    shape, chunks = (8 * side, 4 * side, 4 * side), (side,) * 3
+    noise = da.random.default_rng(0).integers(1 << 16, size=shape, dtype=np.uint16, chunks=chunks)
+    levels = [
+        zarr.create_array(
+            tmp_path / "volume" / str(level),
+            shape=[size >> level for size in shape],
+            chunks=[side >> level] * 3,
+            dtype=np.uint16,
+            compressors=None,
+        )
+        for level in range(4)
+    ]
+    noise.store(levels[0], lock=False)
+    workers, start = set(client.nthreads()), time.perf_counter()
+    pyramid = [levels[0]]
+    with dask.config.set({"array.chunk-size": "32MiB" if target.timed else "8KiB"}):
+        for _ in levels[1:]:
+            pyramid.append(pnd.avg_pool(pyramid[-1], 2, axes=(0, 1, 2), dtype=np.uint16))
+    da.store(pyramid[1:], levels[1:], lock=False)
+    seconds = time.perf_counter() - start
+    assert set(client.nthreads()) == workers, "a worker ran out of memory and was restarted"
+    for corner in (0, side - 8, 3 * side):  # the second spans chunks
+        block = levels[0][(slice(corner, corner + side),) * 3]
+        for level, stored in enumerate(levels[1:], 1):
+            block = np.rint(block.reshape([side >> level, 2] * 3).mean((1, 3, 5)))
+            own = slice(corner >> level, corner + side >> level)
+            np.testing.assert_array_equal(stored[own, own, own], block)
+    shutil.rmtree(tmp_path / "volume")
+    if target.timed:
+        figure = f"       Dask, a pyramid of {noise.nbytes / 1e9:.1f} GB: {seconds:.1f} s"
         target.properties.append((FIGURE, figure))

@@ -35,3 +35,22 @@ def test_large_window_beats_maximum_filter(target):
     ours = partial(pn.max_pool, x, 31, 1, "same", layout="hw")
     ratio = speedup(target, ours, partial(ndimage.maximum_filter, x, 31))
     target.at_least(1, ratio, "speedup over maximum_filter, 31x31 of 2048x2048 float32")
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "float32"])
+@pytest.mark.parametrize("pool", ["max_pool", "avg_pool"])
+def test_a_window_costs_the_same_at_any_size(pool, dtype, target):
+    x = np.random.default_rng(0).integers(256, size=(2048, 2048)).astype(dtype)
+    call = partial(getattr(pn, pool), x, stride=1, layout="hw", dtype=dtype)
+    small, large = (partial(call, kernel=k, padding=k // 2) for k in (31, 301))
+    target.at_most(1.5, target.speedup(small, large, 15), f"{pool} of {dtype}, 301 over 31")
+
+
+@pytest.mark.parametrize("window", [(8,), (3, 1, 1), (31, 1, 15)], ids=str)
+@pytest.mark.parametrize("pool", ["max_pool", "avg_pool"])
+def test_skipping_nan(pool, window, target):
+    rng = np.random.default_rng(0)
+    x = np.where(rng.random((4096, 4096)) < 0.05, np.nan, rng.random((4096, 4096), np.float32))
+    plain = partial(getattr(pn, pool), x, *window, layout="hw")
+    ratio = target.speedup(plain, partial(plain, skip_nan=True))
+    target.at_most(2, ratio, f"{pool}{window} with skip_nan over the plain call")

@@ -43,6 +43,11 @@ def assert_matches(lazy, expected, tolerance):
         if expected.mean is not None:
             assert_matches(lazy.mean, expected.mean, 1e-5)
         return
+    if isinstance(expected, pn.Quant):
+        computed = pickle.loads(pickle.dumps(lazy)).compute()
+        assert (computed.axis, computed.block_size) == (expected.axis, expected.block_size)
+        np.testing.assert_array_equal(computed.zero_point, expected.zero_point, strict=True)
+        return assert_matches(lazy.scale, expected.scale, tolerance)
     assert (lazy.shape, lazy.dtype) == (expected.shape, expected.dtype)
     got, chunks = dask.compute(lazy, lazy.to_delayed().ravel().tolist())
     for chunk, place in zip(chunks, da.core.slices_from_chunks(lazy.chunks), strict=True):
@@ -183,6 +188,61 @@ def test_conversions(rng):
     lazy = da.from_array(x, 4)
     y = pnd.quantize(lazy, abs(lazy).max() / 127)
     assert_matches(y, pn.quantize(x, abs(x).max() / 127), 0)
+
+
+@pytest.mark.slow
+def test_other_pools_over_axes_with_missing_values(rng):
+    x = sample(rng, (2, 9, 3, 2, 8, 3))
+    window = {"kernel": (3, 2), "stride": 2, "padding": (1, 0), "axes": (4, 1)}
+    check("min_pool", x, 2, **window, return_indices=True, tolerance=0)
+    check("lp_pool", x, 2, 2, **window)
+    x[rng.random(x.shape) < 0.5] = np.nan
+    check("avg_pool", x, 2, **window, skip_nan=True)
+    stats = pnd.moments(da.from_array(x, 2), (1, 4), skip_nan=True).compute()
+    assert_same(stats.count, (x == x).sum((1, 4)))
+    np.testing.assert_allclose(stats.var, np.nanvar(x.astype(F64), (1, 4)), 1e-9)
+
+
+@pytest.mark.slow
+def test_softmax_and_apply(rng):
+    x, chunks = sample(rng, SHAPE), CHUNKINGS["ragged"]
+    check("softmax", x, chunks, 1, scale=0.5, mask=rng.random((6, 1, 7)) < 0.8)
+    check("softmax", x, CHUNKINGS["groups"], mask=sample(rng, (3, 1, 1, 7)))
+    step = pn.post.custom(lambda t, v: t * t + v, sample(rng, (5, 7)))
+    check("apply", x, chunks, ["relu", step])
+    quant = pn.Quant(rng.uniform(1, 2, (1, 6, 1, 1)))
+    check("apply", sample(rng, SHAPE, I8), chunks, "relu", src_quant=quant)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"axis": (3, 1)},
+        {"axis": 0, "symmetric": False, "dtype": "uint8"},
+        {"block_size": 3, "dtype": "int4"},
+        {"axis": (1, 3), "block_size": (4, 2), "symmetric": False, "scale_dtype": "float16"},
+    ],
+)
+def test_dynamic_quantize_and_back(rng, options):
+    x, chunks = sample(rng, SHAPE), CHUNKINGS["ragged"]
+    x[0, 0, 0, :2] = np.nan, np.inf
+    check("dynamic_quantize", x, chunks, **options, tolerance=0)
+    q, quant = pn.dynamic_quantize(x, **options)
+    check("dequantize", q, chunks, quant, tolerance=0)
+    lazy = pnd.dequantize(*pnd.dynamic_quantize(da.from_array(x, chunks), **options))
+    assert_matches(lazy, pn.dequantize(q, quant), 0)
+
+
+@pytest.mark.slow
+def test_a_norm_that_finds_its_scales(rng):
+    x, options = sample(rng, SHAPE), {"dst_quant": "dynamic", "dtype": I8, "return_stats": True}
+    q, stats, quant = pnd.rms_norm(da.from_array(x, 4), **options)
+    expected = pn.rms_norm(x, **options)
+    assert abs(q.compute().astype(int) - expected[0]).max() <= 1
+    assert_matches(stats, expected[1], 1e-5)
+    assert_matches(quant, expected[2], 1e-5)
 
 
 def test_graphs_are_lazy_and_named_by_their_arguments():

@@ -41,6 +41,8 @@ def max_backward(x, spatial, given=None, **options):
 
 N = None
 MODELS = {
+    "long windows": ((N, N, 3), lambda x: (pn.avg_pool, (x, 15, 1, 7), {"axes": (0, 1)})),
+    "skip_nan": ((N, N), lambda x: (pn.avg_pool, (x, 3, 2, 1), {"layout": "hw", "skip_nan": True})),
     "layer_norm": ((N, N, 96), lambda x: (pn.layer_norm, (x, ones(96), ones(96)), {})),
     "layer_norm with operands": (
         (N, N, 40),

@@ -70,9 +70,7 @@ class _PresentMoments(Operation):
 
     def finish(self, outputs: tuple[Any, ...], arrays: Arrays) -> Stats:
         mean, var, count, x, size = outputs[:5]
-        if not x.size:
-            mean[...] = var[...] = np.nan
-        elif arrays[1] is None:
+        if x.size and arrays[1] is None:
             with np.errstate(all="ignore"):
                 is_accurate = (mean * mean <= _MOST_CANCELLATION[size] * var) & (var < np.inf)
             if (np.isfinite(mean) & ~is_accurate).any():

@@ -184,7 +184,8 @@ class Stats:
 
     def __repr__(self) -> str:
         fixed = ", fixed=True" if self.fixed else ""
-        return f"Stats(mean={summary(self.mean)}, var={summary(self.var)}, count={self._shown_count}{fixed})"
+        moments = f"mean={summary(self.mean)}, var={summary(self.var)}"
+        return f"Stats({moments}, count={self._shown_count}{fixed})"
 
     def _repr_html_(self) -> str:
         rows = ("mean", summary(self.mean)), ("var", summary(self.var))

@@ -404,7 +404,10 @@ class TileStages:
             left, right = self._margins()
             overshoot = self._row_shape(unroll, self.axes.channels).unrolled_width
             pixels = left + self.grid.inputs.largest[axis] + right + overshoot
-            rows = (self.grid.builder.scratch({axis: pixels, **self.axes.channel}, f) for f in self.method.formats)
+            rows = (
+                self.grid.builder.scratch({axis: pixels, **self.axes.channel}, f)
+                for f in self.method.formats
+            )
             fields |= {
                 "sparsest": sparsest_power(row.taps),
                 "gathers": row.stride > tuning.LONGEST_SLIDING_STRIDE,

@@ -227,6 +227,10 @@ OTHER_KERNELS = {
         r, "max_pool", (1, m, n + 2), kernel=(3,), stride=1
     ),
     "global_max_pool": partial(_planes, "adaptive_max_pool", types=F16, output_size=1),
+    "long_avg_pool": lambda r, m, n: pool_call(
+        r, "avg_pool", (1, 1, m, n), "hw", U8, kernel=(7, 13), stride=1, padding="same", dtype=U8
+    ),
+    "moments_skipping_nan": partial(_matrix, "moments", axis=1, skip_nan=True),
     "softmax": partial(_softmax, "softmax", mask=bool, scale=0.5),
     "softmax_backward": partial(_softmax, "softmax_backward"),
     "column_log_softmax": partial(_softmax, "log_softmax", axis=0, mask=F16),
@@ -276,6 +280,8 @@ OTHER_FUNCTIONS = {
         name: partial(_planes, name, output_size=(2, 3))
         for name in ("adaptive_max_pool_backward", "adaptive_avg_pool_backward")
     },
+    "min_pool": partial(_pixels, "min_pool", **OVERLAPPING),
+    "lp_pool": partial(_planes, "lp_pool", p=2, **OVERLAPPING),
     "log_softmax": partial(_softmax, "log_softmax", types=BF16, mask=F32),
     "apply": partial(_applied, "apply", types=F16),
     "small_planes_max_pool": lambda r, m, n: pool_call(r, "max_pool", (1, n, m, 6), kernel=2),

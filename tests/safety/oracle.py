@@ -48,6 +48,9 @@ def verify(name, arguments, result):
         case = NormCase("layer", x.shape, axis=axis)
         zeros = [np.zeros(case.stats_shape)] * 2
         moments = case.reference.forward(x)[2:] if x.size else zeros
+        if given.get("skip_nan"):  # of which these calls have none
+            assert (result.count == case.reference.count).all()
+            result = pn.Stats(result.mean, result.var, case.reference.count)
         assert_stats(result, *moments, case.reference.count)
     elif "softmax" in name:
         _softmax(name, given, *results)
@@ -139,9 +142,13 @@ def _apply(name, given, first, *operand_gradients):
 
 
 def _pool(name, given, first, positions=None):
+    if "axes" in given:
+        return _pool_over_axes(name, given, first, positions)
     layout, is_backward = given.get("layout"), name.endswith("backward")
     x = _logical(np.zeros(given["x"]) if isinstance(given["x"], tuple) else given["x"], layout)
     geometry = _some(given, *WINDOW, "count_include_pad", "divisor")
+    if given.get("skip_nan") and "adaptive" not in name:  # these calls have no NaN
+        geometry["count_include_pad"] = False
     dy = _logical(given["dy"], layout) if is_backward else None
     if is_backward and "adaptive" in name:
         geometry["output_size"] = dy.shape[2:]
@@ -158,6 +165,9 @@ def _pool(name, given, first, positions=None):
                 pool.avg_pool_backward(t, x.shape, case.table, **case.divide) for t in terms
             )
         assert_close(first, exact, 1e-5 * size)
+    elif name in ("min_pool", "lp_pool"):
+        exact = pool.reduce_present(name[:-5], x, case.table, p=given.get("p"))
+        case.assert_stored(first, exact, 4e-6 * abs(exact) * ("p" in given), _steps(given))
     elif case.kind == "avg":
         exact, size = (pool.avg_pool(a, case.table, **case.divide) for a in (x, abs(widen(x))))
         case.assert_stored(first, exact, 4e-6 * size, _steps(given))
@@ -166,6 +176,19 @@ def _pool(name, given, first, positions=None):
         if given.get("return_indices") or given.get("return_taps"):
             expected = maxima.taps if given.get("return_taps") else maxima.indices
             np.testing.assert_array_equal(case.read(positions, case.result_shape), expected)
+
+
+def _pool_over_axes(name, given, *results):
+    """As the same call on planes."""
+    axes = np.atleast_1d(given.pop("axes"))
+
+    def planes(value):
+        if not isinstance(value, np.ndarray) or value.ndim != results[0].ndim:
+            return value
+        moved = np.moveaxis(value, axes, range(-len(axes), 0))
+        return moved.reshape(1, -1, *moved.shape[-len(axes) :])
+
+    return _pool(name, {key: planes(value) for key, value in given.items()}, *map(planes, results))
 
 
 def _reorder(name, given, first, *compensations):

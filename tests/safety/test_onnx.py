@@ -16,7 +16,7 @@ from tests.support import need
 pytestmark = pytest.mark.slow
 
 MODULES = re.compile(
-    r"(global)?(average|max)pool|(layer|rms|batch|instance|group)_?norm(alization)?"
+    r"(global)?(average|max|lp)pool|(layer|rms|batch|instance|group)_?norm(alization)?"
     r"|(de)?quantizelinear|transpose|cast|(log)?softmax"
 )
 # It counts the overhang of `ceil_mode` in its divisor, unlike PyTorch and ONNX Runtime.
@@ -91,6 +91,7 @@ def cast(x, *, like, to, saturate=1):
 OPERATORS = {
     "MaxPool": max_pool,
     "AveragePool": average_pool,
+    "LpPool": lambda x, like, p=2, **window: [pn.lp_pool(x, p, **_window(x, **window))],
     "GlobalMaxPool": lambda x, like: [pn.adaptive_max_pool(x, (1,) * (x.ndim - 2))],
     "GlobalAveragePool": lambda x, like: [pn.adaptive_avg_pool(x, (1,) * (x.ndim - 2))],
     "LayerNormalization": functools.partial(over_last_axes, pn.layer_norm),

@@ -346,7 +346,7 @@ def moments(x: ArrayLike, axis: Axis | None = None, *, skip_nan: bool = False) -
     axis : int or tuple of int, optional
         By default all axes.
     skip_nan : bool, default False
-        Leave out NaN. `count` is then an array, and where it is 0 the statistics are NaN.
+        Leave out NaN. `count` is then an array, and a set of only NaN has NaN statistics.
 
     Returns
     -------

@@ -167,7 +167,9 @@ class PoolRadix(PoolSliding):
             pixel = iota(INT64, lanes, channels)
             channel = iota(INT64, lanes) - pixel * channels
             elements = minimum(pixel + at.start, self.sizes[-1] - 1) * (stride * channels) + channel
-            return self._next_partial(lambda x, k: x.moved(_ROW, self.start + k).gather(elements), index(0))
+            return self._next_partial(
+                lambda x, k: x.moved(_ROW, self.start + k).gather(elements), index(0)
+            )
         partial = self._next_partial(
             lambda x, k: x[whole(self.start + at.start * stride + k, at.width * stride)], index(0)
         )

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike
 import primnorm as pn
 from primnorm._core.coerce import Axis
 from primnorm._core.quant import BlockSize
-from primnorm.dask._arguments import axes_of, blocks_of, result_dtype, with_whole_blocks
+from primnorm.dask._arguments import axes_of, blocks_of, check_call, result_dtype, with_whole_blocks
 from primnorm.dask._calibration import calibrated
 from primnorm.dask._chunks import map_chunks, of_quant
 from primnorm.dask._lazy_values import LazyQuant
@@ -164,10 +164,10 @@ def dynamic_quantize(
     """
     options = {"dtype": dtype, "symmetric": symmetric, "scale_dtype": scale_dtype}
     x = as_chunked(x)
-    stored = result_dtype(pn.dynamic_quantize, x, axis=axis, block_size=block_size, **options)
+    check_call(pn.dynamic_quantize, x, axis=axis, block_size=block_size, **options)
     x = with_whole_blocks(x, blocks_of(x, axis, block_size))
     quant = calibrated(x, axis, block_size, options)
-    return quantize(x, quant, dtype=stored), quant
+    return quantize(x, quant, dtype=dtype), quant
 
 
 def _scaled(

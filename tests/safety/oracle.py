@@ -248,8 +248,9 @@ def _fake(given, y):
     quant, dtype = given["quant"], given.get("dtype", I8)
     scaling = quant.scale, quant.zero_point
     scaling = [calibration.expand(a, y.shape, quant.axis, quant.block_size) for a in scaling]
-    q = narrowing.quantize(given["x"], dtype, *scaling, F32)
-    assert_same(y, narrow(narrowing.dequantize(q, *scaling, F32), y.dtype))
+    arithmetic = F64 if np.dtype(dtype).itemsize == 8 else F32
+    q = narrowing.quantize(given["x"], dtype, *scaling, arithmetic)
+    assert_same(y, narrow(narrowing.dequantize(q, *scaling, arithmetic), y.dtype))
 
 
 def _extrema(given, low, high):

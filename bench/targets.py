@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import partial
 
 from bench import timing
@@ -17,6 +18,16 @@ Call = Callable[[], object]
 class Target:
     properties: list[tuple[str, object]]
     timed: bool
+    _missed: list[str] = field(default_factory=list)
+    _is_collecting: bool = False
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """A miss fails the test only at the end, so that it hides no other figure."""
+        self._is_collecting = True
+        yield
+        self._is_collecting = False
+        assert not self._missed, self._missed
 
     def turns(self, when_timed: int) -> int:
         return when_timed if self.timed else 1
@@ -33,13 +44,15 @@ class Target:
         return seconds["theirs"] / seconds["ours"]
 
     def at_least(self, bound: float, value: float, label: str) -> None:
-        self._check(value >= bound, f"{label}: {value:.2f} (target: at least {bound:g})")
+        self._check(value >= bound, f"{label}: {value:.2f} (target: at least {bound:.3g})")
 
     def at_most(self, bound: float, value: float, label: str) -> None:
-        self._check(value <= bound, f"{label}: {value:.2f} (target: at most {bound:g})")
+        self._check(value <= bound, f"{label}: {value:.2f} (target: at most {bound:.3g})")
 
     def _check(self, met: bool, figure: str) -> None:
         __tracebackhide__ = True
         if self.timed:
             self.properties.append((FIGURE, f"{'met   ' if met else 'MISSED'} {figure}"))
-            assert met, figure
+            if not met:
+                self._missed.append(figure)
+            assert self._is_collecting or not self._missed, self._missed

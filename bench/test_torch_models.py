@@ -2,67 +2,137 @@
 
 import copy
 import functools
+import statistics
 
 import pytest
 
-from bench import timing
-from bench.targets import FIGURE
+from bench.layer_clock import LayerClock
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 pnt = pytest.importorskip("primnorm.torch")
 
-RESNET, GPT2 = "microsoft/resnet-50", "openai-community/gpt2"
+NOISE = 1.03  # of a whole model's time between turns
+DECODED_TOKENS = 8
 
 
 def resnet(timed, memory_format=torch.contiguous_format):
-    model = transformers.AutoModelForImageClassification.from_pretrained(RESNET)
-    pixels = torch.randn(8 if timed else 2, 3, 224, 224).contiguous(memory_format=memory_format)
-    labels = torch.randint(model.config.num_labels, pixels.shape[:1])
-    return model.to(memory_format=memory_format), pixels, labels
+    model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
+    pixels = torch.randn(4 if timed else 2, 3, 224, 224).contiguous(memory_format=memory_format)
+    return model.to(memory_format=memory_format), {"pixel_values": pixels}
 
 
-def gpt2(timed):
-    model = transformers.AutoModelForCausalLM.from_pretrained(GPT2)
-    tokens = torch.randint(model.config.vocab_size, (1, 128 if timed else 16))
-    return model, tokens, tokens
+def dinov2(timed):
+    model = transformers.AutoModel.from_pretrained("facebook/dinov2-small")
+    return model, {"pixel_values": torch.randn(2 if timed else 1, 3, 224, 224)}
+
+
+def language_model(name, timed):
+    is_t5 = "t5" in name
+    kind = transformers.AutoModelForSeq2SeqLM if is_t5 else transformers.AutoModelForCausalLM
+    model = kind.from_pretrained(name, dtype=torch.float32)
+    tokens = torch.randint(model.config.vocab_size, (1, 128 if timed else 8))
+    return model, {"input_ids": tokens} | ({"decoder_input_ids": tokens} if is_t5 else {})
 
 
 MODELS = {
     "ResNet-50": resnet,
     "ResNet-50, channels_last": functools.partial(resnet, memory_format=torch.channels_last),
-    "GPT-2": gpt2,
+    "DINOv2": dinov2,
+    "GPT-2": functools.partial(language_model, "openai-community/gpt2"),
+    "T5": functools.partial(language_model, "google-t5/t5-small"),
+    "SmolLM2": functools.partial(language_model, "HuggingFaceTB/SmolLM2-135M-Instruct"),
 }
 
 
 @torch.no_grad()
-def forward_pass(model, batch, labels):
-    return model.eval()(batch).logits
+def forward_pass(model, inputs):
+    """The logits; for DINOv2, which has no head, the features."""
+    return model.eval()(**inputs)[0]
 
 
-def training_step(model, batch, labels):
-    """The loss. The update is done in full but is of size 0, so that every turn does the same."""
+def training_step(model, inputs):
+    """The update is done in full but is of size 0, so that every turn does the same."""
     optimizer = torch.optim.SGD(model.parameters(), lr=0)
     torch.manual_seed(0)  # the same dropout on both sides
-    loss = model.train()(batch, labels=labels).loss
+    loss = model.train()(**inputs)[0].logsumexp(-1).mean()
     loss.backward()
     optimizer.step()
     optimizer.zero_grad()
     return loss.detach()
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_converted_model(name, target):
+@torch.no_grad()
+def decoding(model, inputs):
+    """One token at a time, with a cache of keys and values."""
+    tokens, given, cache = inputs["input_ids"], {}, None
+    name = "decoder_input_ids" if "decoder_input_ids" in inputs else "input_ids"
+    if model.eval().config.is_encoder_decoder:
+        given["encoder_outputs"] = (torch.ones(1, 8, model.config.d_model),)
+    for token in tokens[:, :DECODED_TOKENS].split(1, dim=1):
+        result = model(**{name: token}, **given, past_key_values=cache, use_cache=True)
+        cache = result.past_key_values
+    return result.logits
+
+
+def medians(readings):
+    """Of the whole time, and of each layer's."""
+    layers = {
+        name: statistics.median(each[name] for _, each in readings) for name in readings[0][1]
+    }
+    return statistics.median(whole for whole, _ in readings), layers
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def pair(request, timed):
+    """A model's name and inputs, and it and its converted copy, each with a clock."""
     torch.manual_seed(0)
-    before, *inputs = MODELS[name](target.timed)
-    models = {"before": before, "after": pnt.convert(copy.deepcopy(before))}
-    assert "primnorm." in repr(models["after"])
-    for work in (forward_pass, training_step):
-        calls = {side: functools.partial(work, model, *inputs) for side, model in models.items()}
-        torch.testing.assert_close(calls["after"](), calls["before"](), rtol=0, atol=1e-3)
-        if target.timed:
-            sides = {side: functools.partial(timing.time_once, c) for side, c in calls.items()}
-            seconds = target.interleave(sides)
-            times = ", ".join(f"{1e3 * each:.1f} ms {side}" for side, each in seconds.items())
-            label = f"{name}, input {tuple(inputs[0].shape)}, {work.__name__.replace('_', ' ')}"
-            target.properties.append((FIGURE, f"       {label}: {times}"))
+    before, inputs = MODELS[request.param](timed)
+    after = pnt.convert(copy.deepcopy(before))
+    names = pnt.converted(after)
+    norms = {name for name, layer in after.named_modules() if "Norm" in type(layer).__name__}
+    assert norms
+    assert norms <= set(names)
+    return request.param, inputs, [(model, LayerClock(model, names)) for model in (before, after)]
+
+
+@pytest.mark.parametrize("work", [forward_pass, decoding, training_step])
+def test_converted_model(pair, work, target):
+    name, inputs, sides = pair
+    if work is decoding and "input_ids" not in inputs:
+        pytest.skip("it reads no tokens")
+    expected, got = (work(model, inputs) for model, _ in sides)
+    torch.testing.assert_close(got, expected, rtol=0, atol=1e-3)
+    if not target.timed:
+        return
+    turns = [
+        [clock.read(functools.partial(work, model, inputs)) for model, clock in sides]
+        for _ in range(7 if work is training_step else 11)
+    ]
+    (whole_before, before), (whole_after, after) = map(medians, zip(*turns, strict=True))
+    worst = max(before, key=lambda layer: after[layer] / before[layer])
+    label = f"{name}, {work.__name__.replace('_', ' ')}: time after over before, of"
+    together = sum(after.values()) / sum(before.values())
+    with target.together():
+        target.at_most(1.15 if work is decoding else 2 / 3, together, f"{label} the layers")
+        target.at_most(1.15, after[worst] / before[worst], f"{label} the worst, {worst}")
+        target.at_most(NOISE, whole_after / whole_before, f"{label} the model")
+
+
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+def test_group_norm_with_silu(target, memory_format):
+    x = torch.randn(2, 320, 64, 64).contiguous(memory_format=memory_format)
+    dy, leaves = torch.randn_like(x), [t.requires_grad_() for t in (x, *torch.randn(2, 320))]
+
+    def ours():
+        return torch.autograd.grad(pnt.group_norm(x, 32, *leaves[1:], post_ops="silu"), leaves, dy)
+
+    def theirs():
+        functional = torch.nn.functional
+        return torch.autograd.grad(
+            functional.silu(functional.group_norm(x, 32, *leaves[1:])), leaves, dy
+        )
+
+    torch.testing.assert_close(ours(), theirs(), rtol=1e-3, atol=1e-3)
+    label = f"group norm and SiLU, forward and backward, {memory_format}: speedup"
+    target.at_least(1.5, target.speedup(ours, theirs, turns=9), label)

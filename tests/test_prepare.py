@@ -149,6 +149,23 @@ def test_no_size_needs_a_kernel_beyond_those_prepared(rng, name):
             assert specs_of(operation.plan(arrays)) <= prepared, (size, shape)
 
 
+@pytest.mark.parametrize("name", [name for name in MODELS if name != "moments"])
+def test_every_size_class_can_be_planned_with_an_out(name):
+    operation, arrays = operation_of(name, [30 if n is None else n for n in MODELS[name][0]])
+    result, slot = operation.plan(arrays).outputs[0], operation.names.index("out")
+    out = np.empty([getattr(size, "value", size) for size in result.shape], result.dtype)
+    arrays = (*arrays[:slot], out, *arrays[slot + 1 :])
+    prepared = set().union(*map(specs_of, operation.plans_for_any_size(arrays)))
+    assert specs_of(operation.plan(arrays)) <= prepared
+
+
+def test_every_size_class_can_be_planned_with_an_operand():
+    x = ones(2, 16, 5, 7)
+    operation, arrays = calls.described(pn.batch_norm, x, post_ops=pn.post.add(x))
+    prepared = set().union(*map(specs_of, operation.plans_for_any_size(arrays)))
+    assert specs_of(operation.plan(arrays)) <= prepared
+
+
 def compiles_after_prepare():
     from numba.core import event
 

@@ -1,10 +1,14 @@
 """`primnorm.torch.convert`: a converted model behaves as its original does."""
 
 import copy
+import functools
+import itertools
 import pickle
+from unittest import mock
 
 import pytest
 
+from tests.safety.isolation import isolated
 from tests.support import need
 
 torch = need("torch")
@@ -44,15 +48,24 @@ def history(model, batches, run=None):
         return outputs, run(batches[0]), model.state_dict()
 
 
-def assert_same_history(model, wrap=lambda model: model):
+def assert_same_history(model, wrap=None):
     batches = torch.randn(3, 2, 6, 7, 9) + 1
     converted = pnt.convert(copy.deepcopy(model))
-    got, expected = history(converted, batches, wrap(converted)), history(model, batches)
-    torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
+    with kernel_calls() as calls:
+        got = history(converted, batches, wrap and wrap(converted))
+    torch.testing.assert_close(got, history(model, batches), rtol=1e-4, atol=1e-4)
+    assert wrap or calls.call_count == 4 * len(pnt.converted(converted))
+
+
+def kernel_calls():
+    """Counts the forward passes that reach a kernel."""
+    from primnorm.torch import _eager
+
+    return mock.patch.object(_eager, "execute", wraps=_eager.execute)
 
 
 def is_converted(layer):
-    return type(layer).__module__.startswith("primnorm.")
+    return "" in pnt.converted(layer)
 
 
 def test_training_and_evaluation():
@@ -92,7 +105,7 @@ def test_layers_keep_their_identity_state_and_hooks():
     assert [(k, id(v)) for k, v in after.items()] == [(k, id(v)) for k, v in state.items()]
     model(torch.randn(2, 6, 7, 9))
     assert seen == [model[2]]
-    assert isinstance(model[2], nn.GroupNorm)
+    assert type(model[2]) is nn.GroupNorm
 
 
 def test_subclasses_are_left_alone():
@@ -100,12 +113,112 @@ def test_subclasses_are_left_alone():
         def forward(self, x):
             return 2 * super().forward(x)
 
-    layers = Doubled(4), nn.SyncBatchNorm(4), nn.LazyBatchNorm2d(), nn.InstanceNorm2d(4)
-    assert not any(map(is_converted, pnt.convert(nn.Sequential(*layers))))
+    layers = Doubled(4), nn.SyncBatchNorm(4), nn.LazyBatchNorm2d()
+    with pytest.warns(UserWarning, match="no layer"):
+        assert not pnt.converted(pnt.convert(nn.Sequential(*layers)))
 
 
-def test_pickle():
-    assert is_converted(pickle.loads(pickle.dumps(pnt.convert(network())))[1])
+@pytest.mark.parametrize(
+    "clone", [copy.copy, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))]
+)
+def test_a_copy_is_converted_and_its_own(clone):
+    layer, x = pnt.convert(nn.BatchNorm2d(6)), torch.randn(2, 6, 7, 9)
+    twin = clone(layer).eval()
+    assert is_converted(twin)
+    with kernel_calls() as calls:
+        torch.testing.assert_close(twin(x), x, rtol=1e-4, atol=1e-4)
+    assert calls.call_count == 1
+    assert layer.training
+
+
+def test_revert_leaves_no_trace():
+    model = network()
+    before = pickle.dumps(list(map(sorted, map(vars, model.modules())))), repr(model)
+    assert pnt.converted(pnt.convert(model)) == ["0.1", "1", "2", "3", "5", "6"]
+    assert pnt.revert(model) is model
+    assert (pickle.dumps(list(map(sorted, map(vars, model.modules())))), repr(model)) == before
+    assert b"primnorm" not in pickle.dumps(model)
+
+
+def hook_like_accelerate(layer):
+    layer._old_forward = layer.forward
+    layer.forward = functools.partial(lambda own, x: 2 * own._old_forward(x), layer)
+    return layer
+
+
+@pytest.mark.parametrize("steps", itertools.permutations([hook_like_accelerate, pnt.convert]))
+def test_a_forward_that_accelerate_wraps(steps):
+    layer, x = nn.LayerNorm(9), torch.randn(3, 9)
+    expected = 2 * layer(x)
+    for step in steps:
+        step(layer)
+    for count in (1, 0):
+        with kernel_calls() as calls:
+            torch.testing.assert_close(copy.deepcopy(layer)(x), expected)
+        assert calls.call_count == is_converted(layer) == count
+        pnt.revert(layer)
+
+
+def test_a_replaced_forward_is_left_alone_and_not_listed():
+    model = nn.Sequential(nn.LayerNorm(9), nn.LayerNorm(9), nn.LayerNorm(9))
+    model[0].forward = torch.neg
+    pnt.convert(model)[1].forward = torch.neg
+    assert (pnt.converted(model), repr(model).count("primnorm.")) == (["2"], 1)
+
+
+def test_a_result_of_a_transposed_input_can_be_viewed():
+    x = torch.randn(2, 3, 4, 5).transpose(1, 3)
+    assert pnt.convert(nn.BatchNorm2d(5))(x).view(2, -1).shape == (2, 60)
+
+
+def test_softmax_of_nothing_stays_nan():
+    x = torch.tensor([[-torch.inf] * 3, [0.0, 1.0, -torch.inf]])
+    for dim, data in ((1, x), (0, x.T.contiguous())):
+        got = pnt.convert(nn.Softmax(dim))(data)
+        torch.testing.assert_close(got, data.softmax(dim), equal_nan=True)
+
+
+def test_storages_stay_resizable():
+    layer, x = pnt.convert(nn.LayerNorm(9)), torch.randn(3, 9, requires_grad=True)
+    (y := layer(x)).sum().backward()
+    for tensor in (x, y, x.grad, layer.weight, layer.weight.grad):
+        tensor.untyped_storage().resize_(0)
+        assert tensor.untyped_storage().size() == 0
+
+
+@pytest.mark.slow
+def test_new_sizes_compile_nothing_after_the_first_step():
+    from primnorm._runtime import jit
+
+    layers = nn.BatchNorm2d(24), nn.MaxPool2d(3, 2, 1), nn.GroupNorm(3, 24), nn.AdaptiveAvgPool2d(1)
+    model = pnt.convert(nn.Sequential(*layers, nn.Flatten(), nn.LayerNorm(24), nn.Linear(24, 2)))
+    for form in (torch.contiguous_format, torch.channels_last):
+        kernels = None
+        for n, h, w in [(2, 33, 40), (1, 64, 64), (9, 6, 5), (3, 300, 411), (40, 14, 14)]:
+            x = torch.randn(n, 24, h, w).contiguous(memory_format=form).requires_grad_()
+            model(x).square().sum().backward()
+            kernels = kernels or set(jit._compiled)
+            assert set(jit._compiled) == kernels
+
+
+def threads_and_workers():
+    import threading
+
+    import primnorm as pn
+    from primnorm._runtime.threads import launcher
+
+    pn.set_num_threads(2)
+    layer, x, shares = pnt.convert(nn.LayerNorm(1024)), torch.randn(2048, 1024), []
+    for threads in (1, 2):
+        torch.set_num_threads(threads)
+        torch.testing.assert_close(layer(x), nn.functional.layer_norm(x, (1024,)))
+        shares.append(launcher.shares_by_workers)
+    return shares, launcher.layer, threading.active_count()
+
+
+@pytest.mark.slow
+def test_kernels_run_on_pytorchs_threads_and_on_no_more():
+    assert isolated(threads_and_workers) == [[0, 1], "not started", 1]
 
 
 def test_needs_a_module():
@@ -122,5 +235,5 @@ def test_compiled_with_inductor():
 def test_exported():
     model, x = pnt.convert(network().eval()), torch.randn(2, 6, 7, 9)
     program = torch.export.export(model, (x,))
-    assert "primnorm.max_pool" in str(program.graph)
+    assert "primnorm" not in str(program.graph)
     torch.testing.assert_close(program.module()(x), model(x))

@@ -6,6 +6,7 @@ import itertools
 import numpy as np
 import pytest
 
+import primnorm as pn
 from tests.support import need
 
 torch = need("torch")
@@ -29,6 +30,9 @@ CASES = MAIN | {
     "indices": ("max_pool2d", IMAGE[1:], [(3, 2), (2,), 1, (1, 2), True, True]),
     "many taps": ("max_pool1d", (1, 2, 700), [300, ()]),
     "max 3d": ("max_pool3d", (1, 2, 4, 5, 6), [2]),
+    "instance": ("instance_norm", IMAGE, [None, None, [6], [6]]),
+    "adaptive": ("adaptive_avg_pool2d", IMAGE, [(None, 4)]),
+    "softmax": ("softmax", IMAGE, [1]),
     "avg 1d": ("avg_pool1d", (2, 11), [3, 2, 1, True, False]),
     "divisor": ("avg_pool3d", (1, 2, 4, 5, 6), [2, None, 0, True, True, 3]),
 }
@@ -63,10 +67,14 @@ def assert_like_pytorch(name, arguments, function=None, tolerance=2e-5):
     return got
 
 
-@pytest.mark.parametrize("name", ["layer_norm", "rms_norm", "batch_norm", "group_norm"])
+@pytest.mark.parametrize(
+    "name", ["layer_norm", "rms_norm", "batch_norm", "group_norm", "instance_norm"]
+)
 def test_norms_have_pytorchs_signatures(name):
     ours, theirs = (inspect.signature(getattr(m, name)).parameters.values() for m in (pnt, F))
-    assert [(p.name, p.default) for p in ours] == [(p.name, p.default) for p in theirs]
+    assert [(p.name, p.default) for p in ours if p.name != "post_ops"] == [
+        (p.name, p.default) for p in theirs
+    ]
 
 
 @pytest.mark.parametrize(
@@ -81,7 +89,27 @@ def test_values_and_gradients(rng, case):
 def test_bfloat16_in_channels_last(rng, case):
     name, arguments = arguments_of(rng, case, torch.bfloat16, torch.channels_last)
     y, dx, *_ = assert_like_pytorch(name, arguments, tolerance=2**-8)
-    assert all(a.is_contiguous(memory_format=torch.channels_last) for a in (y, dx))
+    assert y.stride() == getattr(F, name)(*arguments).stride()
+    assert dx.is_contiguous() == y.is_contiguous()
+
+
+@pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "case",
+    ["group", *(pytest.param(c, marks=pytest.mark.slow) for c in ("rms", "batch", "instance"))],
+)
+def test_post_ops(rng, case, is_compiled):
+    (name, arguments), steps = arguments_of(rng, case), ["silu", pn.post.clip(-0.2, 1)]
+
+    def fused(*arguments):
+        return getattr(pnt, name)(*arguments, post_ops=steps)
+
+    def unfused(*arguments):
+        return F.silu(getattr(F, name)(*arguments)).clamp(-0.2, 1)
+
+    ours = torch.compile(fused, fullgraph=True, backend="aot_eager") if is_compiled else fused
+    got, expected = (results_and_gradients(f, arguments) for f in (ours, unfused))
+    torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
 
 
 def test_result_of_a_transposed_input_can_be_viewed_and_changed(rng):
@@ -142,6 +170,7 @@ def test_pooled_sizes():
         (lambda x: pnt.layer_norm(x, 9), "normalized_shape"),
         (lambda x: pnt.rms_norm(x, (9,), torch.ones(8)), "weight"),
         (lambda x: pnt.group_norm(x, 4), "groups"),
+        (lambda x: pnt.group_norm(x, 3, post_ops=pn.post.add(1.0)), "unary"),
         (lambda x: pnt.group_norm(x[0, 0, 0], 1), r"\(N, C"),
         (lambda x: pnt.batch_norm(x, None, None), "running_mean"),
         (lambda x: pnt.batch_norm(x, torch.ones(6), torch.ones(5), training=True), "running_var"),
@@ -167,7 +196,9 @@ def test_unsupported_derivatives_raise(rng):
     def loss(x):
         return getattr(pnt, name)(x, *rest).square().sum()
 
-    (dx,) = torch.autograd.grad(loss(x), x, create_graph=True)
+    (dx,) = torch.autograd.grad(
+        pnt.layer_norm(x, *rest, post_ops="silu").sum(), x, create_graph=True
+    )
     with pytest.raises(NotImplementedError, match="second derivatives"):
         dx.sum().backward()
     with pytest.raises(NotImplementedError, match=r"torch\.func"):

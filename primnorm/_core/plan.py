@@ -117,7 +117,8 @@ class Builder:
 
     @property
     def is_exploring(self) -> bool:
-        """Whether the plan is only made for its kernels."""
+        """Whether the plan is only made for its kernels. The call has been checked before, and
+        its sizes may now contradict each other."""
         return self._script is not None
 
     def allocate(

@@ -98,6 +98,12 @@ def _common_length(first: list[str], second: tuple[str, ...]) -> int:
     return next((i for i, (a, b) in pairs if a != b or a == "out"), min(len(first), len(second)))
 
 
+def compile_for_any_size(operation: Operation, arrays: Arrays) -> None:
+    for plan in operation.plans_for_any_size(arrays):
+        for stage in (*plan.companions, *(s for phase in plan.phases for s in phase.stages)):
+            kernel_address(stage.spec)
+
+
 def prepare(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Prepared:
     """Check a call, and compile all that it can need at any size of its input.
 
@@ -129,9 +135,7 @@ def prepare(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Prepa
     operation, arrays = call.operation, call.operation.usable(call.arrays)
     if not (plan := operation.plan(arrays)).phases:
         raise ValueError("prepare needs an input that is not empty, to show what it will be like")
-    for other in operation.plans_for_any_size(arrays):
-        for stage in (*other.companions, *(s for phase in other.phases for s in phase.stages)):
-            kernel_address(stage.spec)
+    compile_for_any_size(operation, arrays)
     load_entry()
     recipe_cache.add(operation, link(plan))
     launcher.grow(launcher.shares(MAX_THREADS))

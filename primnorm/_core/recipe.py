@@ -17,7 +17,7 @@ from primnorm._core.sizes import Expression, Level, Size, key_of, maximum, same
 from primnorm._core.stage import Stage
 from primnorm._runtime import abi, executor, jit, program, recycling, tape
 from primnorm._runtime.native import permanent_records
-from primnorm._runtime.threads import launcher, serial
+from primnorm._runtime.threads import launcher, lent_team, serial
 from primnorm._simd.spec import KernelSpec
 
 _OPERATIONS = {
@@ -71,7 +71,7 @@ def kernel_address(spec: KernelSpec) -> int:
 
 
 @functools.cache
-def _host() -> int:
+def host_address() -> int:
     run_share = jit.jit("run_share", lambda: executor.run_share, 6, **jit.NATIVE)
     new_array, set_base, equivalent_types = abi.array_functions()
     host = permanent_records(program.Host, 1)
@@ -79,6 +79,7 @@ def _host() -> int:
         none=id(None),
         true=id(True),
         serial=id(serial),
+        lent_team=id(lent_team),
         ndarray=id(np.ndarray),
         new_array=new_array,
         set_base=set_base,
@@ -147,7 +148,7 @@ class _Assembler:
         scratch_offset = plan.shared_bytes + plan.zeroed_bytes
         header = program.Header(
             values_bytes=0,
-            host=_host(),
+            host=host_address(),
             last_used=0,
             inputs_at=inputs_at,
             inputs=len(plan.inputs),

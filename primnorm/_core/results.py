@@ -28,7 +28,8 @@ def with_shape(
     builder: Builder, name: str, shape: Sequence[Size], what: str = "", label: str = ""
 ) -> ArrayInfo:
     """Check an array's shape. From then on the plan knows it by these sizes."""
-    if (array := builder.arrays[name]).shape != tuple(shape):
+    array = builder.arrays[name]
+    if not builder.is_exploring and array.shape != tuple(shape):
         raise ValueError(
             f"{label or name} has shape {array.shape}, but must have {tuple(shape)}{what}"
         )

@@ -110,7 +110,7 @@ def broadcast(
         1 if (own != shape[axis] if axis == full else own == 1) else shape[axis]
         for own, axis in zip(array.shape[::-1], axes, strict=False)
     ][::-1]
-    if array.shape != tuple(known):
+    if not builder.is_exploring and array.shape != tuple(known):
         raise ValueError(
             f"{what} of shape {array.shape}, which does not broadcast to the result's {shape}"
         )

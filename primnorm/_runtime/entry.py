@@ -23,7 +23,7 @@ from primnorm._runtime.program import (
     phase_at,
 )
 from primnorm._runtime.tape import evaluate
-from primnorm._runtime.workers import launch, team_at
+from primnorm._runtime.workers import launch, lent_team_at, team_at
 
 _ALIGNMENT = 64
 
@@ -145,7 +145,7 @@ def _make_outputs(values: int, arrays: int) -> int:
 
 
 @helper
-def _run_phases(values: int, workspace: int, threads: int) -> int:
+def _run_phases(values: int, workspace: int, threads: int, lent: int) -> int:
     """Returns the sum of the kernels' tallies."""
     header = header_at(values)
     header.workspace = (workspace + _ALIGNMENT - 1) & -_ALIGNMENT
@@ -160,29 +160,33 @@ def _run_phases(values: int, workspace: int, threads: int) -> int:
     for number in range(header.phases):
         offset = header.phases_at + number * PHASE_BYTES
         most = phase_at(values + offset).threads
-        tally += launch(values, offset, most if most < threads else threads)
+        tally += launch(values, offset, most if most < threads else threads, lent)
     if thread_state:
         native.acquire_gil(thread_state)
     return tally
 
 
 @helper
-def _is_serial(address: int, spare: int) -> bool:
-    """Read the context variable, through a spare word."""
-    host = host_at(address)
-    native.get_context_variable(host.serial, 0, spare)
+def _value_of(variable: int, spare: int) -> int:
+    """Read a context variable, through a spare word. The context keeps the value alive."""
+    native.get_context_variable(variable, 0, spare)
     native.drop_reference(words(spare)[0])
-    return words(spare)[0] == host.true
+    return words(spare)[0]
 
 
 @helper
 def _run(values: int, arrays: int) -> int:
     header, stack = header_at(values), native.stack_memory()
-    team = team_at(host_at(header.host).team)
+    host, lent = host_at(header.host), 0
+    team = team_at(host.team)
     threads = header.threads if header.threads < team.allowed else team.allowed
-    if threads > 1 and _is_serial(header.host, stack):
+    if threads > 1 and _value_of(host.serial, stack) == host.true:
         threads = 1
-    if threads > team.members:
+    if threads > 1 and _value_of(host.lent_team, stack) != host.none:
+        offer = abi.array_data(words(stack)[0])
+        threads = threads if threads < lent_team_at(offer).threads else lent_team_at(offer).threads
+        lent = offer if lent_team_at(offer).parallel else 0
+    if threads > team.members and not lent:
         return native.new_integer(threads)
     outputs = _make_outputs(values, arrays)
     if not outputs:
@@ -192,7 +196,7 @@ def _run(values: int, arrays: int) -> int:
     if not workspace:
         native.drop_reference(outputs)
         return native.raise_no_memory()
-    tally = _run_phases(values, workspace, threads)
+    tally = _run_phases(values, workspace, threads, lent)
     if workspace != stack:
         native.free(workspace)
     for number in range(header.outputs):

@@ -48,6 +48,7 @@ add_reference = _c_function("Py_IncRef", 1, types.void)
 drop_reference = _c_function("Py_DecRef", 1, types.void)  # which passes over a null pointer
 new_bool = _c_function("PyBool_FromLong", 1)
 new_integer = _c_function("PyLong_FromLongLong", 1)
+as_integer = _c_function("PyLong_AsLongLong", 1)
 new_tuple = _c_function("PyTuple_New", 1)
 set_item = _c_function("PyTuple_SetItem", 3, types.intc)
 call_with = _c_function("PyObject_CallOneArg", 2)

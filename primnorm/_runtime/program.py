@@ -95,6 +95,7 @@ class Host(NamedTuple):
     none: int
     true: int
     serial: int  # the context variable
+    lent_team: int  # and another
     ndarray: int
     new_array: int
     set_base: int

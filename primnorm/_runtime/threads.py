@@ -14,11 +14,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numba
+import numpy as np
 
 from primnorm._runtime import cpu, workers
 from primnorm._runtime.executor import CLAIMS_PITCH
 from primnorm._runtime.interrupts import THREAD_NAME, is_own_thread, uninterrupted
-from primnorm._runtime.jit import Compiled, compiler_lock, jit
+from primnorm._runtime.jit import NATIVE, Compiled, compiler_lock, jit
 from primnorm._runtime.native import permanent_records
 
 MAX_THREADS = 4096
@@ -26,6 +27,9 @@ NOT_STARTED, PYTHON_THREADS = "not started", "python"
 
 # True within a task of another scheduler, which already keeps every core busy.
 serial = contextvars.ContextVar("serial", default=False)
+
+# From `Launcher.lend`, within a call from a host that has threads of its own.
+lent_team = contextvars.ContextVar[Any]("lent_team", default=None)
 
 _IS_MACOS = sys.platform == "darwin"
 
@@ -59,7 +63,7 @@ class Launcher:
         self._reset(cpu.is_forked())
 
     def _reset(self, is_forked: bool) -> None:
-        self.layer, self._is_forked = NOT_STARTED, is_forked
+        self.layer, self.is_forked = NOT_STARTED, is_forked
         self._seats[: self._size] = self._counts[0] = 0, 0
         self._team.is_busy, self._team.members = 0, 1
         self._team.allowed = 1 if is_forked else self.threads
@@ -89,13 +93,24 @@ class Launcher:
         finally:
             self._team.waits_for_all = before
 
+    def lend(self, threads: int, openmp: ctypes.CDLL | None) -> Any:
+        """A value for `lent_team`: at most so many threads, which are OpenMP's if it is given."""
+        functions = [0, 0, 0]
+        if openmp is not None:
+            options = NATIVE | {"no_cfunc_wrapper": False}
+            work = jit("work_on_lent_thread", lambda: workers.work_on_lent_thread, 1, **options)
+            own = openmp.GOMP_parallel, openmp.omp_get_thread_num
+            functions = [ctypes.cast(each, ctypes.c_void_p).value or 0 for each in own]
+            functions.append(work.library.get_pointer_to_function(f"cfunc.{work.symbol}"))
+        return np.array(workers.LentTeam(threads, *functions), np.int64)
+
     def grow(self, size: int) -> None:
         """Start workers until the team has this size; or if they cannot start, allow no more."""
         uninterrupted(functools.partial(self._grow, size))
 
     def _grow(self, size: int) -> None:
         with compiler_lock:  # one thread at a time, and no fork in the middle
-            prefers_numba = threading_choice() == "numba" and not self._is_forked
+            prefers_numba = threading_choice() == "numba" and not self.is_forked
             while self._size < size and _can_start_threads(1):
                 started = prefers_numba and self._start_numba_threads(size - self._size)
                 if not (started := started or self._start_python_thread()):

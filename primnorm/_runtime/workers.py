@@ -16,6 +16,7 @@ from numba import prange
 from primnorm._runtime.executor import CLAIMS_PITCH
 from primnorm._runtime.native import (
     acquire_lock,
+    call_c,
     compare_and_swap,
     exchange,
     fetch_and_add,
@@ -60,14 +61,25 @@ class Team(NamedTuple):
     values: int
     phase_offset: int
     shares: int
+    thread_number: int  # as in `LentTeam`
 
 
-seat_at, team_at = record_view(Seat), record_view(Team)
+class LentTeam(NamedTuple):
+    """The OpenMP threads of a host such as PyTorch. They are awake, and would fight ours."""
+
+    threads: int
+    # C functions. Without them, only the number counts, as a limit on our own workers.
+    parallel: int  # GOMP_parallel
+    thread_number: int  # omp_get_thread_num
+    work: int  # `work_on_lent_thread`
+
+
+seat_at, team_at, lent_team_at = record_view(Seat), record_view(Team), record_view(LentTeam)
 
 
 @helper
-def launch(values: int, phase_offset: int, shares: int) -> int:
-    """Run a phase with the team's help; or alone, if another caller has the team."""
+def launch(values: int, phase_offset: int, shares: int, lent: int) -> int:
+    """Run a phase with the help of our team, or a `lent` one; alone, if another caller has it."""
     host = host_at(header_at(values).host)
     team = team_at(host.team)
     if shares == 1 or not compare_and_swap(host.team, 0, 1):
@@ -75,6 +87,23 @@ def launch(values: int, phase_offset: int, shares: int) -> int:
     team.values, team.phase_offset, team.shares = values, phase_offset, shares
     for share in range(shares):
         words(team.claims + share * CLAIMS_PITCH)[0] = 0
+    if lent:
+        team.thread_number = lent_team_at(lent).thread_number
+        # All of its threads, since OpenMP ends those that a smaller team leaves out.
+        arguments = lent_team_at(lent).work, host.team, lent_team_at(lent).threads, 0
+        call_c(lent_team_at(lent).parallel, arguments)
+        tally = 0
+    else:
+        tally = _run_with_workers(values, phase_offset, shares)
+    tally += exchange(team.tally, 0)
+    exchange(host.team, 0)
+    return tally
+
+
+@helper
+def _run_with_workers(values: int, phase_offset: int, shares: int) -> int:
+    host = host_at(header_at(values).host)
+    team = team_at(host.team)
     for share in range(1, shares):
         if exchange(team.seats + share * SEAT_BYTES, INVITED) == ASLEEP:
             release_lock(seat_at(team.seats + share * SEAT_BYTES).lock)
@@ -86,8 +115,6 @@ def launch(values: int, phase_offset: int, shares: int) -> int:
             compare_and_swap(seat, INVITED, POLLING)
         while INVITED <= load_atomically(seat) <= WORKING:
             yield_cpu()
-    tally += exchange(team.tally, 0)
-    exchange(host.team, 0)
     return tally
 
 
@@ -107,6 +134,17 @@ def _work(address: int, share: int) -> int:
         fetch_and_add(team.tally, invoke(host_at(header.host).run_share, arguments))
         fetch_and_add(team.shares_by_workers, 1)
         free(values)
+    return 0
+
+
+def work_on_lent_thread(address: int) -> int:
+    team = team_at(address)
+    share = call_c(team.thread_number, (0,)) & 0xFFFFFFFF  # a C int
+    if share == 0:
+        arguments = team.values, team.phase_offset, 0, team.shares, team.claims, team.shares - 1
+        fetch_and_add(team.tally, invoke(host_at(header_at(team.values).host).run_share, arguments))
+    elif share < team.shares:
+        _work(address, share)
     return 0
 
 

@@ -27,6 +27,7 @@ class _Forward(Operation):
     scale: float
     fusion: Fusion
     dtype: Any
+    empty_is_nan: bool = False
 
     names: ClassVar[tuple[str, ...]] = "x", "mask", "out", *scales.NAMES
 
@@ -40,7 +41,9 @@ class _Forward(Operation):
         builder.finish(call.finish())
 
     def _logits(self, builder: Builder, call: SameShape, axis: int) -> Logits:
-        logits = Logits(x=call.data("x"), arithmetic=call.arithmetic)
+        logits = Logits(
+            x=call.data("x"), arithmetic=call.arithmetic, empty_is_nan=self.empty_is_nan
+        )
         if "mask" in builder.arrays:
             broadcast(builder, "mask", call.axes.shape, "mask is an array", full=axis)
             mask = broadcast_view(in_order(builder, "mask", call.order), call.axes.names)

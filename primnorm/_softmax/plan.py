@@ -62,7 +62,7 @@ def plan_forward(
     tops, normalizers = (planner.table(stored) for stored in (logit, logits.arithmetic))
     planner.add_fold(
         passes.Tops(accumulators=(Accumulator("max", logit),), logits=logits),
-        lambda folded: passes.StoreTops(folded=folded, tops=tops),
+        lambda folded: passes.StoreTops(folded=folded, tops=tops, empty_is_nan=logits.empty_is_nan),
     )
     planner.add_fold(
         passes.Exponentials(accumulators=_SUM, logits=logits, tops=tops),

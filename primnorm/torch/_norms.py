@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
+from primnorm._fusion.arguments import PostOps
+from primnorm.torch import _eager_ops as ops
+from primnorm.torch._eager import attempt
 from primnorm.torch._norm_ops import norm
 from primnorm.torch._operators import needs_grad
+from primnorm.torch._steps import activated, encoded
 from primnorm.torch._tensors import check_tensor
 
 _MOST_AXES = 5  # of a norm over channels
@@ -20,6 +26,8 @@ def layer_norm(
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     eps: float = 1e-5,
+    *,
+    post_ops: PostOps = (),
 ) -> Tensor:
     """`torch.nn.functional.layer_norm`.
 
@@ -32,11 +40,13 @@ def layer_norm(
     weight, bias : Tensor, optional
         Of that shape, and of any of those types.
     eps : float, default 1e-5
+    post_ops : step, str or sequence of them
+        Unary steps from `primnorm.post`, fused into both passes.
 
     Returns
     -------
     Tensor
-        Of the input's dtype. Channels-last if the input is, else contiguous.
+        Of the input's dtype.
 
     Examples
     --------
@@ -44,7 +54,7 @@ def layer_norm(
     >>> pnt.layer_norm(torch.tensor([[1.0, 3.0]]), (2,), eps=0.0)
     tensor([[-1.,  1.]])
     """
-    return _over_last_axes("layer", input, normalized_shape, weight, bias, eps)
+    return _over_last_axes("layer", input, normalized_shape, weight, bias, eps, encoded(post_ops))
 
 
 def rms_norm(
@@ -52,6 +62,8 @@ def rms_norm(
     normalized_shape: Sequence[int],
     weight: Tensor | None = None,
     eps: float | None = None,
+    *,
+    post_ops: PostOps = (),
 ) -> Tensor:
     """`torch.nn.functional.rms_norm`.
 
@@ -65,6 +77,8 @@ def rms_norm(
         Of `normalized_shape`.
     eps : float, optional
         By default the machine epsilon of float32, or of float64 for a float64 input.
+    post_ops : step, str or sequence of them
+        Unary steps from `primnorm.post`, fused into both passes.
 
     Returns
     -------
@@ -78,7 +92,7 @@ def rms_norm(
     """
     if eps is None:
         eps = 2.0**-52 if isinstance(input, Tensor) and input.dtype == torch.float64 else 2.0**-23
-    return _over_last_axes("rms", input, normalized_shape, weight, None, eps)
+    return _over_last_axes("rms", input, normalized_shape, weight, None, eps, encoded(post_ops))
 
 
 def group_norm(
@@ -87,6 +101,8 @@ def group_norm(
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     eps: float = 1e-5,
+    *,
+    post_ops: PostOps = (),
 ) -> Tensor:
     """`torch.nn.functional.group_norm`.
 
@@ -99,6 +115,8 @@ def group_norm(
     weight, bias : Tensor, optional
         Of shape (C,).
     eps : float, default 1e-5
+    post_ops : step, str or sequence of them
+        Unary steps from `primnorm.post`, fused into both passes.
 
     Returns
     -------
@@ -110,10 +128,12 @@ def group_norm(
     >>> pnt.group_norm(torch.tensor([[1.0, 3.0, 50.0, 10.0]]), 2, eps=0.0)
     tensor([[-1.,  1.,  1., -1.]])
     """
-    x = _with_channels(input, weight, bias)
+    x, steps = _with_channels(input, weight, bias), encoded(post_ops)
+    if done := attempt(ops.norm, ("group_norm", num_groups, eps, steps), (input, weight, bias)):
+        return done[0]
     is_recorded = needs_grad(x, weight, bias)
     y = norm(x, weight, bias, None, None, "group", num_groups, eps, is_recorded)[0]
-    return y if x is input else y.view(input.shape)
+    return activated(y if x is input else y.view(input.shape), steps)
 
 
 def batch_norm(
@@ -125,6 +145,8 @@ def batch_norm(
     training: bool = False,
     momentum: float = 0.1,
     eps: float = 1e-5,
+    *,
+    post_ops: PostOps = (),
 ) -> Tensor:
     """`torch.nn.functional.batch_norm`.
 
@@ -144,6 +166,8 @@ def batch_norm(
         Whether to normalize with the batch's statistics rather than the running ones.
     momentum : float, default 0.1
         The weight of the batch in the update.
+    post_ops : step, str or sequence of them
+        Unary steps from `primnorm.post`, fused into both passes.
 
     Returns
     -------
@@ -157,7 +181,7 @@ def batch_norm(
     >>> mean, var
     (tensor([0.2000]), tensor([1.1000]))
     """
-    x = _with_channels(input, weight, bias)
+    x, steps = _with_channels(input, weight, bias), encoded(post_ops)
     is_tracked = not (training and running_mean is None and running_var is None)
     if is_tracked:
         _check_running(running_mean, "running_mean", x)
@@ -167,6 +191,11 @@ def batch_norm(
         raise ValueError(
             f"training needs more than 1 value per channel; got input of {tuple(input.shape)}"
         )
+    tensors = (input, weight, bias) + (() if training else (running_mean, running_var))
+    if done := attempt(ops.norm, ("batch_norm", True, eps, steps, bool(training)), tensors):
+        if training and running_mean is not None and running_var is not None:
+            ops.move_running(done[1], running_mean, running_var, momentum)
+        return done[0]
     given = (None, None) if training else (running_var, running_mean)
     return_stats = bool(training) or needs_grad(x, weight, bias)
     y, *statistics = norm(x, weight, bias, *given, "batch", 0, eps, return_stats)
@@ -174,7 +203,56 @@ def batch_norm(
         var, mean = statistics
         _move_towards(running_mean, mean, momentum)
         _move_towards(running_var, var * (count / (count - 1)), momentum)
-    return y if x is input else y.view(input.shape)
+    return activated(y if x is input else y.view(input.shape), steps)
+
+
+def instance_norm(
+    input: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    *,
+    post_ops: PostOps = (),
+) -> Tensor:
+    """`torch.nn.functional.instance_norm`, which it calls where no kernel applies.
+
+    Parameters
+    ----------
+    input : Tensor
+        Of shape (N, C, ...).
+    running_mean, running_var : Tensor, optional
+        Of shape (C,). With `use_input_stats` they are updated in place.
+    weight, bias : Tensor, optional
+        Of shape (C,).
+    use_input_stats : bool, default True
+        Whether to normalize with each sample's statistics rather than the running ones.
+    momentum : float, default 0.1
+        The weight of the batch in the update.
+    eps : float, default 1e-5
+    post_ops : step, str or sequence of them
+        Unary steps from `primnorm.post`, fused into both passes.
+
+    Returns
+    -------
+    Tensor
+
+    Examples
+    --------
+    >>> import torch, primnorm.torch as pnt
+    >>> pnt.instance_norm(torch.tensor([[[1.0, 3.0]]]), eps=0.0, post_ops="relu")
+    tensor([[[0., 1.]]])
+    """
+    steps, running = encoded(post_ops), (running_mean, running_var)
+    if not torch.compiler.is_compiling():
+        with contextlib.suppress(TypeError, ValueError):
+            options = True, use_input_stats, momentum, eps, steps
+            return ops.run_instance_norm(input, weight, bias, running, *options)
+    y = F.instance_norm(input, *running, weight, bias, use_input_stats, momentum, eps)
+    return activated(y, steps)
 
 
 def _check_tensors(input: Tensor, weight: Tensor | None, bias: Tensor | None) -> None:
@@ -192,6 +270,7 @@ def _over_last_axes(
     weight: Tensor | None,
     bias: Tensor | None,
     eps: float,
+    steps: str,
 ) -> Tensor:
     _check_tensors(x, weight, bias)
     if not isinstance(shape, (tuple, list)):
@@ -200,7 +279,10 @@ def _over_last_axes(
         raise ValueError(
             f"normalized_shape must be the last sizes of input, {tuple(x.shape)}; got {shape}"
         )
-    return norm(x, weight, bias, None, None, kind, len(shape), eps, needs_grad(x, weight, bias))[0]
+    if done := attempt(ops.norm, (f"{kind}_norm", tuple(shape), eps, steps), (x, weight, bias)):
+        return done[0]
+    y = norm(x, weight, bias, None, None, kind, len(shape), eps, needs_grad(x, weight, bias))[0]
+    return activated(y, steps)
 
 
 def _with_channels(input: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:

@@ -1,8 +1,4 @@
-"""The operators ``primnorm::max_pool`` and ``primnorm::avg_pool``, and their backward passes.
-
-`window` has the kernel, the stride, the padding and the dilation, each with one number for each
-spatial axis, one after the other: a schema has no nested lists.
-"""
+"""The operators ``primnorm::max_pool`` and ``primnorm::avg_pool``, and their backward passes."""
 
 from __future__ import annotations
 
@@ -15,38 +11,15 @@ from torch import Tensor
 import primnorm as pn
 from primnorm.torch._operators import define
 from primnorm.torch._tensors import memory_format, new_result, shared
+from primnorm.torch._windows import geometry_of, pooled_shape
 
 _POSITION_TYPES = {"taps": torch.uint8, "indices": torch.int64}
-
-
-def _geometry(window: Sequence[int], ceil_mode: bool) -> dict[str, Any]:
-    rank = len(window) // 4
-    return {
-        "kernel": window[:rank],
-        "stride": window[rank : 2 * rank],
-        "padding": window[2 * rank : 3 * rank],
-        "dilation": window[3 * rank :],
-        "ceil_mode": ceil_mode,
-    }
 
 
 def _new_pooled(
     x: Tensor, window: Sequence[int], ceil_mode: bool, dtype: torch.dtype | None = None
 ) -> Tensor:
-    """The sizes may be symbolic, which the planner's windows cannot take."""
-    shape, rank = list(x.shape), len(window) // 4
-    for axis, size in enumerate(shape[2:]):
-        kernel, stride, padding, dilation = window[axis::rank]
-        last_start = size + 2 * padding - (kernel - 1) * dilation - 1
-        if ceil_mode:  # a window may hang over the end, but not start in the padding
-            last_start = torch.sym_min(last_start + stride - 1, size + padding - 1)
-        if last_start < 0:
-            raise ValueError(
-                f"kernel_size {kernel} with dilation {dilation} and padding {padding},"
-                f" on an axis of {size}, leaves no window"
-            )
-        shape[2 + axis] = last_start // stride + 1
-    return new_result(x, shape, dtype)
+    return new_result(x, pooled_shape(x.shape, window, ceil_mode), dtype)
 
 
 def _new_gradient(dy: Tensor, shape: Sequence[int], is_channels_last: bool) -> Tensor:
@@ -71,7 +44,7 @@ def _max_pool(x: Tensor, window: Sequence[int], ceil_mode: bool, position: str) 
         return_indices=position == "indices",
         return_taps=position == "taps",
         out=shared(y),
-        **_geometry(window, ceil_mode),
+        **geometry_of(window, ceil_mode),
     )
     if position == "none":
         return [y]
@@ -97,7 +70,7 @@ def _max_pool_backward(
     """`saved` has the positions, or the input if there are none."""
     dx = _new_gradient(dy, shape, is_channels_last)
     options = {"x": shared(dx), "x" if position == "none" else position: shared(saved)}
-    pn.max_pool_backward(shared(dy), out=shared(dx), **options, **_geometry(window, ceil_mode))
+    pn.max_pool_backward(shared(dy), out=shared(dx), **options, **geometry_of(window, ceil_mode))
     return [dx]
 
 
@@ -114,7 +87,7 @@ def _max_derivative(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
 def _avg_pool(
     x: Tensor, window: Sequence[int], ceil_mode: bool, count_include_pad: bool, divisor: int | None
 ) -> list[Tensor]:
-    y, geometry = _new_pooled(x, window, ceil_mode), _geometry(window, ceil_mode)
+    y, geometry = _new_pooled(x, window, ceil_mode), geometry_of(window, ceil_mode)
     pn.avg_pool(
         shared(x), count_include_pad=count_include_pad, divisor=divisor, out=shared(y), **geometry
     )
@@ -134,7 +107,7 @@ def _avg_pool_backward(
     shape: Sequence[int],
     is_channels_last: bool,
 ) -> list[Tensor]:
-    dx, geometry = _new_gradient(dy, shape, is_channels_last), _geometry(window, ceil_mode)
+    dx, geometry = _new_gradient(dy, shape, is_channels_last), geometry_of(window, ceil_mode)
     out = shared(dx)  # also stands for the input, of which only the shape and order are read
     pn.avg_pool_backward(
         shared(dy), out, count_include_pad=count_include_pad, divisor=divisor, out=out, **geometry

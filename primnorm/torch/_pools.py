@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-from primnorm._core.coerce import brief
-from primnorm.torch import _pool_ops
+from primnorm.torch import _eager_ops, _pool_ops
+from primnorm.torch._eager import attempt
 from primnorm.torch._operators import needs_grad
 from primnorm.torch._tensors import REALS, check_tensor
-
-Sizes = int | Sequence[int]
+from primnorm.torch._windows import Sizes, window_of
 
 _MOST_TAPS = 256  # that a byte can number
 
@@ -58,7 +56,7 @@ def max_pool1d(
     >>> pnt.max_pool1d(torch.arange(4.0).view(1, 4), 2)
     tensor([[1., 3.]])
     """
-    window = _window(1, kernel_size, stride, padding, dilation)
+    window = window_of(1, kernel_size, stride, padding, dilation)
     return _max_pool(1, input, window, ceil_mode, return_indices)
 
 
@@ -96,7 +94,7 @@ def max_pool2d(
     >>> pnt.max_pool2d(torch.arange(8.0).view(1, 2, 4), 2)
     tensor([[[5., 7.]]])
     """
-    window = _window(2, kernel_size, stride, padding, dilation)
+    window = window_of(2, kernel_size, stride, padding, dilation)
     return _max_pool(2, input, window, ceil_mode, return_indices)
 
 
@@ -138,7 +136,7 @@ def max_pool3d(
     >>> pnt.max_pool3d(torch.arange(16.0).view(1, 2, 2, 4), 2)
     tensor([[[[13., 15.]]]])
     """
-    window = _window(3, kernel_size, stride, padding, dilation)
+    window = window_of(3, kernel_size, stride, padding, dilation)
     return _max_pool(3, input, window, ceil_mode, return_indices)
 
 
@@ -176,7 +174,7 @@ def avg_pool1d(
     >>> pnt.avg_pool1d(torch.arange(4.0).view(1, 4), 2)
     tensor([[0.5000, 2.5000]])
     """
-    window = _window(1, kernel_size, stride, padding, 1)
+    window = window_of(1, kernel_size, stride, padding, 1)
     return _avg_pool(1, input, window, ceil_mode, count_include_pad, None)
 
 
@@ -217,7 +215,7 @@ def avg_pool2d(
     >>> pnt.avg_pool2d(torch.arange(8.0).view(1, 2, 4), 2)
     tensor([[[2.5000, 4.5000]]])
     """
-    window = _window(2, kernel_size, stride, padding, 1)
+    window = window_of(2, kernel_size, stride, padding, 1)
     return _avg_pool(2, input, window, ceil_mode, count_include_pad, divisor_override)
 
 
@@ -258,14 +256,48 @@ def avg_pool3d(
     >>> pnt.avg_pool3d(torch.arange(16.0).view(1, 2, 2, 4), 2)
     tensor([[[[6.5000, 8.5000]]]])
     """
-    window = _window(3, kernel_size, stride, padding, 1)
+    window = window_of(3, kernel_size, stride, padding, 1)
     return _avg_pool(3, input, window, ceil_mode, count_include_pad, divisor_override)
+
+
+def adaptive_avg_pool2d(input: Tensor, output_size: int | Sequence[int | None]) -> Tensor:
+    """`torch.nn.functional.adaptive_avg_pool2d`, which it calls where no kernel applies.
+
+    Parameters
+    ----------
+    input : Tensor
+        Of shape (N, C, H, W) or (C, H, W).
+    output_size : int or one int for each spatial axis
+        None keeps the size of that axis.
+
+    Returns
+    -------
+    Tensor
+
+    Examples
+    --------
+    >>> import torch, primnorm.torch as pnt
+    >>> pnt.adaptive_avg_pool2d(torch.arange(8.0).view(1, 2, 4), 1)
+    tensor([[[3.5000]]])
+    """
+    sizes = tuple(output_size) if isinstance(output_size, list) else output_size
+    done = attempt(_eager_ops.pool, ("adaptive_avg_pool", 2, (sizes,)), (input,))
+    return done[0] if done else F.adaptive_avg_pool2d(input, output_size)  # type: ignore[arg-type]
+
+
+def _parts(window: tuple[int, ...]) -> list[tuple[int, ...]]:
+    rank = len(window) // 4
+    return [window[start : start + rank] for start in range(0, len(window), rank)]
 
 
 def _max_pool(
     rank: int, input: Tensor, window: tuple[int, ...], ceil_mode: bool, return_indices: bool
 ) -> Any:
     check_tensor(input, "input", REALS)
+    options = *_parts(window), ceil_mode
+    if done := attempt(_eager_ops.pool, ("max_pool", rank, options, return_indices), (input,)):
+        y, indices = done
+        return (y, _eager_ops.as_indices(indices, y)) if return_indices else y
     x, position = _batched(input, rank), "indices" if return_indices else "none"
     if not return_indices and needs_grad(x):
         position = "taps" if math.prod(window[:rank]) <= _MOST_TAPS else "indices"
@@ -277,6 +309,9 @@ def _max_pool(
 
 def _avg_pool(rank: int, input: Tensor, window: tuple[int, ...], *options: Any) -> Tensor:
     check_tensor(input, "input")
+    theirs = *_parts(window)[:3], *options[: 2 if rank == 1 else 3]
+    if done := attempt(_eager_ops.pool, ("avg_pool", rank, theirs), (input,)):
+        return done[0]
     x = _batched(input, rank)
     y = _pool_ops.avg_pool(x, window, *options)[0]
     return y if x is input else y.squeeze(0)
@@ -290,33 +325,3 @@ def _batched(input: Tensor, rank: int) -> Tensor:
             f"input has shape {tuple(input.shape)}, but must have {rank + 1} or {rank + 2} axes"
         )
     return input.unsqueeze(0)
-
-
-def _window(
-    rank: int, kernel_size: Sizes, stride: Sizes | None, padding: Sizes, dilation: Sizes
-) -> tuple[int, ...]:
-    kernel = _per_axis(kernel_size, "kernel_size", rank, 1)
-    is_default = stride is None or (isinstance(stride, (tuple, list)) and not stride)
-    return (
-        *kernel,
-        *(kernel if is_default else _per_axis(stride, "stride", rank, 1)),
-        *_per_axis(padding, "padding", rank, 0),
-        *_per_axis(dilation, "dilation", rank, 1),
-    )
-
-
-def _per_axis(value: Any, name: str, rank: int, least: int) -> tuple[int, ...]:
-    if type(value) is int and value >= least:
-        return (value,) * rank
-    sizes: list[Any] = []  # symbolic under a compiler
-    for size in value if isinstance(value, (tuple, list)) else (value,):
-        if not isinstance(size, (int, torch.SymInt)) and hasattr(size, "__index__"):
-            size = operator.index(size)
-        if isinstance(size, bool) or not isinstance(size, (int, torch.SymInt)):
-            raise TypeError(f"{name} must be an int or a sequence of ints; got {brief(value)}")
-        if size < least:
-            raise ValueError(f"{name} must be at least {least}; got {value}")
-        sizes.append(size)
-    if len(sizes) not in (1, rank):
-        raise ValueError(f"{name} must be one int, or one for each of {rank} axes; got {value}")
-    return tuple(sizes) * (rank // len(sizes))

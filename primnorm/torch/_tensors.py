@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from primnorm._simd.formats import BFLOAT16
+from primnorm._core.borrowed import Form, borrower, form
+from primnorm._core.coerce import Array
+from primnorm._simd.formats import FORMATS
 
 FLOATS = torch.float32, torch.bfloat16, torch.float16, torch.float64
 REALS = *FLOATS, torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64
+NUMPY_TYPES = {each: FORMATS[str(each).removeprefix("torch.")].dtype for each in REALS}
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
@@ -27,13 +32,33 @@ def check_tensor(tensor: Any, name: str, dtypes: tuple[torch.dtype, ...] = FLOAT
         raise TypeError(f"{name} must be of {', '.join(map(str, dtypes))}; got {tensor.dtype}")
 
 
+@functools.lru_cache(maxsize=1024)
+def _form(dtype: torch.dtype, shape: torch.Size, steps: tuple[int, ...]) -> Form:
+    return form(0, NUMPY_TYPES[dtype], shape, steps)
+
+
 def shared(tensor: Tensor | None) -> Any:
-    """An array over the memory of a checked tensor, or None for None."""
+    """An array over the memory of a checked tensor, which the caller keeps alive; or None.
+
+    `Tensor.numpy` is slower, and forbids the storage ever to be resized, which sharding needs.
+    """
     if tensor is None:
         return None
-    if tensor.dtype is torch.bfloat16:  # `numpy()` refuses it
-        return tensor.resolve_neg().view(torch.int16).numpy().view(BFLOAT16.dtype)
-    return tensor.numpy(force=True)
+    if tensor.is_neg() or not tensor.data_ptr():  # its values are not in memory
+        dense = tensor.detach().resolve_neg().clone()
+        return (
+            shared(dense).copy()
+            if dense.numel()
+            else np.empty(dense.shape, NUMPY_TYPES[dense.dtype])
+        )
+    return borrower()((_form(tensor.dtype, tensor.shape, tensor.stride()),), (tensor.data_ptr(),))[
+        0
+    ]
+
+
+def owned(array: Array, like: Tensor) -> Tensor:
+    """A copy in the dtype of `like`, with a storage like any other."""
+    return torch.from_numpy(array).to(like.dtype, copy=True)
 
 
 def memory_format(x: Tensor) -> torch.memory_format:

@@ -39,12 +39,12 @@ def _subclasses(kind):
     return [each for sub in kind.__subclasses__() for each in (sub, *_subclasses(sub))]
 
 
-# The names of all kernels: the classes that no other derives from, and one that is both.
+# The names of all kernels: the classes that no other derives from, and two that are both.
 KERNELS = {
     kind.__name__
     for kind in _subclasses(Kernel)
     if not kind.__subclasses__() and kind.__module__.startswith("primnorm")
-} | {"PoolAcross"}
+} | {"PoolAcross", "PoolSliding"}
 
 
 def kernels_of(plans):

@@ -21,9 +21,10 @@ class Tops(Fold):
 
 class StoreTops(FoldTotals):
     tops: Operand
+    empty_is_nan: bool
 
     def compute(self, at: Span) -> None:
-        self.tops[at] = usable_top(*self.results(at))
+        self.tops[at] = usable_top(self.results(at)[0], self.empty_is_nan)
 
 
 class Exponentials(Fold):

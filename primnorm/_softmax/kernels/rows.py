@@ -144,7 +144,10 @@ class SoftmaxRows(_Rows):
     def compute(self, count: Vector) -> None:
         logit, arithmetic = self.kept_logits.stored, self.kept_values.stored
         tops = _by_row(
-            usable_top(self.folded(count, logit, maximum, lambda p, i: p.keep_logits(i)))
+            usable_top(
+                self.folded(count, logit, maximum, lambda p, i: p.keep_logits(i)),
+                self.logits.empty_is_nan,
+            )
         )
         totals = self.folded(
             count, arithmetic, Vector.__add__, lambda p, i: p.keep_values(i, tops[i].lane(0))

@@ -28,6 +28,7 @@ class Logits(Record):
     late_scale: Operand | None = None  # positive
     addend: Operand | None = None
     is_kept: Operand | None = None
+    empty_is_nan: bool = False  # a set with nothing left, as in PyTorch
 
     def load(self, at: Span) -> Vector:
         logit: Vector = self.x[at]
@@ -43,9 +44,9 @@ class Logits(Record):
         return fma(logit, 0.5, top * -0.5) * (2 * self.late_scale[at])  # halves cannot overflow
 
 
-def usable_top(top: Vector) -> Vector:
+def usable_top(top: Vector, empty_is_nan: bool) -> Vector:
     """In a set with nothing left, all distances are -inf, and not NaN."""
-    return where(top == -math.inf, 0, top)
+    return top if empty_is_nan else where(top == -math.inf, 0, top)
 
 
 def normalizer(total: Vector, is_log: bool) -> Vector:

@@ -1,0 +1,227 @@
+"""`convert`, `revert` and `converted`.
+
+A converted layer keeps its class, since many tools look that up in a table. It gets a few
+attributes of its own instead, of which `forward` tries a runner before the class's code.
+"""
+
+from __future__ import annotations
+
+import copyreg
+import functools
+import inspect
+import types
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from primnorm.torch._foreign import recognised
+from primnorm.torch._runners import RUNNERS, Runner
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_RUNNER = "_primnorm_runner"
+# Accelerate's hooks replace `forward`, and keep the one that they call under the second name.
+_PLACES = "forward", "_old_forward"
+
+_forwards: set[Any] = set()
+
+
+@functools.cache
+def _forward_for(original: Any) -> Any:
+    """It passes for `original`: TorchScript reads that source, with those globals."""
+    is_compiling, key, tensor = torch.compiler.is_compiling, _RUNNER, Tensor
+    first = original.__code__.co_varnames[1:2]
+
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        own = type(self).forward
+        if not is_compiling() and own is original and key in self.__dict__:
+            given = (
+                args if not kwargs else () if args or (*kwargs,) != first else (*kwargs.values(),)
+            )
+            if len(given) == 1 and type(given[0]) is tensor:
+                try:
+                    return self.__dict__[key](self, given[0])
+                except (TypeError, ValueError):
+                    pass
+        return own(self, *args, **kwargs)
+
+    disguised = types.FunctionType(
+        forward.__code__, original.__globals__, closure=forward.__closure__
+    )
+    functools.update_wrapper(disguised, original)
+    _forwards.add(disguised)
+    return disguised
+
+
+def _is_ours(method: Any) -> bool:
+    return isinstance(method, types.MethodType) and method.__func__ in _forwards
+
+
+def _get_name(layer: nn.Module) -> str:
+    return f"primnorm.{type(layer).__name__}" if _runs_on_primnorm(layer) else type(layer).__name__
+
+
+def _reduce_ex(layer: nn.Module, protocol: int) -> Any:
+    """A copy or a pickle gets methods that are bound to itself."""
+    reduced: Any = type(layer).__reduce_ex__(layer, protocol)
+    make, arguments, state, *rest = reduced
+    if make is not copyreg.__newobj__ or not isinstance(state, dict):  # type: ignore[attr-defined]
+        return make, arguments, state, *rest
+    place = next((place for place in _PLACES if _is_ours(state.get(place))), None)
+    state = {
+        name: value for name, value in state.items() if name not in (place, _RUNNER, *_METHODS)
+    }
+    if place is None:
+        return make, arguments, state, *rest
+    runner = vars(layer)[_RUNNER]
+    given = None if runner in RUNNERS.values() else runner
+    return new_converted, (type(layer), given, place), state, *rest
+
+
+def _replicate(layer: nn.Module) -> nn.Module:
+    """For `DataParallel`, whose replicas are on other devices."""
+    _detach(replica := type(layer)._replicate_for_data_parallel(layer))
+    return replica
+
+
+_METHODS: dict[str, Callable[..., Any]] = {
+    "_get_name": _get_name,
+    "__reduce_ex__": _reduce_ex,
+    "_replicate_for_data_parallel": _replicate,
+}
+
+
+def new_converted(kind: type[Model], runner: Runner | None = None, place: str = "forward") -> Model:
+    """A converted layer that is yet to get its state. Pickles name this function."""
+    layer = kind.__new__(kind)
+    _attach(layer, runner or next(RUNNERS[base] for base in kind.__mro__ if base in RUNNERS), place)
+    return layer
+
+
+def _attach(layer: nn.Module, runner: Runner, place: str) -> None:
+    methods = _METHODS | {place: _forward_for(type(layer).forward)}
+    vars(layer).update({name: types.MethodType(each, layer) for name, each in methods.items()})
+    vars(layer)[_RUNNER] = runner
+
+
+def _detach(layer: nn.Module) -> None:
+    """A `forward` of ours that something else has wrapped stays, but has no runner any more."""
+    attributes = vars(layer)
+    for name in (_RUNNER, *_METHODS):
+        attributes.pop(name, None)
+    if _is_ours(attributes.get("forward")):
+        del attributes["forward"]
+    if _is_ours(attributes.get("_old_forward")):
+        attributes["_old_forward"] = types.MethodType(type(layer).forward, layer)
+
+
+def _runs_on_primnorm(layer: nn.Module) -> bool:
+    methods = (vars(layer).get(place) for place in _PLACES)
+    return _RUNNER in vars(layer) and any(
+        _is_ours(each) and each.__wrapped__ is type(layer).forward  # type: ignore[union-attr]
+        for each in methods
+    )
+
+
+def _place_of_forward(layer: nn.Module) -> str | None:
+    """Where the class's own `forward` is called from; None if something else has replaced it."""
+    own = types.MethodType(type(layer).forward, layer)
+    return next(
+        (p for p in _PLACES if vars(layer).get(p, own if p == "forward" else None) == own), None
+    )
+
+
+def _check(model: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module; got {type(model).__name__}")
+
+
+def convert(model: Model) -> Model:
+    """Make a model's norms, pools and softmax layers run on primnorm, in place.
+
+    Each stays the same object, of the same class. Wherever no kernel applies, it runs its own code.
+    Subclasses of PyTorch's layers may compute something else, so they are left alone. Any other
+    layer is converted if it computes an RMS norm. It warns if nothing runs on primnorm afterwards.
+
+    Parameters
+    ----------
+    model : torch.nn.Module
+        A model, or a single layer.
+
+    Returns
+    -------
+    torch.nn.Module
+        `model`, with the same `state_dict`.
+
+    Examples
+    --------
+    >>> import torch, primnorm.torch as pnt
+    >>> pnt.convert(torch.nn.Sequential(torch.nn.ReLU(), torch.nn.AvgPool2d(2)))
+    Sequential(
+      (0): ReLU()
+      (1): primnorm.AvgPool2d(kernel_size=2, stride=2, padding=0)
+    )
+    """
+    _check(model)
+    for layer in model.modules():
+        if isinstance(layer, torch.jit.ScriptModule) or not inspect.isfunction(type(layer).forward):
+            continue
+        place = _place_of_forward(layer)
+        runner: Any = place and (RUNNERS.get(type(layer)) or recognised(layer))
+        if place and runner:
+            _attach(layer, runner, place)
+    if not converted(model):
+        warnings.warn(
+            f"convert found no layer in this {type(model).__name__} that primnorm can run",
+            stacklevel=2,
+        )
+    return model
+
+
+def revert(model: Model) -> Model:
+    """Undo `convert`, in place.
+
+    Parameters
+    ----------
+    model : torch.nn.Module
+
+    Returns
+    -------
+    torch.nn.Module
+        `model`, whose pickles then need no primnorm.
+
+    Examples
+    --------
+    >>> import torch, primnorm.torch as pnt
+    >>> pnt.revert(pnt.convert(torch.nn.Softmax(-1)))
+    Softmax(dim=-1)
+    """
+    _check(model)
+    for layer in model.modules():
+        if _RUNNER in vars(layer):
+            _detach(layer)
+    return model
+
+
+def converted(model: nn.Module) -> list[str]:
+    """The names of the layers that run on primnorm, as in `named_modules`.
+
+    Parameters
+    ----------
+    model : torch.nn.Module
+
+    Returns
+    -------
+    list of str
+
+    Examples
+    --------
+    >>> import torch, primnorm.torch as pnt
+    >>> pnt.converted(pnt.convert(torch.nn.Sequential(torch.nn.ReLU(), torch.nn.LayerNorm(4))))
+    ['1']
+    """
+    _check(model)
+    return [name for name, layer in model.named_modules() if _runs_on_primnorm(layer)]

@@ -9,13 +9,13 @@ from typing import Any
 
 
 class LayerClock:
-    """It wraps each layer's `forward`. Hooks would send the whole call down a slower path."""
+    """It wraps each layer's call. Hooks would send that down a slower path."""
 
     def __init__(self, model: Any, names: Iterable[str]) -> None:
         self._seconds: dict[str, float] = collections.defaultdict(float)
         for name in names:
             layer = model.get_submodule(name)
-            layer.forward = self._timed(name, layer.forward)
+            layer._call_impl = self._timed(name, layer._call_impl)
 
     def read(self, work: Callable[[], object]) -> tuple[float, dict[str, float]]:
         """The seconds of all the work, and of each layer that it reached."""

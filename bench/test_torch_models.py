@@ -103,6 +103,7 @@ def test_converted_model(pair, work, target):
         pytest.skip("it reads no tokens")
     expected, got = (work(model, inputs) for model, _ in sides)
     torch.testing.assert_close(got, expected, rtol=0, atol=1e-3)
+    assert pnt.converted(sides[1][0])
     if not target.timed:
         return
     turns = [

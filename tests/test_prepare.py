@@ -153,7 +153,7 @@ def test_no_size_needs_a_kernel_beyond_those_prepared(rng, name):
 def test_every_size_class_can_be_planned_with_an_out(name):
     operation, arrays = operation_of(name, [30 if n is None else n for n in MODELS[name][0]])
     result, slot = operation.plan(arrays).outputs[0], operation.names.index("out")
-    out = np.empty([getattr(size, "value", size) for size in result.shape], result.dtype)
+    out = np.empty([getattr(size, "value", size) for size in result.shape], result.source)
     arrays = (*arrays[:slot], out, *arrays[slot + 1 :])
     prepared = set().union(*map(specs_of, operation.plans_for_any_size(arrays)))
     assert specs_of(operation.plan(arrays)) <= prepared
@@ -238,7 +238,7 @@ def test_bad_calls_are_refused():
 def test_an_unpickled_array_takes_the_native_step(dtype):
     x = np.arange(6).reshape(2, 3).astype(dtype)
     pn.transpose(x)
-    with mock.patch.object(calls, "_execute_with_help", side_effect=AssertionError):
+    with mock.patch.object(calls, "execute_with_help", side_effect=AssertionError):
         y = pn.transpose(pickle.loads(pickle.dumps(x, protocol=4)))
     np.testing.assert_array_equal(y, x.T)
 

@@ -61,7 +61,7 @@ def kernel_calls():
     """Counts the forward passes that reach a kernel."""
     from primnorm.torch import _eager
 
-    return mock.patch.object(_eager, "execute", wraps=_eager.execute)
+    return mock.patch.object(_eager, "_forward", wraps=_eager._forward)
 
 
 def is_converted(layer):
@@ -176,6 +176,25 @@ def test_softmax_of_nothing_stays_nan():
     for dim, data in ((1, x), (0, x.T.contiguous())):
         got = pnt.convert(nn.Softmax(dim))(data)
         torch.testing.assert_close(got, data.softmax(dim), equal_nan=True)
+
+
+def test_a_repeated_call_notices_what_has_changed():
+    from torch.utils.flop_counter import FlopCounterMode
+
+    layer, x = pnt.convert(nn.LayerNorm(9)), torch.randn(9, 9)
+    for other in (x, x, x.T, x[:4], x._neg_view(), x.clone().requires_grad_(), x):
+        torch.testing.assert_close(layer(other), nn.functional.layer_norm(other, (9,)))
+    for watcher in (FlopCounterMode(display=False), torch.device("cpu")):
+        with watcher, kernel_calls() as calls:
+            layer(x)
+        assert not calls.called
+
+
+def test_a_negative_running_variance_gives_nan_as_before():
+    layer, x = nn.BatchNorm2d(6).eval(), torch.randn(2, 6, 7, 9)
+    layer.running_var[2] = -1
+    expected = layer(x)
+    torch.testing.assert_close(pnt.convert(layer)(x), expected, equal_nan=True)
 
 
 def test_storages_stay_resizable():

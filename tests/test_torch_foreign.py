@@ -80,3 +80,23 @@ def test_any_spelling_under_any_name_on_any_device():
     layer = Candidate(lambda m, x: m.weight * x / (x.square().sum(-1, True) / 8 + m.eps).sqrt())
     with torch.inference_mode():
         assert pnt.converted(pnt.convert(layer.to("meta"))) == [""]
+
+
+class Kernelized(Candidate):
+    kernel_layer_name = "RMSNorm"
+
+
+def scaled(layer, x):
+    return x * rstd(x, layer.eps) * layer.weight
+
+
+def test_it_stays_converted_when_the_kernels_package_resets_it():
+    layer, x = pnt.convert(Kernelized(scaled)), torch.randn(3, 8)
+    for clone in (lambda same: same, copy.deepcopy):
+        del vars(layer)["forward"]
+        with kernel_calls() as calls:
+            torch.testing.assert_close(clone(layer)(x), scaled(layer, x))
+        assert calls.call_count == 1
+    compiled = torch.compile(layer, fullgraph=True, backend="eager")
+    torch.testing.assert_close(compiled(x), scaled(layer, x))
+    assert not vars(pnt.revert(layer)).keys() & {"forward", "_call_impl"}

@@ -8,13 +8,17 @@ from typing import Any
 
 import numpy as np
 
+from primnorm._core.calls import execute_with_help
 from primnorm._core.coerce import Array
+from primnorm._core.operation import Call
 from primnorm._core.plan import Arrays
 from primnorm._core.recipe import host_address
 from primnorm._runtime import borrowing, jit
 from primnorm._runtime.native import OBJECT
+from primnorm._runtime.threads import lent_team
 
 Form = tuple[np.dtype[Any], Array]
+_DONE = np.ndarray, tuple
 
 
 def form(number: int, dtype: np.dtype[Any], shape: Sequence[int], steps: Sequence[int]) -> Form:
@@ -28,3 +32,47 @@ def borrower() -> Callable[[tuple[Form | None, ...], tuple[int, ...]], Arrays]:
     """The function from a tuple of forms and one of addresses to the arrays."""
     compiled = jit.jit("borrow", lambda: borrowing.borrow, 3, OBJECT, no_rewrites=True)
     return functools.partial(compiled.call, host_address())
+
+
+@functools.cache
+def _entry() -> Callable[..., Any]:
+    return jit.jit("enter_at", lambda: borrowing.enter_at, 6, OBJECT, no_rewrites=True).call  # type: ignore[no-any-return]
+
+
+class BorrowedCall:
+    """A call that is made again on other memory, with the same shapes, strides and dtypes.
+
+    Between a model's matmuls all code is cold, and making arrays would take as long as the kernel.
+    So it keeps arrays that own nothing, and its native step points them at the new memory.
+    Between calls they dangle: nothing else may get hold of them.
+    """
+
+    def __init__(self, call: Call, sources: Sequence[Array]) -> None:
+        """Each array of the call is one of the `sources`, which are not kept."""
+        self.operation, arrays = call
+        numbers = {id(array): number for number, array in enumerate(sources)}
+        self._numbers = [None if array is None else numbers[id(array)] for array in arrays]
+        self._forms = tuple(
+            form(0, each.dtype, each.shape, [step // each.itemsize for step in each.strides])
+            for each in sources
+        )
+        self._enter, self._host = _entry(), host_address()
+        self._spare: list[tuple[Arrays, Arrays]] = []  # a thread takes a pair out while it runs
+
+    def run(self, places: tuple[int | Array, ...], team: Array | None) -> Any:
+        """With an address, or an array, for each source. Returns the outputs, or the only one."""
+        try:
+            arrays, borrowed = pair = self._spare.pop()
+        except IndexError:
+            borrowed = borrower()(self._forms, (self._host,))  # any address will do
+            arrays = tuple(None if number is None else borrowed[number] for number in self._numbers)
+            pair = arrays, borrowed
+        outputs = self._enter(self._host, self.operation.recipes, arrays, borrowed, places, team)
+        if type(outputs) not in _DONE:
+            token = lent_team.set(team)
+            try:
+                outputs = execute_with_help(self.operation, arrays)
+            finally:
+                lent_team.reset(token)
+        self._spare.append(pair)
+        return outputs

@@ -69,11 +69,11 @@ def execute(operation: Operation, arrays: Arrays) -> Any:
     if type(outputs) is ndarray:
         return outputs
     if type(outputs) is not tuple:
-        outputs = _execute_with_help(operation, arrays)
+        outputs = execute_with_help(operation, arrays)
     return outputs[0] if operation.has_one_result else operation.finish(outputs, arrays)
 
 
-def _execute_with_help(operation: Operation, given: Arrays) -> tuple[Any, ...]:
+def execute_with_help(operation: Operation, given: Arrays) -> tuple[Any, ...]:
     """Convert the arguments, and give native code whatever else it asks for."""
     arrays = operation.usable(given)
     try:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -44,6 +44,8 @@ from primnorm._norm.stats import Grads, Stats, check_variance, trusted_stats
 from primnorm._reorder.copies import Result, in_order
 from primnorm._simd.formats import FLOAT64, Format, arithmetic_for
 
+_GRADIENTS = "dweight", "dbias"
+
 
 def _check_eps(eps: float) -> None:
     if not 0 <= eps < math.inf:
@@ -73,6 +75,7 @@ class _Forward(Operation):
     fusion: Fusion
     dtype: Any
     is_dynamic: bool  # it finds the scales of its result
+    checks_variance: bool = True  # if not, a negative one gives NaN
 
     names: ClassVar[tuple[str, ...]] = "x", "weight", "bias", "out", "mean", "var", *scales.NAMES
 
@@ -88,7 +91,7 @@ class _Forward(Operation):
             raise ValueError("give both mean and var, or neither")
         sets = Sets(builder, x, self.kind, fusion)
         sets.check_given_statistics()
-        if is_given := "var" in arrays:
+        if (is_given := "var" in arrays) and self.checks_variance:
             _check_given_variance(builder, self.eps)
         x = sets.x
         dtype = result_dtype(builder, x, self.dtype, True, bool(fusion.dst) or self.is_dynamic)
@@ -245,8 +248,12 @@ class _Backward(Operation):
     operand_grads: bool
     fusion: Fusion
     dtype: Any
+    checks_variance: bool = True
 
-    names = "dy", "x", "weight", "bias", "out", "mean", "var", "add_to_dx", *scales.NAMES
+    names: ClassVar[tuple[str, ...]] = (
+        *("dy", "x", "weight", "bias", "out", "mean", "var", "add_to_dx"),
+        *scales.NAMES,
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -273,7 +280,7 @@ class _Backward(Operation):
         )
         dweight = dbias = None
         if self.param_grads and arrays.keys() & {"weight", "bias"}:
-            dweight, dbias = (sets.new_small(sets.parameter_axes, arithmetic) for _ in range(2))
+            dweight, dbias = (self._room_for(name, sets, arithmetic) for name in _GRADIENTS)
         builder.keep_apart("out", [*inputs, *fusion.operand_names])
         if not x.is_empty:
             gradients = Gradients(
@@ -302,6 +309,9 @@ class _Backward(Operation):
             *operand_gradients,
         )
 
+    def _room_for(self, name: str, sets: Sets, arithmetic: Format) -> ArrayInfo:
+        return sets.new_small(sets.parameter_axes, arithmetic)
+
     def _checked_sets(self, builder: Builder, x: ArrayInfo) -> Sets:
         arrays, name = builder.arrays, self.kind.name
         if "var" in arrays and ("mean" in arrays) == (name == "rms"):
@@ -310,7 +320,7 @@ class _Backward(Operation):
             )
         sets = Sets(builder, x, self.kind, self.fusion, statistics_are="stats.")
         sets.check_given_statistics()
-        if self.are_statistics_fixed:
+        if self.are_statistics_fixed and self.checks_variance:
             _check_given_variance(builder, self.eps)
         return sets
 
@@ -335,6 +345,30 @@ class _Backward(Operation):
         return (grads, rest[: len(self.fusion.operand_names)]) if self.operand_grads else grads
 
 
+class _BackwardInto(_Backward):
+    """It can be given the parameters' gradients to fill: dense, and of the arithmetic's type."""
+
+    names = *_Backward.names, *_GRADIENTS
+    written = "out", *_GRADIENTS
+
+    def _room_for(self, name: str, sets: Sets, arithmetic: Format) -> ArrayInfo:
+        if name not in sets.builder.arrays:
+            return super()._room_for(name, sets, arithmetic)
+        given = with_shape(sets.builder, name, [sets.size_of(a) for a in sets.parameter_axes])
+        assert given.format == arithmetic
+        return given
+
+
 forward, adding_forward, moments, backward = map(
     shared, (_Forward, _AddingForward, _Moments, _Backward)
 )
+
+
+@shared
+def for_a_framework(operation: Operation) -> Operation:
+    """The same, but it takes any variance. A backward pass then has two more arrays to fill."""
+    assert isinstance(operation, _Forward | _Backward)
+    kind = _BackwardInto if isinstance(operation, _Backward) else _Forward
+    options: dict[str, Any] = {f.name: getattr(operation, f.name) for f in fields(operation)}
+    options["checks_variance"] = False
+    return kind(**options)

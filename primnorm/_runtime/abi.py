@@ -100,6 +100,7 @@ def _reader(field: str, kind: Any = types.intp, is_pointer: bool = False) -> Any
 object_type = _reader("object_type")
 tuple_length, tuple_items = _reader("tuple_length"), _reader("tuple_items", is_pointer=True)
 array_data, array_dtype = _reader("array_data"), _reader("array_dtype")
+array_data_field = _reader("array_data", is_pointer=True)
 array_shape, array_strides = _reader("array_shape"), _reader("array_strides")
 array_rank, array_flags = _reader("array_rank", types.intc), _reader("array_flags", types.intc)
 dtype_metadata = _reader("dtype_metadata")

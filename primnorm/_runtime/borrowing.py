@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from primnorm._runtime import abi, native
+from primnorm._runtime.entry import find_and_run
 from primnorm._runtime.native import address_of, as_object, call_c, words
 from primnorm._runtime.program import host_at
 
@@ -42,3 +43,19 @@ def borrow(host: Any, forms: Any, addresses: Any) -> Any:
                 return as_object(0)
         abi.tuple_items(arrays)[number] = array
     return as_object(arrays)
+
+
+def enter_at(host: Any, recipes: Any, arrays: Any, borrowed: Any, places: Any, team: Any) -> Any:
+    """`entry.enter`, once each `borrowed` array points at its place.
+
+    A place is an address, or an array that starts there.
+    `team` is None, or an array that holds a `LentTeam`.
+    """
+    known = host_at(native.as_integer(address_of(host)))
+    for number in range(abi.tuple_length(address_of(borrowed))):
+        place = abi.tuple_items(address_of(places))[number]
+        is_array = abi.object_type(place) == known.ndarray
+        data = abi.array_data(place) if is_array else native.as_integer(place)
+        abi.array_data_field(abi.tuple_items(address_of(borrowed))[number])[0] = data
+    offer = 0 if address_of(team) == known.none else abi.array_data(address_of(team))
+    return as_object(find_and_run(address_of(recipes), address_of(arrays), known.true, offer))

@@ -175,15 +175,16 @@ def _value_of(variable: int, spare: int) -> int:
 
 
 @helper
-def _run(values: int, arrays: int) -> int:
+def _run(values: int, arrays: int, offer: int) -> int:
     header, stack = header_at(values), native.stack_memory()
     host, lent = host_at(header.host), 0
     team = team_at(host.team)
     threads = header.threads if header.threads < team.allowed else team.allowed
     if threads > 1 and _value_of(host.serial, stack) == host.true:
         threads = 1
-    if threads > 1 and _value_of(host.lent_team, stack) != host.none:
+    if threads > 1 and not offer and _value_of(host.lent_team, stack) != host.none:
         offer = abi.array_data(words(stack)[0])
+    if threads > 1 and offer:
         threads = threads if threads < lent_team_at(offer).threads else lent_team_at(offer).threads
         lent = offer if lent_team_at(offer).parallel else 0
     if threads > team.members and not lent:
@@ -205,6 +206,36 @@ def _run(values: int, arrays: int) -> int:
     return outputs
 
 
+@helper
+def find_and_run(recipes: int, arrays: int, checks_overlap: int, offer: int) -> int:
+    """`enter`, on the addresses of objects. `offer` is that of a `LentTeam`, or 0."""
+    stack = native.stack_memory()
+    for number in range(abi.tuple_length(recipes)):
+        recipe = abi.tuple_items(recipes)[number]
+        program = abi.array_data(recipe)
+        if not _has_expected_arrays(program, arrays):
+            continue
+        header = header_at(program)
+        host, size = host_at(header.host), header.values_bytes
+        values = stack if size <= native.STACK_BYTES else native.malloc(size)
+        if not values:
+            return native.raise_no_memory()
+        native.memcpy(values, program, size)
+        fits, outcome = _bind(values, arrays), recipe
+        if fits:
+            host.clock += 1
+            header.last_used = host.clock
+            if header_at(values).overlaps and checks_overlap == host.true:
+                native.add_reference(recipe)
+            else:
+                outcome = _run(values, arrays, offer)
+        if values != stack:
+            native.free(values)
+        if fits:
+            return outcome
+    return native.new_bool(0)
+
+
 def enter(recipes: Any, arrays: Any, checks_overlap: Any) -> Any:
     """Returns the tuple of outputs, or the only one. Or else, with nothing written:
 
@@ -212,28 +243,5 @@ def enter(recipes: Any, arrays: Any, checks_overlap: Any) -> Any:
     a recipe    which fits, but finds that a written array overlaps another
     a number    of threads that the call wants, more than have started
     """
-    stack = native.stack_memory()
-    for number in range(abi.tuple_length(address_of(recipes))):
-        recipe = abi.tuple_items(address_of(recipes))[number]
-        program = abi.array_data(recipe)
-        if not _has_expected_arrays(program, address_of(arrays)):
-            continue
-        header = header_at(program)
-        host, size = host_at(header.host), header.values_bytes
-        values = stack if size <= native.STACK_BYTES else native.malloc(size)
-        if not values:
-            return as_object(native.raise_no_memory())
-        native.memcpy(values, program, size)
-        fits, outcome = _bind(values, address_of(arrays)), recipe
-        if fits:
-            host.clock += 1
-            header.last_used = host.clock
-            if header_at(values).overlaps and address_of(checks_overlap) == host.true:
-                native.add_reference(recipe)
-            else:
-                outcome = _run(values, address_of(arrays))
-        if values != stack:
-            native.free(values)
-        if fits:
-            return as_object(outcome)
-    return as_object(native.new_bool(0))
+    outcome = find_and_run(address_of(recipes), address_of(arrays), address_of(checks_overlap), 0)
+    return as_object(outcome)

@@ -32,7 +32,7 @@ _forwards: set[Any] = set()
 @functools.cache
 def _forward_for(original: Any) -> Any:
     """It passes for `original`: TorchScript reads that source, with those globals."""
-    is_compiling, key, tensor = torch.compiler.is_compiling, _RUNNER, Tensor
+    is_compiling, key, tensor = torch.compiler.is_dynamo_compiling, _RUNNER, Tensor
     first = original.__code__.co_varnames[1:2]
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -66,14 +66,13 @@ def _get_name(layer: nn.Module) -> str:
 
 def _reduce_ex(layer: nn.Module, protocol: int) -> Any:
     """A copy or a pickle gets methods that are bound to itself."""
+    _restore_forward(layer)
     reduced: Any = type(layer).__reduce_ex__(layer, protocol)
     make, arguments, state, *rest = reduced
     if make is not copyreg.__newobj__ or not isinstance(state, dict):  # type: ignore[attr-defined]
         return make, arguments, state, *rest
     place = next((place for place in _PLACES if _is_ours(state.get(place))), None)
-    state = {
-        name: value for name, value in state.items() if name not in (place, _RUNNER, *_METHODS)
-    }
+    state = {name: value for name, value in state.items() if name not in (place, *_ATTRIBUTES)}
     if place is None:
         return make, arguments, state, *rest
     runner = vars(layer)[_RUNNER]
@@ -87,11 +86,25 @@ def _replicate(layer: nn.Module) -> nn.Module:
     return replica
 
 
+def _restore_forward(layer: nn.Module) -> None:
+    """The `kernels` package deletes it from Hugging Face's layers at each `train` and `eval`."""
+    attributes = vars(layer)
+    if "forward" not in attributes and "_call_impl" in attributes and _RUNNER in attributes:
+        attributes["forward"] = types.MethodType(_forward_for(type(layer).forward), layer)
+
+
+def _call_impl(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    if not torch.compiler.is_dynamo_compiling():
+        _restore_forward(layer)
+    return type(layer)._call_impl(layer, *args, **kwargs)
+
+
 _METHODS: dict[str, Callable[..., Any]] = {
     "_get_name": _get_name,
     "__reduce_ex__": _reduce_ex,
     "_replicate_for_data_parallel": _replicate,
 }
+_ATTRIBUTES = _RUNNER, "_call_impl", *_METHODS
 
 
 def new_converted(kind: type[Model], runner: Runner | None = None, place: str = "forward") -> Model:
@@ -103,6 +116,8 @@ def new_converted(kind: type[Model], runner: Runner | None = None, place: str = 
 
 def _attach(layer: nn.Module, runner: Runner, place: str) -> None:
     methods = _METHODS | {place: _forward_for(type(layer).forward)}
+    if hasattr(type(layer), "kernel_layer_name"):
+        methods["_call_impl"] = _call_impl
     vars(layer).update({name: types.MethodType(each, layer) for name, each in methods.items()})
     vars(layer)[_RUNNER] = runner
 
@@ -110,7 +125,7 @@ def _attach(layer: nn.Module, runner: Runner, place: str) -> None:
 def _detach(layer: nn.Module) -> None:
     """A `forward` of ours that something else has wrapped stays, but has no runner any more."""
     attributes = vars(layer)
-    for name in (_RUNNER, *_METHODS):
+    for name in _ATTRIBUTES:
         attributes.pop(name, None)
     if _is_ours(attributes.get("forward")):
         del attributes["forward"]
@@ -119,6 +134,7 @@ def _detach(layer: nn.Module) -> None:
 
 
 def _runs_on_primnorm(layer: nn.Module) -> bool:
+    _restore_forward(layer)
     methods = (vars(layer).get(place) for place in _PLACES)
     return _RUNNER in vars(layer) and any(
         _is_ours(each) and each.__wrapped__ is type(layer).forward  # type: ignore[union-attr]

@@ -17,10 +17,12 @@ from primnorm._core.calls import described
 from primnorm._core.coerce import Array
 from primnorm._core.operation import Call
 from primnorm._fusion.arguments import NO_FUSION
+from primnorm._norm.operations import for_a_framework
 from primnorm._softmax import operations as softmax_operations
-from primnorm.torch._eager import Gradients, Invoke, Op, Tensors, Unsupported, is_plain, run
+from primnorm.torch._eager import is_plain, run
+from primnorm.torch._op import Gradients, Op, Tensors, Unsupported
 from primnorm.torch._steps import activated, decoded
-from primnorm.torch._tensors import FLOATS, owned, shared
+from primnorm.torch._tensors import FLOATS, shared
 from primnorm.torch._windows import geometry_of, per_axis, pooled_shape, window_of
 
 _MOST_OPS = 1024
@@ -90,22 +92,19 @@ class _Norm(Op):
     def forward(self, is_recorded: bool, y: Array, *arrays: Any) -> Call:
         given = dict(zip(("x", "weight", "bias", "mean", "var"), arrays, strict=False))
         options = self._options(y) | {"return_stats": is_recorded or self.returns_stats}
-        return described(getattr(pn, self.name), **given, **options, out=y)
+        operation, arrays = described(getattr(pn, self.name), **given, **options, out=y)
+        return for_a_framework(operation), arrays
 
-    def backward(
-        self,
-        invoke: Invoke,
-        dy: Array,
-        dx: Array,
-        saved: Tensors,
-        extra: Any,
-        needs: Sequence[bool],
-    ) -> Gradients:
-        x, weight, bias = map(shared, saved[:3])
-        options = self._options(x) | {"stats": extra, "param_grads": needs[1] or needs[2]}
-        grads = invoke(self._backward, dy, x, weight=weight, bias=bias, **options, out=dx)
-        each = zip(grads[1:], saved[1:], needs[1:], strict=False)
-        return [owned(grad, like) if need else None for grad, like, need in each]
+    def arrays_of(self, extra: Any) -> tuple[Array, ...]:
+        return (extra.var,) if extra.mean is None else (extra.mean, extra.var)
+
+    def backward(self, dy: Array, saved: Sequence[Any], extra: Any, grads: Sequence[Any]) -> Call:
+        (x, weight, bias, *_), (dx, dweight, dbias, *_) = saved, grads
+        are_wanted = dweight is not None or dbias is not None
+        options = self._options(x) | {"stats": extra, "param_grads": are_wanted, "out": dx}
+        operation, arrays = described(self._backward, dy, x, weight=weight, bias=bias, **options)
+        absent = [None] * (len(operation.names) - len(arrays))
+        return for_a_framework(operation), (*arrays, *absent, dweight, dbias)
 
 
 class _InstanceNorm(_Norm):
@@ -204,19 +203,10 @@ class _Pool(Op):
             options[f"return_{argmax}"] = True
         return described(getattr(pn, self.name), *arrays, **options, out=y)
 
-    def backward(
-        self,
-        invoke: Invoke,
-        dy: Array,
-        dx: Array,
-        saved: Tensors,
-        extra: Any,
-        needs: Sequence[bool],
-    ) -> Gradients:
+    def backward(self, dy: Array, saved: Sequence[Any], extra: Any, grads: Sequence[Any]) -> Call:
+        dx = grads[0]  # it also stands for the input, of which only the shape and order are read
         options = self._named(dx) | ({argmax: extra} if (argmax := self._argmax(True)) else {})
-        # `dx` also stands for the input, of which only the shape and order are read.
-        invoke(getattr(pn, f"{self.name}_backward"), dy, dx, **options, out=dx)
-        return ()
+        return described(getattr(pn, f"{self.name}_backward"), dy, dx, **options, out=dx)
 
 
 @dataclass(eq=False)
@@ -236,17 +226,8 @@ class _Softmax(Op):
         # Unlike `pn.softmax`, it gives NaN for a row of -inf.
         return softmax_operations.forward(False, self.dim, 1.0, NO_FUSION, None, True), arrays
 
-    def backward(
-        self,
-        invoke: Invoke,
-        dy: Array,
-        dx: Array,
-        saved: Tensors,
-        extra: Any,
-        needs: Sequence[bool],
-    ) -> Gradients:
-        invoke(pn.softmax_backward, dy, shared(saved[0]), self.dim, out=dx)
-        return ()
+    def backward(self, dy: Array, saved: Sequence[Any], extra: Any, grads: Sequence[Any]) -> Call:
+        return described(pn.softmax_backward, dy, saved[0], self.dim, out=grads[0])
 
     def reference_backward(self, dy: Tensor, saved: Tensors, needs: Sequence[bool]) -> Gradients:
         return [torch._softmax_backward_data(dy, saved[0], self.dim, dy.dtype)]
@@ -274,7 +255,7 @@ def move_running(stats: Any, mean: Tensor, var: Tensor, momentum: float) -> None
 def check_running(running: Tensors, channels: int) -> None:
     """That `move_running` can update both."""
     for each in running:
-        is_usable = each is not None and is_plain(each) and each.is_cpu and each.dtype in FLOATS
+        is_usable = is_plain(each) and each.dtype in FLOATS
         if not is_usable or each.shape != (channels,):
             raise Unsupported
 

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from primnorm.torch import _eager_ops as ops
-from primnorm.torch._eager import Unsupported, run
+from primnorm.torch._eager import run
+from primnorm.torch._op import Unsupported
 from primnorm.torch._runners import weight_of
 
 # The operators of the formula, however it is spelled. Any other might change some value that no

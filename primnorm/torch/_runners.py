@@ -13,7 +13,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from primnorm.torch import _eager_ops as ops
-from primnorm.torch._eager import Unsupported, run
+from primnorm.torch._eager import run
+from primnorm.torch._op import Unsupported
 
 Runner = Callable[[Any, Tensor], Any]
 

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from primnorm._core.borrowed import Form, borrower, form
-from primnorm._core.coerce import Array
 from primnorm._simd.formats import FORMATS
 
 FLOATS = torch.float32, torch.bfloat16, torch.float16, torch.float64
@@ -54,11 +53,6 @@ def shared(tensor: Tensor | None) -> Any:
     return borrower()((_form(tensor.dtype, tensor.shape, tensor.stride()),), (tensor.data_ptr(),))[
         0
     ]
-
-
-def owned(array: Array, like: Tensor) -> Tensor:
-    """A copy in the dtype of `like`, with a storage like any other."""
-    return torch.from_numpy(array).to(like.dtype, copy=True)
 
 
 def memory_format(x: Tensor) -> torch.memory_format:

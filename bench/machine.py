@@ -15,8 +15,13 @@ TITLES = {
     "onednn": "oneDNN",
     "onnxruntime": "ONNX Runtime",
     "torch": "PyTorch",
+    "xnnpack": "XNNPACK",
+    "openvino": "OpenVINO",
+    "xla": "XLA",
+    "opencv": "OpenCV",
     "numpy": "NumPy",
 }
+_CARRIERS = {"xnnpack": "ai-edge-litert", "xla": "jaxlib"}  # the packages that they come in
 
 
 def usable_cores() -> int:
@@ -34,6 +39,10 @@ def version(library: str) -> str:
     """A library's name and version. This loads it, so call it in that library's worker."""
     if library == "onednn":
         return f"oneDNN {onednn.version()}"
+    if carrier := _CARRIERS.get(library):
+        return f"{TITLES[library]} of {carrier} {importlib.metadata.version(carrier)}"
+    if library == "opencv":
+        return f"OpenCV {importlib.import_module('cv2').__version__}"
     if library != "primnorm":
         return f"{TITLES[library]} {importlib.metadata.version(library)}"
     import numba

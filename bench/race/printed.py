@@ -10,10 +10,15 @@ from bench.race.scoreboard import Results
 
 
 def race_table(
-    table: str, lines: Sequence[str], turns: int, peers_only: bool = False, gap: float = 0.0
+    table: str,
+    lines: Sequence[str],
+    turns: int,
+    peers_only: bool = False,
+    gap: float = 0.0,
+    wanted: Sequence[str] = contenders.PEERS,
 ) -> Results:
-    peers = contenders.installed()
-    if missing := [peer for peer in contenders.PEERS if peer not in peers]:
+    peers = contenders.installed(wanted)
+    if missing := [peer for peer in wanted if peer not in peers]:
         print("not installed, so left out:", *missing)
     names = [*peers, "copy"] if peers_only else [*peers, "copy", "primnorm", "primnorm_new"]
     width, rows = max(map(len, lines)), []
@@ -26,8 +31,11 @@ def race_table(
             ratios = (_cell(ratio, 7, 2) for ratio in (row.get("speedup"), row.get("roof")))
             print(line.ljust(width), *times, *ratios, *row["faults"], flush=True)
             rows.append(row)
-    if speedups := [row["speedup"] for row in rows if "speedup" in row]:
-        print(f"speedup: worst {min(speedups):.2f}, median {statistics.median(speedups):.2f}")
+    for family, speedups in scoreboard.by_family(rows).items():
+        print(
+            f"{family}: worst {min(speedups):.2f}, median {statistics.median(speedups):.2f};"
+            f" {sum(speedup < 1 for speedup in speedups)} of {len(speedups)} lost"
+        )
     return {"table": table, "machine": machine, "gap": gap, "rows": rows}
 
 

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import platform
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import NotRequired, TypedDict
 
 from bench import machine, timing
 from bench.race.contenders import PEERS
 from bench.race.worker import Outcome, Worker, WorkerError
-from bench.race.workload import BEYOND_CACHE, Workload
+from bench.race.workload import BEYOND_CACHE, FAMILIES, Workload
+
+HOPELESS = 4  # a peer that is so many times slower than the best gets only one turn
 
 
 class Row(TypedDict):
@@ -45,7 +47,10 @@ def race(line: str, field: Mapping[str, Worker], turns: int, gap: float = 0.0) -
     w = Workload(line)
     entered = [name for name in field if name != "copy" or w.bytes_moved() >= BEYOND_CACHE]
     outcomes, faults = _enter(line, {name: field[name] for name in entered})
-    seconds = timing.interleave({name: partial(field[name].turn, gap) for name in outcomes}, turns)
+    seconds = {name: field[name].turn(gap) for name in outcomes}
+    best = min((time for name, time in seconds.items() if name in PEERS), default=0.0)
+    close = [name for name, time in seconds.items() if name not in PEERS or time < HOPELESS * best]
+    seconds |= timing.interleave({name: partial(field[name].turn, gap) for name in close}, turns)
     us = {name: time * 1e6 for name, time in seconds.items()}
     row: Row = {"workload": line, "us": us, "speedups": _speedups(w, us), "faults": faults}
     if row["speedups"]:
@@ -56,6 +61,16 @@ def race(line: str, field: Mapping[str, Worker], turns: int, gap: float = 0.0) -
         row["onednn_impl"] = outcomes["onednn"].impl
         row["onednn_tuned"] = "jit" in row["onednn_impl"]  # the others are portable C++
     return row
+
+
+def by_family(rows: Sequence[Row]) -> dict[str, list[float]]:
+    """The speedups of each family that has any, and then of all."""
+    raced = [(Workload(row["workload"]).family, row["speedup"]) for row in rows if "speedup" in row]
+    groups = {
+        name: [speedup for family, speedup in raced if name in (family, "all")]
+        for name in (*FAMILIES, "all")
+    }
+    return {name: speedups for name, speedups in groups.items() if speedups}
 
 
 def _enter(line: str, field: Mapping[str, Worker]) -> tuple[dict[str, Outcome], list[str]]:
@@ -77,7 +92,7 @@ def _enter(line: str, field: Mapping[str, Worker]) -> tuple[dict[str, Outcome], 
 
 def _speedups(w: Workload, us: Mapping[str, float]) -> dict[str, float]:
     """Like against like: a peer that allocates its result meets our allocating call."""
-    rival = dict.fromkeys(PEERS, "primnorm")
+    rival = dict.fromkeys(PEERS, "primnorm") | {"xla": "primnorm_new"}
     if w.op != "reorder":
         rival["torch"] = "primnorm_new"
     return {peer: us[peer] / us[ours] for peer, ours in rival.items() if {peer, ours} <= us.keys()}

@@ -15,6 +15,7 @@ from bench.race.onednn import Array, aligned_zeros, physical_shape
 
 SCALE = 0.05  # of every float to int8 conversion
 BEYOND_CACHE = 100e6  # bytes moved
+FAMILIES = "norm", "softmax", "pool", "reorder"
 TABLES = {name: Path(__file__).with_name(f"{name}.txt") for name in ("workloads", "further")}
 
 
@@ -52,6 +53,15 @@ class Workload:
         self.weight, self.bias, self.mean, self.var = params
 
     @property
+    def family(self) -> str:
+        return next(name for name in FAMILIES if name in self.op)
+
+    @property
+    def permutation(self) -> list[int]:
+        """Of a reorder between plain layouts."""
+        return [self.layout.index(letter) for letter in self.to]
+
+    @property
     def y_dims(self) -> tuple[int, ...]:
         if "pool" not in self.op:
             return self.dims
@@ -80,7 +90,8 @@ class Workload:
         if self.out_dtype.kind in "iu":
             return np.allclose(result, expected, rtol=0, atol=1)
         tolerance = {1: 0.13, 2: 0.02}.get(self.out_dtype.itemsize, 1e-3)
-        return np.allclose(result, expected, rtol=tolerance, atol=tolerance)
+        absolute = 1e-7 if self.op == "softmax" else tolerance
+        return np.allclose(result, expected, rtol=tolerance, atol=absolute)
 
     def _zeros(self, dims: tuple[int, ...], layout: str, dtype: np.dtype[Any]) -> Array:
         shape = physical_shape(dims, layout)

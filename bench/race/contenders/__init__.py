@@ -15,7 +15,14 @@ from collections.abc import Iterable
 from bench.race.job import Job
 from bench.race.workload import Workload
 
-PEERS = ("onednn", "onnxruntime", "torch")
+# The modules that a peer needs, where they are not named as it is.
+_MODULES = {
+    "onnxruntime": ("onnx", "onnxruntime"),
+    "xnnpack": ("ai_edge_litert",),
+    "xla": ("jax",),
+    "opencv": ("cv2",),
+}
+PEERS = ("onednn", "onnxruntime", "torch", "xnnpack", "openvino", "xla", "opencv")
 
 # contender: (module, function)
 _MAKERS = {
@@ -39,5 +46,4 @@ def installed(peers: Iterable[str] = PEERS) -> list[str]:
 def _is_installed(peer: str) -> bool:
     if peer == "onednn":
         return bool(os.environ.get("ONEDNN_LIB") or ctypes.util.find_library("dnnl"))
-    modules = ["onnx", "onnxruntime"] if peer == "onnxruntime" else [peer]
-    return all(map(importlib.util.find_spec, modules))
+    return all(map(importlib.util.find_spec, _MODULES.get(peer, [peer])))

@@ -1,0 +1,25 @@
+"""The race itself: every installed peer takes part in some line, and agrees with the others."""
+
+from bench.race import contenders, random_workloads
+from bench.race.printed import race_table
+from bench.race.workload import FAMILIES, Workload
+
+LINES = [
+    "layer_norm 9x40 ab float32",
+    "max_pool 1x3x21x21 nhwc uint8 k=3 s=1 p=1",
+    "avg_pool 1x1x20x20 nchw float32 k=2 s=2",
+    "reorder 20x36 ab float32 to=ba",
+    "softmax 12x200 ab float32",
+]
+
+
+def test_every_peer_runs_and_agrees():
+    rows = race_table("samples", LINES, turns=1)["rows"]
+    assert not [fault for row in rows for fault in row["faults"]]
+    assert {peer for row in rows for peer in row["speedups"]} == set(contenders.installed())
+
+
+def test_random_workloads_are_seeded_and_of_every_family():
+    lines = random_workloads.draw(seed=1, count=100)
+    assert lines == random_workloads.draw(1, 100) != random_workloads.draw(2, 100)
+    assert {Workload(line).family for line in lines} == set(FAMILIES)

@@ -24,6 +24,8 @@ KINDS = ["max", "avg"]
 OVERLAPPING = {"kernel": 3, "stride": 2, "padding": 1}
 LARGE = [
     *[((1, 35, 112, 113), tag, OVERLAPPING) for tag in ("nchw", "nhwc", "nChw16c")],
+    ((2, 8, 150, 301), "nhwc", OVERLAPPING),
+    ((2, 16, 131, 270), "nChw8c", {"kernel": 4}),
     ((1, 1, 601, 703), "hw", OVERLAPPING),
     ((1, 3, 301, 403), "hwc", {"kernel": 2}),
     ((1, 1, 60, 71, 73), "dhw", OVERLAPPING),
@@ -67,6 +69,27 @@ def test_random_geometry(rng, kind, tag, stride):
     for _ in range(10):
         print(case := random_pool(rng, kind, tag, stride))
         check_every_source_of_maxima(rng, case)
+
+
+@pytest.mark.parametrize(
+    ("shape", "tag", "geometry"),
+    [
+        ((3, 4, 50), "nwc", {"kernel": (4,), "stride": 3, "padding": 2, "dilation": 2}),
+        ((2, 24, 9, 8), "nhwc", {"kernel": (2, 3), "stride": (1, 4), "ceil_mode": True}),
+        ((1, 8, 5, 6, 7), "ndhwc", {"kernel": 2, "stride": 1, "padding": "same"}),
+    ],
+    ids=str,
+)
+def test_few_channels_spread_whole_vectors(rng, shape, tag, geometry):
+    case = PoolCase("max", shape, tag, **geometry)
+    check_every_source_of_maxima(rng, case)
+    x = case.place(sample(rng, shape))
+    y, taps = pn.max_pool(x, **geometry, layout=tag, return_taps=True)
+    options = {**geometry, "layout": tag, "taps": taps}
+    assert "SpreadGradients" in str(pn.explain(pn.max_pool_backward, y, x.shape, **options))
+    taps.flat[-1] = 8
+    with pytest.raises(ValueError, match="taps"):
+        pn.max_pool_backward(y, x.shape, **options)
 
 
 @pytest.mark.parametrize(("shape", "tag", "geometry"), LARGE, ids=str)

@@ -97,7 +97,7 @@ def unroll_with(target: Target, long_formulas: int) -> int:
 
 MOST_FOLDED_CELLS = 16  # whose lanes are folded together
 LONGEST_SUM = 1 << 14  # elements in a partial sum; fixed, so that a row's bits depend only on it
-MOST_COLUMNS = 512  # whose running sums stay in L1 beside the data
+MOST_COLUMNS = 2048  # in a tile of sums; memory is slower at shorter pieces of rows
 FEWEST_SUMMED_ROW_BYTES = 1024  # of a column, before its sums go back to their table
 COLUMN_MULTIPLE = 64  # elements in a tile of channels: whole vectors in every variant
 GRADIENT_UNROLL = 2  # two sums, their coefficients and any post-ops leave registers for no more
@@ -158,6 +158,7 @@ SCAN_LOOKAHEAD = 512  # how far along its rows a scan prefetches
 CHUNK_WINDOWS = 3  # a thread scans so many windows' length in a row, as it has to prime the totals
 LARGEST_BLOCK_STRIDE = 4  # whose windows a few shuffles take apart
 MOST_SLIDING_CHANNELS = 16  # with more, vectors run over the channels
+MOST_GATHERED_CHANNELS = 8  # the same, for a row that grows, whose windows take turns in size
 FEWEST_TILE_CHANNELS = 64  # a few cache lines of each pixel
 ADAPTIVE_TILE_CHANNELS = 256  # whose windows have no fixed size to go by
 SHORTEST_TILE_ROW = 256  # pixels
@@ -169,6 +170,8 @@ LARGEST_PLANE_IN_LANES, FEWEST_PLANES_IN_LANES = 1024, 8  # elements; planes
 LONGEST_WINDOW = 1 << 16  # taps along an axis, beyond which a window is always cut into parts
 PART_ELEMENTS, PART_PIXELS, PART_ROWS = 8192, 256, 64  # the size of such a part
 MOST_GATHERED_WINDOWS = 9  # that an element of dx asks for its gradient; more are scattered
+MOST_SPREAD_CHANNELS = 32  # with more, finding the windows of an element of dx is repaid
+MOST_SPREAD_TAPS = 16  # that each add a vector, in about the time that one is scattered
 SCATTER_TILE_ELEMENTS = 1 << 14  # of dx, which stays in L2 with the tables of its windows
 
 

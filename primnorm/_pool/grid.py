@@ -93,10 +93,9 @@ class Axes:
         channels = self.channels
         if same(channels, 1):
             return True
-        return (
-            tuning.fits_in_vectors(target, channels, size)
-            and channels <= tuning.MOST_SLIDING_CHANNELS
-        )
+        grows = self.windows[self.row].grows
+        most = tuning.MOST_GATHERED_CHANNELS if grows else tuning.MOST_SLIDING_CHANNELS
+        return tuning.fits_in_vectors(target, channels, size) and channels <= most
 
     def has_dense_rows(self, view: View) -> bool:
         size = view.stored.size
@@ -127,8 +126,9 @@ class Axes:
             is_row = (
                 axis == self.row and is_fixed(channels) and channels < tuning.FEWEST_TILE_CHANNELS
             )
+            # Where rows grow, the outputs of one cycle share the work on an input.
             least = maximum(
-                tuning.TILE_OVERLAPS * each.overlap,
+                tuning.TILE_OVERLAPS * max(each.overlap, each.cycle if each.grows else 0),
                 tuning.SHORTEST_TILE_ROW // each.advance if is_row else 1,
             )
             tile = even_tile(each.outputs, maximum(elements // taken, least))

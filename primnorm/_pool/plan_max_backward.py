@@ -2,7 +2,8 @@
 
 Each thread owns a tile of dx. It zeroes that tile, in scratch unless dx itself will do, and adds
 the gradients of all windows that touch it. No two threads write one element, so there are no
-atomics. With many channels and small windows, each element of dx gathers its gradients instead.
+atomics. With few channels, a window adds whole vectors to all of its taps; otherwise gradients are
+added lane by lane. With many channels and small windows, each element of dx gathers them instead.
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ from primnorm._pool.grid import Axes, Grid
 from primnorm._pool.kernels.across import GatherGradients
 from primnorm._pool.kernels.base import Delivery
 from primnorm._pool.kernels.scatter import ScatterAxis, ScatterGradients, Zero
+from primnorm._pool.kernels.spread import SpreadAxis, SpreadGradients
 from primnorm._pool.passes import Pass, choose_passes
 from primnorm._pool.plan import plan_forward
 from primnorm._pool.problem import Numbering, PoolProblem
@@ -32,6 +34,7 @@ from primnorm._pool.windows import Anywhere, Covers, Sliding, Windows
 from primnorm._reorder.kernels.convert import Convert
 from primnorm._reorder.stages import convert_stage, index_table
 from primnorm._simd.formats import FLOAT32, FLOAT64, INT32, UINT8, Format
+from primnorm._simd.spec import RowShape
 
 _EXACT_IN_FLOAT32 = 1 << 20  # coordinates, with bits to spare for their division
 _ANYWHERE_TILE_ELEMENTS = 1 << 22  # each tile then reads all of its plane's dy
@@ -44,11 +47,11 @@ def plan_max_backward(builder: Builder, problem: PoolProblem, anywhere: bool) ->
     """
     planner = _MaxBackward(builder, problem)
     argmax = problem.argmax or planner.argmax_in_advance()
-    if argmax and planner.can_gather(argmax):
+    if argmax and not planner.can_spread(argmax) and planner.can_gather(argmax):
         planner.gather(argmax)
         return False
     planner.scatter(argmax, anywhere)
-    return True
+    return not (argmax and planner.can_spread(argmax))
 
 
 class _GatherStages(TileStages):
@@ -127,6 +130,16 @@ class _MaxBackward:
         has_many = channels > tuning.lanes(self.target, 4)
         return bool(has_many and asked <= tuning.MOST_GATHERED_WINDOWS)
 
+    def can_spread(self, argmax: View) -> bool:
+        """Whether a pixel is a few whole vectors, and a window few enough taps to unroll."""
+        windows, channels = self.axes.windows.values(), self.axes.channels
+        if self.numbering.is_in_input or argmax.stored != UINT8 or self.is_real:
+            return False
+        if not (is_fixed(channels) and all(isinstance(each, Sliding) for each in windows)):
+            return False
+        is_small = len(windows) <= 3 and self.numbering.positions <= tuning.MOST_SPREAD_TAPS
+        return bool(is_small and channels % 4 == 0 and channels <= tuning.MOST_SPREAD_CHANNELS)
+
     def gather(self, argmax: View) -> None:
         covers: Any = {axis: each.covers() for axis, each in self.axes.windows.items()}  # type: ignore[attr-defined]
         axes, tiles = replace(self.axes, windows=covers), Loops.over_tiles()
@@ -169,7 +182,10 @@ class _MaxBackward:
         sums = scratch.but(address=dx.address) if is_direct else scratch
         zero = Zero(y=sums.but(slack="none", access="dense"), may_repeat=True)
         stages.append(elementwise_stage(self.target, zero, nest, wide.size, is_general=True))
-        stages += self._scattering(grid, argmax, sums, anywhere)
+        if self.can_spread(argmax):
+            stages.append(self._spreading(grid, argmax, sums))
+        else:
+            stages += self._scattering(grid, argmax, sums, anywhere)
         (builder.plan.companions if is_direct else stages).append(copy)
         builder.add_phase(stages, self.moved, tiles.total)
 
@@ -189,6 +205,33 @@ class _MaxBackward:
         ending = Ending(Delivery(epilogue=None, argmax=argmax))
         stages += TileStages(forward, method, passes).stages(Partials(forward.inputs.of(x)), ending)
         return argmax
+
+    def _spreading(self, grid: Grid, argmax: View, sums: View) -> Stage:
+        windows: Any = self.axes.windows
+        axes = (
+            SpreadAxis(
+                taps=each.taps,
+                stride=each.stride,
+                dilation=each.dilation,
+                unit=self.numbering.units.get(axis, 0),
+                offset=grid.inputs.starts.get(axis, 0) * each.stride
+                - (each.before + grid.outputs.starts.get(axis, 0)),
+                size=grid.outputs.sizes[axis],
+                pitch=sums.stride(axis),
+            )
+            for axis, each in windows.items()
+        )
+        unpooled = {axis: stride for axis, stride in sums.strides.items() if axis not in windows}
+        kernel = SpreadGradients(
+            dy=grid.inputs.of(self.dy).but(loaded=sums.stored),
+            argmax=argmax.but(loaded=INT32),
+            axes=tuple(axes),
+            sums=sums.but(strides=unpooled, slack="none"),
+        )
+        nest, channels = grid.inputs.sizes, self.axes.channels
+        width = math.gcd(channels, tuning.lanes(self.target, 4))
+        levels = [*grid.levels(nest, list(windows), 3), *self.axes.channel]
+        return make_stage(kernel, nest, levels, RowShape(width, width, 1, length=channels))
 
     def _scattering(self, grid: Grid, argmax: View, sums: View, anywhere: bool) -> list[Stage]:
         """Tables say where each gradient's window is, so the loops over dy can all merge."""

@@ -65,8 +65,8 @@ class Move:
         if self._streams_lines():
             return self._streamed()
         tile, inner = self._cut(self._tile_sizes()), self.target_order[-1]
-        # A short run that both sides share moves as one element of a transposition.
-        run = self.nest[inner] * (y if self.problem.narrows else x).stored.size
+        # A run that both sides share, and that fills a vector on neither, moves as one element.
+        run = self.nest[inner] * max(x.stored.size, y.stored.size)
         has_runs = inner == self.source_order[-1] and run >= tuning.LONGEST_GROUP
         if has_runs or not contiguous_axis(self.nest, x, x.stored.size):
             return [self._convert(tile.of(self.conversion), tile, True, self._next(tile))]
@@ -192,6 +192,12 @@ class Move:
         budget = self.target.l1 // 2 if is_cramped else 2 * self.target.l1
         is_lopsided = self.streams and self.source_order[-1] != self.target_order[-1]
         streamed = max(2 * tuning.SHORTEST_TILE_RUN, tuning.STREAMED_ROW // self.y.stored.size)
+
+        # In cache too, long pieces of the source repay their prefetching; bytes need squarer tiles.
+        moved = self.y if self.problem.narrows else self.x
+        is_crossed = self.source_order[-1] != self.target_order[-1]
+        if is_crossed and not is_cramped and moved.stored.size >= SMALLEST_STREAMED:
+            is_lopsided, budget = True, budget if self.streams else 2 * budget
 
         def with_runs_of(length: Size) -> dict[str, Size]:
             read = _tile_of_run(nest, self.source_order, length)

@@ -201,6 +201,7 @@ def transposition_stages(
         row_offsets=row_offsets.but(strides={}),
         zeros=raw(zeros).but(strides={}),
         group_bytes=group,
+        rows_alias=bool(rows) and x.stride(rows[-1]) % (2 * tuning.ALIASING) == 0,
         streams=streams,
         source_is_packed=not padding and _is_packed(tile, rows, columns, x),
         target_is_packed=_is_packed(tile, columns, rows, y),

@@ -12,6 +12,7 @@ from llvmlite import ir
 from primnorm import dispatch
 from primnorm._simd.control import BYTE_POINTER, advance, choose, loop, stack_buffer, when
 from primnorm._simd.formats import INT32, INT64, UINT8, Format, signed
+from primnorm._simd.shuffles import concatenate
 from primnorm._simd.vector import (
     I32,
     Vector,
@@ -166,10 +167,14 @@ def copy_groups(
         store(advance(target, to), load(advance(source, origin), signed(8 * size)))
 
 
-def gather(address: Any, element: Format, elements: Vector) -> Vector:
-    """The elements at these distances from `address`."""
-    places = (advance(address, index(lane) * element.size) for lane in _each_lane(elements))
-    return from_lanes([load(place, element) for place in places])
+def gather(address: Any, element: Format, elements: Vector, group: int = 1) -> Vector:
+    """The elements at these distances from `address`. Each `group` of them is consecutive."""
+    group &= -group  # a power of two is one load
+    starts = list(_each_lane(elements))[::group]
+    places = [advance(address, index(start) * element.size) for start in starts]
+    if group == 1:
+        return from_lanes([load(place, element) for place in places])
+    return concatenate([load(place, element, group) for place in places])
 
 
 def scatter_add(address: Any, elements: Vector, values: Vector) -> None:

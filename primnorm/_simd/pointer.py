@@ -88,9 +88,9 @@ class Pointer(Traced):
         # Unless the place is hidden, LLVM moves later loads back into the two sides.
         return replace(self, address=memory.as_address(memory.opaque(place)))
 
-    def gather(self, elements: Vector) -> Vector:
-        """The elements at these distances from here."""
-        return self._converted(memory.gather(self.address, self._raw, elements))
+    def gather(self, elements: Vector, group: int = 1) -> Vector:
+        """The elements at these distances from here. Each `group` of them is consecutive."""
+        return self._converted(memory.gather(self.address, self._raw, elements, group))
 
     def scatter_add(self, elements: Vector, values: Vector) -> None:
         memory.scatter_add(self.address, elements, values)

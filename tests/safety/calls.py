@@ -223,6 +223,9 @@ OTHER_KERNELS = {
     "taps_max_pool_backward": lambda r, m, n: pool_call(
         r, "max_pool_backward", (1, n + 16, m, 4), "nhwc", **OVERLAPPING
     ),
+    "few_channels_max_pool_backward": lambda r, m, n: pool_call(
+        r, "max_pool_backward", (1, 12, m, n), "nhwc", **OVERLAPPING
+    ),
     "signal_max_pool": lambda r, m, n: pool_call(
         r, "max_pool", (1, m, n + 2), kernel=(3,), stride=1
     ),

@@ -244,7 +244,7 @@ class PoolGathered(_TabledRow):
         channel = iota(INT32, first.lanes) - iota(INT32, first.lanes, channels) * channels
         elements = (first + own_tap * self.dilation) * channels + channel.astype(first.element)
         position = 0 if self.argmax_type is None else own_tap.astype(self.argmax_type) * self.weight
-        taken = self.take(lambda x: x.gather(elements), position)
+        taken = self.take(lambda x: x.gather(elements, channels), position)
         if self.reducer.beats:
             return taken
         return tuple(map(where, [count > tap] * 2, taken, self.identity(at.width)))

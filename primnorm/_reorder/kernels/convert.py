@@ -13,7 +13,7 @@ from primnorm._reorder.kernels.lookahead import Lookahead, Place
 from primnorm._simd.bridge import inline, opener
 from primnorm._simd.spans import Span, overlapping, span, whole
 from primnorm._simd.spec import EXACT, Function, Kernel, KernelSpec, Operand, Parameter
-from primnorm._simd.vector import Vector, index
+from primnorm._simd.vector import Vector, index, minimum
 
 
 class Convert(Kernel):
@@ -54,20 +54,29 @@ class Convert(Kernel):
                 for plane in range(planes):
                     for row in range(rows):
                         _convert(cached[plane, row], whole(0, pair))
-            else:
-                place = _first_place()
+            elif length >= width and _may_repeat(args) and not is_far:
                 for plane in range(planes):
                     for row in range(rows):
-                        p = streaming[plane, row]
-                        if is_far:
-                            for i in range(0, unrolled, unrolled_width):
-                                place = _prefetch(args, place)
-                                _convert(p, whole(i, unrolled_width))
-                        else:
-                            for i in range(0, unrolled, unrolled_width):
-                                _convert(cached[plane, row], whole(i, unrolled_width))
+                        p = cached[plane, row]
+                        for i in range(0, unrolled, unrolled_width):
+                            _convert(p, whole(i, unrolled_width))
                         for i in range(unrolled, length, width):
-                            _convert(p, overlapping(i, length, width, args.may_repeat))
+                            _convert(p, whole(minimum(i, length - width), width))
+            else:
+                place, in_vectors = _first_place(), length - length % width
+                for plane in range(planes):
+                    for row in range(rows):
+                        q = streaming[plane, row]
+                        for i in range(0, unrolled, unrolled_width):
+                            if is_far:
+                                place = _prefetch(args, place, unrolled_width)
+                            _convert(q, whole(i, unrolled_width))
+                        for i in range(unrolled, in_vectors, width):
+                            if is_far:
+                                place = _prefetch(args, place, width)
+                            _convert(q, whole(i, width))
+                        if in_vectors < length:
+                            _convert(q, overlapping(in_vectors, length, width, args.may_repeat))
             return 0
 
         return kernel
@@ -102,11 +111,16 @@ def _is_far(p: Convert) -> Vector:
 
 
 @inline
+def _may_repeat(p: Convert) -> Vector:
+    return p.may_repeat != 0  # type: ignore[no-any-return]
+
+
+@inline
 def _first_place() -> Place:
     return index(0), index(0)
 
 
 @inline
-def _prefetch(p: Convert, place: Place) -> Place:
+def _prefetch(p: Convert, place: Place, width: int) -> Place:
     assert p.lookahead
-    return p.lookahead.prefetch(place, p.spec.row.unrolled_width * p.source.x.stored.size)
+    return p.lookahead.prefetch(place, width * p.source.x.stored.size)

@@ -23,6 +23,7 @@ from primnorm._simd.spec import CACHE_LINE, Function, Kernel, KernelSpec, Operan
 from primnorm._simd.vector import Vector, index, minimum, where
 
 SMALLEST_STREAMED = 4  # bytes; with smaller elements there are no registers for whole lines
+_SHORT_ROW_LINES = 3
 
 
 class Transpose(Kernel):
@@ -39,6 +40,7 @@ class Transpose(Kernel):
     streams: Parameter  # whether to write whole cache lines around the cache. Rows must be such
     source_is_packed: Parameter  # its rows follow each other without gaps
     target_is_packed: Parameter
+    rows_alias: Parameter  # whether a line of each of many rows would evict the others
     lookahead: Lookahead
 
     @staticmethod
@@ -74,6 +76,7 @@ def _ways(p: Transpose) -> Iterator[_Way]:
     _, _, columns, rows = p.sizes
     side = HALF_LINE // size
     broad = max(side, 8)  # enough columns to repay finding the rows
+    in_cache = p.lookahead.row_bytes == 0
     yield _Way(_move_group, 1, 1, p.group_bytes > size)
     if size >= SMALLEST_STREAMED:
         streamed = _Way(_transpose_tile, side, CACHE_LINE // size, p.streams != 0, streams=True)
@@ -85,6 +88,13 @@ def _ways(p: Transpose) -> Iterator[_Way]:
         if few < side or few < 4:
             yield _Way(_deinterleave, few, lanes, (p.source_is_packed != 0) & (columns == few))
         yield _Way(_interleave, lanes, few, (p.target_is_packed != 0) & (rows == few))
+    if size >= SMALLEST_STREAMED:
+        # Whole lines of one side, so that none has to wait in L1 for its other half.
+        line = CACHE_LINE // size
+        are_short = (columns <= _SHORT_ROW_LINES * line) & (rows > columns)
+        yield _Way(_transpose_tile, line, lanes, are_short & in_cache, goes_down=True)
+        fill_lines = ((rows & line - 1) == 0) | (rows >= _SHORT_ROW_LINES * line)
+        yield _Way(_transpose_tile, side, line, fill_lines & (p.rows_alias == 0) & in_cache)
     if side < broad:
         # Going down, a line that two tiles share is still at hand for the second.
         are_ragged = ((rows & lanes - 1) != 0) & (rows < 4 * lanes)

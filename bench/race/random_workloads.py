@@ -78,7 +78,10 @@ class _Source(random.Random):
     def pool(self, suffix: str = "") -> str:
         op, dims = self.choice(["max_pool", "avg_pool"]) + suffix, self.images()
         dtype = self.choice([*FLOATS, "uint8", "int8"] if op == "max_pool" else FLOATS)
-        return _line(op, dims, self.layout(dims[1], dtype), dtype, self.choice(WINDOWS))
+        layout, window = self.layout(dims[1], dtype), self.choice(WINDOWS)
+        if suffix and "s=1" in window:  # PyTorch would add up many gradients in 16 bits, and differ
+            dtype = "float32"
+        return _line(op, dims, layout, dtype, window)
 
     def pool_backward(self) -> str:
         return self.pool("_backward")

@@ -16,6 +16,7 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
+import cloudpickle
 import numpy as np
 
 import primnorm as pn
@@ -26,7 +27,8 @@ from tests.platforms import sweep
 FEATURES = "sse4.1 sse4.2 avx avx2 fma f16c avx512f avx512bw avx512vl avx512dq avx512cd avx512vbmi"
 GUEST = {
     "NUMBA_CPU_NAME": "icelake-server",
-    "NUMBA_CPU_FEATURES": ",".join(f"+{feature}" for feature in FEATURES.split()),
+    # Ice Lake also has GFNI, which LLVM takes for shifts of bytes, and Bochs's CPU lacks.
+    "NUMBA_CPU_FEATURES": ",".join([*(f"+{feature}" for feature in FEATURES.split()), "-gfni"]),
     "PRIMNORM_ISA": "avx512",
 }
 
@@ -122,8 +124,8 @@ class Emulator:
         return Kernel(call)
 
 
-def compile_for_guest(spec):
-    compiled = recipe.compile_kernel(spec)
+def compile_for_guest(pickled_spec):
+    compiled = recipe.compile_kernel(cloudpickle.loads(pickled_spec))
     assert cache.load(compiled.key), "the kernels come through the cache, which must be writeable"
     return compiled.key
 
@@ -139,7 +141,8 @@ def main():
 
         def entry_point(spec):
             if spec not in loaded:
-                code = jit.load(compiler.submit(compile_for_guest, spec).result())
+                pickled = cloudpickle.dumps(spec)  # a pool's reducer holds lambdas
+                code = jit.load(compiler.submit(compile_for_guest, pickled).result())
                 loaded[spec] = code, emulator.wrap(code.address)
             return ctypes.cast(loaded[spec][1], ctypes.c_void_p).value
 

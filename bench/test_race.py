@@ -3,6 +3,7 @@
 from bench.race import contenders, random_workloads
 from bench.race.printed import race_table
 from bench.race.workload import FAMILIES, Workload
+from bench.report import tables
 
 LINES = [
     "layer_norm 9x40 ab float32",
@@ -23,3 +24,15 @@ def test_random_workloads_are_seeded_and_of_every_family():
     lines = random_workloads.draw(seed=1, count=100)
     assert lines == random_workloads.draw(1, 100) != random_workloads.draw(2, 100)
     assert {Workload(line).family for line in lines} == set(FAMILIES)
+
+
+def test_the_report_gives_each_family_and_the_lost_lines_of_a_random_race():
+    def row(line, speedup):
+        us = {"primnorm": 10.0, "primnorm_new": 10.0, "xnnpack": 10 * speedup}
+        return {"workload": line, "us": us, "speedups": {"xnnpack": speedup}, "speedup": speedup}
+
+    rows = [row(LINES[1], 0.5), row(LINES[2], 2.5), row(LINES[3], 3.0)]
+    text = tables.section([{"table": random_workloads.title(7), "machine": "", "rows": rows}])
+    assert "| pool | 2 | **0.50** | 1.00 | 1.50 | 2.00 | 1 |" in text
+    assert [line in text for line in LINES[1:4]] == [True, False, False]
+    assert "| Workload | `out=` | Allocating | XNNPACK | Fastest peer |" in text

@@ -26,9 +26,11 @@ from bench.race.printed import race_table
 def main() -> int:
     parser = new_parser(__doc__, turns=5)
     parser.add_argument("pattern", nargs="?", default="", help="race the lines matching this regex")
-    parser.add_argument("--table", default="workloads", help="workloads, further, or a file")
+    parser.add_argument(
+        "--table", default="workloads", help="workloads, further, images, or a file"
+    )
     parser.add_argument("--random", type=int, metavar="SEED", help="draw workloads, for a table")
-    parser.add_argument("--count", type=int, default=100, help="of random workloads")
+    parser.add_argument("--count", type=int, default=random_workloads.COUNT, help="%(default)s")
     parser.add_argument("--peers", default=",".join(contenders.PEERS), help="%(default)s")
     parser.add_argument("--peers-only", action="store_true")
     parser.add_argument("--gap", type=float, default=0.0, help="ms of other work between calls")
@@ -36,12 +38,11 @@ def main() -> int:
     args = parser.parse_args()
     if not set(peers := args.peers.split(",")) <= set(contenders.PEERS):
         parser.error(f"--peers takes some of {','.join(contenders.PEERS)}")
+    tables = workload.TABLES | {"images": workload.IMAGES}
     if args.random is not None:
-        name, lines = (
-            random_workloads.title(args.random),
-            random_workloads.draw(args.random, args.count),
-        )
-    elif (table := workload.TABLES.get(args.table, Path(args.table))).is_file():
+        name = random_workloads.title(args.random)
+        lines = random_workloads.draw(args.random, args.count)
+    elif (table := tables.get(args.table, Path(args.table))).is_file():
         name, lines = table.stem, workload.read(table)
     else:
         parser.error(f"no table {args.table!r}")

@@ -6,6 +6,7 @@ import math
 import random
 
 TITLE = "Random shapes, seed "
+COUNT = 100
 SMALLEST, LARGEST = 20_000, 8_000_000  # elements; sizes are uniform in their logarithm
 CHANNELS = 3, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 320, 512, 1024
 FLOATS = *["float32"] * 4, "bfloat16", "float16"
@@ -16,7 +17,7 @@ CASTS = (
 )
 
 
-def draw(seed: int, count: int) -> list[str]:
+def draw(seed: int, count: int = COUNT) -> list[str]:
     """Of every ten lines, three are norms, three reorders, three pools and one a softmax."""
     source = _Source(seed)
     kinds = (

@@ -17,6 +17,7 @@ SCALE = 0.05  # of every float to int8 conversion
 BEYOND_CACHE = 100e6  # bytes moved
 FAMILIES = "norm", "softmax", "pool", "reorder"
 TABLES = {name: Path(__file__).with_name(f"{name}.txt") for name in ("workloads", "further")}
+IMAGES = Path(__file__).with_name("images.txt")  # raced against OpenCV
 
 
 def read(path: Path, pattern: str = "") -> list[str]:

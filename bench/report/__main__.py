@@ -1,7 +1,7 @@
 """Regenerate the table in docs/speed.md and the chart docs/speed.png.
 
-Races both workload tables, back to back and with pauses, unless
-it is given files saved by `python -m bench.race --json`.
+Races both workload tables, back to back and with pauses, then random workloads, then the images
+against OpenCV, unless it is given files saved by `python -m bench.race --json`.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from pathlib import Path
 
 from bench import markdown
 from bench.cli import new_parser
-from bench.race import workload
+from bench.race import random_workloads, workload
 from bench.race.printed import race_table
 from bench.race.scoreboard import Results
 
@@ -24,19 +24,31 @@ def main() -> None:
     parser = new_parser(__doc__, turns=9)
     parser.add_argument("saved", nargs="*", type=Path, help="use these rows, and do not race")
     parser.add_argument("--docs", type=Path, default=markdown.DOCS, help="the folder to write in")
+    parser.add_argument("--seed", type=int, default=1, help="of the random workloads")
     args = parser.parse_args()
-    races: list[Results] = [json.loads(path.read_text()) for path in args.saved] or [
-        race_table(name, workload.read(path), args.turns, gap=gap)
-        for gap in (0.0, tables.GAP)
-        for name, path in workload.TABLES.items()
-    ]
+    races: list[Results] = [json.loads(path.read_text()) for path in args.saved]
+    races = races or _race_all(args.turns, args.seed, tables.GAP)
     rows = [row for race in races for row in race["rows"]]
     if faults := [f"{row['workload']}: {fault}" for row in rows for fault in row["faults"]]:
         sys.exit("\n".join(["no report, because of these faults:", *faults]))
     if not all(any("speedup" in row for row in race["rows"]) for race in races):
         sys.exit("no report: a race needs primnorm and at least one peer")
     markdown.replace_section(args.docs / "speed.md", "speed table", tables.section(races))
-    chart.draw([race for race in races if not race.get("gap")], args.docs / "speed.png")
+    charted = [race for race in races if race["table"] in workload.TABLES and not race.get("gap")]
+    chart.draw(charted, args.docs / "speed.png")
+
+
+def _race_all(turns: int, seed: int, pause: float) -> list[Results]:
+    tables = [
+        race_table(name, workload.read(path), turns, gap=gap)
+        for gap in (0.0, pause)
+        for name, path in workload.TABLES.items()
+    ]
+    return [
+        *tables,
+        race_table(random_workloads.title(seed), random_workloads.draw(seed), turns),
+        race_table("images", workload.read(workload.IMAGES), turns, wanted=["opencv"]),
+    ]
 
 
 if __name__ == "__main__":

@@ -5,22 +5,25 @@ from __future__ import annotations
 import statistics
 from collections.abc import Sequence
 
+import numpy as np
+
 from bench import markdown
 from bench.machine import TITLES
+from bench.race import random_workloads
 from bench.race.contenders import PEERS
-from bench.race.scoreboard import Results, Row
+from bench.race.scoreboard import Results, Row, by_family
 
-HEADINGS = {"workloads": "Main workloads", "further": "Further shapes"}
+HEADINGS = {"workloads": "Main workloads", "further": "Further shapes", "images": "Images"}
 # Only oneDNN names its kernels. Another peer counts as tuned if it beats oneDNN's fallback by this.
 TUNED_MARGIN = 2
 GAP = 1e-3  # seconds of other work between calls, in the second race of each table
 
 LEGEND = f"""\
 Times are in microseconds. A peer's column holds its time over primnorm's, so above 1 primnorm
-is faster; lost lines are in **bold**. PyTorch allocates its result, except in a reorder, and so
-meets primnorm's allocating call; the other peers meet the `out=` call. Roof is a streaming copy's
-time over primnorm's, for lines beyond the cache. "With pauses" is the speedup over the fastest
-peer when every library does {1e3 * GAP:g} ms of other work, on one thread, between its calls.
+is faster; lost lines are in **bold**. XLA allocates its result, as PyTorch does except in a reorder,
+so they meet primnorm's allocating call; the other peers meet the `out=` call. Roof is a streaming
+copy's time over primnorm's, for lines beyond the cache. "With pauses" is the speedup over the
+fastest peer when every library does {1e3 * GAP:g} ms of other work, on one thread, between calls.
 
 - A dash: the peer was not raced on that line, for lack of the operation, layout or dtype.
 - †: oneDNN has no tuned kernel for the line on this CPU, and ran its portable fallback.
@@ -29,25 +32,48 @@ peer when every library does {1e3 * GAP:g} ms of other work, on one thread, betw
 
 
 def section(races: Sequence[Results]) -> str:
-    header = [
-        "Workload",
-        "`out=`",
-        "Allocating",
-        *(TITLES[p] for p in PEERS),
-        "Fastest peer",
-        "With pauses",
-        "Roof",
-    ]
     parts = [LEGEND]
-    paused = {row["workload"]: row for race in races if race.get("gap") for row in race["rows"]}
+    paused = {race["table"]: race["rows"] for race in races if race.get("gap")}
     for race in (race for race in races if not race.get("gap")):
-        rows = race["rows"]
-        table = markdown.table(header, (_cells(row, paused.get(row["workload"])) for row in rows))
-        summary = [_summary("Speedup over the fastest peer", rows), _allocation(rows)]
-        if own := [paused[row["workload"]] for row in rows if row["workload"] in paused]:
-            summary.insert(1, _summary("With pauses", own))
-        parts += [f"### {heading(race)}", race["machine"], "\n".join(summary), table]
+        parts += [f"### {heading(race)}", race["machine"]]
+        if race["table"].startswith(random_workloads.TITLE):
+            parts += _distribution(race["rows"])
+        else:
+            parts += _every_line(race["rows"], paused.get(race["table"], []))
     return "\n\n".join(parts)
+
+
+def _every_line(rows: Sequence[Row], paused: Sequence[Row]) -> list[str]:
+    summary = [
+        _summary("Speedup over the fastest peer", rows),
+        _summary("With pauses", paused) if paused else "",
+        _allocation(rows),
+    ]
+    return ["\n".join(filter(None, summary)), _table(rows, paused)]
+
+
+def _distribution(rows: Sequence[Row]) -> list[str]:
+    """Each family's speedups, and the lines that are lost."""
+    header = ["Family", "Lines", "Worst", "Lower quartile", "Median", "Upper quartile", "Lost"]
+    families = [
+        [
+            family,
+            str(len(speedups)),
+            *map(_speedup, np.percentile(speedups, [0, 25, 50, 75])),
+            str(sum(speedup < 1 for speedup in speedups)),
+        ]
+        for family, speedups in by_family(rows).items()
+    ]
+    lost = [row for row in rows if row.get("speedup", 1) < 1]
+    return [markdown.table(header, families), *(["The lost lines:", _table(lost)] if lost else [])]
+
+
+def _table(rows: Sequence[Row], paused: Sequence[Row] = ()) -> str:
+    """A column that would be empty is left out."""
+    with_pauses = {row["workload"]: row.get("speedup") for row in paused}
+    lines = [_cells(row, with_pauses.get(row["workload"])) for row in rows]
+    header = [title for title in lines[0] if any(line[title].strip("-") for line in lines)]
+    return markdown.table(header, ([line[title] for title in header] for line in lines))
 
 
 def _allocation(rows: Sequence[Row]) -> str:
@@ -83,18 +109,19 @@ def _summary(title: str, rows: Sequence[Row]) -> str:
     return text
 
 
-def _cells(row: Row, paused: Row | None) -> list[str]:
-    peers = {peer: _speedup(row["speedups"].get(peer)) for peer in PEERS}
+def _cells(row: Row, with_pauses: float | None) -> dict[str, str]:
+    peers = {TITLES[peer]: _speedup(row["speedups"].get(peer)) for peer in PEERS}
     if not row.get("onednn_tuned", True):
-        peers["onednn"] += " †"
-    return [
-        f"`{row['workload']}`" + " ‡" * no_tuned_peer(row),
-        *(f"{row['us'][name]:,.1f}" for name in ("primnorm", "primnorm_new")),
-        *peers.values(),
-        _speedup(row.get("speedup")),
-        _speedup(paused.get("speedup") if paused else None),
-        f"{row['roof']:.2f}" if "roof" in row else "",
-    ]
+        peers[TITLES["onednn"]] += " †"
+    return {
+        "Workload": f"`{row['workload']}`" + " ‡" * no_tuned_peer(row),
+        "`out=`": f"{row['us']['primnorm']:,.1f}",
+        "Allocating": f"{row['us']['primnorm_new']:,.1f}",
+        **peers,
+        "Fastest peer": _speedup(row.get("speedup")),
+        "With pauses": _speedup(with_pauses),
+        "Roof": f"{row['roof']:.2f}" if "roof" in row else "",
+    }
 
 
 def _speedup(value: float | None) -> str:

@@ -20,7 +20,7 @@ GAP = 1e-3  # seconds of other work between calls, in the second race of each ta
 
 LEGEND = f"""\
 Times are in microseconds. A peer's column holds its time over primnorm's, so above 1 primnorm
-is faster; lost lines are in **bold**. XLA allocates its result, as PyTorch does except in a reorder,
+is faster; lost lines are in **bold**. XLA allocates its result, as does PyTorch outside reorders,
 so they meet primnorm's allocating call; the other peers meet the `out=` call. Roof is a streaming
 copy's time over primnorm's, for lines beyond the cache. "With pauses" is the speedup over the
 fastest peer when every library does {1e3 * GAP:g} ms of other work, on one thread, between calls.

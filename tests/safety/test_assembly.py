@@ -19,6 +19,8 @@ pytestmark = pytest.mark.slow
 X86 = {
     "arithmetic": r"v?(add|sub|mul|div|max|fn?m(add|sub)\d+)p[sd]",
     "PoolRuns": r"v?pmaxsw",  # of float16, as integers
+    "PoolScan": r"v?paddw",  # bytes are summed as integers
+    "PoolBlocks": r"v?paddw",
     "Transpose": r"v?(p?unpck|shufp|perm)\w+",
     "UnpackBits": r"v?(p?and|psrl|pternlog)\w*",
     "PackBits": r"v?(p?or|p?and|psll|pternlog)\w*",
@@ -29,6 +31,8 @@ X86 = {
 ARM = {
     "arithmetic": r"f(add|sub|mul|div|max|maxnm|ml[as]|cmg[te])",
     "PoolRuns": r"smax",
+    "PoolScan": r"uaddw",
+    "PoolBlocks": r"uaddl",
     "Transpose": r"(zip|uzp|trn)[12]",
     "UnpackBits": r"(and|ushr)",
     "PackBits": r"(orr|shl|sli|and)",
@@ -36,6 +40,9 @@ ARM = {
     "Zero": r"(dup|movi)",
     "PoolCopy": r"(ld[rp1]|st[rp1])",
 }
+# Their vectors are as long as one pixel's channels, or one row of a table of bytes.
+NARROW = {"SpreadGradients", "StoreExtrema"}
+ANY_VECTOR = r"(%[xyz]mm|v\d+\.)"
 AVX2 = "+avx,+avx2,+fma,+f16c,+sse4.1"
 AVX512 = AVX2 + ",+avx512f,+avx512bw,+avx512vl,+avx512dq,-prefer-256-bit"
 
@@ -72,12 +79,13 @@ def aarch64_assembly():
 
 def without_vectors(listings, instructions, register):
     assert set(listings) == KERNELS
-    wanted = {name: instructions.get(name, instructions["arithmetic"]) for name in listings}
-    return [
-        name
-        for name, listing in listings.items()
-        if not re.search(rf"^\s*{wanted[name]}\s.*{register}", listing, re.M)
-    ]
+
+    def has_vectors(name):
+        instruction = instructions.get(name, instructions["arithmetic"])
+        operand = ANY_VECTOR if name in NARROW else register
+        return re.search(rf"^\s*{instruction}\s.*{operand}", listings[name], re.M)
+
+    return [name for name in listings if not has_vectors(name)]
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="Numba compiles for its own machine")
@@ -101,4 +109,4 @@ def test_x86(isa, processor, features, register):
 def test_aarch64():
     detected, listings = isolated(aarch64_assembly, PRIMNORM_ISA=None)
     assert detected == "neon"
-    assert without_vectors(listings, ARM, r"(v\d+\.(8h|4s|2d)|\bq\d+)") == []
+    assert without_vectors(listings, ARM, r"(v\d+\.(16b|8h|4s|2d)|\bq\d+)") == []

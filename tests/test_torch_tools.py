@@ -184,6 +184,49 @@ def test_the_same_as_before(use):
     assert calls.called or use not in ON_KERNELS
 
 
+OTHER_TENSORS = {
+    "nested": lambda x: torch.nested.as_nested_tensor(list(x)),
+    "jagged": lambda x: torch.nested.as_nested_tensor(list(x), layout=torch.jagged),
+    "coo": torch.Tensor.to_sparse,
+    "csr": torch.Tensor.to_sparse_csr,
+    "bsc": lambda x: x.to_sparse_bsc((1, 1)),
+    "mkldnn": torch.Tensor.to_mkldnn,
+    "quantized": lambda x: torch.quantize_per_tensor(x, 0.1, 0, torch.qint8),
+    "meta": lambda x: x.to("meta"),
+    "negated": torch._neg_view,
+    "array": torch.Tensor.numpy,
+    "zero": lambda x: torch._efficientzerotensor(x.shape),
+}
+
+
+def outcome(function, *arguments):
+    try:
+        return repr(function(*arguments).unbind())
+    except (AttributeError, RuntimeError, TypeError, ValueError) as error:
+        return type(error)
+
+
+@pytest.mark.parametrize("kind", OTHER_TENSORS)
+def test_another_kind_of_tensor_after_a_plain_one(kind):
+    x = torch.arange(1.0, 25).reshape(2, 3, 4).square()
+    for layer in (nn.LayerNorm(4), nn.Softmax(-1), nn.MaxPool2d(2)):
+        converted = pnt.convert(copy.deepcopy(layer))
+        converted(x)
+        other = OTHER_TENSORS[kind](x)
+        assert outcome(converted, other) == outcome(layer, other)
+
+
+def test_a_sparse_gradient_after_a_dense_one():
+    def gradient(layer, sparse):
+        x = torch.arange(12.0).reshape(3, 4).square().requires_grad_()
+        rows = nn.functional.embedding(torch.tensor([2]), layer(x), sparse=sparse)
+        return torch.autograd.grad(rows[0, 0], x)[0].round(decimals=3)
+
+    converted = pnt.convert(nn.LayerNorm(4))
+    for sparse in (False, True):
+        assert outcome(gradient, converted, sparse) == outcome(gradient, nn.LayerNorm(4), sparse)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_autocast(dtype):
     layers = nn.LayerNorm(4), nn.RMSNorm(4), nn.BatchNorm3d(4), nn.AvgPool3d(2), nn.Softmax(-1)

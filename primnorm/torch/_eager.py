@@ -10,6 +10,7 @@ strides and dispatch keys, and the thread's keys too, which show autocast, modes
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -33,6 +34,8 @@ _has_function_mode = torch._C._is_torch_function_mode_enabled
 _is_grad_enabled = torch.is_grad_enabled
 _is_dynamo_compiling = torch.compiler.is_dynamo_compiling
 _address = Tensor.data_ptr
+# Guards must never see a nested tensor: it has no strides, and asking for them ends the process.
+_is_nested: Callable[[Tensor], bool] = operator.attrgetter("is_nested")
 
 
 class _Forward(NamedTuple):
@@ -94,6 +97,8 @@ def run(op: Op, tensors: Tensors, compiles_ahead: bool = False) -> tuple[Tensor,
         raise Unsupported
     present = [tensor for tensor in tensors if tensor is not None]
     recent = op.recent.get(key := (compiles_ahead, _is_grad_enabled(), *map(type, tensors)), ())
+    if recent and True in map(_is_nested, present):
+        raise Unsupported
     for fits, call in recent:  # noqa: B007
         if fits(*present):
             break
@@ -204,6 +209,8 @@ def _new_backward(ctx: Any, dy: Tensor, saved: Tensors, needs: Sequence[bool]) -
 
 def _backward(ctx: Any, dy: Tensor, saved: Tensors, needs: Sequence[bool]) -> list[Any] | None:
     call, tensors = ctx.call, [dy, *[tensor for tensor in saved if tensor is not None]]
+    if True in map(_is_nested, tensors):
+        return None
     for found in call.backwards:
         if found.needs == needs and found.fits(*tensors):
             break

@@ -7,7 +7,7 @@ kernels unroll. Nothing here names an instruction set, so every variant runs on 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,12 +47,31 @@ def call(name: str, result: Any, *arguments: Any) -> Any:
     return builder().call(module.globals.get(name) or ir.Function(module, kind, name), arguments)
 
 
+def _lanewise(operation: Callable[..., Vector], *operands: Vector) -> Vector:
+    """On floats, in pieces whose lanes are a power of two.
+
+    LLVM moves a coefficient out of its loop. One of 24 lanes would come back in lane by lane.
+    """
+    lanes = operands[0].lanes
+    step = lanes & -lanes
+    if step == lanes or step < 4 or not operands[0].is_float:
+        return operation(*operands)
+    starts = range(0, lanes, step)
+    results = [operation(*(each.part(start, step) for each in operands)) for start in starts]
+    joined = results[0].tile(lanes)
+    for start, result in zip(starts[1:], results[1:], strict=True):
+        picks = [lane + lanes if start <= lane < start + step else lane for lane in range(lanes)]
+        joined = joined.shuffle(picks, result.tile(lanes))
+    joined.value.pieces = results  # so that the next operation takes them as they are
+    return joined
+
+
 def _arithmetic(for_floats: str, for_signed: str, for_unsigned: str = "") -> Any:
     def forward(left: Any, right: Any) -> Vector:
         left, right = unify(left, right)
         name = for_signed if left.element.kind == "signed" else for_unsigned or for_signed
         operation = getattr(builder(), for_floats if left.element.is_float else name)
-        return Vector(operation(left.value, right.value), left.element)
+        return _lanewise(lambda a, b: Vector(operation(a.value, b.value), a.element), left, right)
 
     return forward, lambda right, left: forward(left, right)
 
@@ -152,6 +171,9 @@ class Vector(Traced):
         return Vector(builder().shuffle_vector(self.value, second, picks), self.element)
 
     def part(self, start: int, lanes: int) -> Vector:
+        pieces = getattr(self.value, "pieces", None)  # if `_lanewise` made it
+        if pieces and pieces[0].lanes == lanes and start % lanes == 0:
+            return pieces[start // lanes]
         return self if lanes == self.lanes else self.shuffle(range(start, start + lanes))
 
     def lane(self, index: int) -> Vector:
@@ -214,9 +236,13 @@ def unify(*values: Any) -> list[Vector]:
 
 def intrinsic(name: str, *values: Any) -> Vector:
     """An LLVM intrinsic whose arguments and result all have one type."""
-    first, *_ = unified = unify(*values)
-    arguments = (vector.value for vector in unified)
-    return Vector(call(f"llvm.{name}.{first.suffix}", first.value.type, *arguments), first.element)
+
+    def of(*operands: Vector) -> Vector:
+        first, arguments = operands[0], (vector.value for vector in operands)
+        result = call(f"llvm.{name}.{first.suffix}", first.value.type, *arguments)
+        return Vector(result, first.element)
+
+    return _lanewise(of, *unify(*values))
 
 
 def where(mask: Vector, chosen: Any, otherwise: Any) -> Vector:

@@ -4,10 +4,13 @@ import platform
 import re
 from unittest import mock
 
+import numpy as np
 import pytest
 from llvmlite import binding
 
+import primnorm as pn
 from primnorm import dispatch
+from primnorm._core import recipe as recipes
 from primnorm._core.recipe import assembly
 from primnorm._runtime import cpu, jit
 from tests.safety.calls import EVERY_KERNEL, KERNELS, make
@@ -110,3 +113,17 @@ def test_aarch64():
     detected, listings = isolated(aarch64_assembly, PRIMNORM_ISA=None)
     assert detected == "neon"
     assert without_vectors(listings, ARM, r"(v\d+\.(16b|8h|4s|2d)|\bq\d+)") == []
+
+
+def average_of_three_registers():
+    x = np.zeros((2, 10, 10, 3 * dispatch.target().register // 4), np.float32)
+    with mock.patch.object(recipes, "compile_kernel", wraps=recipes.compile_kernel) as compiles:
+        pn.avg_pool(x, 5, layout="nhwc")
+    specs = {call.args[0].name: call.args[0] for call in compiles.call_args_list}
+    return specs["PoolAcross"].row.unrolled_width, x.shape[-1], assembly(specs["PoolAcross"])
+
+
+def test_a_coefficient_of_three_registers_is_not_built_lane_by_lane():
+    lanes, channels, listing = isolated(average_of_three_registers)
+    assert lanes == channels
+    assert "insertps" not in listing

@@ -15,6 +15,8 @@ from primnorm._simd.spans import Span, overlapping, span, whole
 from primnorm._simd.spec import EXACT, Function, Kernel, KernelSpec, Operand, Parameter
 from primnorm._simd.vector import Vector, index, minimum
 
+_FEWEST_HALVED_LANES = 16  # so that a block of eight channels needs no mask
+
 
 class Convert(Kernel):
     """Its levels are (planes, rows, length)."""
@@ -34,6 +36,7 @@ class Convert(Kernel):
     @staticmethod
     def build(spec: KernelSpec) -> Function:
         width, pair, unrolled_width = spec.row.width, 2 * spec.row.width, spec.row.unrolled_width
+        half, has_halves = width // 2, width >= _FEWEST_HALVED_LANES
         open_args, open_cached = opener(spec), opener(_dense(spec, streams=False))
         open_streaming = opener(_dense(spec, streams=True))
 
@@ -54,6 +57,12 @@ class Convert(Kernel):
                 for plane in range(planes):
                     for row in range(rows):
                         _convert(cached[plane, row], whole(0, pair))
+            elif has_halves and half <= length < width and _may_repeat(args) and not is_far:
+                for plane in range(planes):
+                    for row in range(rows):
+                        _convert(cached[plane, row], whole(0, half))
+                        if length > half:
+                            _convert(cached[plane, row], whole(length - half, half))
             elif length >= width and _may_repeat(args) and not is_far:
                 for plane in range(planes):
                     for row in range(rows):

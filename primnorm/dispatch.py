@@ -19,6 +19,7 @@ class Capability(enum.Enum):
     HALVES = "f16c", "neon"  # conversion of float16
     AVX = ("avx",)  # 32-byte streaming stores, and conversion of eight floats to integers
     BYTE_MASKS = ("avx512bw",)  # masked loads and stores of elements of any size
+    BFLOAT16 = ("avx512bf16",)  # rounding to it
 
 
 class Variant(NamedTuple):

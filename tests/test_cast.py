@@ -96,6 +96,11 @@ def test_every_rounding_boundary(rng, src, dst):
     check_cast(around(boundaries(rng, dst), src), dst)
 
 
+@pytest.mark.parametrize("length", [16, 48, 64, 131])
+def test_one_subnormal_among_normal_values_stays_in_bfloat16(length):
+    check_cast(np.where(np.eye(length), 1e-39, 1.5).astype(F32), BF16)
+
+
 @pytest.mark.parametrize(
     ("src", "dst"), [*((F32, dst) for dst in FLOATS[1:]), (F64, F32), (F64, E4M3)]
 )

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+import operator
 
 import numpy as np
 
 from primnorm import dispatch
+from primnorm._simd.control import choose
 from primnorm._simd.formats import (
     BFLOAT16,
     FLOAT8_E5M2,
@@ -16,18 +18,22 @@ from primnorm._simd.formats import (
     INT16,
     INT32,
     INT64,
+    MASK,
     UINT8,
+    UINT16,
     UINT64,
     Format,
     signed,
     unsigned,
 )
-from primnorm._simd.shuffles import concatenate, split
+from primnorm._simd.shuffles import concatenate, pieces, split, tree
 from primnorm._simd.vector import (
+    I32,
     Vector,
     call,
     clamp,
     copysign,
+    count_true,
     intrinsic,
     ir_type,
     maximum,
@@ -37,6 +43,7 @@ from primnorm._simd.vector import (
 from primnorm.dispatch import Capability
 
 _INFINITY = 0x7F800000  # float32's bits
+_NANS_AND_SUBNORMALS = 0b1010_0001  # for vfpclassps
 
 
 def raw_type(stored: Format) -> Format:
@@ -95,8 +102,7 @@ def encode(
     if stored == FLOAT16 and _converts_halves():
         return value.astype(FLOAT16).view(raw_type(stored))
     if stored == BFLOAT16:
-        bits = where(value == value, value, math.nan).bits  # a full payload would carry
-        return (bits + 0x7FFF + (bits >> 16 & 1) >> 16).astype(raw_type(stored))
+        return _encode_bfloat16(value)
     if stored.specials == "exponent":  # only for what it holds exactly: this does not round
         return (value.bits >> 23).astype(raw_type(stored))
     return _encode_small_float(value, stored)
@@ -162,6 +168,38 @@ def _decode_small_float(raw: Vector, stored: Format) -> Vector:
     bits = where(magnitude < 1 << stored.mantissa, subnormal.bits, normal)
     value = (bits | (code ^ magnitude) << 32 - stored.code_bits).view(FLOAT32)
     return where(code == 0x80, math.nan, value) if stored.specials == "fnuz" else value
+
+
+def _encode_bfloat16(value: Vector) -> Vector:
+    def by_formula(value: Vector) -> Vector:
+        bits = where(value == value, value, math.nan).bits  # a full payload would carry
+        return (bits + 0x7FFF + (bits >> 16 & 1) >> 16).astype(UINT16)
+
+    def by_instruction(value: Vector) -> Vector:
+        operands = [part.value for part in split(value, 16)][::-1]  # the upper half comes first
+        name = "cvtneps2bf16" if len(operands) == 1 else "cvtne2ps2bf16"
+        kind = ir_type(UINT16, value.lanes)
+        return Vector(call(f"llvm.x86.avx512bf16.{name}.512", kind, *operands), UINT16)
+
+    def guarded(value: Vector) -> Vector:
+        """The instructions flush subnormals to zero, and keep a NaN's payload."""
+        parts = split(value, min(value.lanes, 32))
+        is_special = tree(operator.or_, [_is_nan_or_subnormal(each) for each in split(value, 16)])
+        return choose(  # type: ignore[no-any-return]
+            count_true(is_special) == 0,
+            lambda: concatenate([by_instruction(part) for part in parts]),
+            lambda: by_formula(value),
+        )
+
+    if dispatch.has(Capability.BFLOAT16) and value.lanes and value.lanes % 16 == 0:
+        return concatenate([guarded(piece) for piece in pieces(value)])
+    return by_formula(value)
+
+
+def _is_nan_or_subnormal(value: Vector) -> Vector:
+    """Of sixteen float32, by AVX-512's test of classes."""
+    name = "llvm.x86.avx512.fpclass.ps.512"
+    return Vector(call(name, ir_type(MASK, 16), value.value, I32(_NANS_AND_SUBNORMALS)), MASK)
 
 
 def _encode_small_float(value: Vector, stored: Format) -> Vector:

@@ -13,6 +13,7 @@ from bench.race import contenders, scoreboard, worker
 from bench.race.contenders import with_numpy
 from bench.race.workload import Workload
 
+PEERS_WITH_NORMS = "onednn", "onnxruntime", "torch", "openvino", "xla"
 # No result is larger than a job's sample, so every element is compared.
 NORMS = [
     "layer_norm 16x4096 ab float32",
@@ -51,7 +52,7 @@ def main() -> None:
     parser = new_parser(__doc__)
     parser.add_argument("--docs", type=Path, default=markdown.DOCS, help="the folder to write in")
     page = parser.parse_args().docs / "accuracy.md"
-    with worker.field(["primnorm", *contenders.installed(), "numpy"]) as field:
+    with worker.field(["primnorm", *contenders.installed(PEERS_WITH_NORMS), "numpy"]) as field:
         rows = [
             [f"`{norm}`", data, *errors(f"{norm} {option}", field)]
             for norm in NORMS

@@ -18,14 +18,15 @@ needs_torch = pytest.mark.skipif(not contenders.installed(["torch"]), reason="ne
 
 @needs_torch
 def test_a_new_size_at_every_call(target):
-    speedups, stalls = [], 0
+    speedups, stalls = {}, 0
     for name in streams.STREAMS:
         theirs, ours = streams.race(name, 0, target.turns(streams.CALLS), is_cold=target.timed)
-        speedups.append(theirs.seconds / ours.seconds)
+        speedups[name] = theirs.seconds / ours.seconds
         stalls += ours.stalls
     target.at_most(0, stalls, "streams of new sizes, stalls")
-    target.at_least(1.6, statistics.median(speedups), "streams of new sizes, median speedup")
-    target.at_least(1.2, min(speedups), "streams of new sizes, worst speedup")
+    median, worst = statistics.median(speedups.values()), min(speedups, key=speedups.get)
+    target.at_least(1.6, median, "streams of new sizes, median speedup")
+    target.at_least(1.2, speedups[worst], f"streams of new sizes, worst speedup ({worst})")
 
 
 def growing_cache_speedup():

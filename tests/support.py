@@ -34,6 +34,11 @@ I32, I16, U16, I8, U8 = INTEGERS
 FULL, CHANNEL, LAST = "full", "channel", "last"
 
 
+def slow_but_for(quick, values):
+    """Test parameters, of which only the `quick` ones compile their kernels in a quick run."""
+    return [pytest.param(v, marks=[] if v in quick else pytest.mark.slow) for v in values]
+
+
 def missing_peer(reason):
     """Skip the test, or fail it where PRIMNORM_REQUIRE_PEERS=1 says that every peer is there."""
     if os.environ.get("PRIMNORM_REQUIRE_PEERS") == "1":

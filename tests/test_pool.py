@@ -23,6 +23,7 @@ from tests.support import (
     assert_same,
     random_pool,
     sample,
+    slow_but_for,
 )
 
 ROW_TAGS = ["ncw", "nchw", "ncdhw", "hw", "dhw", "cnwh"]
@@ -53,7 +54,7 @@ def with_ties(rng, shape, dtype=F32):
     return rng.integers(-3, 3, shape).astype(dtype)
 
 
-@pytest.mark.parametrize("stride", [1, 2, 3, None], ids="stride={}".format)
+@pytest.mark.parametrize("stride", slow_but_for([2], [1, 2, 3, None]), ids="stride={}".format)
 @pytest.mark.parametrize("tag", ROW_TAGS + CHANNEL_TAGS + BLOCKED_TAGS)
 @pytest.mark.parametrize("kind", KINDS)
 def test_random_geometry(rng, kind, tag, stride):
@@ -62,7 +63,7 @@ def test_random_geometry(rng, kind, tag, stride):
         case.check(sample(rng, case.shape) - 3)  # mostly negative, so that padding must not win
 
 
-@pytest.mark.parametrize("stride", [1, 2, None], ids="stride={}".format)
+@pytest.mark.parametrize("stride", slow_but_for([2], [1, 2, None]), ids="stride={}".format)
 @pytest.mark.parametrize("tag", ["ncw", "nchw", "dhw", "nwhc", "ndhwc", "nChw8c"])
 def test_indices_and_taps_of_random_geometry(rng, tag, stride):
     for _ in range(12):
@@ -85,6 +86,7 @@ def test_taps_widen_beyond_256(rng, tag, kernel):
     check_positions(case, x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "tag", "src", "dst"),
     [

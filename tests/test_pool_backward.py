@@ -18,6 +18,7 @@ from tests.support import (
     assert_same_for_any_thread_count,
     random_pool,
     sample,
+    slow_but_for,
 )
 
 KINDS = ["max", "avg"]
@@ -60,7 +61,7 @@ def check_every_source_of_maxima(rng, case):
             check_backward(case, dy, x, saved)
 
 
-@pytest.mark.parametrize("stride", [1, 2, None], ids="stride={}".format)
+@pytest.mark.parametrize("stride", slow_but_for([2], [1, 2, None]), ids="stride={}".format)
 @pytest.mark.parametrize(
     "tag", ["ncw", "nchw", "dhw", "nwc", "nwhc", "ndhwc", "hcwn", "nChw8c", "nCdhw5c"]
 )

@@ -13,6 +13,7 @@ from tests.support import (
     assert_same,
     assert_same_bits,
     sample,
+    slow_but_for,
 )
 
 QUICK = "int4", "float4_e2m1fn"
@@ -21,7 +22,7 @@ PACKED = {"int4": 4, "uint4": 4, "float4_e2m1fn": 4, "int2": 2, "uint2": 2}
 
 
 def mostly_slow(names):
-    return [pytest.param(n, marks=[] if n in QUICK else pytest.mark.slow) for n in names]
+    return slow_but_for(QUICK, names)
 
 
 def every_code(dtype):

@@ -7,7 +7,6 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-import pytest
 
 import primnorm as pn
 import primnorm.gguf
@@ -30,6 +29,7 @@ from tests.support import (
     PoolCase,
     assert_same_bits,
     sample,
+    slow_but_for,
 )
 
 OVERLAPPING = {"kernel": 3, "stride": 2, "padding": 1}
@@ -310,4 +310,4 @@ def threaded(recipe):
 
 def slow_but_for_families(recipes):
     """Test parameters. Only the kernels of FAMILIES are compiled in a quick run."""
-    return [pytest.param(r, marks=[] if r in FAMILIES else pytest.mark.slow) for r in recipes]
+    return slow_but_for(FAMILIES, recipes)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import primnorm as pn
-from tests.support import F32, F64, assert_close, assert_same_bits, sample
+from tests.support import F32, F64, assert_close, assert_same_bits, sample, slow_but_for
 
 slow = pytest.mark.slow
 
@@ -29,9 +29,7 @@ def exactly(function, t, v):
     return np.broadcast_to(function(np.float64(t), np.float64(v)), t.shape)
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[] if name == "silu" else slow) for name in FUNCTIONS]
-)
+@pytest.mark.parametrize("name", slow_but_for(["silu"], FUNCTIONS))
 def test_values_and_gradients(rng, name):
     function, (t, v, dy) = FUNCTIONS[name], sample(rng, (3, 203))
     step, exact = pn.post.custom(function, v), exactly(function, t, v)

@@ -17,6 +17,7 @@ from tests.support import (
     assert_close,
     assert_same,
     sample,
+    slow_but_for,
 )
 
 slow = pytest.mark.slow
@@ -50,11 +51,7 @@ def case_of(name):
     return PoolCase("max", shape, tag, **geometry)
 
 
-def quick_if(first, names):
-    return [name if name == first else pytest.param(name, marks=slow) for name in names]
-
-
-@pytest.mark.parametrize("name", quick_if("sliding", CASES))
+@pytest.mark.parametrize("name", slow_but_for(["sliding"], CASES))
 def test_skip_nan(rng, name):
     case = case_of(name)
     x = with_holes(rng, case.shape)
@@ -97,8 +94,8 @@ def test_nans_of_small_floats(rng, kind, dtype, skip_nan):
     assert_close(run(f"{kind}_pool", case, x, skip_nan=skip_nan), exact)
 
 
-@pytest.mark.parametrize("dtype", quick_if(F32, [F32, U8]))
-@pytest.mark.parametrize("name", quick_if("sliding", ["sliding", "across", "long"]))
+@pytest.mark.parametrize("dtype", slow_but_for([F32], [F32, U8]))
+@pytest.mark.parametrize("name", slow_but_for(["sliding"], ["sliding", "across", "long"]))
 def test_min_pool(rng, name, dtype):
     case = case_of(name)
     x = sample(rng, case.shape, dtype)
@@ -118,7 +115,7 @@ def test_the_first_minimum_gets_the_gradient(rng):
     assert_close(dx, pool.max_pool_backward(y, x.shape, indices))
 
 
-@pytest.mark.parametrize("p", quick_if(2, [1, 2, 3, 0.5, 20.5]))
+@pytest.mark.parametrize("p", slow_but_for([2], [1, 2, 3, 0.5, 20.5]))
 def test_lp_pool(rng, p):
     case = case_of("sliding")
     x = sample(rng, case.shape) * (1e30 if p == 2 else 1)  # whose squares are not float32
@@ -137,7 +134,7 @@ def test_lp_pool_of_quantized_values(rng):
     assert_close(case.read(y, case.result_shape), exact, 4e-6 * exact)
 
 
-@pytest.mark.parametrize("axes", quick_if((4, 1), [(4, 1), (-1,), (2, 3, 4), (5, 0, 2)]))
+@pytest.mark.parametrize("axes", slow_but_for([(4, 1)], [(4, 1), (-1,), (2, 3, 4), (5, 0, 2)]))
 def test_axes_of_any_rank_in_any_order(rng, axes):
     x, rank = rng.integers(-9, 9, (4, 5, 4, 5, 9, 3)).astype(F32), len(axes)
     window = {"kernel": (3, 2, 2)[:rank], "stride": (2, 1, 2)[:rank], "padding": (1, 0, 1)[:rank]}
@@ -198,7 +195,7 @@ def test_bad_p(p):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, for sets of only NaN
-@pytest.mark.parametrize("axis", quick_if(-1, [-1, 0, None, (0, 2)]))
+@pytest.mark.parametrize("axis", slow_but_for([-1], [-1, 0, None, (0, 2)]))
 @pytest.mark.parametrize(("dtype", "offset"), [(F32, 0), (F32, 1e6), (F64, 1e12)])
 def test_moments_skipping_nan(rng, axis, dtype, offset):
     x = with_holes(rng, (6, 5, 70)).astype(dtype) + offset

@@ -21,22 +21,18 @@ E8M0 = "float8_e8m0fnu"
 PACKED = {"int4": 4, "uint4": 4, "float4_e2m1fn": 4, "int2": 2, "uint2": 2}
 
 
-def mostly_slow(names):
-    return slow_but_for(QUICK, names)
-
-
 def every_code(dtype):
     bits = int(dtype.partition("_")[0][-1])
     return np.arange(1 << bits, dtype=np.uint8).view(dtype)
 
 
-@pytest.mark.parametrize("dtype", mostly_slow([*SMALL_INTEGERS, *SMALL_FLOATS, E8M0]))
+@pytest.mark.parametrize("dtype", slow_but_for(QUICK, [*SMALL_INTEGERS, *SMALL_FLOATS, E8M0]))
 def test_every_code_is_read(dtype):
     codes = np.tile(every_code(dtype), 19)
     assert_same(pn.cast(codes, np.float32), widen(codes).astype(np.float32))
 
 
-@pytest.mark.parametrize("dtype", mostly_slow(SMALL_INTEGERS + SMALL_FLOATS))
+@pytest.mark.parametrize("dtype", slow_but_for(QUICK, SMALL_INTEGERS + SMALL_FLOATS))
 @pytest.mark.parametrize(("source", "saturate"), [(np.float32, False), (np.float64, True)])
 def test_every_tie_rounds_once(dtype, source, saturate):
     values = np.unique(widen(every_code(dtype)))
@@ -94,7 +90,7 @@ def test_a_zero_point_must_fit(dtype):
     )
 
 
-@pytest.mark.parametrize("dtype", mostly_slow(PACKED))
+@pytest.mark.parametrize("dtype", slow_but_for(QUICK, PACKED))
 def test_packing_and_unpacking(rng, dtype):
     for shape in [(), (0, 3), (1,), (3, 5), (2, 64), (7, 73), (1001, 1003)]:
         q = sample(rng, shape, dtype)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import primnorm as pn
-from tests.support import need
+from tests.support import need, slow_but_for
 
 torch = need("torch")
 pnt = need("primnorm.torch")
@@ -77,9 +77,7 @@ def test_norms_have_pytorchs_signatures(name):
     ]
 
 
-@pytest.mark.parametrize(
-    "case", [pytest.param(c, marks=() if c in MAIN else pytest.mark.slow) for c in CASES]
-)
+@pytest.mark.parametrize("case", slow_but_for(MAIN, CASES))
 def test_values_and_gradients(rng, case):
     assert assert_like_pytorch(*arguments_of(rng, case))[0].is_contiguous()
 
@@ -94,10 +92,7 @@ def test_bfloat16_in_channels_last(rng, case):
 
 
 @pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
-@pytest.mark.parametrize(
-    "case",
-    ["group", *(pytest.param(c, marks=pytest.mark.slow) for c in ("rms", "batch", "instance"))],
-)
+@pytest.mark.parametrize("case", slow_but_for(["group"], ["group", "rms", "batch", "instance"]))
 def test_post_ops(rng, case, is_compiled):
     (name, arguments), steps = arguments_of(rng, case), ["silu", pn.post.clip(-0.2, 1)]
 

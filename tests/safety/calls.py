@@ -29,7 +29,6 @@ from tests.support import (
     PoolCase,
     assert_same_bits,
     sample,
-    slow_but_for,
 )
 
 OVERLAPPING = {"kernel": 3, "stride": 2, "padding": 1}
@@ -306,8 +305,3 @@ def threaded(recipe):
     call = make(recipe, 150, 1000)
     assert max(value_of(phase.threads) for phase in call.plan().phases) > 1
     return call
-
-
-def slow_but_for_families(recipes):
-    """Test parameters. Only the kernels of FAMILIES are compiled in a quick run."""
-    return slow_but_for(FAMILIES, recipes)

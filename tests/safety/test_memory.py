@@ -6,12 +6,12 @@ import pytest
 from primnorm._core.explanation import streams
 from primnorm._core.sizes import value_of
 from tests.safety import pages
-from tests.safety.calls import EVERY_KERNEL, FAMILIES, RECIPES, make, slow_but_for_families
+from tests.safety.calls import EVERY_KERNEL, FAMILIES, RECIPES, make
 from tests.safety.isolation import python
-from tests.support import assert_same_bits, every_worker
+from tests.support import assert_same_bits, every_worker, slow_but_for
 
 
-@pytest.mark.parametrize("recipe", slow_but_for_families(RECIPES))
+@pytest.mark.parametrize("recipe", slow_but_for(FAMILIES, RECIPES))
 def test_sizes_around_every_width(recipe):
     assert len(pages.sweep(recipe)) == len(pages.SIZES)
 

@@ -5,8 +5,8 @@ import pytest
 
 import primnorm as pn
 from tests.safety import pages
-from tests.safety.calls import FAMILIES, RECIPES, make, slow_but_for_families
-from tests.support import F16, F32, assert_same, sample
+from tests.safety.calls import FAMILIES, RECIPES, make
+from tests.support import F16, F32, assert_same, sample, slow_but_for
 
 WITH_OUT = [recipe for recipe in RECIPES if "out" in make(recipe).parameters]
 
@@ -37,12 +37,12 @@ def check_every_shift(call, written="out"):
             sharing(call, key, shift, written).assert_gives(expected)
 
 
-@pytest.mark.parametrize("recipe", slow_but_for_families(WITH_OUT))
+@pytest.mark.parametrize("recipe", slow_but_for(FAMILIES, WITH_OUT))
 def test_out_on_or_beside_each_input(recipe):
     check_every_shift(make(recipe))
 
 
-@pytest.mark.parametrize("recipe", slow_but_for_families(WITH_OUT))
+@pytest.mark.parametrize("recipe", slow_but_for(FAMILIES, WITH_OUT))
 def test_the_same_in_tiles_on_many_threads(recipe):
     with pages.planning_for("64 cores"):
         check_every_shift(make(recipe, 32, 64))

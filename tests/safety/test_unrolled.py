@@ -8,7 +8,19 @@ from primnorm._core.explanation import streams
 from tests.reference.layouts import to_layout
 from tests.safety import pages
 from tests.safety.calls import OVERLAPPING, Call, norm_call, pool_call
-from tests.support import BF16, E4M3, E5M2, F16, F32, F64, I8, U8, assert_same_bits, sample
+from tests.support import (
+    BF16,
+    E4M3,
+    E5M2,
+    F16,
+    F32,
+    F64,
+    I8,
+    U8,
+    assert_same_bits,
+    sample,
+    slow_but_for,
+)
 
 
 def batch(*item):
@@ -70,9 +82,7 @@ SLOW = {
 CALLS = QUICK | SLOW
 
 
-@pytest.mark.parametrize(
-    "kind", [*QUICK, *(pytest.param(kind, marks=pytest.mark.slow) for kind in SLOW)]
-)
+@pytest.mark.parametrize("kind", slow_but_for(QUICK, QUICK | SLOW))
 def test_between_pages(rng, kind):
     pages.check_between_pages(CALLS[kind](rng))
 

@@ -16,6 +16,7 @@ from primnorm._core.recipe import compile_kernel
 from primnorm._core.sizes import Expression, Level, Size
 from primnorm._core.stage import Stage
 from primnorm._core.views import View
+from primnorm._runtime.float_modes import emitting_in_default_modes
 from primnorm._simd import memory
 from primnorm._simd.formats import FLOAT64, FORMATS, INT64
 from primnorm._simd.vector import Vector, builder, building, from_lanes, index, maximum, minimum
@@ -86,6 +87,7 @@ def _call_kernel(context: Any, stage: Stage, args: Vector) -> None:
     kind = convention.get_function_type(types.intp, [types.intp])
     function = cgutils.get_or_insert_function(builder().module, kind, kernel.symbol)
     # Inlined, its loads of args that "never change" could move before the stores of those.
-    convention.call_function(
-        builder(), function, types.intp, [types.intp], [args.value], attrs=("noinline",)
-    )
+    with emitting_in_default_modes(builder()):
+        convention.call_function(
+            builder(), function, types.intp, [types.intp], [args.value], attrs=("noinline",)
+        )

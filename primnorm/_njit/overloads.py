@@ -11,18 +11,17 @@ from numba import types
 from numba.core.errors import TypingError
 from numba.extending import overload, register_jitable
 
+from primnorm import dispatch
 from primnorm._core.tuning import ROW_MULTIPLE
 from primnorm._njit import stages
 from primnorm._njit.linking import caller_of
 from primnorm._norm.api import layer_norm, rms_norm
+from primnorm._runtime.jit import with_own_symbol
 from primnorm._softmax.api import softmax
 from primnorm._softmax.operations import LATE_SCALES
 
 _SCRATCH_FOR_GROUPS = 2048  # elements
 
-_run_layer_norm, _run_rms_norm = (
-    caller_of(functools.partial(stages.norm, is_centered)) for is_centered in (True, False)
-)
 _run_softmax, _run_softmax_scaled_early = (
     caller_of(functools.partial(stages.softmax, is_late)) for is_late in (True, False)
 )
@@ -60,10 +59,11 @@ def _result_for_types(x: Any, out: Any) -> Any:
             raise ValueError("out must have the shape of x, and be C-contiguous")
         return out
 
-    return new if _is_absent(out) else checked
+    return with_own_symbol(new if _is_absent(out) else checked, "result")
 
 
 @register_jitable
+@with_own_symbol
 def _check_rows(x: Any, axis: Any) -> None:
     if axis != -1 and axis != x.ndim - 1:
         raise ValueError("inside @njit, axis must be the last")
@@ -72,6 +72,7 @@ def _check_rows(x: Any, axis: Any) -> None:
 
 
 @register_jitable
+@with_own_symbol
 def _apart(array: Any, y: Any, may_coincide: bool) -> Any:
     """The array, or a copy if writing `y` would spoil it."""
     start, other = array.ctypes.data, y.ctypes.data
@@ -94,29 +95,12 @@ def _parameter_for_types(array: Any, y: Any) -> Any:
             raise ValueError("weight and bias must be contiguous, and shaped as the last axis of x")
         return _apart(array, y, False)
 
-    return absent if _is_absent(array) else checked
+    return with_own_symbol(absent if _is_absent(array) else checked, "parameter")
 
 
-def _norm_with(run: Any) -> Any:
-    @register_jitable
-    def norm(x: Any, weight: Any, bias: Any, axis: Any, eps: Any, out: Any) -> Any:
-        _check_rows(x, axis)
-        y = _result_for(x, out)
-        if not 0 <= eps < math.inf:
-            raise ValueError("eps must be finite and at least 0")
-        arrays = _apart(x, y, True), _parameter(weight, y), _parameter(bias, y), y
-        if x.size:
-            length, is_out_of_place = x.shape[-1], x.ctypes.data != y.ctypes.data
-            run((*arrays, float(eps), x.size // length, length, is_out_of_place))
-        return y
+def _overload_norm(function: Any, is_centered: bool) -> None:
+    run = caller_of(functools.partial(stages.norm, is_centered))
 
-    return norm
-
-
-_layer_norm, _rms_norm = _norm_with(_run_layer_norm), _norm_with(_run_rms_norm)
-
-
-def _overload_norm(function: Any, norm: Any) -> None:
     @overload(function)
     def for_types(
         x: Any,
@@ -136,13 +120,21 @@ def _overload_norm(function: Any, norm: Any) -> None:
             eps: Any = 1e-5,
             out: Any = None,
         ) -> Any:
-            return norm(x, weight, bias, axis, eps, out)
+            _check_rows(x, axis)
+            y = _result_for(x, out)
+            if not 0 <= eps < math.inf:
+                raise ValueError("eps must be finite and at least 0")
+            arrays = _apart(x, y, True), _parameter(weight, y), _parameter(bias, y), y
+            if x.size:
+                length, is_out_of_place = x.shape[-1], x.ctypes.data != y.ctypes.data
+                run((*arrays, float(eps), x.size // length, length, is_out_of_place))
+            return y
 
-        return call
+        return with_own_symbol(call, function.__name__, dispatch.target())
 
 
-_overload_norm(layer_norm, _layer_norm)
-_overload_norm(rms_norm, _rms_norm)
+_overload_norm(layer_norm, is_centered=True)
+_overload_norm(rms_norm, is_centered=False)
 
 
 @overload(softmax)
@@ -168,4 +160,4 @@ def _softmax_for_types(x: Any, axis: Any = -1, scale: Any = None, out: Any = Non
             _run_softmax_scaled_early((source, y, float(scale), *rest))
         return y
 
-    return call
+    return with_own_symbol(call, "softmax", dispatch.target())

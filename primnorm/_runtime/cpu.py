@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import os
@@ -13,6 +14,7 @@ from typing import NamedTuple
 
 from numba.core.registry import cpu_target
 
+from primnorm._runtime import openmp
 from primnorm._runtime.interrupts import uninterrupted
 
 _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
@@ -75,9 +77,21 @@ def _darwin_caches() -> Caches:
     return Caches(l1, min(l2, 1 << 20), max(l2, Caches().l3))
 
 
+def _affinity() -> set[int]:
+    """That of the process, and not of this thread, which may have been pinned."""
+    return {*os.sched_getaffinity(os.getpid()), *openmp.cores_in_places()}
+
+
+def unpin_this_thread() -> None:
+    """A new thread has the affinity of the one that started it."""
+    if hasattr(os, "sched_setaffinity"):
+        with contextlib.suppress(OSError):  # a sandbox may forbid it
+            os.sched_setaffinity(0, _affinity())
+
+
 def usable_cores() -> int:
     """The cores that this process may use, by its affinity and its cgroup's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    cores = len(_affinity()) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return max(1, math.ceil(min(cores or 1, cgroup_quota())))
 
 
@@ -130,6 +144,8 @@ def has_address_space_limit() -> bool:
 
 def is_forked() -> bool:
     """Whether Linux says that this process was forked and has not called exec since."""
+    if sys.platform != "linux":  # Wine shows its host's files
+        return False
     fields = _read(Path("/proc/self/stat")).rpartition(")")[2].split()
     forked_without_exec = 0x40
     return len(fields) > 6 and bool(int(fields[6]) & forked_without_exec)

@@ -198,8 +198,13 @@ def _run(values: int, arrays: int, offer: int) -> int:
         native.drop_reference(outputs)
         return native.raise_no_memory()
     tally = _run_phases(values, workspace, threads, lent)
+    is_doubted = header.doubt != 0 and words(header.doubt)[0] != 0
     if workspace != stack:
         native.free(workspace)
+    if is_doubted:
+        native.drop_reference(outputs)
+        native.add_reference(host.none)
+        return host.none  # type: ignore[no-any-return]
     for number in range(header.outputs):
         if output_at(values + header.outputs_at + number * OUTPUT_BYTES).kind == TALLY:
             native.set_item(outputs, number, native.new_integer(tally))
@@ -242,6 +247,8 @@ def enter(recipes: Any, arrays: Any, checks_overlap: Any) -> Any:
     False       if none of the `recipes` fits the `arrays`
     a recipe    which fits, but finds that a written array overlaps another
     a number    of threads that the call wants, more than have started
+
+    Or None, if the kernels have run, but the call has to be made again by a careful plan.
     """
     outcome = find_and_run(address_of(recipes), address_of(arrays), address_of(checks_overlap), 0)
     return as_object(outcome)

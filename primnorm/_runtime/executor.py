@@ -9,6 +9,7 @@ takes portions from the far end of its neighbours' shares, so a slow or late cor
 
 from __future__ import annotations
 
+from primnorm._runtime.float_modes import reset_modes, restore_modes
 from primnorm._runtime.native import fence, fetch_and_add, helper, invoke
 from primnorm._runtime.program import ALWAYS, STAGE_BYTES, header_at, phase_at, stage_at
 from primnorm._runtime.tape import evaluate
@@ -44,16 +45,20 @@ def _run_chunks(values: int, address: int, first: int, stop: int) -> int:
 def run_share(
     values: int, phase_offset: int, share: int, shares: int, claims: int, helps: int
 ) -> int:
-    """Returns the sum of the kernels' tallies. The thread `helps` so many neighbours.
+    """After its own share, the thread steals work from up to `helps` others.
 
     `values` are this thread's own. With several shares, the `claims` must start at 0.
+    Returns the sum of the kernels' tallies.
     """
     address = values + phase_offset
     phase = phase_at(address)
     for number in range(phase.stages):
         stage_at(values + phase.stages_at + number * STAGE_BYTES).last_key = ALWAYS
+    hosts_modes = reset_modes()
     if shares == 1:
-        return _run_chunks(values, address, 0, phase.chunks)
+        tally = _run_chunks(values, address, 0, phase.chunks)
+        restore_modes(hosts_modes)
+        return tally
     portions = phase.chunks // shares if phase.chunks < _MOST_PORTIONS * shares else _MOST_PORTIONS
     tally = helped = 0
     while helped <= helps:
@@ -67,5 +72,6 @@ def run_share(
         first = phase.chunks * portion // (shares * portions)
         stop = phase.chunks * (portion + 1) // (shares * portions)
         tally += _run_chunks(values, address, first, stop)
+    restore_modes(hosts_modes)
     fence()  # streaming stores are weakly ordered
     return tally

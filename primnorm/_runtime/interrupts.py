@@ -13,9 +13,12 @@ from typing import TypeVar
 
 from numba.core.compiler_lock import global_compiler_lock
 
+from primnorm._runtime import os_threads
+
 T = TypeVar("T")
 
 THREAD_NAME = "primnorm"
+_COMPILER_STACK = 8 << 20  # bytes
 
 
 def is_own_thread() -> bool:
@@ -25,7 +28,8 @@ def is_own_thread() -> bool:
 def uninterrupted(function: Callable[[], T]) -> T:
     """Call on a thread of our own. An interrupt ends the wait, and the function still finishes."""
     # That thread would wait for ever for a lock that we hold, or for an interpreter that has ended.
-    if is_own_thread() or global_compiler_lock.is_locked() or sys.is_finalizing():
+    would_hang = global_compiler_lock.is_locked() or sys.is_finalizing()
+    if would_hang or is_own_thread() or os_threads.has_greenlets():
         return function()
     results: list[T] = []
     errors: list[BaseException] = []
@@ -41,7 +45,8 @@ def uninterrupted(function: Callable[[], T]) -> T:
             is_running.release()
 
     has_started = False
-    with contextlib.suppress(RuntimeError):  # no thread can start
+    # It raises if no thread can start.
+    with contextlib.suppress(RuntimeError), os_threads.stacks_of_at_least(_COMPILER_STACK):
         threading.Thread(target=run, name=THREAD_NAME, daemon=False).start()
         has_started = True
     if not has_started:

@@ -19,17 +19,20 @@ import sys
 from collections.abc import Callable, Hashable, Iterator
 from importlib.resources.abc import Traversable
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import llvmlite
 import numba
+import numpy as np
 from numba.core import compiler, serialize
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
-from primnorm._runtime import abi, cache, cpu
+from primnorm._runtime import abi, cache, cpu, float_modes
 from primnorm._runtime.interrupts import uninterrupted
 from primnorm._version import VERSION
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 _OPTIONS = {
     "fastmath": False,  # a kernel declares its own flags
@@ -83,10 +86,11 @@ def jit(
     """
 
     def load_or_compile() -> None:
-        with compiler_lock, _numba_settings():
+        # LLVM folds constants in this thread's modes, and the cache would keep the outcome.
+        modes = contextlib.nullcontext() if spec == "switch_modes" else DefaultArithmetic()
+        with compiler_lock, modes, _numba_settings():
             if spec not in _compiled:
-                identity = repr((_environment(), spec, options))
-                key = hashlib.sha256(identity.encode()).hexdigest()[:32]
+                key = _digest(_environment(), spec, options)
                 _compiled[spec] = load(key) or _save(
                     key, _compile(key, build(), arguments, options, kind)
                 )
@@ -94,6 +98,45 @@ def jit(
     if spec not in _compiled:
         uninterrupted(load_or_compile)
     return _compiled[spec]
+
+
+class DefaultArithmetic:
+    """A context for our own work on floats in Python and NumPy.
+
+    Within it, neither the host's floating-point modes nor its `np.errstate` have a say.
+    """
+
+    _LEAST_NORMAL, _HALF_A_STEP = sys.float_info.min, sys.float_info.epsilon / 4
+
+    def __enter__(self) -> None:
+        self._errors, self._hosts_modes = np.errstate(all="ignore"), None
+        is_nearest = 1 + self._HALF_A_STEP == 1 - self._HALF_A_STEP
+        if not (is_nearest and self._LEAST_NORMAL / 2 > 0):
+            self._hosts_modes = self._switch(False, 0)
+        self._errors.__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        self._errors.__exit__(*exception)
+        if self._hosts_modes is not None:
+            self._switch(True, self._hosts_modes)
+
+    @staticmethod
+    def _switch(restores: bool, hosts_modes: int) -> Any:
+        return jit("switch_modes", lambda: float_modes.switch_modes, 2).call(restores, hosts_modes)
+
+
+def with_own_symbol(function: F, *traits: Any) -> F:
+    """For a function that Numba compiles into users' code, and so into their caches.
+
+    Numba makes its symbol from its name, which closures and releases would otherwise share.
+    `traits` are whatever else shapes its code.
+    """
+    function.__qualname__ = f"{function.__name__}_{_digest(_SOURCE_HASH, *traits)}"
+    return function
+
+
+def _digest(*parts: Any) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 
 def assembly(function: Any, arguments: int, **options: Any) -> str:
@@ -106,6 +149,7 @@ def assembly(function: Any, arguments: int, **options: Any) -> str:
 @contextlib.contextmanager
 def _numba_settings() -> Iterator[None]:
     """Under the compiler lock, so that nobody else's compile sees them."""
+    cpu.compile_target()  # makes Numba's optimizer, which would keep our settings for good
     saved = {name: getattr(numba.config, name) for name in _SETTINGS}
     was_collecting = gc.isenabled()
     vars(numba.config).update(_SETTINGS)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import from_dtype, types
+from numba.core import cgutils
 from numba.extending import (
     NativeValue,
     box,
@@ -57,6 +58,7 @@ raise_no_memory = _c_function("PyErr_NoMemory", 0)
 release_gil = _c_function("PyEval_SaveThread", 0)
 acquire_gil = _c_function("PyEval_RestoreThread", 1, types.void)
 acquire_lock = _c_function("PyThread_acquire_lock", 2, types.intc)
+acquire_lock_within = _c_function("PyThread_acquire_lock_timed", 3, types.intc)  # microseconds
 release_lock = _c_function("PyThread_release_lock", 1, types.void)
 
 
@@ -89,8 +91,14 @@ def permanent_records(fields: Any, count: int, pitch: int | None = None) -> Any:
     """Zeroed records that are never freed, since workers outlive the interpreter."""
     dtype = _record_dtype(fields, pitch)
     memory = np.zeros(count * dtype.itemsize + 64, np.uint8)
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(memory))
+    permanent_address(memory)
     return np.ndarray(count, dtype, memory, -memory.ctypes.data % 64).view(np.recarray)
+
+
+def permanent_address(value: Any) -> int:
+    """Of a Python object, which from now on is never freed."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+    return id(value)
 
 
 @intrinsic
@@ -177,6 +185,23 @@ def stack_memory(_: Any) -> Any:
         with builder.goto_entry_block():
             memory = builder.alloca(ir.ArrayType(ir.IntType(64), STACK_BYTES // 8))
         return builder.ptrtoint(memory, ir.IntType(64))
+
+    return types.intp(), emit
+
+
+@intrinsic
+def nanoseconds(_: Any) -> Any:
+    """CPython's performance counter, which needs no GIL."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        word, declare = ir.IntType(64), cgutils.get_or_insert_function
+        if sys.version_info < (3, 13):
+            kind = ir.FunctionType(word, [])
+            return builder.call(declare(builder.module, kind, "_PyTime_GetPerfCounter"), [])
+        time = cgutils.alloca_once(builder, word)
+        kind = ir.FunctionType(ir.IntType(32), [time.type])
+        builder.call(declare(builder.module, kind, "PyTime_PerfCounterRaw"), [time])
+        return builder.load(time)
 
     return types.intp(), emit
 

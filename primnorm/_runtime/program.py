@@ -38,6 +38,8 @@ class Header(NamedTuple):
     workspace_bytes: int
     zeroed_offset: int  # of the workspace's second part, which starts as zeros
     scratch_offset: int  # of its third, which is the calling thread's scratch
+    # Set by the address tape.
+    doubt: int  # the address of a word that a kernel sets if it has left its type's range; or 0
     # The variables, which the executor sets.
     workspace: int
     zeroed_workspace: int

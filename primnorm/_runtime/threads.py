@@ -6,32 +6,31 @@ import contextlib
 import contextvars
 import ctypes
 import functools
-import multiprocessing
 import os
-import sys
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numba
 import numpy as np
+import threadpoolctl
 
-from primnorm._runtime import cpu, workers
+from primnorm._runtime import cpu, openmp, os_threads, workers
 from primnorm._runtime.executor import CLAIMS_PITCH
-from primnorm._runtime.interrupts import THREAD_NAME, is_own_thread, uninterrupted
+from primnorm._runtime.interrupts import is_own_thread, uninterrupted
 from primnorm._runtime.jit import NATIVE, Compiled, compiler_lock, jit
 from primnorm._runtime.native import permanent_records
+from primnorm._version import VERSION
 
 MAX_THREADS = 4096
-NOT_STARTED, PYTHON_THREADS = "not started", "python"
+NOT_STARTED, PYTHON_THREADS, OPENMP_THREADS = "not started", "python", "omp"
 
-# True within a task of another scheduler, which already keeps every core busy.
+# True within a task of another scheduler, which already keeps every core busy, and counts memory.
 serial = contextvars.ContextVar("serial", default=False)
 
 # From `Launcher.lend`, within a call from a host that has threads of its own.
 lent_team = contextvars.ContextVar[Any]("lent_team", default=None)
 
-_IS_MACOS = sys.platform == "darwin"
+_WITHOUT_GIL = {"nogil": True, "no_rewrites": True}
 
 
 def default_threads() -> int:
@@ -48,7 +47,7 @@ def threading_choice() -> str:
 
 
 class Launcher:
-    """Owns the workers. They start when a call first has work for them, and never end."""
+    """Owns the workers. They start when a call first has work for them."""
 
     def __init__(self) -> None:
         self.threads = default_threads()
@@ -64,9 +63,10 @@ class Launcher:
 
     def _reset(self, is_forked: bool) -> None:
         self.layer, self.is_forked = NOT_STARTED, is_forked
-        self._seats[: self._size] = self._counts[0] = 0, 0
+        self._seats[: self._size] = self._counts[0] = 0, 0, 0
         self._team.is_busy, self._team.members = 0, 1
-        self._team.allowed = 1 if is_forked else self.threads
+        self._may_use_threads = not is_forked
+        self.limit_threads(self.threads)
 
     @property
     def _size(self) -> int:
@@ -74,7 +74,11 @@ class Launcher:
 
     def set_threads(self, threads: int) -> None:
         """Also lets a forked child, which is serial by default, use threads."""
-        self.threads = self._team.allowed = threads
+        self._may_use_threads = True
+        self.limit_threads(threads)
+
+    def limit_threads(self, threads: int) -> None:
+        self.threads, self._team.allowed = threads, threads if self._may_use_threads else 1
 
     def shares(self, most: int) -> int:
         """The threads that a phase with work for `most` would use now."""
@@ -93,13 +97,13 @@ class Launcher:
         finally:
             self._team.waits_for_all = before
 
-    def lend(self, threads: int, openmp: ctypes.CDLL | None) -> Any:
-        """A value for `lent_team`: at most so many threads, which are OpenMP's if it is given."""
+    def lend(self, threads: int, runtime: ctypes.CDLL | None) -> Any:
+        """A value for `lent_team`: at most so many threads, of this OpenMP `runtime` if any."""
         functions = [0, 0, 0]
-        if openmp is not None:
+        if runtime is not None:
             options = NATIVE | {"no_cfunc_wrapper": False}
             work = jit("work_on_lent_thread", lambda: workers.work_on_lent_thread, 1, **options)
-            own = openmp.GOMP_parallel, openmp.omp_get_thread_num
+            own = runtime.GOMP_parallel, runtime.omp_get_thread_num
             functions = [ctypes.cast(each, ctypes.c_void_p).value or 0 for each in own]
             functions.append(work.library.get_pointer_to_function(f"cfunc.{work.symbol}"))
         return np.array(workers.LentTeam(threads, *functions), np.int64)
@@ -110,87 +114,75 @@ class Launcher:
 
     def _grow(self, size: int) -> None:
         with compiler_lock:  # one thread at a time, and no fork in the middle
-            prefers_numba = threading_choice() == "numba" and not self.is_forked
-            while self._size < size and _can_start_threads(1):
-                started = prefers_numba and self._start_numba_threads(size - self._size)
+            self._team.longest_poll = 0 if openmp.forbids_polling() else workers.LONGEST_POLL
+            while self._size < size and os_threads.can_start(1):
+                count = min(size - self._size, numba.config.NUMBA_NUM_THREADS)  # type: ignore[attr-defined]
+                started = self._may_use_openmp(count) and self._start_numba_threads(count)
                 if not (started := started or self._start_python_thread()):
                     break
                 self._team.members += started
             if self._size < size:
                 self._team.allowed = self._size
 
+    def _may_use_openmp(self, count: int) -> bool:
+        if threading_choice() == PYTHON_THREADS or self.layer == PYTHON_THREADS or self.is_forked:
+            return False
+        # GNU's runtime ends the process if a thread cannot start.
+        if cpu.has_address_space_limit() or not os_threads.can_start(count):
+            return False
+        # Starting it resets the OpenMP count of the thread that does so: that must be our own.
+        return self.layer == OPENMP_THREADS or (
+            is_own_thread() and not openmp.has_another_user() and openmp.start_numbas_layer()
+        )
+
     def _server(self, count: int) -> Compiled:
         """`serve`, with the locks that the next seats sleep on."""
         for seat in self._seats[self._size : self._size + count]:
             seat.lock = seat.lock or _held_lock()
-        return jit("serve", lambda: workers.serve, 2, nogil=True, no_rewrites=True)
+        return jit("serve", lambda: workers.serve, 3, **_WITHOUT_GIL)
 
     def _start_python_thread(self) -> int:
         if self.layer == NOT_STARTED:
             self.layer = PYTHON_THREADS
-        return _start_thread(self._server(1).call, self.address, self._size)
+        serve, share = self._server(1).call, self._size
+
+        def work() -> None:
+            cpu.unpin_this_thread()
+            serve(self.address, share, 0)
+
+        return os_threads.start(work)
 
     def _start_numba_threads(self, count: int) -> int:
-        """A keeper thread enters one endless `prange`. Returns how many workers that made."""
-        count = min(count, numba.config.NUMBA_NUM_THREADS)  # type: ignore[attr-defined]
-        if self.layer == PYTHON_THREADS or not (_may_start_openmp(count) and _start_openmp()):
-            return 0
+        """A keeper thread runs a crew of workers in one `prange`. Returns how many that are.
+
+        GNU's runtime counts a team's threads until the one that began it ends, and if there are
+        more than cores it makes every team slow to wake. So once its crew is idle a keeper ends,
+        and a new one waits for the next call.
+        """
+        server, first, seats = self._server(count), self._size, self._seats
         options = {"parallel": True, "nogil": True}
         serve_all = jit("serve_all", lambda: workers.serve_on_numba_threads, 4, **options).call
-        arguments = self._server(count).address, self.address, self._size, count
+        if count > 1:  # a keeper alone is not counted, and never ends
+            wait = jit("wait", lambda: workers.wait_for_invitation, 2, **_WITHOUT_GIL).call
 
-        def keep() -> None:
-            numba.set_num_threads(count)  # of this thread alone
-            serve_all(*arguments)
+        def keep(is_successor: bool) -> None:
+            while True:
+                seats.is_dismissed[first : first + count] = 0
+                if is_successor:
+                    wait(self.address, first)
+                cpu.unpin_this_thread()
+                if is_successor and (
+                    cpu.has_address_space_limit() or not os_threads.can_start(count)
+                ):
+                    server.call(self.address, first, count)  # the other seats stay empty
+                else:
+                    numba.set_num_threads(count)  # of this thread alone
+                    serve_all(server.address, self.address, first, count)
+                if os_threads.start(keep, is_successor := True):
+                    return
 
-        self.layer = "omp"
-        return count * _start_thread(keep)
-
-
-def _may_start_openmp(count: int) -> bool:
-    """GNU's runtime ends the process if a thread cannot start, and two runtimes crash macOS."""
-    if _IS_MACOS:
-        import threadpoolctl
-
-        if threadpoolctl.ThreadpoolController().select(user_api="openmp").lib_controllers:
-            return False
-    # Starting it resets the OpenMP count of the thread that does so, which must not be the user's.
-    return is_own_thread() and not cpu.has_address_space_limit() and _can_start_threads(count)
-
-
-def _start_openmp() -> bool:
-    """Whether Numba's layer is OpenMP. Endless workers would hog another's only team."""
-    start_method = multiprocessing.get_start_method(allow_none=True)
-    try:
-        numba.get_num_threads()
-    except ValueError:  # no layer loads
-        return False
-    finally:
-        multiprocessing.set_start_method(start_method, force=True)  # which starting has fixed
-    return bool(numba.threading_layer() == "omp")
-
-
-def _start_thread(function: Callable[..., Any], *arguments: Any) -> bool:
-    try:
-        threading.Thread(target=function, args=arguments, name=THREAD_NAME, daemon=True).start()
-    except (RuntimeError, MemoryError):
-        return False
-    return True
-
-
-def _can_start_threads(count: int) -> bool:
-    """Whether so many can exist at once."""
-    if sys.is_finalizing():
-        return False
-    gate, probes = threading.Event(), list[threading.Thread]()
-    with contextlib.suppress(RuntimeError, MemoryError):
-        while len(probes) < count:
-            (probe := threading.Thread(target=gate.wait, name=THREAD_NAME)).start()
-            probes.append(probe)
-    gate.set()
-    for probe in probes:
-        probe.join()
-    return len(probes) == count
+        self.layer = OPENMP_THREADS
+        return count * os_threads.start(keep, False)
 
 
 def _held_lock() -> int:
@@ -204,6 +196,24 @@ def _held_lock() -> int:
     return int(lock)
 
 
+class _Controller(threadpoolctl.LibController):  # type: ignore[misc]
+    """Makes `threadpoolctl.threadpool_limits` apply to our threads too."""
+
+    user_api = internal_api = "primnorm"
+    # It knows a library by a loaded file. We have none, so the one that holds our code stands in.
+    filename_prefixes = "libllvmlite", "llvmlite"
+
+    def get_num_threads(self) -> int:
+        return launcher.threads
+
+    def set_num_threads(self, threads: int) -> None:
+        launcher.limit_threads(min(max(int(threads), 1), MAX_THREADS))
+
+    def get_version(self) -> str:
+        return VERSION
+
+
 launcher = Launcher()
+threadpoolctl.register(_Controller)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: launcher._reset(is_forked=True))

@@ -16,6 +16,7 @@ from numba import prange
 from primnorm._runtime.executor import CLAIMS_PITCH
 from primnorm._runtime.native import (
     acquire_lock,
+    acquire_lock_within,
     call_c,
     compare_and_swap,
     exchange,
@@ -26,6 +27,7 @@ from primnorm._runtime.native import (
     load_atomically,
     malloc,
     memcpy,
+    nanoseconds,
     record_view,
     release_lock,
     words,
@@ -38,7 +40,12 @@ POLLING, INVITED, WORKING, ASLEEP = range(4)
 
 SEAT_BYTES = 128  # so that no two seats are fetched together
 _MOST_HELPED = 3  # neighbours of a worker; the caller helps all
-POLLS = 6000  # a few milliseconds, which bridge the other work between a program's calls
+
+# Nanoseconds for which a worker polls before it sleeps.
+LONGEST_POLL = 2_000_000  # bridges the other work between a program's calls
+_SHORTEST_POLL = 50_000  # bridges the phases of a call
+
+_FOREVER, _CREW_IDLE_MICROSECONDS = -1, 500_000
 
 
 class Seat(NamedTuple):
@@ -46,12 +53,17 @@ class Seat(NamedTuple):
 
     state: int  # first, so that the seat's address is this word's
     lock: int  # the worker sleeps by acquiring it
+    is_dismissed: int
+
+
+_DISMISSED_AT = 8 * Seat._fields.index("is_dismissed")
 
 
 class Team(NamedTuple):
     is_busy: int  # first, so that the team's address is this word's
     members: int  # the caller, and the workers that have started
     allowed: int  # threads for one call
+    longest_poll: int
     seats: int
     claims: int  # of the shares' portions
     waits_for_all: int  # for tests: every share is done by its own worker, however late
@@ -148,25 +160,67 @@ def work_on_lent_thread(address: int) -> int:
     return 0
 
 
-def serve(address: int, share: int) -> int:
-    """A worker's whole life."""
-    seat, polls = team_at(address).seats + share * SEAT_BYTES, 0
-    while share:
+@helper
+def _sleep(seat: int, microseconds: int) -> bool:
+    """Until the worker is invited or dismissed. False if the time ran out first."""
+    if not compare_and_swap(seat, POLLING, ASLEEP):
+        return True
+    is_dismissed = fetch_and_add(seat + _DISMISSED_AT, 0)  # unlike a load, it cannot come early
+    if not is_dismissed and acquire_lock_within(seat_at(seat).lock, microseconds, 0):
+        return True
+    if compare_and_swap(seat, ASLEEP, POLLING):
+        return bool(is_dismissed)
+    acquire_lock(seat_at(seat).lock, 1)  # it has been woken at this very moment
+    return True
+
+
+@helper
+def _dismiss(seat: int) -> int:
+    exchange(seat + _DISMISSED_AT, 1)
+    if compare_and_swap(seat, ASLEEP, POLLING):
+        release_lock(seat_at(seat).lock)
+    return 0
+
+
+@helper
+def _next_poll(poll: int, pause: int, longest: int) -> int:
+    """How long to poll next, after a `pause` between invitations: less, while it keeps failing."""
+    if pause > longest:
+        return poll - poll // 4 if poll > _SHORTEST_POLL else poll
+    return longest if pause > _SHORTEST_POLL else poll
+
+
+def serve(address: int, share: int, crew: int) -> int:
+    """A worker's life, until it is dismissed.
+
+    With a `crew` of more than 1, it is the first of so many workers, and dismisses them all once
+    they are idle. Seats are invited from the first on, so the others are idle whenever it is.
+    """
+    team = team_at(address)
+    seat, poll, idle_since = team.seats + share * SEAT_BYTES, team.longest_poll, nanoseconds()
+    while not load_atomically(seat + _DISMISSED_AT):
         if load_atomically(seat) == INVITED and compare_and_swap(seat, INVITED, WORKING):
+            poll = _next_poll(poll, nanoseconds() - idle_since, team.longest_poll)
             _work(address, share)
             exchange(seat, POLLING)
-            polls = 0
-        elif polls < POLLS:
+            idle_since = nanoseconds()
+        elif nanoseconds() - idle_since < poll:
             yield_cpu()
-            polls += 1
-        elif compare_and_swap(seat, POLLING, ASLEEP):
-            acquire_lock(seat_at(seat).lock, 1)
-            polls = 0
+        elif _sleep(seat, _CREW_IDLE_MICROSECONDS if crew > 1 else _FOREVER):
+            poll = _next_poll(poll, nanoseconds() - idle_since, team.longest_poll)
+            idle_since = nanoseconds()
+        else:
+            for member in range(crew):
+                _dismiss(seat + member * SEAT_BYTES)
     return 0
+
+
+def wait_for_invitation(address: int, share: int) -> int:
+    return _sleep(team_at(address).seats + share * SEAT_BYTES, _FOREVER)  # type: ignore[no-any-return]
 
 
 def serve_on_numba_threads(server: int, address: int, first: int, count: int) -> int:
     """The one `parallel=True` function: each of Numba's threads becomes a worker."""
     for number in prange(count):
-        invoke(server, (address, first + int(number)))
+        invoke(server, (address, first + int(number), count if number == 0 else 0))
     return 0

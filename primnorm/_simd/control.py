@@ -9,7 +9,8 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from primnorm._simd.formats import INT64
+from primnorm._runtime.float_modes import emit_may_have_overflowed
+from primnorm._simd.formats import INT64, MASK
 from primnorm._simd.shuffles import concatenate, pieces
 from primnorm._simd.vector import Vector, builder, index
 
@@ -38,6 +39,11 @@ def choose(
 def when(condition: Vector, likely: bool | None = None) -> Any:
     """A context whose code runs only if `condition` holds."""
     return builder().if_then(condition.value, likely)
+
+
+def may_have_overflowed() -> Vector:
+    """False only if no float has overflowed on this thread in the current phase."""
+    return Vector(emit_may_have_overflowed(builder()), MASK)
 
 
 @contextlib.contextmanager

@@ -38,7 +38,8 @@ def calibrated(x: da.Array, axis: Any, block_size: Any, options: dict[str, Any])
     arrays = unzip(pairs, [each.dtype for each in example])
     if not blocks:
         order = [sorted(axes).index(a) for a in axes]
-        arrays = tuple(each.squeeze(reduced).transpose(order) for each in arrays)
+        kept = tuple(0 if a in reduced else slice(None) for a in range(x.ndim))
+        arrays = tuple(each[kept].transpose(order) for each in arrays)
     zero_point = da.zeros((), dtype=np.int32) if options["symmetric"] else arrays[1]
     return LazyQuant(arrays[0], zero_point, axis, block_size)
 

@@ -47,7 +47,7 @@ def of_quant(values: Any, axes: Sequence[int], blocks: Mapping[int, int]) -> Alo
     if blocks:
         return broadcast(values)._replace(blocks=blocks)
     if values.size == 1:
-        return Along(values.reshape(()), ())
+        return Along(values[(0,) * values.ndim + (...,)], ())
     return Along(values, axes) if values.ndim == len(axes) else broadcast(values)
 
 
@@ -75,8 +75,15 @@ class _Slot(NamedTuple):
 
 
 class _Task:
-    def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
+    def __init__(
+        self, function: Callable[..., Any], options: dict[str, Any], chunks: Chunks
+    ) -> None:
+        """`chunks` are those of the result."""
         self._function, self._options = function, options
+        self._token = tokenize(function, options, chunks)
+
+    def __dask_tokenize__(self) -> str:
+        return self._token
 
     def __call__(self, chunk: Any, *parts: Any) -> Any:
         def fill(value: Any) -> Any:
@@ -84,7 +91,7 @@ class _Task:
                 return value.make(*map(fill, value.parts))
             return parts[value.number] if isinstance(value, _Slot) else value
 
-        # Dask already runs a task on every core.
+        # Dask already runs a task on every core, and could not free the memory of idle results.
         token = serial.set(True)
         try:
             return self._function(chunk, **{k: fill(value) for k, value in self._options.items()})
@@ -143,13 +150,13 @@ def map_chunks(
             return _Slot(len(cut) - 1)
         return value
 
-    task = _Task(function, {name: place(_cuttable(name, v)) for name, v in options.items()})
+    placed = {name: place(_cuttable(name, value)) for name, value in options.items()}
     arguments = [x, axes, *(item for pair in cut for item in pair)]
     return da.blockwise(
-        task,
+        _Task(function, placed, result_chunks),
         axes,
         *arguments,
-        name=f"{function.__name__.lstrip('_')}-{tokenize(task, result_chunks, *arguments)}",
+        token=function.__name__.lstrip("_"),
         align_arrays=False,
         adjust_chunks=dict(enumerate(result_chunks)),
         meta=np.empty((0,) * x.ndim, dtype),

@@ -13,6 +13,7 @@ from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph
 
 from primnorm._core.coerce import Array
+from primnorm.dask._sources import has_query_planning
 
 Piece = tuple[int, int, int]  # along one axis: a chunk's number, and a range within it
 
@@ -22,6 +23,8 @@ def with_halos(x: da.Array, ranges: Mapping[int, Sequence[range]]) -> da.Array:
 
     `dask.array.overlap` would need one depth for every chunk, and chunks no smaller than it.
     """
+    if has_query_planning():
+        return _by_slicing(x, ranges)
     pieces = [_pieces(sizes, ranges.get(axis)) for axis, sizes in enumerate(x.chunks)]
     chunks = tuple(tuple(sum(b - a for _, a, b in each) for each in axis) for axis in pieces)
     token = tokenize(x, pieces)
@@ -47,6 +50,14 @@ def with_halos(x: da.Array, ranges: Mapping[int, Sequence[range]]) -> da.Array:
         )
     layers = HighLevelGraph.from_collections(name, graph, dependencies=[x])  # type: ignore[list-item]
     return da.Array(layers, name, chunks, meta=x._meta)
+
+
+def _by_slicing(x: da.Array, ranges: Mapping[int, Sequence[range]]) -> da.Array:
+    """The same from Dask's own operations, at the price of a copy for each axis."""
+    for axis, own in ranges.items():
+        parts = (x[(slice(None),) * axis + (slice(each.start, each.stop),)] for each in own)
+        x = da.concatenate([part.rechunk({axis: -1}) for part in parts], axis)
+    return x
 
 
 def _pieces(sizes: Sequence[int], ranges: Sequence[range] | None) -> list[list[Piece]]:

@@ -2,32 +2,66 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import dask.array as da
 import numpy as np
 from dask.base import tokenize
+from dask.core import flatten
 from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
 
 import primnorm as pn
+from primnorm.dask._sources import has_query_planning
 
 
 class _LazyValue(Delayed):
-    """What a function makes of some Dask arrays, each as a whole, and of other arguments."""
+    """What a function makes of some Dask arrays, each as a whole, and of other arguments.
 
-    __slots__ = ()
+    A subclass has a slot for each argument, named as the attribute of the computed value.
+    """
+
+    __slots__: tuple[str, ...] = ()
 
     # Dask then optimizes it together with any arrays. Apart, each would read the source anew.
-    __dask_optimize__ = staticmethod(da.optimize)
+    __dask_optimize__ = staticmethod(da.Array.__dask_optimize__)
 
     def __init__(self, make: Callable[..., Any], *arguments: Any) -> None:
         name = f"{type(self).__name__}-{tokenize(*arguments)}"
         joined = [a.rechunk(-1) if isinstance(a, da.Array) else a for a in arguments]
         arrays = [a for a in joined if isinstance(a, da.Array)]
-        task = make, *((a.name, *[0] * a.ndim) if isinstance(a, da.Array) else a for a in joined)
-        super().__init__(name, HighLevelGraph.from_collections(name, {name: task}, arrays))  # type: ignore[arg-type]
+        layer = {name: (make, *(_only_key(a) if isinstance(a, da.Array) else a for a in joined))}
+        if has_query_planning():  # such arrays have plain graphs, without layers
+            tasks = {key: task for a in arrays for key, task in a.__dask_graph__().items()}
+            super().__init__(name, tasks | layer)
+        else:
+            super().__init__(name, HighLevelGraph.from_collections(name, layer, arrays))  # type: ignore[arg-type]
+
+    def _rebuild(self, dsk: Any, *, rename: Any = None) -> Any:
+        """After `persist` or `optimize`. Its arrays are then taken from the value."""
+        value, rebuilt = super()._rebuild(dsk, rename=rename), object.__new__(type(self))
+        Delayed.__init__(rebuilt, value.key, value.dask, layer=value._layer)
+        for name in self.__slots__:
+            own = getattr(self, name)
+            setattr(
+                rebuilt, name, _attribute(value, name, own) if isinstance(own, da.Array) else own
+            )
+        return rebuilt
+
+
+def _only_key(array: da.Array) -> Any:
+    return next(flatten(array.__dask_keys__()))
+
+
+def _attribute(value: Delayed, name: str, like: da.Array) -> da.Array:
+    """`da.from_delayed`, which query planning lacks: a new array is given another graph."""
+    blank = da.empty(like.shape, dtype=like.dtype, chunks=-1)
+    blank = blank.map_blocks(np.asarray, name=f"{name}-{tokenize(value, name)}", meta=blank._meta)
+    rebuild, arguments = blank.__dask_postpersist__()
+    graph = {**value.dask, _only_key(blank): (operator.attrgetter(name), value.key)}
+    return rebuild(graph, *arguments)  # type: ignore[no-any-return]
 
 
 class LazyStats(_LazyValue):

@@ -4,28 +4,44 @@ from __future__ import annotations
 
 import math
 import mmap
+import uuid
+import weakref
 from typing import Any
 
 import dask
 import dask.array as da
 import numpy as np
+from dask.array.core import normalize_chunks
 
 from primnorm._core.coerce import Array, as_array, as_stored, is_tensor
+
+
+def has_query_planning() -> bool:
+    """Whether Dask's arrays are expressions, which take no graph made by hand."""
+    return hasattr(da.Array, "expr")
 
 
 class _Reader:
     """Shows Dask only a source's slices. Given a memmap itself, it would copy and hash it."""
 
     def __init__(self, source: Any, name: str) -> None:
-        self._source, self._name = source, name
+        self._source, self._name, self._token = source, name, uuid.uuid4().hex
         self.shape, self.dtype, self.ndim = source.shape, source.dtype, len(source.shape)
         # Dask makes its chunks multiples of the stored ones, which xarray keeps in `encoding`.
         encoding = getattr(source, "encoding", {})
-        stored = getattr(source, "chunks", None), encoding.get("chunks"), encoding.get("chunksizes")
+        stored = [getattr(source, kind, None) for kind in ("shards", "chunks")]
+        stored += map(encoding.get, ("shards", "chunks", "chunksizes"))
         self.chunks = next((each for each in stored if each and len(each) == self.ndim), None)
+
+    def __dask_tokenize__(self) -> str:
+        return self._token
 
     def __getitem__(self, slices: Any) -> Array:
         return as_array(self._source[slices], self._name)
+
+
+# Graphs on one source share its reader, and so their tasks. A reader keeps its source's id in use.
+_readers: weakref.WeakValueDictionary[Any, _Reader] = weakref.WeakValueDictionary()
 
 
 def _is_unread(value: Any) -> bool:
@@ -48,7 +64,11 @@ def lazy_if_unread(value: Any, name: str) -> Any:
         return value.data
     meta = np.empty((0,) * len(value.shape), value.dtype)
     as_stored(meta, name)
-    return da.from_array(_Reader(value, name), name=False, fancy=False, meta=meta)
+    reader = _readers.setdefault((id(value), value.shape), _Reader(value, name))
+    chunks = normalize_chunks(
+        "auto", reader.shape, dtype=reader.dtype, previous_chunks=reader.chunks
+    )
+    return da.from_array(reader, chunks, fancy=False, meta=meta)
 
 
 def lazy_or_array(value: Any, name: str) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ import numpy as np
 import primnorm as pn
 from primnorm._core.coerce import Array, Axis
 from primnorm.dask._arguments import axes_of, check_call
-from primnorm.dask._chunks import map_chunks
+from primnorm.dask._chunks import Along, map_chunks, unzip
 from primnorm.dask._lazy_values import LazyStats
 from primnorm.dask._sources import as_chunked
 
@@ -47,8 +48,8 @@ def moments(x: Any, axis: Axis | None = None, *, skip_nan: bool = False) -> Lazy
     check_call(pn.moments, x := as_chunked(x), axis=axis, skip_nan=skip_nan)
     axes = axes_of(x, range(x.ndim) if axis is None else axis)
     records = _records(x, axes, skip_nan=skip_nan)
-    count = records["count"] if skip_nan else math.prod(x.shape[a] for a in axes)
-    return LazyStats(records["mean"], records["var"], count, False)
+    count = _field(records, "count") if skip_nan else math.prod(x.shape[a] for a in axes)
+    return LazyStats(_field(records, "mean"), _field(records, "var"), count, False)
 
 
 def mean_and_var(
@@ -56,7 +57,12 @@ def mean_and_var(
 ) -> tuple[da.Array, da.Array]:
     """`is_wide` asks for float64 arithmetic, whatever `x` holds."""
     records = _records(x, axes, src_quant=src_quant, is_wide=is_wide)
-    return records["mean"], records["var"]
+    return _field(records, "mean"), _field(records, "var")
+
+
+def _field(records: da.Array, name: str) -> da.Array:
+    meta = np.empty((0,) * records.ndim, _RECORD[name])
+    return records.map_blocks(operator.itemgetter(name), meta=meta)  # type: ignore[no-any-return]
 
 
 def _records(x: da.Array, axes: Sequence[int], **options: Any) -> Any:
@@ -72,9 +78,15 @@ def _records(x: da.Array, axes: Sequence[int], **options: Any) -> Any:
 def of_groups(mean: da.Array, var: da.Array, groups: int) -> tuple[da.Array, da.Array]:
     """The statistics of groups from those of their channels, which are on the last axis."""
     mean, var = (a.rechunk({a.ndim - 1: -1}) for a in (mean, var))
-    shape = (*mean.shape[:-1], groups, mean.shape[-1] // groups)
-    mean, between = mean_and_var(mean.reshape(shape), [len(shape) - 1])
-    return mean, between + var.reshape(shape).mean(axis=-1)
+    chunks, dtypes = (*mean.chunks[:-1], (groups,)), [np.float64] * 2
+    options = {"var": Along(var, range(var.ndim)), "groups": groups}
+    return unzip(map_chunks(_of_groups, mean, options, mean.dtype, chunks, mean.chunks), dtypes)  # type: ignore[return-value]
+
+
+def _of_groups(mean: Array, var: Array, groups: int) -> tuple[Any, Array]:
+    shape = *mean.shape[:-1], groups, mean.shape[-1] // groups
+    between = pn.moments(mean.reshape(shape), -1)
+    return between.mean, between.var + var.reshape(shape).mean(axis=-1)
 
 
 def _moments(

@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from primnorm.torch._failures import UNEXPECTED, warn_of_failure
 from primnorm.torch._foreign import recognised
 from primnorm.torch._runners import RUNNERS, Runner
 
@@ -29,11 +30,20 @@ _PLACES = "forward", "_old_forward"
 _forwards: set[Any] = set()
 
 
+def _has_legacy_hooks(layer: nn.Module) -> bool:
+    """Those of `register_backward_hook` see the last node of the graph, so it must be PyTorch's."""
+    return bool(layer._get_backward_hooks()[1])
+
+
 @functools.cache
 def _forward_for(original: Any) -> Any:
-    """It passes for `original`: TorchScript reads that source, with those globals."""
+    """It passes for `original`: TorchScript reads that source, with those globals.
+
+    So all that it needs must be in its closure.
+    """
     is_compiling, key, tensor = torch.compiler.is_dynamo_compiling, _RUNNER, Tensor
-    first = original.__code__.co_varnames[1:2]
+    global_hooks, has_legacy_hooks = nn.modules.module._global_backward_hooks, _has_legacy_hooks
+    first, unexpected, warn = original.__code__.co_varnames[1:2], UNEXPECTED, warn_of_failure
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         own = type(self).forward
@@ -43,9 +53,14 @@ def _forward_for(original: Any) -> Any:
             )
             if len(given) == 1 and type(given[0]) is tensor:
                 try:
-                    return self.__dict__[key](self, given[0])
-                except (TypeError, ValueError):
+                    if not ((self._backward_hooks or global_hooks) and has_legacy_hooks(self)):
+                        return self.__dict__[key](self, given[0])
+                except ValueError:
                     pass
+                except unexpected as error:
+                    result = own(self, *args, **kwargs)  # which raises if the call is at fault
+                    warn("runs a converted layer's own code", error)
+                    return result
         return own(self, *args, **kwargs)
 
     disguised = types.FunctionType(

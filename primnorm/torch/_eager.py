@@ -10,6 +10,7 @@ strides and dispatch keys, and the thread's keys too, which show autocast, modes
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -19,8 +20,10 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from primnorm._core.borrowed import BorrowedCall
+from primnorm._core.coerce import has_memory
 from primnorm._core.operation import Call
 from primnorm._core.prepared import compile_for_any_size
+from primnorm.torch._failures import UNEXPECTED, warn_of_failure
 from primnorm.torch._op import Op, Tensors, Unsupported, dense_strides, kind_of, order_in_pytorch
 from primnorm.torch._tensors import NUMPY_TYPES, shared
 from primnorm.torch._threads import pytorchs_team
@@ -29,6 +32,8 @@ _PLAIN = frozenset({Tensor, torch.nn.Parameter})
 _MOST_CALLS = 256  # shapes that an op remembers
 _MOST_RECENT = 4  # whose guards are tried; the blocks of a ResNet go round three shapes
 _MOST_SERIAL_ELEMENTS = 2048  # no plan shares so few among threads
+# A tensor whose storage has been freed has its offset for an address. None is as large as this.
+_LOW_ADDRESS = 1 << 40
 
 _has_function_mode = torch._C._is_torch_function_mode_enabled
 _is_grad_enabled = torch.is_grad_enabled
@@ -78,14 +83,37 @@ def is_plain(tensor: Tensor) -> bool:
     if type(tensor) not in _PLAIN or not tensor.is_cpu or tensor.layout != torch.strided:
         return False
     try:
-        return not (tensor.is_neg() or tensor.is_nested) and bool(tensor.data_ptr())
+        is_lazy = tensor.is_neg() or tensor.is_nested or not tensor.data_ptr()
+        return not is_lazy and has_memory(tensor)
     except RuntimeError:  # a batch of gradients has no memory of its own
         return False
 
 
 def _guards(tensors: Tensors) -> Callable[..., bool]:
-    kind: Any = torch._C._dynamo.guards.TensorGuards
-    return kind(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[no-any-return]
+    """A test of whether later tensors, and the thread's state, are like these."""
+    try:
+        kind: Any = torch._C._dynamo.guards.TensorGuards
+        fits = kind(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        fits(*tensors)
+    except Exception as error:
+        warn_of_failure("recognises repeated calls in a slower way", error)
+        return functools.partial(_are_like, _traits(tensors))
+    return fits  # type: ignore[no-any-return]
+
+
+def _traits(tensors: Tensors) -> Hashable:
+    forms = ((t.shape, t.stride(), t.dtype, t.requires_grad) for t in tensors)
+    return torch.is_autocast_enabled("cpu"), *forms
+
+
+def _are_like(traits: Hashable, *tensors: Tensor) -> bool:
+    return not is_watched() and all(map(is_plain, tensors)) and _traits(tensors) == traits
+
+
+def _addresses(tensors: Tensors) -> tuple[int, ...] | None:
+    """None if a storage has been freed."""
+    addresses = (*map(_address, tensors),)
+    return addresses if min(addresses) > _LOW_ADDRESS or all(map(is_plain, tensors)) else None
 
 
 def run(op: Op, tensors: Tensors, compiles_ahead: bool = False) -> tuple[Tensor, Any]:
@@ -105,7 +133,7 @@ def run(op: Op, tensors: Tensors, compiles_ahead: bool = False) -> tuple[Tensor,
     else:
         call = _find_call(op, tensors, present, compiles_ahead)
         op.recent[key] = (_guards(present), call), *recent[: _MOST_RECENT - 1]
-    if 0 in (addresses := (*map(_address, present),)):  # a storage has been freed
+    if not (addresses := _addresses(present)):
         raise Unsupported
     if not call.is_recorded:
         return _forward(call, tensors[0], addresses)
@@ -120,8 +148,15 @@ def attempt(
     if torch.compiler.is_compiling():
         return None
     try:
-        return run(make_op(*options), tensors)
+        op = make_op(*options)
     except (TypeError, ValueError):
+        return None
+    try:
+        return run(op, tensors)
+    except ValueError:
+        return None
+    except UNEXPECTED as error:
+        warn_of_failure("takes a slower way", error)
         return None
 
 
@@ -219,7 +254,7 @@ def _backward(ctx: Any, dy: Tensor, saved: Tensors, needs: Sequence[bool]) -> li
             return None
     grads = [form and dy.new_empty_strided(*form[:2], dtype=form[2]) for form in found.forms]
     tensors += [grad for grad in grads if grad is not None]
-    if 0 in (addresses := (*map(_address, tensors),)):
+    if not (addresses := _addresses(tensors)):
         return None
     team = pytorchs_team() if call.may_use_threads else None
     found.borrowed.run((*addresses, *call.op.arrays_of(ctx.extra)), team)

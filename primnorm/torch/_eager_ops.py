@@ -18,6 +18,7 @@ from primnorm._core.coerce import Array
 from primnorm._core.operation import Call
 from primnorm._fusion.arguments import NO_FUSION
 from primnorm._norm.operations import for_a_framework
+from primnorm._runtime.jit import DefaultArithmetic
 from primnorm._softmax import operations as softmax_operations
 from primnorm.torch._eager import is_plain, run
 from primnorm.torch._op import Gradients, Op, Tensors, Unsupported
@@ -246,10 +247,11 @@ def as_indices(extra: Array, y: Tensor) -> Tensor:
 
 def move_running(stats: Any, mean: Tensor, var: Tensor, momentum: float) -> None:
     """As in PyTorch's kernel, autograd is not told of the change."""
-    unbiased = stats.var * (stats.count / (stats.count - 1))
-    for running, new in ((shared(mean), stats.mean), (shared(var), unbiased)):
-        of_batch = new if new.ndim == 1 else new.mean(0)
-        running[...] = running.astype(new.dtype) * (1 - momentum) + momentum * of_batch
+    with DefaultArithmetic():
+        unbiased = stats.var * (stats.count / (stats.count - 1))
+        for running, new in ((shared(mean), stats.mean), (shared(var), unbiased)):
+            of_batch = new if new.ndim == 1 else new.mean(0)
+            running[...] = running.astype(new.dtype) * (1 - momentum) + momentum * of_batch
 
 
 def check_running(running: Tensors, channels: int) -> None:

@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from primnorm.torch import _eager_ops as ops
 from primnorm.torch._eager import run
+from primnorm.torch._failures import warn_of_failure
 from primnorm.torch._op import Unsupported
 from primnorm.torch._runners import weight_of
 
@@ -55,6 +56,19 @@ class _OnlyTheFormula(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
+def _can_watch_operators() -> bool:
+    """Or else every trial would fail, as if no layer were an RMS norm."""
+    try:
+        with torch.device("cpu"):
+            sample = torch.ones(1)
+        with _OnlyTheFormula():
+            sample * sample
+    except Exception as error:
+        warn_of_failure("cannot recognise other libraries' RMS norms", error)
+        return False
+    return True
+
+
 def recognised(layer: nn.Module) -> ForeignRMSNorm | None:
     """A candidate has one vector of weights and an epsilon. It is tried on a copy."""
     weight = layer._parameters.get("weight")
@@ -71,6 +85,8 @@ def recognised(layer: nn.Module) -> ForeignRMSNorm | None:
         return None
     names = [n for n, value in vars(layer).items() if "eps" in n.lower() and type(value) is float]
     if len(inspect.signature(type(layer).forward).parameters) < 2:
+        return None
+    if not names or not _can_watch_operators():
         return None
     candidates = itertools.starmap(ForeignRMSNorm, itertools.product(names, (0.0, 1.0)))
     return next((each for each in candidates if _computes(layer, each)), None)

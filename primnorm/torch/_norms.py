@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Sequence
 
 import torch
@@ -12,6 +11,7 @@ from torch.nn import functional as F
 from primnorm._fusion.arguments import PostOps
 from primnorm.torch import _eager_ops as ops
 from primnorm.torch._eager import attempt
+from primnorm.torch._failures import UNEXPECTED, warn_of_failure
 from primnorm.torch._norm_ops import norm
 from primnorm.torch._operators import needs_grad
 from primnorm.torch._steps import activated, encoded
@@ -246,12 +246,18 @@ def instance_norm(
     >>> pnt.instance_norm(torch.tensor([[[1.0, 3.0]]]), eps=0.0, post_ops="relu")
     tensor([[[0., 1.]]])
     """
-    steps, running = encoded(post_ops), (running_mean, running_var)
+    steps, running, failure = encoded(post_ops), (running_mean, running_var), None
     if not torch.compiler.is_compiling():
-        with contextlib.suppress(TypeError, ValueError):
+        try:
             options = True, use_input_stats, momentum, eps, steps
             return ops.run_instance_norm(input, weight, bias, running, *options)
+        except ValueError:
+            pass
+        except UNEXPECTED as error:
+            failure = error
     y = F.instance_norm(input, *running, weight, bias, use_input_stats, momentum, eps)
+    if failure:  # and not for bad arguments, which PyTorch has accepted
+        warn_of_failure("runs PyTorch's own code", failure)
     return activated(y, steps)
 
 

@@ -1,7 +1,7 @@
 """For each of PyTorch's layers, its forward pass on primnorm.
 
 A *runner* reads the layer's attributes anew in every call. If it cannot serve a call, it raises
-`TypeError` or `ValueError` before it changes anything, and the layer's own code runs.
+`ValueError` before it changes anything, and the layer's own code runs.
 """
 
 from __future__ import annotations

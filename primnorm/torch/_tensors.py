@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from primnorm._core.borrowed import Form, borrower, form
+from primnorm._core.coerce import has_memory
 from primnorm._simd.formats import FORMATS
 
 FLOATS = torch.float32, torch.bfloat16, torch.float16, torch.float64
@@ -43,6 +44,8 @@ def shared(tensor: Tensor | None) -> Any:
     """
     if tensor is None:
         return None
+    if tensor.data_ptr() and not has_memory(tensor):  # without an address, `clone` raises
+        raise RuntimeError("a tensor's data is not allocated: its storage has been freed or shrunk")
     if tensor.is_neg() or not tensor.data_ptr():  # its values are not in memory
         dense = tensor.detach().resolve_neg().clone()
         return (

@@ -15,8 +15,9 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from primnorm._core.coerce import as_float, brief
+from primnorm._fusion.formulas import WEAK
 from primnorm._fusion.steps import BY_NAME, Step
-from primnorm._fusion.tracing import traced_step
+from primnorm._fusion.tracing import is_weak, traced_step
 
 __all__ = [
     "Step",
@@ -77,9 +78,13 @@ def _numbers(**arguments: Any) -> dict[str, float]:
 
 
 @functools.cache
-def _taking(name: str, *keys: str) -> Step:
+def _taking(name: str, *keys: str, formula: str | None = None) -> Step:
     """A step that is yet to get these operands."""
-    return Step(name, dict.fromkeys(keys), operands=(None,) * len(keys))
+    return Step(name, dict.fromkeys(keys), formula, operands=(None,) * len(keys))
+
+
+def _comparison(name: str, v: Any) -> Step:
+    return _taking(name, "v", formula=f"{name} {WEAK}" if is_weak(v) else None)._with((v,))
 
 
 def relu(negative_slope: float = 0) -> Step:
@@ -461,7 +466,7 @@ def ge(v: ArrayLike) -> Step:
     >>> pn.apply([-1.0, 2.0], pn.post.ge(2)).round(3)
     array([0., 1.])
     """
-    return _taking("ge", "v")._with((v,))
+    return _comparison("ge", v)
 
 
 def gt(v: ArrayLike) -> Step:
@@ -477,7 +482,7 @@ def gt(v: ArrayLike) -> Step:
     >>> pn.apply([-1.0, 2.0], pn.post.gt(2)).round(3)
     array([0., 0.])
     """
-    return _taking("gt", "v")._with((v,))
+    return _comparison("gt", v)
 
 
 def le(v: ArrayLike) -> Step:
@@ -493,7 +498,7 @@ def le(v: ArrayLike) -> Step:
     >>> pn.apply([-1.0, 2.0], pn.post.le(2)).round(3)
     array([1., 1.])
     """
-    return _taking("le", "v")._with((v,))
+    return _comparison("le", v)
 
 
 def lt(v: ArrayLike) -> Step:
@@ -509,7 +514,7 @@ def lt(v: ArrayLike) -> Step:
     >>> pn.apply([-1.0, 2.0], pn.post.lt(2)).round(3)
     array([1., 0.])
     """
-    return _taking("lt", "v")._with((v,))
+    return _comparison("lt", v)
 
 
 def eq(v: ArrayLike) -> Step:
@@ -525,7 +530,7 @@ def eq(v: ArrayLike) -> Step:
     >>> pn.apply([-1.0, 2.0], pn.post.eq(2)).round(3)
     array([0., 1.])
     """
-    return _taking("eq", "v")._with((v,))
+    return _comparison("eq", v)
 
 
 def ne(v: ArrayLike) -> Step:
@@ -541,7 +546,7 @@ def ne(v: ArrayLike) -> Step:
     >>> pn.apply([-1.0, 2.0], pn.post.ne(2)).round(3)
     array([1., 0.])
     """
-    return _taking("ne", "v")._with((v,))
+    return _comparison("ne", v)
 
 
 def where(cond: ArrayLike, v: ArrayLike) -> Step:

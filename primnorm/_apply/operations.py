@@ -64,7 +64,7 @@ class _Forward(Operation):
         _fix_few_channels(builder, self.fusion)
         call = SameShape(builder, ["x"], self.fusion, self.dtype)
         source = source_of(call.axes, builder.arrays["x"], call.arithmetic, call.axes.true_size)
-        epilogue = call.epilogue()
+        epilogue = call.epilogue(source.x.stored)
         if not call.is_empty:
             kernel = Apply(
                 source=replace(source, x=call.data("x")),
@@ -91,7 +91,7 @@ class _Backward(Operation):
         check_differentiable(self.fusion)
         _fix_few_channels(builder, self.fusion)
         call = SameShape(builder, ["x", "dy"], self.fusion, self.dtype, is_backward=True)
-        epilogue, gradients, stored = call.epilogue(), [], {}
+        epilogue, gradients, stored = call.epilogue(builder.arrays["x"].format), [], {}
         for name in self.fusion.operand_names if self.operand_grads else ():
             if builder.arrays[name].shape == call.axes.shape:
                 gradients.append(builder.allocate(call.axes.shape, call.dtype, call.order))

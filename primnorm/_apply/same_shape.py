@@ -16,7 +16,7 @@ from primnorm._core.views import View
 from primnorm._fusion.arguments import Fusion, broadcast_operands, epilogue_of
 from primnorm._fusion.epilogue import Epilogue, long_formulas
 from primnorm._reorder.copies import Result, in_order
-from primnorm._simd.formats import FLOAT64, arithmetic_for
+from primnorm._simd.formats import FLOAT64, Format, arithmetic_for
 
 
 class SameShape:
@@ -59,10 +59,10 @@ class SameShape:
     def data(self, name: str) -> View:
         return self._builder.arrays[name].view(self.axes.names, self.arithmetic)
 
-    def epilogue(self) -> Epilogue:
+    def epilogue(self, picked_from: Format | None = None) -> Epilogue:
         builder, y = self._builder, self._result.written
         epilogue = epilogue_of(
-            builder, self._fusion, self.axes, y, self.arithmetic, self.axes.true_size
+            builder, self._fusion, self.axes, y, self.arithmetic, self.axes.true_size, picked_from
         )
         streams = tuning.is_beyond_cache(builder.target, self.moved) & builder.is_out_of_place
         return replace(epilogue, y=epilogue.y.but(streams=streams))

@@ -11,7 +11,7 @@ from primnorm._simd.convert import decode, encode, rounded_to
 from primnorm._simd.formats import FLOAT8_E8M0FNU, Format
 from primnorm._simd.spans import Span
 from primnorm._simd.spec import Operand, Record
-from primnorm._simd.vector import Vector, clamp, maximum, minimum, where
+from primnorm._simd.vector import Vector, clamp, constant, maximum, minimum, where
 
 
 class Extremes(Fold):
@@ -66,21 +66,38 @@ class FindScales(FoldTotals):
             (largest,) = self.results(at)
             if rule.scale_format == FLOAT8_E8M0FNU:
                 rule.scale[at] = _shared_exponent(largest, qmax)
+            elif qmax > largest.element.limits[1]:
+                rule.scale[at] = constant(1, largest.element)
             else:
-                is_in_range = qmax <= largest.element.limits[1]
-                rule.scale[at] = _usable(rule, largest / (qmax if is_in_range else math.inf))
+                # A scale that has been rounded down may take the lowest value one step further.
+                steps = qmax if rule.scale_format is None else -qmin
+                rule.scale[at] = _capped(rule, _rounded(rule, largest / qmax, largest > 0), steps)
             return
         low, high = self.results(at)
         low, high, steps = minimum(low, 0), maximum(high, 0), qmax - qmin
         scale = where(high - low < math.inf, (high - low) / steps, high / steps - low / steps)
-        rule.scale[at] = scale = _usable(rule, scale)
-        rule.zero_point[at] = decode(encode(qmin - low / scale, rule.target), rule.target)
+        scale = _rounded(rule, scale, high > low)
+        zero_point = decode(encode(qmin - low / scale, rule.target), rule.target)
+        origin = zero_point.astype(scale.element)
+        rule.scale[at] = _capped(rule, scale, maximum(qmax - origin, origin - qmin))
+        rule.zero_point[at] = zero_point
 
 
-def _usable(rule: ScaleRule, scale: Vector) -> Vector:
+def _rounded(rule: ScaleRule, scale: Vector, has_range: Vector) -> Vector:
+    """Never 0: the least that there is, or 1 if all values are 0."""
+    least = scale.element.least_positive
     if rule.scale_format is not None:
         scale = rounded_to(scale, rule.scale_format)
-    return where(scale == 0, 1, scale)
+        least = max(least, rule.scale_format.least_positive)
+    return where(scale == 0, where(has_range, constant(least, scale.element), 1), scale)
+
+
+def _capped(rule: ScaleRule, scale: Vector, steps: Any) -> Vector:
+    """So that a value so many steps from the zero point is finite when it is read back."""
+    element = scale.element
+    lost_bits = max(0, element.mantissa - (rule.scale_format or element).mantissa)
+    cap = constant(element.limits[1], element, scale.lanes) / steps
+    return where(scale * steps < math.inf, scale, (cap.bits - 1 & -1 << lost_bits).view(element))
 
 
 def _shared_exponent(largest: Vector, qmax: float) -> Vector:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,6 +13,16 @@ from primnorm._core.sizes import Expression, Level, Size, is_fixed, maximum, min
 from primnorm._core.views import View
 from primnorm._runtime import abi
 from primnorm._simd.formats import Format, format_of, unsigned
+
+
+class _cached_property:
+    """That of Python 3.11 takes a lock, which a forked child might find held."""
+
+    def __init__(self, compute: Callable[[Any], Any]) -> None:
+        self._compute = compute
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return vars(instance).setdefault(self._compute.__name__, self._compute(instance))
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +52,7 @@ class ArrayInfo:
         """For a dtype that can only be moved, the largest unit that it consists of."""
         return format_of(self.dtype) or unsigned(8 * math.gcd(self.dtype.itemsize, 8))
 
-    @functools.cached_property
+    @_cached_property
     def strides(self) -> tuple[Size, ...]:
         strides, spanned = list(self.pitches), self.dtype.itemsize
         for axis in reversed(self.order):
@@ -53,7 +62,7 @@ class ArrayInfo:
                 spanned = strides[axis] * self.shape[axis]
         return tuple(strides)
 
-    @functools.cached_property
+    @_cached_property
     def extent(self) -> tuple[Size, Size]:
         """The address of its first byte, and that after its last."""
         if all(pitch is None for pitch in self.pitches):

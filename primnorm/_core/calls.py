@@ -94,7 +94,10 @@ def _outputs(operation: Operation, arrays: Arrays) -> tuple[Any, ...]:
         outcome = _enter(recipes, arrays, checks_overlap)
         if type(outcome) in (tuple, ndarray):
             return outcome if type(outcome) is tuple else (outcome,)
-        if isinstance(outcome, Recipe):
+        if outcome is None:
+            operation = operation.careful()
+            recipes, is_new = operation.recipes, False
+        elif isinstance(outcome, Recipe):
             arrays = _separated(outcome, operation, arrays)
             recipes, checks_overlap, is_new = operation.recipes, False, False
         elif outcome is not False:
@@ -143,7 +146,7 @@ class RecipeCache:
     """Bounds the bytes of all operations' recipes, by dropping those used least recently."""
 
     def __init__(self) -> None:
-        self._operations: weakref.WeakSet[Operation] = weakref.WeakSet()
+        self._operations: weakref.WeakKeyDictionary[Operation, None] = weakref.WeakKeyDictionary()
         self._added_bytes = 0  # at least those of the recipes that there are
         self._renew_lock()
         if hasattr(os, "register_at_fork"):
@@ -152,16 +155,19 @@ class RecipeCache:
     def _renew_lock(self) -> None:
         self._lock = threading.RLock()
 
+    def _live_operations(self) -> list[Operation]:
+        """From a snapshot: a finalizer or a signal handler may add one at any moment."""
+        return [each for reference in self._operations.keyrefs() if (each := reference())]
+
     def recipes(self) -> list[Recipe]:
-        with self._lock:
-            return [recipe for operation in self._operations for recipe in operation.recipes]
+        return [recipe for operation in self._live_operations() for recipe in operation.recipes]
 
     def add(self, operation: Operation, recipe: Recipe) -> None:
         with self._lock:
             if self._added_bytes + recipe.total_bytes > tuning.RECIPE_CACHE_BYTES:
                 self.shrink_to(tuning.RECIPE_CACHE_BYTES * 3 // 4)
             operation.recipes = recipe, *operation.recipes
-            self._operations.add(operation)
+            self._operations[operation] = None
             self._added_bytes += recipe.total_bytes
 
     def shrink_to(self, size: int) -> None:
@@ -172,7 +178,7 @@ class RecipeCache:
                     break
                 kept.add(id(recipe))
                 self._added_bytes += recipe.total_bytes
-            for operation in self._operations:
+            for operation in self._live_operations():
                 operation.recipes = tuple(each for each in operation.recipes if id(each) in kept)
 
 

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from primnorm._runtime.jit import DefaultArithmetic
 from primnorm._simd.formats import FORMATS, Format, format_of, named_dtype
 
 Array = NDArray[Any]
@@ -74,9 +75,22 @@ def mark_written(out: Any) -> None:
         sys.modules["torch"].autograd.graph.increment_version(out)
 
 
+def has_memory(tensor: Any) -> bool:
+    """Whether its storage holds all of a dense tensor. Sharding, for one, resizes that to 0."""
+    spanned = tensor.numel()
+    if spanned and not tensor.is_contiguous():
+        spanned = 1 + sum(
+            (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
+        )
+    needed = (tensor.storage_offset() + spanned) * tensor.element_size()
+    return not spanned or bool(needed <= tensor.untyped_storage().nbytes())
+
+
 def _from_tensor(torch: Any, tensor: Any, name: str) -> Array:
     if tensor.device.type != "cpu" or tensor.layout != torch.strided or tensor.is_quantized:
         raise TypeError(f"{name} must be a dense, unquantized CPU tensor; got {tensor.type()}")
+    if not has_memory(tensor):
+        raise ValueError(f"{name} is a tensor whose storage has been freed or shrunk")
     tensor, type_name = (
         tensor.detach().resolve_conj().resolve_neg(),
         str(tensor.dtype).removeprefix("torch."),
@@ -105,7 +119,8 @@ def as_real(value: Any, name: str) -> Array:
         return array
     if not is_real(array.dtype):
         raise TypeError(f"{name} must hold real numbers; got dtype {array.dtype}")
-    return array.astype(np.float64 if array.itemsize > 4 else np.float32)
+    with DefaultArithmetic():
+        return array.astype(np.float64 if array.itemsize > 4 else np.float32)
 
 
 def as_bytes(value: Any, name: str) -> Array:
@@ -190,17 +205,25 @@ def as_int(value: Any, name: str) -> int:
     raise TypeError(f"{name} must be an integer; got {brief(value)}")
 
 
-def as_ints(value: Any, name: str) -> Any:
-    """An int, or possibly nested tuples of them."""
+def as_ints(value: Any, name: str, depth: int = 1) -> Any:
+    """An int, or tuples of them that nest up to this `depth`."""
     if type(value) is int:
         return value
-    if isinstance(value, tuple | list | range) or (isinstance(value, np.ndarray) and value.ndim):
-        return tuple([item if type(item) is int else as_ints(item, name) for item in value])
-    return as_int(value, name)
+    if not (
+        isinstance(value, tuple | list | range) or (isinstance(value, np.ndarray) and value.ndim)
+    ):
+        return as_int(value, name)
+    if not depth:
+        raise TypeError(f"{name} must hold integers, but has {brief(value)} in place of one")
+    if len(value[: _MOST_AXES + 1]) > _MOST_AXES:
+        raise ValueError(f"{name} has more entries than any array has axes; got {brief(value)}")
+    return tuple([item if type(item) is int else as_ints(item, name, depth - 1) for item in value])
 
 
 def as_float(value: Any, name: str, infinite: bool = False) -> float:
     """One real number, which is not NaN, and is finite unless allowed otherwise."""
+    if isinstance(value, range) and value[1:]:  # which may be too long to become an array
+        raise TypeError(f"{name} must be one number; got {brief(value)}")
     if not isinstance(value, numbers.Real):
         value = as_real(value, name) if value is not None else np.empty(0)
         if value.size != 1:

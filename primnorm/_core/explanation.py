@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from primnorm._core.display import html_table
@@ -16,31 +16,34 @@ _COLUMNS = "kernel", "types", "calls", "loops of a call", "lanes", "notes"
 
 
 class Explanation:
-    def __init__(self, name: str, plan: Plan) -> None:
+    def __init__(self, name: str, plan: Plan, converted: Sequence[str] = ()) -> None:
+        """`converted` describes the copies that are made before the plan runs."""
         self._plan = plan
         self._title = f"{name}, variant {plan.target.isa} ({plan.target.register}-byte vectors)"
+        self._rows: list[tuple[str, ...]] = []
+        for number, phase in enumerate(plan.phases, 1):
+            self._rows += [(f"phase {number}: {_describe(phase)}",), _COLUMNS]
+            self._rows += map(_row, phase.stages)
+        copies = "; ".join([*converted, *plan.copies]) or "none"
+        if plan.overlaps:
+            copies += ", and any input that partly overlaps out"
+        self._rows.append((f"copies: {copies}",))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Only the words: a plan holds addresses."""
+        return {"_title": self._title, "_rows": self._rows}
 
     def __repr__(self) -> str:
-        rows = self._rows()
-        columns = zip(*(row for row in rows if len(row) > 1), strict=True)
+        columns = zip(*(row for row in self._rows if len(row) > 1), strict=True)
         widths = [max(map(len, column)) for column in columns]
         lines = [
             row[0] if len(row) == 1 else "  " + "  ".join(map(str.ljust, row, widths)).rstrip()
-            for row in rows
+            for row in self._rows
         ]
         return "\n".join([self._title, *lines])
 
     def _repr_html_(self) -> str:
-        return html_table(self._title, self._rows())
-
-    def _rows(self) -> list[tuple[str, ...]]:
-        rows: list[tuple[str, ...]] = []
-        for number, phase in enumerate(self._plan.phases, 1):
-            rows += [(f"phase {number}: {_describe(phase)}",), _COLUMNS, *map(_row, phase.stages)]
-        copies = "; ".join(self._plan.copies) or "none"
-        if self._plan.overlaps:
-            copies += ", and any input that partly overlaps out"
-        return [*rows, (f"copies: {copies}",)]
+        return html_table(self._title, self._rows)
 
 
 def _counted(count: int, noun: str) -> str:

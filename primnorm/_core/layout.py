@@ -141,14 +141,17 @@ def _parse(tag: str) -> tuple[str, tuple[tuple[str, int], ...]]:
     match = re.fullmatch(r"([a-z]+)((?:[1-9][0-9]{0,17}[a-z])*)", tag, re.ASCII | re.IGNORECASE)
     if not match:
         raise ValueError(
-            f"layout {tag!r} is not a tag: letters, then blocks as size and letter, as in 'nChw16c'"
+            f"layout {brief(tag)} is not a tag: letters, then blocks as size and letter,"
+            " as in 'nChw16c'"
         )
     letters = match[1].lower()
     blocks = tuple((c, int(size)) for size, c in re.findall(r"(\d+)([a-z])", match[2].lower()))
     if len(set(letters)) < len(letters):
-        raise ValueError(f"layout {tag!r} must name each dimension once")
+        raise ValueError(f"layout {brief(tag)} must name each dimension once")
     if len(letters) > MOST_DIMENSIONS or len(blocks) > MOST_BLOCKS:
-        raise ValueError(f"layout {tag!r} has more than {MOST_DIMENSIONS} dimensions or blocks")
+        raise ValueError(
+            f"layout {brief(tag)} has more than {MOST_DIMENSIONS} dimensions or blocks"
+        )
     for letter, _ in blocks:
         if letter not in letters:
             raise ValueError(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, TypeVar
@@ -12,6 +13,7 @@ from primnorm._core.arrays import Input
 from primnorm._core.coerce import as_out, as_real
 from primnorm._core.plan import Arrays, Builder, Plan
 from primnorm._core.sizes import tracing
+from primnorm._runtime.jit import DefaultArithmetic
 
 T = TypeVar("T")
 
@@ -25,6 +27,16 @@ class Operation:
     def __post_init__(self) -> None:
         self.recipes: tuple[Any, ...] = ()  # the newest first
         self.has_one_result = True  # which is the first output. Otherwise `finish` is called
+        self.is_careful = False
+        self._careful: Operation | None = None
+
+    def careful(self) -> Operation:
+        """Its twin for extreme data, whose plans are slower and never `doubt`."""
+        if self._careful is None:
+            twin = copy.copy(self)
+            twin.recipes, twin.is_careful = (), True
+            self._careful = twin
+        return self._careful
 
     def build(self, builder: Builder) -> None:
         """Check the call, and plan it."""
@@ -43,10 +55,11 @@ class Operation:
         return [*self.names[: len(arrays)], *operands]
 
     def usable(self, arrays: Arrays) -> Arrays:
-        return tuple(
-            None if value is None else self.convert(name, value, arrays)
-            for name, value in zip(self.names_of(arrays), arrays, strict=True)
-        )
+        with DefaultArithmetic():
+            return tuple(
+                None if value is None else self.convert(name, value, arrays)
+                for name, value in zip(self.names_of(arrays), arrays, strict=True)
+            )
 
     def plan(self, arrays: Arrays) -> Plan:
         """For usable arrays. Nothing is compiled, and nothing runs."""
@@ -70,7 +83,7 @@ class Operation:
             None if array is None else Input(array, name in self.written)
             for name, array in zip(names, arrays, strict=True)
         ]
-        with tracing() as trace:
+        with tracing() as trace, DefaultArithmetic():
             builder = Builder(Plan(dispatch.target(), inputs), names, arrays, script)
             self.build(builder)
         builder.plan.guards = list(trace.guards.values())

@@ -26,7 +26,8 @@ from primnorm._core.sizes import (
 from primnorm._core.stage import Stage
 from primnorm._core.views import Nest, View, dense_strides, volume
 from primnorm._runtime import program
-from primnorm._simd.formats import Format
+from primnorm._runtime.jit import DefaultArithmetic
+from primnorm._simd.formats import INT64, Format
 from primnorm._simd.spec import CACHE_LINE
 from primnorm.dispatch import Target
 
@@ -80,6 +81,7 @@ class Plan:
     has_overlap: Size = False
     shared_bytes: Size = 0
     zeroed_bytes: Size = 0
+    doubt: View | None = None  # see `Builder.doubt`
     constants: list[Array] = field(default_factory=list)  # that stages point to
     copies: list[str] = field(default_factory=list)  # described for `explain`
     companions: list[Stage] = field(default_factory=list)  # to compile now, for other sizes
@@ -148,7 +150,8 @@ class Builder:
         getters = [_getter(source) for source in sources]
 
         def compute(arrays: Arrays) -> Array:
-            return np.asarray(function(*(get(arrays) for get in getters)), dtype, order="C")
+            with DefaultArithmetic():
+                return np.asarray(function(*(get(arrays) for get in getters)), dtype, order="C")
 
         self.plan.outputs.append(output := Output(program.COMPUTED, compute))
         return dense_array(output, output.address, shape, np.dtype(dtype))
@@ -160,8 +163,7 @@ class Builder:
         self.plan.outputs.append(Output(program.COMPUTED, lambda arrays: check(get(arrays))))
 
     def constant(self, values: Any, stored: Format, axes: Sequence[str] = ()) -> View:
-        with np.errstate(over="ignore"):
-            array = np.array(values, stored.dtype, order="C")
+        array = np.array(values, stored.dtype, order="C")
         self.plan.constants.append(array)
         address = array.__array_interface__["data"][0]
         return View(address, stored, dict(zip(axes, array.strides, strict=True)))
@@ -175,6 +177,15 @@ class Builder:
         else:
             address = self._shared(size)
         return View(address, stored, dense_strides(nest, stored.size), slack="read")
+
+    def doubt(self) -> View:
+        """A flag for kernels to set where a sum has left the range of its type.
+
+        The call is then made again, by the plan of the operation's `careful` twin. So no array of
+        the call may be written in place.
+        """
+        self.plan.doubt = self.plan.doubt or self.table({}, INT64, zeroed=True)
+        return self.plan.doubt
 
     def scratch(self, nest: Nest, stored: Format) -> View:
         """Dense working memory for each thread."""

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
+
+import numpy as np
 
 from primnorm._core.calls import described, execute, load_entry, public_functions, recipe_cache
 from primnorm._core.coerce import brief
@@ -15,22 +18,30 @@ from primnorm._core.plan import Arrays
 from primnorm._core.recipe import kernel_address, link
 from primnorm._runtime.threads import MAX_THREADS, launcher
 
-
-class _Described(NamedTuple):
-    function: Callable[..., Any]
-    operation: Operation
-    arrays: Arrays
+Arguments = dict[str, Any]
 
 
-def _described(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Described:
+def _bound(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Arguments]:
+    """The public function itself, and all its arguments by name."""
     if isinstance(function, functools.partial):
-        return _described(function.func, function.args + args, function.keywords | kwargs)
+        return _bound(function.func, function.args + args, function.keywords | kwargs)
     if not inspect.isfunction(function) or function not in public_functions:
         raise TypeError(
             f"function must be one of primnorm's norms, pools or reorders; got {brief(function)}"
         )
-    operation, arrays = described(function, *args, **kwargs)
-    return _Described(function, operation, arrays)
+    return function, inspect.signature(function).bind(*args, **kwargs).arguments
+
+
+def _planned(function: Any, arguments: Arguments) -> tuple[Operation, Arrays, Explanation]:
+    """The arrays are usable."""
+    operation, given = described(function, **arguments)
+    arrays = operation.usable(given)
+    converted = [
+        f"{name}, converted to {array.dtype}"
+        for name, value, array in zip(operation.names_of(given), given, arrays, strict=True)
+        if array is not None and array is not value and array.ndim and array.flags.owndata
+    ]
+    return operation, arrays, Explanation(function.__name__, operation.plan(arrays), converted)
 
 
 def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
@@ -53,32 +64,33 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
     >>> "NormalizeRows" in str(pn.explain(pn.layer_norm, np.ones((4, 64), np.float32)))
     True
     """
-    function, operation, arrays = _described(function, args, kwargs)
-    return Explanation(function.__name__, operation.plan(operation.usable(arrays)))
+    return _planned(*_bound(function, args, kwargs))[2]
 
 
 class Prepared:
     """What `prepare` returns. It prints as the plan of the call that it was made from."""
 
-    def __init__(self, call: _Described, explanation: Explanation) -> None:
-        self._function, self._operation = call.function, call.operation
-        self._shown = repr(explanation), explanation._repr_html_()
-        parameters, names = list(inspect.signature(call.function).parameters), call.operation.names
-        self._leading = parameters[: _common_length(parameters, names)]
-        self._out_slot = names.index("out") if "out" in parameters else None
+    def __init__(self, function: Any, arguments: Arguments, explanation: Explanation) -> None:
+        self._function, self._explanation = function, copy.copy(explanation)
+        self._arguments = {name: value for name, value in arguments.items() if name != "out"}
         # The arrays as given, so that a tensor or list is read anew in each call.
-        self._arrays = tuple(
-            None if name in call.operation.written else array
-            for name, array in zip(call.operation.names_of(call.arrays), call.arrays, strict=True)
+        self._operation, held = described(function, **self._arguments)
+        parameters, names = list(inspect.signature(function).parameters), self._operation.names
+        self._leading = parameters[: _common_length(parameters, names)]
+        self._others = [held[count:] for count in range(len(self._leading) + 1)]
+        self._out_slot = names.index("out") if "out" in parameters else None
+        self._is_direct = self._arguments.get("sum_out") is None and not any(
+            _is_read_as_option(name, value, held) for name, value in self._arguments.items()
         )
-        self._others = [self._arrays[count:] for count in range(len(self._leading) + 1)]
 
-    def __call__(self, *arrays: Any, out: Any = None) -> Any:
+    def __call__(self, *arrays: Any, out: Any = None, sum_out: Any = None) -> Any:
         if len(arrays) >= len(self._others):
             raise TypeError(
                 f"this prepared {self._function.__name__} takes at most {len(self._leading)}"
                 f" arrays, for {', '.join(self._leading)}; got {len(arrays)}"
             )
+        if sum_out is not None or not self._is_direct:
+            return self._call_by_names(dict(zip(self._leading, arrays, strict=False)), out, sum_out)
         arrays += self._others[len(arrays)]
         if out is not None:
             if (slot := self._out_slot) is None:
@@ -86,11 +98,34 @@ class Prepared:
             arrays = (*arrays[:slot], out, *arrays[slot + 1 :])
         return execute(self._operation, arrays)
 
+    def _call_by_names(self, leading: Arguments, out: Any, sum_out: Any) -> Any:
+        held = self._arguments
+        arguments = held | leading
+        if sum_out is None and (buffer := held.get("sum_out")) is not None:
+            # One that is an input stands for the array in that place.
+            place = next((name for name in ("x", "residual") if held[name] is buffer), "sum_out")
+            if np.shape(arguments[place]) == np.shape(arguments["x"]):
+                sum_out = arguments[place]
+        arguments.pop("sum_out", None)
+        written = {"out": out, "sum_out": sum_out}
+        return self._function(**arguments, **{k: v for k, v in written.items() if v is not None})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As its description: its recipes hold addresses."""
+        return Prepared, (self._function, self._arguments, self._explanation)
+
     def __repr__(self) -> str:
-        return self._shown[0]
+        return repr(self._explanation)
 
     def _repr_html_(self) -> str:
-        return self._shown[1]
+        return self._explanation._repr_html_()
+
+
+def _is_read_as_option(name: str, value: Any, arrays: Arrays) -> bool:
+    """Whether it is an array whose values went into the operation, or into a copy."""
+    is_array = hasattr(value, "__array__") and not isinstance(value, np.generic)
+    is_data = is_array or (isinstance(value, list) and name in ("scale", "zero_point"))
+    return is_data and not any(value is array for array in arrays)
 
 
 def _common_length(first: list[str], second: tuple[str, ...]) -> int:
@@ -121,8 +156,9 @@ def prepare(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Prepa
     Returns
     -------
     callable
-        ``op(*arrays, out=None)`` makes the same call with its leading arrays replaced. It holds
-        the others by reference, is safe from many threads, and prints as its plan.
+        ``op(*arrays, out=None, sum_out=None)`` makes the same call with its leading arrays
+        replaced. It holds the others by reference, is safe from many threads, can be pickled, and
+        prints as its plan.
 
     Examples
     --------
@@ -131,12 +167,12 @@ def prepare(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Prepa
     array([[-1.,  6.],
            [-1.,  6.]], dtype=float32)
     """
-    call = _described(function, args, kwargs)
-    operation, arrays = call.operation, call.operation.usable(call.arrays)
-    if not (plan := operation.plan(arrays)).phases:
+    function, arguments = _bound(function, args, kwargs)
+    operation, arrays, explanation = _planned(function, arguments)
+    if not (plan := explanation._plan).phases:
         raise ValueError("prepare needs an input that is not empty, to show what it will be like")
     compile_for_any_size(operation, arrays)
     load_entry()
     recipe_cache.add(operation, link(plan))
     launcher.grow(launcher.shares(MAX_THREADS))
-    return Prepared(call, Explanation(call.function.__name__, plan))
+    return Prepared(function, arguments, explanation)

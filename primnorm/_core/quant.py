@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from primnorm._core.coerce import Array, as_ints, as_real, brief
+from primnorm._core.coerce import Array, as_ints, as_real, as_stored, brief
 from primnorm._core.display import html_table, summary
+from primnorm._runtime.jit import DefaultArithmetic
 from primnorm._simd.formats import FORMATS
 
 _INTEGER_LIMITS = {name: each.limits for name, each in FORMATS.items() if each.is_integer}
@@ -32,6 +33,7 @@ class QuantKind(NamedTuple):
     has_reciprocal: bool  # whether every scale's is a normal float32
     has_zero: bool  # among the scales
     is_positive: bool
+    has_nan: bool
 
 
 class Quant:
@@ -41,6 +43,7 @@ class Quant:
     ----------
     scale : float or array_like
         Finite. With a scale of 0, every ``q`` means 0, and everything is stored as the zero point.
+        Scales of an 8-bit float type, as in OCP MX, may also be NaN; such a `Quant` only reads.
     zero_point : int or array_like, default 0
         Within the range of the integer type that it is used with, and 0 for a float type.
     axis : int, tuple of int or str, optional
@@ -70,17 +73,15 @@ class Quant:
         block_size: BlockSize = None,
     ) -> None:
         axis, block_size = as_granularity(axis, block_size)
-        scales, points = as_real(scale, "scale"), _as_zero_points(zero_point)
+        scales, points = as_stored(scale, "scale"), _as_zero_points(zero_point)
         if block_size is None:  # one element is a scalar
             scales, points = (a.reshape(()) if a.size == 1 else a for a in (scales, points))
-        # Kernels read float32 as it is, where float64 would be narrowed in every call.
-        is_narrow = scales.itemsize <= (2 if scales.dtype.kind in "iu" else 4)
-        self._scale = _frozen(scales, np.float32 if is_narrow and scales.ndim else np.float64)
-        self._zero_point = _frozen(points, points.dtype)
         self._axis = _axes_of_keepdims(scales, points) if axis is None else axis
-        self._block_size = block_size
-        self._public_scale: Array | None = None
-        self._known_kind: QuantKind | None = self._examine()
+        self._block_size, self._zero_point = block_size, _frozen(points, points.dtype)
+        with DefaultArithmetic():
+            self._scale = _frozen(scales, _kept_dtype(scales))
+            self._known_kind: QuantKind | None = self._examine()
+        self._public_scale = self._scale if self._known_kind.has_nan else None
 
     @classmethod
     def _computed(
@@ -99,17 +100,21 @@ class Quant:
     @property
     def _kind(self) -> QuantKind:
         if self._known_kind is None:
-            self._known_kind = self._examine()
+            with DefaultArithmetic():
+                self._known_kind = self._examine()
         return self._known_kind
 
     def _examine(self) -> QuantKind:
-        least, most = _range(self._scale, 1)
+        scales, has_nan = self._scale, self._scale.itemsize == 1
+        if has_nan:
+            scales = scales[~np.isnan(scales)].astype(np.float32)
+        least, most = _range(scales, 1)
         if not -np.inf < least <= most < np.inf:
             raise ValueError(f"scale must be finite; got values from {least} to {most}")
         is_positive, has_zero = least > 0, False
         if not is_positive:
-            magnitudes = abs(self._scale[self._scale != 0])
-            (least, most), has_zero = _range(magnitudes, 1), magnitudes.size < self._scale.size
+            magnitudes = abs(scales[scales != 0])
+            (least, most), has_zero = _range(magnitudes, 1), magnitudes.size < scales.size
         low, high = _range(self._zero_point, 0)
         return QuantKind(
             axis=self._axis,
@@ -120,15 +125,17 @@ class Quant:
             has_reciprocal=not has_zero
             and SMALLEST_INVERTIBLE <= least <= most <= LARGEST_INVERTIBLE,
             has_zero=has_zero,
-            is_positive=is_positive,
+            is_positive=is_positive and not has_nan,
+            has_nan=has_nan,
         )
 
     @property
     def scale(self) -> Array:
-        """In float64; a computed one has the type that it was computed in."""
+        """In float64. A computed one keeps its type, and so does one with NaN."""
         if self._public_scale is None:
             is_wide = self._scale.dtype == np.float64
-            self._public_scale = self._scale if is_wide else _frozen(self._scale, np.float64)
+            with DefaultArithmetic():
+                self._public_scale = self._scale if is_wide else _frozen(self._scale, np.float64)
         return self._public_scale
 
     @property
@@ -155,7 +162,8 @@ class Quant:
         return self._granularity() == other._granularity() and all(_equal(*pair) for pair in pairs)
 
     def __hash__(self) -> int:
-        return hash((self._granularity(), self._scale.size, *self._scale.flat[:1].tolist()))
+        first = self._scale.flat[:1]
+        return hash((self._granularity(), self._scale.size, *first[first == first].tolist()))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Quant, (self._scale, self._zero_point, self._axis, self._block_size)
@@ -189,7 +197,7 @@ def as_granularity(axis: Any, block_size: Any) -> tuple[Axes, BlockSize]:
     sizes = block_sizes(block_size, count)
     if len(sizes) != count or not all(type(n) is int and 0 < n <= _LARGEST_BLOCK for n in sizes):
         raise ValueError(
-            f"block_size must be an integer from 1 to 2**40, or one for each of axis={axis!r};"
+            f"block_size must be an integer from 1 to 2**40, or one for each of axis={brief(axis)};"
             f" got {block_size}"
         )
     return axis, block_size
@@ -197,6 +205,15 @@ def as_granularity(axis: Any, block_size: Any) -> tuple[Axes, BlockSize]:
 
 def block_sizes(block_size: int | tuple[int, ...], count: int) -> tuple[int, ...]:
     return block_size if isinstance(block_size, tuple) else (block_size,) * count
+
+
+def _kept_dtype(scales: Array) -> Any:
+    """Only scales that may be NaN, and are, stay in their 8-bit type."""
+    if scales.itemsize == 1 and np.isnan(scales.astype(np.float32)).any():
+        return scales.dtype
+    # Kernels read float32 as it is, where float64 would be narrowed in every call.
+    is_narrow = scales.itemsize <= (2 if scales.dtype.kind in "iu" else 4)
+    return np.float32 if is_narrow and scales.ndim else np.float64
 
 
 def _as_zero_points(zero_point: Any) -> Array:
@@ -237,7 +254,7 @@ _ZERO = _frozen(np.array(0), np.int32)
 
 def _equal(first: Array, second: Array) -> bool:
     is_comparable = first.shape == second.shape or first.size == second.size == 1
-    return is_comparable and bool((first == second).all())
+    return is_comparable and bool(((first == second) | np.isnan(first) & np.isnan(second)).all())
 
 
 def _range(values: Array, default: int) -> tuple[Any, Any]:

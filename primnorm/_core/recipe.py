@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from primnorm._core.plan import Output, Overlap, Phase, Plan
 from primnorm._core.sizes import Expression, Level, Size, key_of, maximum, same
 from primnorm._core.stage import Stage
 from primnorm._runtime import abi, executor, jit, program, recycling, tape
-from primnorm._runtime.native import permanent_records
+from primnorm._runtime.native import permanent_address, permanent_records
 from primnorm._runtime.threads import launcher, lent_team, serial
 from primnorm._simd.spec import KernelSpec
 
@@ -41,6 +41,11 @@ class Recipe(np.ndarray):  # type: ignore[type-arg]
     @property
     def last_used(self) -> int:
         return int(self.item(program.Header._fields.index("last_used")))
+
+    def __reduce_ex__(self, _: Any = None) -> NoReturn:
+        raise TypeError("a recipe holds addresses, so it cannot be copied or pickled")
+
+    __copy__ = __deepcopy__ = __reduce_ex__
 
 
 def _options(spec: KernelSpec) -> dict[str, Any]:
@@ -78,13 +83,13 @@ def host_address() -> int:
     host[0] = program.Host(
         none=id(None),
         true=id(True),
-        serial=id(serial),
-        lent_team=id(lent_team),
+        serial=permanent_address(serial),
+        lent_team=permanent_address(lent_team),
         ndarray=id(np.ndarray),
         new_array=new_array,
         set_base=set_base,
         equivalent_types=equivalent_types,
-        take_memory=id(recycling.take_memory),
+        take_memory=permanent_address(recycling.take_memory),
         run_share=run_share.address,
         team=launcher.address,
         clock=0,
@@ -166,6 +171,7 @@ class _Assembler:
             workspace_bytes=scratch_offset + maximum(*(p.scratch_bytes for p in plan.phases)),
             zeroed_offset=plan.shared_bytes,
             scratch_offset=scratch_offset,
+            doubt=plan.doubt.address if plan.doubt else 0,
             **dict.fromkeys(variables, 0),
         )
         self._write(0, header)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from primnorm._core.arrays import ArrayInfo, dense_array
-from primnorm._core.coerce import Array, as_axes
+from primnorm._core.coerce import Array, as_axes, brief
 from primnorm._core.layout import TrueSizes
 from primnorm._core.plan import Builder
 from primnorm._core.quant import QuantKind, block_sizes
@@ -43,6 +43,8 @@ class Scales:
         """`dimensions` are the input's. `is_spelled_out` says that the caller passed no `Quant`."""
         self._builder, self._side, self.kind = builder, side, kind
         self._owner = "" if is_spelled_out else f" of {side}_quant"
+        if kind and kind.has_nan and side == "dst":
+            raise ValueError(f"to quantize, the scale{self._owner} must be finite; got NaN")
         self._all = tuple(dimensions)
         self.dimensions: tuple[str, ...] = ()
         axis = kind.axis if kind else None
@@ -51,7 +53,7 @@ class Scales:
             if not has_letters or len(set(axis)) < len(axis) or not set(axis) <= set(dimensions):
                 letters = f"different letters of {''.join(dimensions)!r}"
                 known = letters if has_letters else "numbers here"
-                raise ValueError(f"the axis{self._owner} must be {known}; got {axis!r}")
+                raise ValueError(f"the axis{self._owner} must be {known}; got {brief(axis)}")
         elif axis is not None:
             if is_blocked:
                 raise ValueError(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
@@ -14,6 +15,8 @@ from primnorm._simd.spec import Access, Record, Slack
 T = TypeVar("T")
 
 Nest = Mapping[str, Size]  # the sizes of nested loops by their axes, the outermost first
+
+MOST_RAGGED_AXES = 8
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -124,3 +127,12 @@ def dense_strides(nest: Nest, itemsize: Size) -> dict[str, Size]:
         strides[axis] = itemsize
         itemsize = itemsize * nest[axis]
     return strides
+
+
+def all_pieces(cuts: Sequence[Sequence[T]]) -> Iterator[tuple[T, ...]]:
+    """Each choice of one piece of every axis. There are twice as many for each ragged axis."""
+    if (ragged := sum(len(pieces) > 1 for pieces in cuts)) > MOST_RAGGED_AXES:
+        raise ValueError(
+            f"at most {MOST_RAGGED_AXES} axes may end in a short block; {ragged} of them do"
+        )
+    return itertools.product(*cuts)

@@ -14,7 +14,7 @@ from primnorm._core.plan import Builder
 from primnorm._core.quant import Quant, QuantKind, unpack
 from primnorm._core.sizes import Size
 from primnorm._core.views import View
-from primnorm._fusion.custom import formula_of
+from primnorm._fusion.custom import for_types, formula_of
 from primnorm._fusion.epilogue import Epilogue, PostOp, Source
 from primnorm._fusion.formulas import FORMULAS
 from primnorm._fusion.steps import BY_NAME, MOST_STEPS, Step, StepKind
@@ -77,7 +77,7 @@ def gather(
 def as_steps(post_ops: Any) -> Sequence[Step]:
     if post_ops is None:
         return ()
-    if not isinstance(post_ops, tuple | list):
+    if not isinstance(post_ops, (tuple, list)):  # Dynamo of PyTorch 2.7 cannot trace a union
         return (_as_step(post_ops),)
     if len(post_ops) > MOST_STEPS:
         raise ValueError(f"post_ops has {len(post_ops)} steps; at most {MOST_STEPS} fit")
@@ -93,7 +93,9 @@ def _as_step(step: Any) -> Step:
         )
     if step not in BY_NAME:
         known = ", ".join(BY_NAME)
-        raise ValueError(f"post_ops has the name {step!r}; those without arguments are {known}")
+        raise ValueError(
+            f"post_ops has the name {brief(step)}; those without arguments are {known}"
+        )
     return BY_NAME[step]
 
 
@@ -155,20 +157,27 @@ def post_op_records(
     fusion: Fusion,
     arithmetic: Format,
     view_of: Callable[[ArrayInfo, Format], View],
+    picked_from: Format | None = None,
 ) -> tuple[PostOp, ...]:
-    """`view_of` gets an operand, and the type to load it as."""
-    records, names = [], iter(fusion.operand_names)
+    """`view_of` gets an operand, and the type to load it as.
+
+    `picked_from` is the type of the input, if its very values reach the first step.
+    """
+    records: list[PostOp] = []
+    names = iter(fusion.operand_names)
     for kind in fusion.post_ops:
         own_types = formula_of(kind.formula).own_types
         views = [
             builder.constant(value, FLOAT64 if place in own_types else arithmetic)
             for place, value in enumerate(kind.constants)
         ]
-        for place in range(kind.operands):
-            operand = builder.arrays[next(names)]
+        operands = [builder.arrays[next(names)] for _ in range(kind.operands)]
+        for place, operand in enumerate(operands, len(views)):
             loaded = operand.format.in_registers if place in own_types else arithmetic
             views.append(view_of(operand, loaded))
-        records.append(PostOp(formula=kind.formula, operands=tuple(views)))
+        types = None if records or fusion.src else picked_from, *(each.format for each in operands)
+        narrower = [each if each and each.bits < arithmetic.bits else None for each in types]
+        records.append(PostOp(formula=for_types(kind.formula, narrower), operands=tuple(views)))
     return tuple(records)
 
 
@@ -192,8 +201,9 @@ def epilogue_of(
     y: ArrayInfo,
     arithmetic: Format,
     size_of: Callable[[str], Size],
+    picked_from: Format | None = None,
 ) -> Epilogue:
-    """After `broadcast_operands`."""
+    """After `broadcast_operands`. `picked_from` is as for `post_op_records`."""
     scales = axes.dst.views(y.format, arithmetic, size_of, axes.place, prefers_reciprocal=True)
     return Epilogue(
         y=y.view(axes.names, arithmetic),
@@ -202,6 +212,7 @@ def epilogue_of(
             fusion,
             arithmetic,
             lambda array, loaded: broadcast_view(array, axes.names).but(loaded=loaded),
+            picked_from,
         ),
         scale=scales.scale,
         reciprocal=scales.reciprocal,

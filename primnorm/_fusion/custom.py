@@ -13,15 +13,16 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from primnorm._fusion.formulas import FORMULAS, Formula
+from primnorm._fusion.formulas import FORMULAS, ROUNDINGS, WEAK, Formula
 from primnorm._simd import functions as fn
 from primnorm._simd.convert import rint
-from primnorm._simd.formats import FLOAT64
+from primnorm._simd.formats import FLOAT64, Format
 from primnorm._simd.shuffles import tree
 from primnorm._simd.vector import Vector, constant, sqrt, where
 
 # An operation's name, and the places of its arguments in the list. There are two kinds of leaf:
 # ("input", n) is `t`, a constant or an operand, in that order; and ("literal", x) is an exponent.
+# (WEAK, number, leaf) is a Python number that is compared with the values of that leaf.
 Node = tuple[Any, ...]
 Tangent = Vector | None  # a derivative, or None if that is always 0
 
@@ -76,14 +77,19 @@ def _as_number(mask: Vector, like: Vector) -> Vector:
     return where(mask, constant(1, like.element, like.lanes), 0)
 
 
+def is_quick_exponent(exponent: float) -> bool:
+    """Whether products or a square root give such a power, and so repay a kernel of its own."""
+    return abs(exponent) == 0.5 or (abs(exponent) <= _LONGEST_PRODUCT and exponent % 1 == 0)
+
+
 def _power(base: Vector, exponent: Any) -> Vector:
-    """`exponent` is a vector, or a literal, which keeps all of its digits."""
+    """`exponent` is a vector, perhaps of float64, or a literal."""
     if not isinstance(exponent, Vector):
         if exponent == 0:
             return constant(1, base.element, base.lanes)
         if abs(exponent) == 0.5:
             return sqrt(base) if exponent > 0 else 1 / sqrt(base)
-        if abs(exponent) <= _LONGEST_PRODUCT and exponent % 1 == 0:
+        if is_quick_exponent(exponent):
             return tree(operator.mul, [base if exponent > 0 else 1 / base] * int(abs(exponent)))
         exponent = constant(exponent, FLOAT64, base.lanes)
     is_even = rint(exponent * 0.5) * 2 == exponent
@@ -94,7 +100,7 @@ def _power(base: Vector, exponent: Any) -> Vector:
 
 def _slope_in_base(_: Vector, base: Vector, exponent: Any) -> Any:
     if isinstance(exponent, Vector):
-        return _chained(exponent, _power(base, exponent - 1))
+        return _chained(exponent.astype(base.element), _power(base, exponent - 1))
     return exponent and exponent * _power(base, exponent - 1)
 
 
@@ -145,6 +151,7 @@ PRIMITIVES = {
     "invert": Primitive(operator.invert),
     "as_mask": Primitive(lambda a: a != 0),
     "as_number": Primitive(_as_number),
+    **{name: Primitive(rounding) for name, rounding in ROUNDINGS.items()},
 }
 
 
@@ -184,13 +191,31 @@ def formula_of(name: str) -> Formula:
     return _parsed(name) if name.startswith(_PREFIX) else FORMULAS[name]
 
 
+def for_types(formula: str, types: Sequence[Format | None]) -> str:
+    """The formula that rounds its weak numbers to these types of `t` and of its operands.
+
+    None stands for values that have been computed, and so never were of a narrower type.
+    """
+    names = [each.name if each and each.name in ROUNDINGS else WEAK for each in types]
+    if WEAK not in formula or not formula.startswith(_PREFIX):
+        return formula.replace(WEAK, names[0])
+    constants, operands, nodes = json.loads(formula.removeprefix(_PREFIX))
+    for node in nodes:
+        if node[0] == WEAK and (name := names[max(0, nodes[node[2]][1] - constants)]) != WEAK:
+            node[:] = name, node[1]
+    return text_of(nodes, constants, operands)
+
+
 @functools.lru_cache(maxsize=256)
 def _parsed(text: str) -> Formula:
     constants, operands, nodes = json.loads(text.removeprefix(_PREFIX))
+    exponents = (nodes[arguments[1]] for name, *arguments in nodes if name == "power")
+    exact = {leaf[1] - 1 for leaf in exponents if leaf[0] == "input" and 0 < leaf[1] <= constants}
     has_long_parts = any(name in PRIMITIVES and PRIMITIVES[name].is_long for name, *_ in nodes)
     return Formula(
         lambda *inputs: _values(nodes, inputs)[-1],
         functools.partial(_gradient, nodes, 0),
         tuple(functools.partial(_gradient, nodes, 1 + constants + i) for i in range(operands)),
         is_long=has_long_parts or len(nodes) > _MOST_NODES_IF_SHORT,
+        own_types=tuple(exact),  # a float32 exponent would be too coarse for a large base
     )

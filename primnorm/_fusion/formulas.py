@@ -1,18 +1,20 @@
 """The formula of every post-op, and how a gradient passes back through it.
 
 Both take the post-op's input `t`, then its constants and operands. A gradient takes the incoming
-`g` first.
+`g` first. Products are in the order in which none overflows before the result does.
 """
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from primnorm._simd import functions as fn
-from primnorm._simd.convert import rint
-from primnorm._simd.formats import FLOAT64
+from primnorm._simd.convert import decode, encode, rint
+from primnorm._simd.formats import FLOAT64, FORMATS, Format
 from primnorm._simd.vector import Vector, clamp, constant, fma, maximum, minimum, sqrt, where
 
 
@@ -29,8 +31,33 @@ def _like(t: Vector, number: float) -> Vector:
     return constant(number, t.element, t.lanes)
 
 
-def _indicator(compare: Callable[[Vector, Vector], Vector]) -> Formula:
-    return Formula(lambda t, v: where(compare(t, v), _like(t, 1), 0))
+def _rounded_as_in_numpy(stored: Format, number: Vector) -> Vector:
+    rounded = decode(encode(number, stored), stored).astype(number.element)
+    has_infinity = stored.specials == "ieee"
+    return rounded if has_infinity else where(abs(number) <= stored.limits[1], rounded, number)
+
+
+# NumPy calls a Python number *weak*: it is rounded to the type of the array that it is compared
+# with. A formula says "weak" until a plan knows that type, and then has its name in that place.
+WEAK = "weak"
+ROUNDINGS: dict[str, Callable[..., Vector]] = {
+    WEAK: lambda number, *_: number,
+    **{
+        name: functools.partial(_rounded_as_in_numpy, stored)
+        for name, stored in FORMATS.items()
+        if stored.is_float and stored.bits < 64 and stored.specials != "exponent"
+    },
+}
+
+
+def _comparisons(name: str) -> dict[str, Formula]:
+    """With an array, and with a Python number."""
+
+    def indicator(rounding: Callable[..., Vector]) -> Formula:
+        return Formula(lambda t, v: where(getattr(operator, name)(t, rounding(v)), _like(t, 1), 0))
+
+    with_numbers = {f"{name} {key}": indicator(rounding) for key, rounding in ROUNDINGS.items()}
+    return {name: indicator(lambda v: v), **with_numbers}
 
 
 def _between(t: Vector, low: Any, high: Any) -> Vector:
@@ -49,9 +76,11 @@ def _gated_gradient(g: Vector, t: Vector, argument: Vector, slope: Vector) -> Ve
 
 
 def _tanh_of_softplus(t: Vector) -> Vector:
-    power = fn.exp_roughly_ranged(minimum(20, t))
-    numerator = power * (power + 2)
-    return numerator / (numerator + 2)
+    """Both sides of the fraction are scaled up, so that the smallest results are not flushed."""
+    scale = 2.0**t.element.bits
+    power = fn.exp_roughly_ranged(minimum(20, t), t.element.bits)
+    numerator = power * fma(power, 1 / scale, 2)
+    return numerator / (numerator + 2 * scale)
 
 
 def _mish_gradient(g: Vector, t: Vector) -> Vector:
@@ -71,8 +100,8 @@ def _hardswish_gradient(g: Vector, t: Vector, alpha: Vector, beta: Vector) -> Ve
 
 
 def _power_gradient(g: Vector, t: Vector, alpha: Vector, exponent: Vector, sign: Vector) -> Vector:
-    lower = where(exponent == 1, 1, fn.power(t, exponent.astype(FLOAT64) - 1, -sign))
-    return g * alpha * exponent.astype(t.element) * lower
+    factor = alpha.astype(FLOAT64) * exponent
+    return g * where(exponent == 1, alpha, fn.power(t, exponent - 1, -sign, factor))
 
 
 FORMULAS = {
@@ -82,7 +111,7 @@ FORMULAS = {
     ),
     "elu": Formula(
         lambda t, alpha: where(t > 0, t, alpha * fn.expm1(clamp(t, -80, 0))),
-        lambda g, t, alpha: where(t > 0, g, g * alpha * fn.exp_roughly_ranged(t)),
+        lambda g, t, alpha: where(t > 0, g, g * (alpha * fn.exp_roughly_ranged(t))),
         is_long=True,
     ),
     "gelu": Formula(
@@ -101,16 +130,16 @@ FORMULAS = {
     "mish": Formula(lambda t: t * _tanh_of_softplus(t), _mish_gradient, is_long=True),
     "sigmoid": Formula(fn.sigmoid, lambda g, t: g * fn.sigmoid(t) * fn.sigmoid(-t), is_long=True),
     "tanh": Formula(
-        fn.tanh, lambda g, t: 4 * g * fn.sigmoid(2 * t) * fn.sigmoid(-2 * t), is_long=True
+        fn.tanh, lambda g, t: g * fn.sigmoid(2 * t) * fn.sigmoid(-2 * t) * 4, is_long=True
     ),
     "exp": Formula(fn.exp, lambda g, t: g * fn.exp(t), is_long=True),
     "log": Formula(fn.log, lambda g, t: g / t, is_long=True),
     "sqrt": Formula(sqrt, lambda g, t: g / (2 * sqrt(t))),
     "abs": Formula(abs, lambda g, t: where(t > 0, g, where(t < 0, -g, 0))),
-    "square": Formula(lambda t: t * t, lambda g, t: 2 * g * t),
+    "square": Formula(lambda t: t * t, lambda g, t: g * t * 2),
     "round": Formula(rint, lambda g, t: _like(g, 0)),
     "silu": Formula(
-        lambda t, alpha: t / (1 + fn.exp_roughly_ranged(t * -alpha)),
+        lambda t, alpha: t * fn.sigmoid(alpha * t),
         lambda g, t, alpha: _gated_gradient(g, t, alpha * t, alpha),
         is_long=True,
     ),
@@ -126,26 +155,26 @@ FORMULAS = {
     "clip": Formula(clamp, lambda g, t, low, high: where((t >= low) & (t <= high), g, 0)),
     # A float32 exponent would be too coarse for a large base.
     "pow": Formula(
-        lambda t, alpha, *power: alpha * fn.power(t, *power),
+        lambda t, alpha, exponent, sign: fn.power(t, exponent, sign, alpha),
         _power_gradient,
         is_long=True,
         own_types=(1,),
     ),
     "pow_0": Formula(lambda t, alpha: alpha, lambda g, t, alpha: _like(g, 0)),
-    "pow_0.5": Formula(lambda t, alpha: alpha * sqrt(t), lambda g, t, a: g * a / (2 * sqrt(t))),
-    "pow_2": Formula(lambda t, alpha: alpha * (t * t), lambda g, t, alpha: 2 * g * alpha * t),
-    "pow_3": Formula(lambda t, alpha: alpha * (t * t * t), lambda g, t, a: 3 * g * a * t * t),
+    "pow_0.5": Formula(lambda t, alpha: alpha * sqrt(t), lambda g, t, a: g * (a / (2 * sqrt(t)))),
+    "pow_2": Formula(lambda t, alpha: alpha * t * t, lambda g, t, alpha: g * (alpha * t) * 2),
+    "pow_3": Formula(lambda t, alpha: alpha * t * t * t, lambda g, t, a: g * (a * t * t) * 3),
     "add": Formula(lambda t, v: t + v, lambda g, t, v: g, (lambda g, t, v: g,)),
     "sub": Formula(lambda t, v: t - v, lambda g, t, v: g, (lambda g, t, v: -g,)),
     "mul": Formula(lambda t, v: t * v, lambda g, t, v: g * v, (lambda g, t, v: g * t,)),
     "div": Formula(lambda t, v: t / v),
     "maximum": Formula(lambda t, v: where(t != t, t, maximum(t, v))),
     "minimum": Formula(lambda t, v: where(t != t, t, minimum(t, v))),
-    "ge": _indicator(lambda t, v: t >= v),
-    "gt": _indicator(lambda t, v: t > v),
-    "le": _indicator(lambda t, v: t <= v),
-    "lt": _indicator(lambda t, v: t < v),
-    "eq": _indicator(lambda t, v: t == v),
-    "ne": _indicator(lambda t, v: t != v),
+    **_comparisons("ge"),
+    **_comparisons("gt"),
+    **_comparisons("le"),
+    **_comparisons("lt"),
+    **_comparisons("eq"),
+    **_comparisons("ne"),
     "where": Formula(lambda t, condition, v: where(condition != 0, t, v), own_types=(0,)),
 }

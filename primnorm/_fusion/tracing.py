@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from primnorm._core.coerce import as_real, brief
-from primnorm._fusion.custom import PRIMITIVES, Node, text_of
+from primnorm._fusion.custom import PRIMITIVES, Node, is_quick_exponent, text_of
+from primnorm._fusion.formulas import WEAK
 from primnorm._fusion.steps import Step
 
 LARGEST_FORMULA = 512  # operations, beyond which a kernel takes too long to compile
@@ -21,11 +22,20 @@ _MOST_REMEMBERED = 256
 _FUNCTIONS = "exp", "log", "sqrt", "tanh", "abs", "square", "minimum", "maximum", "clip", "where"
 _COMPARISONS = "less", "less_equal", "greater", "greater_equal", "equal", "not_equal"
 _LOGIC = {"bitwise_and": "&", "bitwise_or": "|", "invert": "~"}
+# What NumPy's functions do when all their arguments are bools.
+_ON_BOOLS = {
+    **dict.fromkeys(("add", "maximum"), "bitwise_or"),
+    **dict.fromkeys(("multiply", "minimum"), "bitwise_and"),
+}
 
 
 class Traced(NamedTuple):
     formula: str
     constants: tuple[float, ...]  # which are not part of it, so that others share its kernels
+
+
+def is_weak(value: Any) -> bool:
+    return type(value) in (int, float)
 
 
 def _refuse(what: str) -> NoReturn:
@@ -41,7 +51,19 @@ class _Trace:
     def __init__(self) -> None:
         self._places: dict[Node, int] = {}
         self._size = 0
+        # For a value that has just the magnitudes that are stored in some array: that one's leaf.
+        self._leaves: dict[int, _Value] = {}
+        self._weak_operands: set[int] = set()
         self.t = self.node(("t",))
+        self._leaves[self.t._place] = self.t
+
+    def operand(self, number: int, given: Any, name: str) -> _Value:
+        value = self.node(("operand", number))
+        if is_weak(given):
+            self._weak_operands.add(value._place)
+        else:
+            self._leaves[value._place] = value
+        return self.mask(value) if as_real(given, name).dtype == bool else value
 
     def node(self, node: Node, is_mask: bool = False) -> _Value:
         if node not in self._places:
@@ -72,20 +94,59 @@ class _Trace:
 
     def apply(self, name: str, *arguments: Any) -> _Value:
         """A NumPy function, by its name."""
-        if name == "add" and all(map(_is_mask, arguments)):
-            name = "bitwise_or"  # as in NumPy
+        values = arguments[1:] if name == "where" else arguments
+        if all(map(_is_bool, values)) and (mask := self._of_bools(name, *arguments)) is not None:
+            return mask
         if name in _LOGIC:
-            if not all(_is_mask(each) or isinstance(each, bool | np.bool_) for each in arguments):
-                _refuse(f"{_LOGIC[name]} of anything but comparisons and bool operands")
+            _refuse(f"{_LOGIC[name]} of anything but comparisons and bool operands")
+        if name in _COMPARISONS:
+            left, right = arguments
+            return self.record(
+                name, self._beside(left, right), self._beside(right, left), is_mask=True
+            )
+        if name == "power" and not isinstance(arguments[1], _Value):
+            return self._power(self.number(arguments[0]), _as_float(arguments[1]))
+        condition = [self.mask(arguments[0])] if name == "where" else []
+        result = self.record(name, *condition, *map(self.number, values))
+        if name in ("where", "negative", "absolute"):
+            self._inherit_leaf(result, values)
+        return result
+
+    def _of_bools(self, name: str, *arguments: Any) -> _Value | None:
+        """None if NumPy's result would be a number."""
+        name = _ON_BOOLS.get(name, name)
+        if name in _LOGIC:
             return self.record(name, *map(self.mask, arguments), is_mask=True)
         if name == "where":
-            return self.record(name, self.mask(arguments[0]), *map(self.number, arguments[1:]))
-        if name == "power" and not isinstance(arguments[1], _Value):
-            base, exponent = self.number(arguments[0]), _as_float(arguments[1])
-            if exponent == 2:
-                return self.record("square", base)
-            return self.record(name, base, self.node(("literal", exponent)))
-        return self.record(name, *map(self.number, arguments), is_mask=name in _COMPARISONS)
+            condition, chosen, otherwise = map(self.mask, arguments)
+            return condition & chosen | ~condition & otherwise  # type: ignore[no-any-return]
+        return self.mask(arguments[0]) if name == "absolute" else None
+
+    def _power(self, base: _Value, exponent: float) -> _Value:
+        if exponent == 2:
+            return self.record("square", base)
+        # Apart from other constants, since it is read in float64.
+        constant = "constant", exponent.hex(), "exponent"
+        leaf = ("literal", exponent) if is_quick_exponent(exponent) else constant
+        return self.record("power", base, self.node(leaf))
+
+    def _beside(self, value: Any, other: Any) -> _Value:
+        """One side of a comparison."""
+        number = self.number(value)
+        leaf = self._leaves.get(other._place) if isinstance(other, _Value) else None
+        if leaf is not None and (is_weak(value) or number._place in self._weak_operands):
+            return self.record(WEAK, number, leaf)
+        return number
+
+    def _inherit_leaf(self, result: _Value, choices: Sequence[Any]) -> None:
+        """If all that it may be is from one array, or is held by any float type."""
+        leaves = [
+            self._leaves.get(each._place) if isinstance(each, _Value) else None
+            for each in choices
+            if not (is_weak(each) and (each == 0 or not math.isfinite(each)))
+        ]
+        if leaves and leaves[0] is not None and all(leaf is leaves[0] for leaf in leaves):
+            self._leaves[result._place] = leaves[0]
 
     def finished(self, result: Any, operands: int) -> Traced:
         """With only the nodes that `result` needs."""
@@ -104,11 +165,15 @@ class _Trace:
             return node if node[0] == "literal" else ("input", inputs.index(node))
 
         text = text_of([renumbered(node) for node in kept], len(constants), operands)
-        return Traced(text, tuple(float.fromhex(digits) for _, digits in constants))
+        return Traced(text, tuple(float.fromhex(node[1]) for node in constants))
 
 
 def _is_mask(value: Any) -> bool:
     return isinstance(value, _Value) and value._is_mask
+
+
+def _is_bool(value: Any) -> bool:
+    return _is_mask(value) or isinstance(value, bool | np.bool_)
 
 
 def _as_float(value: Any) -> float:
@@ -215,9 +280,8 @@ def _template(function: Callable[..., Any], operands: tuple[Any, ...]) -> Step:
         raise TypeError(f"function must be callable; got {brief(function)}")
     recorder, values = _Trace(), {}
     for number, operand in enumerate(operands):
-        name, value = f"operands[{number}]", recorder.node(("operand", number))
-        is_bool = as_real(operand, f"{name} of post_ops custom").dtype == bool
-        values[name] = recorder.mask(value) if is_bool else value
+        name = f"operands[{number}]"
+        values[name] = recorder.operand(number, operand, f"{name} of post_ops custom")
     formula, constants = recorder.finished(function(recorder.t, *values.values()), len(values))
     shown = {"function": getattr(function, "__name__", type(function).__name__)}
     return Step("custom", shown | dict.fromkeys(values), formula, constants, (None,) * len(values))

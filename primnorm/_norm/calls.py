@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from primnorm._core.coerce import as_flag, as_float, as_int, as_ints, dtype_key
+from primnorm._core.coerce import as_flag, as_float, as_int, as_ints, brief, dtype_key
 from primnorm._core.layout import layout_key
 from primnorm._core.operation import Call
 from primnorm._fusion.arguments import gather
@@ -49,7 +49,8 @@ def forward(
     if is_dynamic := type(dst_quant) is str:
         if dst_quant != "dynamic" or kind.is_per_channel:
             raise ValueError(
-                f'dst_quant must be a Quant, or "dynamic" in a layer or RMS norm; got {dst_quant!r}'
+                'dst_quant must be a Quant, or "dynamic" in a layer or RMS norm;'
+                f" got {brief(dst_quant)}"
             )
         dst_quant = None
     fusion, operands = gather(post_ops, src_quant, dst_quant)

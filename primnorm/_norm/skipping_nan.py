@@ -20,6 +20,7 @@ from primnorm._norm.sets import Kind, Sets
 from primnorm._norm.stats import Stats, trusted_stats
 from primnorm._reduction.folding import add_fold
 from primnorm._reduction.schedule import Schedule
+from primnorm._runtime.jit import DefaultArithmetic
 from primnorm._simd.formats import FLOAT64, INT64, arithmetic_for
 
 # How many variances the square of a mean may be, for sums around 0 to keep enough digits.
@@ -71,7 +72,7 @@ class _PresentMoments(Operation):
     def finish(self, outputs: tuple[Any, ...], arrays: Arrays) -> Stats:
         mean, var, count, x, size = outputs[:5]
         if x.size and arrays[1] is None:
-            with np.errstate(all="ignore"):
+            with DefaultArithmetic():
                 is_accurate = (mean * mean <= _MOST_CANCELLATION[size] * var) & (var < np.inf)
             if (np.isfinite(mean) & ~is_accurate).any():
                 return execute(self, (x, np.where(np.isfinite(mean), mean, 0)))  # type: ignore[no-any-return]

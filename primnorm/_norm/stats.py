@@ -18,6 +18,7 @@ from primnorm._core.coerce import (
     mark_written,
 )
 from primnorm._core.display import html_table, summary
+from primnorm._runtime.jit import DefaultArithmetic
 from primnorm._simd.formats import format_of
 
 
@@ -113,7 +114,7 @@ class Stats:
         def unless_one_is_empty(merged: Any, own: Any, others: Any) -> Array:
             return np.where(self.count == 0, others, np.where(other.count == 0, own, merged))
 
-        with np.errstate(all="ignore"):
+        with DefaultArithmetic():
             mine, theirs = (np.float64(each.count) / np.float64(count) for each in (self, other))
             mean, var = None, mine * self.var + theirs * other.var
             if self.mean is not None and other.mean is not None:
@@ -157,13 +158,14 @@ class Stats:
         if unbiased and np.any(self.count == 1):
             raise ValueError("one value has no unbiased variance; pass unbiased=False")
         factors = self.count / (self.count - 1) if unbiased else 1, 1
-        for (running, new), factor in zip(updates, factors, strict=False):
-            new, samples = np.where(has_data, factor * new, 0), has_data
-            if new.ndim > running.ndim:
-                samples = has_data.sum(axis=0)
-                new = new.sum(axis=0) / np.maximum(samples, 1)
-            old = running.astype(np.float64)
-            running[...] = np.where(samples, (1 - momentum) * old + momentum * new, old)
+        with DefaultArithmetic():
+            for (running, new), factor in zip(updates, factors, strict=False):
+                new, samples = np.where(has_data, momentum * factor * new, 0), has_data
+                if new.ndim > running.ndim:
+                    samples = has_data.sum(axis=0)
+                    new = (new / np.maximum(samples, 1)).sum(axis=0)
+                old = running.astype(np.float64)
+                running[...] = np.where(samples, (1 - momentum) * old + new, old)
         mark_written(running_mean)
         mark_written(running_var)
 

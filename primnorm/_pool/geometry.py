@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from primnorm._core.coerce import as_flag, as_ints
+from primnorm._core.coerce import as_flag, as_ints, brief
 from primnorm._core.sizes import Size, ceil_div, maximum, same
 from primnorm._pool.windows import Sliding, Windows, adaptive, identity
 from primnorm._simd.formats import UINT8, UINT32, Format
@@ -44,7 +44,7 @@ class Geometry(NamedTuple):
             raise ValueError(
                 f"x has shape {shape}, but with {self.name}={self.kernel} it must have"
                 f" {' or '.join(map(str, ranks))} axes, as (N, C, 1 to 3 spatial axes);"
-                " name its axes with layout=, such as layout='hwc'"
+                " say which to pool with axes=, or name them with layout=, such as layout='hwc'"
             )
 
     def windows(self, sizes: dict[str, Size]) -> dict[str, Windows]:
@@ -64,7 +64,7 @@ class Geometry(NamedTuple):
         if isinstance(self.padding, str):
             if self.padding not in ("valid", "same"):
                 raise ValueError(
-                    f"padding must be numbers, 'valid' or 'same'; got {self.padding!r}"
+                    f"padding must be numbers, 'valid' or 'same'; got {brief(self.padding)}"
                 )
             if self.ceil_mode:
                 raise ValueError(f"ceil_mode needs numbers for padding; got {self.padding!r}")
@@ -130,7 +130,8 @@ def _pair(padding: Any, size: Size) -> tuple[int, int]:
 
 def _bad_padding(padding: Any, size: Size) -> ValueError:
     return ValueError(
-        f"padding must be from 0 to {max(size, LARGEST_PADDING)}, or a pair of such; got {padding}"
+        f"padding must be from 0 to {max(size, LARGEST_PADDING)}, or a pair of such;"
+        f" got {brief(padding)}"
     )
 
 
@@ -157,7 +158,7 @@ def sliding(
     """The arguments in a form that can key a plan, where True and 1.0 do not pass for 1."""
     if not type(kernel) is type(padding) is type(dilation) is int:
         kernel, dilation = as_ints(kernel, "kernel"), as_ints(dilation, "dilation")
-        padding = padding if isinstance(padding, str) else as_ints(padding, "padding")
+        padding = padding if isinstance(padding, str) else as_ints(padding, "padding", depth=2)
     if stride is not None and type(stride) is not int:
         stride = as_ints(stride, "stride")
     if ceil_mode is not False:
@@ -179,7 +180,7 @@ def adapting(output_size: Any) -> Geometry:
 def _per_axis(value: Any, name: str, rank: int) -> tuple[Any, ...]:
     if isinstance(value, tuple) and len(value) != rank:
         raise ValueError(
-            f"{name} must be one value, or one for each of {rank} spatial axes; got {value}"
+            f"{name} must be one value, or one for each of {rank} spatial axes; got {brief(value)}"
         )
     return value if isinstance(value, tuple) else (value,) * rank
 

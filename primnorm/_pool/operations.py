@@ -25,7 +25,7 @@ from primnorm._pool.geometry import Geometry, taps_format
 from primnorm._pool.plan import plan_average_backward, plan_forward
 from primnorm._pool.plan_max_backward import plan_max_backward
 from primnorm._pool.problem import ArgmaxKind, PoolProblem
-from primnorm._pool.reducers import Reducer, skipping_nan
+from primnorm._pool.reducers import Reducer, for_range_of, skipping_nan
 from primnorm._pool.windows import Sliding, adaptive, identity
 from primnorm._reorder.copies import Result, in_order
 from primnorm._simd.formats import FLOAT64, INT64, arithmetic_for
@@ -143,6 +143,7 @@ class _Forward(Operation):
 
     def build(self, builder: Builder) -> None:
         x, fusion, reducer = required(builder, "x"), self.fusion, self.reducer
+        reducer = for_range_of(reducer, FLOAT64 if fusion.src else x.format, self.is_careful)
         if self.skips_nan and x.format.is_float:
             reducer = skipping_nan(reducer)
         _check_divisor(self.divisor)
@@ -166,7 +167,10 @@ class _Forward(Operation):
         broadcast_operands(builder, fusion, y)
         for name in fusion.operand_names:
             in_order(builder, name, x.order)
-        epilogue = epilogue_of(builder, fusion, axes, y, arithmetic, windowed.result_size)
+        picked_from = x.format if reducer.beats else None
+        epilogue = epilogue_of(
+            builder, fusion, axes, y, arithmetic, windowed.result_size, picked_from
+        )
         builder.keep_apart("out")
         if not y.is_empty:
             problem = PoolProblem(
@@ -181,6 +185,7 @@ class _Forward(Operation):
                 argmax_kind=self.argmax_kind,
                 argmax=argmax.view(axes.names) if argmax else None,
                 has_positive_scale=not fusion.src or fusion.src.is_positive,
+                is_careful=self.is_careful,
             )
             plan_forward(builder, problem)
         builder.finish(result.finish(), *([argmax] if argmax else []))
@@ -266,6 +271,7 @@ class _Backward(Operation):
             argmax_kind=kind,
             argmax=in_order(builder, given, order).view(axes.names) if given else None,
             forward_input=x.view(axes.names) if picks and not given else None,
+            is_careful=self.is_careful,
         )
         builder.keep_apart("out", unread=[] if problem.forward_input else ["x"])
         expected_tally, positions = 0, windowed.taps

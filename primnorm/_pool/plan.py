@@ -21,7 +21,7 @@ from primnorm._pool.windows import Windows, adaptive, identity
 from primnorm._simd.formats import FLOAT32, FLOAT64, INT16, INT32, INT128, UINT16, Format, signed
 
 # How often huge floats are halved, so that the sum of a short or of any window stays finite.
-_SHORT_PRESCALE, _LONG_PRESCALE = 6, 20
+_SHORT_PRESCALE, _LONG_PRESCALES = 6, {FLOAT32: 20, FLOAT64: 48}
 _EXACT_FLOAT32_QUOTIENT, _EXACT_FLOAT64_QUOTIENT = 1 << 22, 1 << 52  # sums with a bit to spare
 
 
@@ -92,11 +92,14 @@ def plan_average_backward(builder: Builder, problem: PoolProblem) -> None:
     epilogue = replace(
         problem.epilogue, y=dx.but(streams=tuning.is_beyond_cache(builder.target, moved))
     )
-    delivery = Delivery(epilogue=epilogue, division=_division(accumulator, constant))
+    taps = math.prod(each.taps for each in axes.windows.values())
+    prescale, doubt = _against_overflow(builder, problem, accumulator, taps)
+    division = replace(_division(accumulator, constant), prescale=prescale)
+    delivery = Delivery(epilogue=epilogue, division=division, doubt=doubt)
     add_rounds(
         builder,
         axes,
-        Method(problem.reducer, accumulator),
+        Method(problem.reducer, accumulator, prescale=prescale),
         Partials(dy),
         Ending(delivery),
         divided_by,
@@ -149,6 +152,18 @@ def _float_accumulator(builder: Builder, axes: Axes, x: View, arithmetic: Format
     return FLOAT64 if builder.size_class(is_deep) else arithmetic
 
 
+def _against_overflow(
+    builder: Builder, problem: PoolProblem, accumulator: Format, taps: Size
+) -> tuple[Size | None, View | None]:
+    """For an average whose sums may overflow: a careful plan's prescale, or another's doubt."""
+    stored = problem.source.x.stored
+    if not stored.has_wide_range or stored.in_registers != accumulator or same(taps, 1):
+        return None, None
+    if not problem.is_careful:
+        return None, builder.doubt()
+    return where(taps <= 2**_SHORT_PRESCALE, _SHORT_PRESCALE, _LONG_PRESCALES[accumulator]), None
+
+
 def _accumulating(
     builder: Builder, problem: PoolProblem, axes: Axes, delivery: Delivery
 ) -> tuple[Method, Ending]:
@@ -156,12 +171,14 @@ def _accumulating(
     counts = reducer.skips_nan and problem.divisor is None
     has_divisor = reducer.divides and not counts
     constant, divided_by = _divisors(axes.windows, problem.divisor if has_divisor else 1)
-    taps, prescale = math.prod(each.taps for each in axes.windows.values()), None
+    taps, prescale, doubt = math.prod(each.taps for each in axes.windows.values()), None, None
     quotient: Format | None
     if x.is_float or reducer.prologue:
         accumulator = quotient = _float_accumulator(builder, axes, source.x, problem.arithmetic)
-        if x.has_wide_range and accumulator == FLOAT32 and reducer.divides:
-            prescale = where(taps <= 2**_SHORT_PRESCALE, _SHORT_PRESCALE, _LONG_PRESCALE)
+        if reducer.divides:
+            prescale, doubt = _against_overflow(builder, problem, accumulator, taps)
+        elif reducer.least_sound_sum:
+            doubt = builder.doubt()
     else:
         accumulator, quotient = _integer_types(
             builder, problem, taps * max(map(abs, x.limits)), constant
@@ -176,7 +193,7 @@ def _accumulating(
     )
     counted = {a: w for a, w in axes.windows.items() if source.zero_point and not w.is_identity}
     return Method(reducer, accumulator, counts=counts, prescale=prescale), Ending(
-        replace(delivery, division=division), divided_by, counted
+        replace(delivery, division=division, doubt=doubt), divided_by, counted
     )
 
 

@@ -5,16 +5,18 @@ from __future__ import annotations
 import functools
 import math
 import operator
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 from primnorm._simd.formats import Format
-from primnorm._simd.functions import exp, log
+from primnorm._simd.functions import exp, log, log1p_of_fraction
 from primnorm._simd.shuffles import tree
-from primnorm._simd.vector import Vector, maximum, minimum, sqrt, where
+from primnorm._simd.vector import Vector, either_is_nan, maximum, minimum, sqrt, where
 
 _LARGEST_MULTIPLIED_POWER = 16
+_SOUND_EXPONENTS = 960  # of two, either way: within float64's, with room for a sum
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -29,7 +31,9 @@ class Reducer:
     beats: Callable[[Vector, Vector], Vector] | None = None
     divides: bool = False  # by the window's size, or by `divisor`
     needs_float64: bool = False
+    p: float = 1  # the power that it takes of each element
     skips_nan: bool = False
+    least_sound_sum: float = 0  # if it has one, a smaller sum may have lost terms to underflow
     # See `kernels.base.in_order`: 1 sorts the keys of NaNs last, -1 first, and 0 uses no keys.
     nan_order: int = 0
 
@@ -52,7 +56,7 @@ MEAN = Reducer("MEAN", lambda _: 0, operator.add, divides=True)
 
 @functools.lru_cache
 def lp_norm(p: float) -> Reducer:
-    """Powers are taken in float64, where the squares and cubes of any float32 are finite."""
+    """Powers are taken in float64, where those of any float32 are in range up to the sixth."""
 
     def power(x: Vector) -> Vector:
         if p.is_integer() and p <= _LARGEST_MULTIPLIED_POWER:
@@ -62,7 +66,40 @@ def lp_norm(p: float) -> Reducer:
     def root(total: Vector) -> Vector:
         return total if p == 1 else sqrt(total) if p == 2 else exp(log(total) / p)
 
-    return Reducer(f"L{p!r}", lambda _: 0, operator.add, power, root, needs_float64=p != 1)
+    return Reducer(f"L{p!r}", lambda _: 0, operator.add, power, root, needs_float64=p != 1, p=p)
+
+
+def for_range_of(reducer: Reducer, stored: Format, is_careful: bool) -> Reducer:
+    """The reducer itself, unless it takes powers of such values that float64 may not hold."""
+    exponents = math.log2(stored.limits[1]), -math.log2(stored.least_positive)
+    if reducer.p <= 1 or reducer.p == 2 or reducer.p * max(exponents) <= _SOUND_EXPONENTS:
+        return reducer
+    return _by_ratios(reducer) if is_careful else _showing_underflow(reducer)
+
+
+@functools.lru_cache
+def _showing_underflow(reducer: Reducer) -> Reducer:
+    """Only 0 has a power of 0, so a sum tells whether it is sound."""
+
+    def power(x: Vector) -> Vector:
+        return where(x == 0, 0, maximum(sys.float_info.min, reducer.prologue(x)))  # type: ignore[misc]
+
+    least = 2.0**-_SOUND_EXPONENTS
+    return replace(reducer, name=f"CHECKED{reducer.name}", prologue=power, least_sound_sum=least)
+
+
+@functools.lru_cache
+def _by_ratios(reducer: Reducer) -> Reducer:
+    """It combines two norms as `hypot` does: only their ratio is raised to the power."""
+
+    def combine(left: Vector, right: Vector) -> Vector:
+        large, small = maximum(left, right), minimum(left, right)
+        ratio = where(small < large, small / large, 1)
+        growth = exp(log1p_of_fraction(exp(log(ratio) * reducer.p)) / reducer.p)
+        return where(either_is_nan(left, right), math.nan, large * growth)
+
+    name = f"CAREFUL{reducer.name}"
+    return replace(reducer, name=name, combine=combine, prologue=abs, finalize=None)
 
 
 @functools.lru_cache

@@ -47,7 +47,9 @@ def add_rounds(
     if parts := {} if source_divided_by else _long_windows(builder, axes):
         first, numbering = replace(axes, windows={**axes.windows, **parts}), method.numbering
         between = method.partials(lambda stored: builder.table(first.outputs, stored))
-        _Round(builder, first, method).add(source, Ending(between.delivery))
+        # The thread that has overflowed must be the one to tell.
+        doubt = ending.delivery.doubt if method.reducer.divides else None
+        _Round(builder, first, method).add(source, Ending(replace(between.delivery, doubt=doubt)))
         rest = {
             a: joining(parts[a]) if a in parts else identity(w.outputs)
             for a, w in axes.windows.items()
@@ -161,9 +163,9 @@ class _Round:
             dividing = replace(
                 Partials(divided).delivery, division=Division(arithmetic=accumulator, divisor=1)
             )
-            stages = TileStages(inputs, self.method, [Pass(PoolCopy)]).stages(
-                source, Ending(dividing, source_divided_by)
-            )
+            stages = TileStages(
+                inputs, replace(self.method, prescale=None), [Pass(PoolCopy)]
+            ).stages(source, Ending(dividing, source_divided_by))
             source = Partials(divided)
         return stages + TileStages(grid, self.method, passes).stages(source, ending)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -10,7 +9,7 @@ from primnorm._core import tuning
 from primnorm._core.arrays import ArrayInfo
 from primnorm._core.plan import Builder
 from primnorm._core.sizes import Size, ceil_div
-from primnorm._core.views import Nest, View, map_views, merged, views_in
+from primnorm._core.views import Nest, View, all_pieces, map_views, merged, views_in
 
 T = TypeVar("T")
 
@@ -80,7 +79,7 @@ class Cells:
 
     def pieces(self, operands: T) -> Iterator[Piece]:
         """One, unless an axis ends in a short block."""
-        for runs in itertools.product(*self._runs.values()):
+        for runs in all_pieces(list(self._runs.values())):
             chosen, nest = dict(zip(self._runs, runs, strict=True)), dict[str, Size]()
             for axis in self._in_memory:
                 if run := chosen.get(axis):

@@ -34,7 +34,7 @@ def unpacked(
             raise TypeError("scale is a Quant, which has its own zero_point, axis and block_size")
         return scale._kind, scale._scale, scale._zero_point
     is_plain = is_scalar and type(scale) in _SCALAR_FLOATS and type(zero_point) in _SCALAR_INTEGERS
-    if is_plain and SMALLEST_INVERTIBLE <= scale <= LARGEST_INVERTIBLE:
+    if is_plain and SMALLEST_INVERTIBLE <= float(scale) <= LARGEST_INVERTIBLE:
         like = _with_zero_point(zero_point)
         return like._kind, np.array(float(scale)), like._zero_point
     quant = Quant(scale, zero_point, axis, block_size)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
@@ -12,7 +11,7 @@ from primnorm._core.plan import Builder
 from primnorm._core.sizes import TILE, Expression, Level, Size, is_fixed, maximum, same
 from primnorm._core.stage import Stage
 from primnorm._core.tiles import Loops
-from primnorm._core.views import Nest, View, map_views, merged, views_in, volume
+from primnorm._core.views import Nest, View, all_pieces, map_views, merged, views_in, volume
 from primnorm._reorder import pieces
 from primnorm._reorder.moves import Move, memory_order
 from primnorm._reorder.problem import ReorderProblem
@@ -148,7 +147,7 @@ class _Planner:
         cuts = [
             pieces.cut(*ranges[d], [own[d] for own in digits.values() if d in own]) for d in ranges
         ]
-        for combination in itertools.product(*cuts):
+        for combination in all_pieces(cuts):
             by_dimension = dict(zip(ranges, combination, strict=True))
             placed = {view: _at_pieces(view, own, by_dimension) for view, own in digits.items()}
             for view, array in list(self.problem.arrays.items()):

@@ -209,7 +209,9 @@ def check(builder: Builder, name: str, options: ReorderOptions, dtype: Any) -> C
         ),
         epilogue=Epilogue(
             y=y_view,
-            post_ops=post_op_records(builder, fusion, arithmetic, operands.of_post_op),
+            post_ops=post_op_records(
+                builder, fusion, arithmetic, operands.of_post_op, None if options.beta else x.format
+            ),
             scale=sides[1].scale,
             zero_point=sides[1].zero_point,
             scale_adjust=None

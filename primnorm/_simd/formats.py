@@ -108,6 +108,12 @@ class Format(NamedTuple):
             return -(1 << self.code_bits - 1), (1 << self.code_bits - 1) - 1
         return 0, 1 if self.kind == "bool" else (1 << self.code_bits) - 1
 
+    @property
+    def least_positive(self) -> float:
+        if self.specials == "exponent":
+            return float(self.limits[0])
+        return 2.0 ** (1 - self.bias - self.mantissa) if self.is_float else 1
+
 
 def named_dtype(name: str) -> np.dtype[Any]:
     try:

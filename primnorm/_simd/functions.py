@@ -31,19 +31,26 @@ def polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
     return result
 
 
-def exp(x: Vector) -> Vector:
-    """Two half scalings reach the subnormals and overflow where they should."""
-    limit = 110 if x.element == FLOAT32 else 750
+def exp(x: Vector, factor: Vector | None = None) -> Vector:
+    """Two half scalings reach the subnormals and overflow where they should.
+
+    A `factor` goes between them, so that it can bring a result back into range.
+    """
+    limit = 2 * (x.element.bias - 2) * math.log(2)
     exponent, fraction = _reduced(clamp(x, -limit, limit))
     half = (exponent.astype(INT32) >> 1).astype(exponent.element)
-    return (fraction + 1) * _power_of_two(half, x) * _power_of_two(exponent - half, x)
+    halfway = (fraction + 1) * _power_of_two(half, x)
+    return (halfway if factor is None else halfway * factor) * _power_of_two(exponent - half, x)
 
 
-def exp_roughly_ranged(x: Vector) -> Vector:
-    """A cheaper `exp`, which gives 0 for subnormal results and inf for the very largest."""
-    bias = x.element.bias
-    exponent, fraction = _reduced(clamp(x, -bias * math.log(2), (bias + 1) * math.log(2)))
-    return (fraction + 1) * _power_of_two(exponent, x)
+def exp_roughly_ranged(x: Vector, doublings: int = 0) -> Vector:
+    """A cheaper `exp`, which gives 0 for subnormal results and inf for the very largest.
+
+    The result is doubled so many times, at no cost, and its range moves along.
+    """
+    lowest, highest = -x.element.bias - doublings, x.element.bias + 1 - doublings
+    exponent, fraction = _reduced(clamp(x, lowest * math.log(2), highest * math.log(2)))
+    return (fraction + 1) * _power_of_two(exponent + doublings, x)
 
 
 def exp_of_negative(x: Vector) -> Vector:
@@ -68,7 +75,9 @@ def expm1(x: Vector) -> Vector:
 
 
 def sigmoid(x: Vector) -> Vector:
-    return 1 / (1 + exp_roughly_ranged(-x))
+    """Both sides of the fraction are scaled down, or the smallest results would be 1 / inf."""
+    one = 2.0**-x.element.bits
+    return one / (one + exp_roughly_ranged(-x, -x.element.bits))
 
 
 def tanh(x: Vector) -> Vector:
@@ -91,9 +100,15 @@ def log(x: Vector) -> Vector:
     return where((x > 0) & (x < math.inf), result, special)
 
 
-def power(x: Vector, exponent: Vector, of_minus_one: Vector) -> Vector:
-    """`x ** exponent`, given `(-1) ** exponent`. Float64 keeps a large logarithm's error small."""
-    size = exp(log(abs(x).astype(FLOAT64)) * exponent.astype(FLOAT64)).astype(x.element)
+def power(
+    x: Vector, exponent: Vector, of_minus_one: Vector, factor: Vector | None = None
+) -> Vector:
+    """`factor * x ** exponent`, given `(-1) ** exponent`.
+
+    Float64 keeps a large logarithm's error small.
+    """
+    logarithm = log(abs(x).astype(FLOAT64)) * exponent.astype(FLOAT64)
+    size = exp(logarithm, None if factor is None else factor.astype(FLOAT64)).astype(x.element)
     keeps_sign = (x.bits < 0) & (of_minus_one < 0)
     return where((x > -math.inf) & (x < 0), size * of_minus_one, where(keeps_sign, -size, size))
 

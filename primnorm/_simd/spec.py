@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import (
     TYPE_CHECKING,
@@ -116,15 +115,11 @@ class KernelSpec:
 
     def __init__(self, kernel: Any, row: RowShape) -> None:
         """`kernel` has an `OperandSpec` for each operand, and a `ParameterSpec` for each such."""
-        self.kernel, self.row = kernel, row
+        self.kernel, self.row, self._text = kernel, row, f"{kernel!r} {row!r}"
 
     @property
     def name(self) -> str:
         return type(self.kernel).__name__
-
-    @functools.cached_property
-    def _text(self) -> str:
-        return f"{self.kernel!r} {self.row!r}"
 
     def __repr__(self) -> str:
         return self._text

@@ -293,6 +293,11 @@ def as_bits(mask: Vector, element: Format) -> Vector:
     return Vector(builder().sext(mask.value, ir_type(target, mask.lanes)), target)
 
 
+def any_true(mask: Vector) -> Vector:
+    packed = Format("packed", "unsigned", mask.lanes)
+    return Vector(builder().bitcast(mask.value, ir_type(packed)), packed) != 0  # type: ignore[no-any-return]
+
+
 def count_true(mask: Vector) -> Vector:
     packed = Format("packed", "unsigned", mask.lanes)
     return index(intrinsic("ctpop", Vector(builder().bitcast(mask.value, ir_type(packed)), packed)))

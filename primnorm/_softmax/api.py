@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 from numpy.typing import ArrayLike, DTypeLike
 
 from primnorm._core.calls import execute, public
-from primnorm._core.coerce import Array, as_float, as_int, dtype_key
+from primnorm._core.coerce import Array, as_array, as_float, as_int, dtype_key
 from primnorm._core.quant import Quant
 from primnorm._fusion.arguments import PostOps, gather
 from primnorm._softmax.operations import backward, forward
@@ -15,6 +16,17 @@ from primnorm._softmax.operations import backward, forward
 
 def _plain(axis: Any, scale: Any, dtype: Any) -> tuple[int, float, Any]:
     return as_int(axis, "axis"), as_float(scale, "scale"), dtype_key(dtype)
+
+
+def _warn_of_flags(mask: Any) -> None:
+    """Tokenizers give 1 and 0 for keep and drop, but adding those drops nothing."""
+    array = as_array(mask, "mask")
+    if array.dtype.kind in "iu" and array.size and array.max() == 1 and array.min() >= 0:
+        warnings.warn(
+            f"mask holds the {array.dtype} numbers 0 and 1, which are added to the logits;"
+            " to drop the entries with 0, pass mask.astype(bool)",
+            stacklevel=3,
+        )
 
 
 @public
@@ -61,6 +73,8 @@ def softmax(
            [0.5, 0.5]])
     """
     fusion, operands = gather(post_ops, None, dst_quant)
+    if mask is not None:
+        _warn_of_flags(mask)
     if not (type(axis) is int and type(scale) is float and dtype is None):
         axis, scale, dtype = _plain(axis, scale, dtype)
     return execute(forward(False, axis, scale, fusion, dtype), (x, mask, out, *operands))
@@ -109,6 +123,8 @@ def log_softmax(
     array([    0., -1000.])
     """
     fusion, operands = gather(post_ops, None, dst_quant)
+    if mask is not None:
+        _warn_of_flags(mask)
     if not (type(axis) is int and type(scale) is float and dtype is None):
         axis, scale, dtype = _plain(axis, scale, dtype)
     return execute(forward(True, axis, scale, fusion, dtype), (x, mask, out, *operands))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -52,11 +53,24 @@ class _Forward(Operation):
             else:
                 logits = replace(logits, addend=mask.but(loaded=FLOAT64))
         if logits.addend or not LATE_SCALES[0] <= self.scale <= LATE_SCALES[1]:
-            scale = builder.constant(self.scale, FLOAT64)
-            return replace(logits, x=logits.x.but(loaded=FLOAT64), early_scale=scale)
+            return _in_float64(builder, logits, self.scale)
         if self.scale == 1:
             return logits
         return replace(logits, late_scale=builder.constant(self.scale, call.arithmetic))
+
+
+def _in_float64(builder: Builder, logits: Logits, scale: float) -> Logits:
+    """With the scale applied at once; or as much of it as cannot make a logit overflow."""
+    logits = replace(logits, x=logits.x.but(loaded=FLOAT64))
+    if logits.x.stored.bits < 64 and abs(scale) <= LATE_SCALES[1]:
+        return replace(logits, early_scale=builder.constant(scale, FLOAT64))
+    late = 2.0 ** min(max(math.frexp(scale)[1], 0) + 1, 1022)
+    return replace(
+        logits,
+        early_scale=builder.constant(scale / late, FLOAT64),
+        addend_scale=logits.addend and builder.constant(1 / late, FLOAT64),
+        late_scale=builder.constant(late, FLOAT64),
+    )
 
 
 @dataclass(eq=False)
@@ -79,6 +93,7 @@ class _Backward(Operation):
             x=call.data("y"),
             scale=None if self.scale == 1 else builder.constant(self.scale, call.arithmetic),
             is_log=self.is_log,
+            length=call.axes.shape[axis],
         )
         if not call.is_empty:
             plan_backward(builder, call.nest, call.axes.names[axis], gradient, call.epilogue())

@@ -113,7 +113,7 @@ def plan_backward(
         return
     totals = planner.table(gradient.x.in_registers)
     planner.add_fold(
-        passes.GradientTerms(accumulators=_SUM, gradient=gradient),
+        passes.WeightedGradients(accumulators=_SUM, gradient=gradient),
         lambda folded: StoreResult(folded=folded, y=totals),
         part=0,
     )

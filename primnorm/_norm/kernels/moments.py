@@ -72,7 +72,7 @@ class Statistic(Record):
         mean, remainder, variance = moments
         rstd = 1 / sqrt(variance + self.eps.scalar)
         per_stored = rstd if self.source_scale is None else rstd * self.source_scale[at]
-        limit = 2.0 ** (120 if self.arithmetic == FLOAT32 else 1000)  # a little within its range
+        limit = _limit(self.arithmetic)
         inverse_unit = constant(1, FLOAT64, at.width)
         if self.has_unit:
             spread, size = _inverse(_power_of_two(per_stored)), _power_of_two(mean)
@@ -84,6 +84,25 @@ class Statistic(Record):
         slope = where(slope < math.inf, minimum(slope, limit), slope)
         intercept = where((lost == 0) | (abs(mean) == math.inf), 0, -lost * slope)
         return Scaling(unit, center, slope, intercept, rstd)
+
+
+def _limit(arithmetic: Format) -> float:
+    """A little within its range."""
+    return 2.0 ** (120 if arithmetic == FLOAT32 else 1000)
+
+
+def _with_weight_in_unit(scaling: Scaling, weight: Vector, arithmetic: Format) -> Scaling:
+    """Moves a power of two from the weight to the unit, which changes no ordinary result.
+
+    Then neither an x̂ that a small weight brings back into range overflows, nor a huge weight.
+    """
+    least = _inverse(scaling.unit) * (1 / _limit(arithmetic))
+    moved = minimum(maximum(_power_of_two(weight), least), 2)
+    return scaling._replace(
+        unit=scaling.unit * moved,
+        center=scaling.center.astype(FLOAT64) * moved,
+        slope=scaling.slope * _inverse(moved),
+    )
 
 
 def _power_of_two(value: Vector) -> Vector:
@@ -130,6 +149,8 @@ class Tables(Record):
     def store_for_channel(self, at: Span, scaling: Scaling) -> None:
         coefficients, affine = self.coefficients, self.per_channel
         if coefficients.unit is not None:
+            if affine.weight is not None and self.standardization is None:
+                scaling = _with_weight_in_unit(scaling, affine.weight[at], coefficients.unit.stored)
             coefficients.unit[at] = scaling.unit
         coefficients.center[at] = scaling.center
         coefficients.scale[at] = affine.weighted(at, scaling.slope)

@@ -2,10 +2,12 @@
 
 Each takes two sums: of its terms, and of their products with some factor. Short runs are summed in
 the arithmetic's type and then added up in float64. Moments whose pivot turns out far from the mean,
-or whose squares leave float32's range, are summed again in float64.
+and any sums that leave float32's range, are summed again in float64.
 """
 
 from __future__ import annotations
+
+import math
 
 from primnorm._fusion.epilogue import Source, fastmath_with
 from primnorm._norm.kernels.values import Upstream
@@ -41,6 +43,10 @@ class Terms(Record):
     @property
     def may_redo(self) -> bool:
         return False
+
+    def are_sound(self, sums: Sums, count: Vector) -> Vector:
+        """If it `may_redo` them: for each lane, whether that is needless."""
+        raise NotImplementedError
 
     @property
     def fastmath(self) -> frozenset[str]:
@@ -81,6 +87,14 @@ class MomentTerms(Terms):
     @property
     def may_redo(self) -> bool:
         return self.arithmetic == FLOAT32
+
+    def are_sound(self, sums: Sums, count: Vector) -> Vector:
+        total, squares = sums
+        # The variance is what is left of the squares after the pivot's distance: at least a third.
+        sound = (3 * total * total <= 2 * (squares * count)) & (squares < _LARGEST_SOUND_SUM)
+        if self.source.x.stored.has_wide_range:  # only these have squares that underflow
+            sound &= squares > count.astype(FLOAT64) * _SMALLEST_SOUND_SQUARE
+        return sound  # type: ignore[no-any-return]
 
     def add(self, sums: Sums, at: Span, pivot: Vector, folds_lanes: bool = True) -> Sums:
         total, squares = sums
@@ -131,13 +145,21 @@ class GradientTerms(_BackwardTerms):
     recent_dbias: Operand | None = None
     recent_dweight: Operand | None = None
 
+    @property
+    def may_redo(self) -> bool:
+        return self.arithmetic == FLOAT32 and self.upstream.dy.stored.has_wide_range
+
+    def are_sound(self, sums: Sums, count: Vector) -> Vector:
+        return abs(sums[0]) + abs(sums[1]) < math.inf  # type: ignore[no-any-return]
+
     def add(self, sums: Sums, at: Span, pivot: Vector, folds_lanes: bool = True) -> Sums:
-        forward, g = self.upstream.forward, self.upstream.gradient(at)
+        forward, g = self.upstream.forward, self.upstream.gradient(at).astype(pivot.element)
         u, centered = (
             _summable(value, at, pivot, folds_lanes)
             for value in (forward.affine.weighted(at, g), forward.centered(at))
         )
-        if self.recent_dbias is not None and self.recent_dweight is not None:
+        is_redone = pivot.element != self.arithmetic
+        if self.recent_dbias is not None and self.recent_dweight is not None and not is_redone:
             dbias, dweight = self.recent_dbias.reload(at), self.recent_dweight.reload(at)
             self.recent_dweight[at] = fma(g, forward.normalized(at), dweight)
             self.recent_dbias[at] = dbias + g
@@ -167,11 +189,7 @@ class PartialSums(Record):
 
 
 def is_doubtful(terms: Terms, sums: Sums, count: Vector, at: Span) -> Vector:
-    total, squares = sums
-    # The variance is what is left of the squares after the pivot's distance: at least a third.
-    sound = (3 * total * total <= 2 * (squares * count)) & (squares < _LARGEST_SOUND_SUM)
-    if terms.inputs[0].stored.has_wide_range:  # only these have squares that underflow
-        sound &= squares > count.astype(FLOAT64) * _SMALLEST_SOUND_SQUARE
+    sound = terms.are_sound(sums, count)
     return count_true(at.keep(where(sound, constant(0, FLOAT64), 1)) != 0) != 0
 
 

@@ -52,7 +52,7 @@ class Affine(Record):
         return self.weighted(at, value) if self.bias is None else value + self.bias[at]
 
     def weighted(self, at: Span, value: Vector) -> Vector:
-        return value if self.weight is None else value * self.weight[at]
+        return value if self.weight is None else value * self.weight[at].astype(value.element)
 
 
 class Forward(Record):
@@ -107,9 +107,10 @@ class Downstream(Record):
 
     def store(self, at: Span, upstream: Upstream, through_statistics: tuple[Vector, ...]) -> None:
         """The last is a scale and a bias for centered x, or nothing if statistics are constants."""
-        u = upstream.forward.affine.weighted(at, upstream.gradient(at, stores_operands=True))
+        g = upstream.gradient(at, stores_operands=True)
+        scale = upstream.forward.affine.weighted(at, self.dy_scale[at])  # g * weight may overflow
         if through_statistics:
-            dx = fma(u, self.dy_scale[at], fma(upstream.forward.centered(at), *through_statistics))
+            dx = fma(g, scale, fma(upstream.forward.centered(at), *through_statistics))
         else:
-            dx = u * self.dy_scale[at]
+            dx = g * scale
         store(self.y, at, dx if self.addend is None else dx + self.addend[at], upstream.is_real)

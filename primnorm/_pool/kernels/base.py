@@ -11,13 +11,32 @@ from collections.abc import Callable, Sequence
 
 from primnorm._fusion.epilogue import Epilogue, fastmath_with, store
 from primnorm._pool.reducers import Reducer
-from primnorm._simd.control import State, carry
-from primnorm._simd.formats import FLOAT32, INT16, INT32, INT128, UINT16, UINT64, Format, signed
+from primnorm._simd.control import State, carry, may_have_overflowed, when
+from primnorm._simd.formats import (
+    FLOAT32,
+    INT16,
+    INT32,
+    INT64,
+    INT128,
+    UINT16,
+    UINT64,
+    Format,
+    signed,
+)
 from primnorm._simd.pointer import Pointer
 from primnorm._simd.shuffles import tree
 from primnorm._simd.spans import Body, Span, over_row, overlapping, whole
 from primnorm._simd.spec import Kernel, Operand, Parameter, Record
-from primnorm._simd.vector import Vector, as_bits, constant, either_is_nan, fma, minimum, where
+from primnorm._simd.vector import (
+    Vector,
+    any_true,
+    as_bits,
+    constant,
+    either_is_nan,
+    fma,
+    minimum,
+    where,
+)
 
 Partial = tuple[Vector, ...]
 
@@ -120,6 +139,7 @@ class Delivery(Record):
     key_nans: int | None = None  # if the values are keys: what has been subtracted from them
     division: Division | None = None
     finalizes: bool = False
+    doubt: Operand | None = None  # to set if a sum has left the range of its type
 
 
 class PoolKernel(Kernel):
@@ -200,6 +220,7 @@ class PoolKernel(Kernel):
 
     def deliver(self, at: Span, partial: Partial) -> None:
         value, delivery = partial[0], self.delivery
+        is_doubtful = None if delivery.doubt is None else self._is_doubtful(at, value)
         if delivery.key_nans:
             value = in_order(value + delivery.key_nans)
         if delivery.count is not None:
@@ -219,6 +240,22 @@ class PoolKernel(Kernel):
             store(delivery.argmax, at, argmax, delivery.is_real)
         if delivery.epilogue is not None:
             delivery.epilogue.finish(at, value)
+        if is_doubtful is not None:
+            self._doubt_if(is_doubtful)
+
+    def _is_doubtful(self, at: Span, total: Vector) -> Vector:
+        is_sound = abs(total) < math.inf
+        if self.reducer.least_sound_sum:
+            is_lost = (total > 0) & (total < self.reducer.least_sound_sum)
+            is_sound = ~is_lost & (total != math.inf)
+        return any_true(at.keep(where(is_sound, constant(0, total.element), 1)) != 0)
+
+    def _doubt_if(self, is_doubtful: Vector) -> None:
+        with when(is_doubtful, likely=False):
+            # NaN in the data is common, and no reason to pool again.
+            is_confirmed = is_doubtful if self.reducer.least_sound_sum else may_have_overflowed()
+            with when(is_confirmed):
+                self.delivery.doubt[whole(0, 1)] = constant(1, INT64)  # type: ignore[index]
 
     def over_row(self, state: State, body: Body) -> State:
         """Run `body` on each vector of a row. The last overlaps: storing twice is harmless."""

@@ -63,7 +63,7 @@ class Softmax(Elementwise):
             self.epilogue.finish(at, fn.exp_of_negative(distance) * self.normalizers[at])
 
 
-class GradientTerms(Fold):
+class WeightedGradients(Fold):
     gradient: Gradient
 
     def terms(self, at: Span) -> State:

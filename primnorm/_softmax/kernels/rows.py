@@ -19,7 +19,7 @@ from primnorm._simd.ring import Ring
 from primnorm._simd.shuffles import Combine, fold, fold_each, fold_sum
 from primnorm._simd.spans import Span, each_vector, over_tail, over_unrolled, unrolled_part, whole
 from primnorm._simd.spec import EXACT, Function, Kernel, KernelSpec, Operand, Parameter
-from primnorm._simd.vector import Vector, constant, maximum, minimum
+from primnorm._simd.vector import Vector, any_true, constant, maximum, minimum
 from primnorm._softmax.kernels.values import Gradient, Logits, normalizer, usable_top
 
 LARGEST_GROUP = 8  # rows
@@ -195,7 +195,15 @@ class SoftmaxRowGradients(_Rows):
         arithmetic = self.gradient.dy.loaded
 
         def lanes_of(p: SoftmaxRowGradients, _: Vector) -> Vector:
-            return p.summed(arithmetic, p.gradient.term, is_padded=False)
+            def of_terms() -> Vector:
+                return p.summed(arithmetic, p.gradient.term, is_padded=False)
+
+            if not p.gradient.is_log:
+                return of_terms()
+            # Unless that is not finite, the plain sum of dy will do.
+            plain = p.summed(arithmetic, p.gradient.dy.__getitem__, is_padded=False)
+            is_finite = ~any_true(~(abs(plain) < math.inf))
+            return choose(is_finite, lambda: plain * (1 / p.gradient.boost), of_terms)  # type: ignore[no-any-return]
 
         def dx(p: SoftmaxRowGradients, _: Vector, at: Span, total: Vector) -> Vector:
             p.prefetch(at)

@@ -126,13 +126,17 @@ def assert_stats(stats, mean, var, count):
 
 
 def assert_refused(function, named, *args, out=None, **options):
-    """The call raises an error that matches the pattern `named`, and leaves `out` alone."""
+    """The call raises an error that matches the pattern `named`, and leaves `out` alone.
+
+    Returns its message.
+    """
     if out is not None:
         options["out"], before = out, out.copy()
-    with pytest.raises((ValueError, TypeError), match=re.compile(named, re.IGNORECASE)):
+    with pytest.raises((ValueError, TypeError), match=re.compile(named, re.IGNORECASE)) as raised:
         function(*args, **options)
     if out is not None:
         assert_same_bits(out, before)
+    return str(raised.value)
 
 
 @contextlib.contextmanager

@@ -135,3 +135,11 @@ def test_errors_name_the_callers_argument():
     assert_refused(pn.fake_quantize, "dtype must be", x, pn.Quant(1), "bool")
     for block_size in (0, -1, (2, 2), 2.5, 1 << 70):
         assert_refused(pn.Quant, "block_size", scale, block_size=block_size)
+
+
+def test_an_mx_scale_that_is_nan_spoils_only_its_block():
+    scales = np.uint8([[127, 255, 128]]).view("float8_e8m0fnu")
+    quant, q = pn.Quant(scales, block_size=32), np.ones((1, 96), "float8_e4m3fn")
+    for each in (quant, pickle.loads(pickle.dumps(quant))):
+        assert_same(pn.dequantize(q, each), np.float32([[1, np.nan, 2]]).repeat(32, 1))
+    assert_refused(pn.quantize, "scale.*finite", np.ones((1, 96), F32), quant)

@@ -1,12 +1,14 @@
 """Steps from users' functions. Each function, run on float64 arrays, is its own reference."""
 
 import math
+import operator
 import pickle
 
 import numpy as np
 import pytest
 
 import primnorm as pn
+from tests.safety.calls import Call
 from tests.support import F32, F64, assert_close, assert_same_bits, sample, slow_but_for
 
 slow = pytest.mark.slow
@@ -153,3 +155,42 @@ def test_an_endless_function_is_refused():
 
     with pytest.raises(ValueError, match="too large"):
         pn.post.custom(endless)
+
+
+def test_exponents_share_a_kernel(rng):
+    t, specs = abs(sample(rng, 40)) * np.float32(1e10), set()
+    for gamma in np.linspace(1.05, 2.85, 10).tolist():
+        step = pn.post.custom(lambda t, gamma=gamma: t**gamma)
+        np.testing.assert_allclose(pn.apply(t, step), np.float64(t) ** gamma, 4e-6)
+        specs.update(Call("apply", {"x": t, "post_ops": step}).specs())
+    assert len(specs) == 1
+
+
+@slow
+@pytest.mark.parametrize(
+    ("stored", "fill", "dtype"), [(F32, -3.4e38, F64), ("float16", -9999, F32), (F32, 0.1, F64)]
+)
+def test_a_python_number_is_compared_in_the_arrays_type(stored, fill, dtype):
+    x = np.array([fill, 1, 0], stored)
+    for function in (lambda t: np.where(t == fill, np.nan, t), lambda t: t * (fill >= t)):
+        got = pn.apply(x, pn.post.custom(function), dtype=dtype)
+        np.testing.assert_array_equal(got, function(x))
+    for name in ("eq", "ne", "lt", "le", "gt", "ge"):
+        got = pn.apply(x, getattr(pn.post, name)(fill), dtype=dtype)
+        np.testing.assert_array_equal(got, getattr(operator, name)(x, fill))
+    assert not pn.apply(x, pn.post.eq(np.float64(fill)), dtype=dtype).any()
+
+
+@slow
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda t: (t > 0) * (t < 1) + (t > 0) * (t < 3),
+        lambda t: np.maximum(t > 1, t < 0) + np.minimum(t > 0, t > 1) + True * (t > 2),
+        lambda t: np.where(t > 1, t > 2, t > 0) + abs(t > 0),
+        lambda t: 1.0 * (t > 0) + (t > 1),
+    ],
+)
+def test_bools_add_and_multiply_as_in_numpy(function):
+    t = np.float32([-1, 0.5, 1.5, 2.5, 4])
+    np.testing.assert_array_equal(pn.apply(t, pn.post.custom(function)), function(t))

@@ -8,6 +8,7 @@ import pytest
 
 import primnorm as pn
 from primnorm._runtime.threads import serial
+from tests.safety.isolation import python
 from tests.support import F32, F64, I8, assert_same, need, random_pool, sample
 
 dask, da, pnd = need("dask"), need("dask.array"), need("primnorm.dask")
@@ -49,7 +50,8 @@ def assert_matches(lazy, expected, tolerance):
         np.testing.assert_array_equal(computed.zero_point, expected.zero_point, strict=True)
         return assert_matches(lazy.scale, expected.scale, tolerance)
     assert (lazy.shape, lazy.dtype) == (expected.shape, expected.dtype)
-    got, chunks = dask.compute(lazy, lazy.to_delayed().ravel().tolist())
+    got, keys = lazy.compute(), list(dask.core.flatten(lazy.__dask_keys__()))
+    chunks = dask.get(dict(lazy.__dask_graph__()), keys)
     for chunk, place in zip(chunks, da.core.slices_from_chunks(lazy.chunks), strict=True):
         assert (chunk.shape, chunk.dtype) == (expected[place].shape, expected.dtype)
     if tolerance:
@@ -310,3 +312,22 @@ def test_cluster_of_two_processes(rng):
     assert y.dtype == expected.dtype
     np.testing.assert_allclose(y.astype(F32), expected.astype(F32), 2**-7, 1e-5)
     np.testing.assert_allclose(stats.var, expected_stats.var, 1e-5)
+
+
+def test_persisted_scales_and_statistics(rng):
+    lazy = da.from_array(x := sample(rng, SHAPE), CHUNKINGS["groups"])
+    q, quant = dask.persist(*pnd.dynamic_quantize(lazy, axis=1, symmetric=False))
+    expected = pn.dequantize(*pn.dynamic_quantize(x, axis=1, symmetric=False))
+    assert_matches(pnd.dequantize(q, quant), expected, 0)
+    stats = pnd.moments(lazy, (0, 2, 3)).persist()
+    assert_matches(stats, pn.moments(x, (0, 2, 3)), 1e-5)
+    assert_matches(pnd.batch_norm(lazy, mean=stats.mean, var=stats.var), pn.batch_norm(x), 1e-5)
+
+
+@pytest.mark.slow
+def test_the_same_with_query_planning():
+    """Dask reads the setting on import. Its arrays then lack masks and boolean indices."""
+    chosen = "not (query_planning or cluster or errors_come)"
+    options = "-q", "-p", "no:cacheprovider", "-k", chosen
+    printed = python("-m", "pytest", __file__, *options, DASK_ARRAY__QUERY_PLANNING=True)
+    assert "skipped" not in printed

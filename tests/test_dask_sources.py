@@ -1,13 +1,12 @@
 """What is lazy or on disk is read only by `compute`, and then each chunk once."""
 
-import mmap
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import pytest
 
 import primnorm as pn
+from tests.safety.isolation import resident_bytes
 from tests.support import F32, need, sample
 
 dask, da, pnd = need("dask"), need("dask.array"), need("primnorm.dask")
@@ -85,16 +84,12 @@ def test_each_chunk_is_read_once(rng, tmp_path, open_, graph):
     np.testing.assert_allclose(first, expected, atol=1e-5)
 
 
-@pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="it counts resident pages")
 def test_building_a_graph_touches_no_page_of_a_memmap(tmp_path):
-    def resident():
-        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
-
     x = np.memmap(tmp_path / "x.raw", F32, "w+", shape=(1 << 14, 1 << 14))
-    before = resident()
+    before = resident_bytes()
     for view in (x, np.asarray(x)[1:]):
         pnd.layer_norm(pnd.max_pool(view, 3, axes=(0, 1)))
-    assert resident() - before < x.nbytes / 20
+    assert resident_bytes() - before < x.nbytes / 20
 
 
 def test_parameters_on_disk_stay_unread_too(rng, tmp_path):
@@ -103,3 +98,22 @@ def test_parameters_on_disk_stay_unread_too(rng, tmp_path):
     with mock.patch.object(type(mask), "__getitem__", side_effect=AssertionError):
         y = pnd.softmax(x, mask=mask)
     np.testing.assert_allclose(y.compute(), pn.softmax(x, mask=x > 0), 1e-6)
+
+
+def test_several_results_of_one_source_share_its_reads(rng, tmp_path):
+    source = stored_in_zarr(sample(rng, SHAPE), tmp_path)
+    kind = type(source)
+    with (
+        mock.patch.object(kind, "__getitem__", autospec=True, side_effect=kind.__getitem__) as read,
+        dask.config.set({"array.chunk-size": 4 * int(np.prod(CHUNKS))}),
+    ):
+        dask.compute(pnd.cast(source, "float16"), pnd.max_pool(source, 2), pnd.moments(source))
+    assert read.call_count == source.nchunks
+
+
+def test_chunks_do_not_cut_shards(tmp_path):
+    layout = {"shape": (600, 600), "chunks": (50, 50), "shards": (200, 200), "dtype": F32}
+    source = need("zarr").create_array(tmp_path / "x.zarr", **layout)
+    with dask.config.set({"array.chunk-size": 4 * 300 * 300}):
+        chunks = pnd.cast(source, "float16").chunks
+    assert {size % 200 for sizes in chunks for size in sizes} == {0}

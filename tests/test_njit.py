@@ -1,9 +1,5 @@
 """The row norms and softmax inside a user's `@njit` function."""
 
-import os
-import subprocess
-import sys
-
 import numba
 import numpy as np
 import pytest
@@ -11,6 +7,7 @@ from numba.core.errors import TypingError
 
 import primnorm as pn
 from tests.safety.calls import Call
+from tests.safety.isolation import python
 from tests.support import F32, F64, assert_same_bits, sample
 
 slow = pytest.mark.slow
@@ -109,7 +106,29 @@ print(len(rows.stats.cache_hits), np.array_equal(y, pn.softmax(pn.rms_norm(x, x[
 @slow
 def test_in_a_cached_parallel_loop(tmp_path):
     (script := tmp_path / "user.py").write_text(CACHED)
-    command, variables = [sys.executable, "-W", "error", script], dict(os.environ)
-    variables.pop("NUMBA_CACHE_DIR", None)
-    printed = [subprocess.check_output(command, env=variables, text=True) for _ in range(2)]
+    printed = [python("-W", "error", script, NUMBA_CACHE_DIR=None) for _ in range(2)]
     assert printed == ["0 True\n", "1 True\n"]
+
+
+TWO_CACHED = """
+import sys, numba, numpy as np, primnorm as pn
+
+@numba.njit(cache=True)
+def layer(x):
+    return pn.layer_norm(x, eps=0.0)
+
+@numba.njit(cache=True)
+def rms(x):
+    return pn.rms_norm(x, eps=0.0)
+
+for name in sys.argv[1:]:
+    print(*(f"{value:.3f}" for value in globals()[name](np.float32([[1, 3]]))[0]))
+"""
+
+
+@slow
+def test_functions_that_were_cached_apart_keep_their_own_code(tmp_path):
+    (script := tmp_path / "user.py").write_text(TWO_CACHED)
+    runs = ["layer"], ["rms"], ["layer", "rms"]
+    printed = [python(script, *names, NUMBA_CACHE_DIR=None).split() for names in runs]
+    assert printed[2] == printed[0] + printed[1] == ["-1.000", "1.000", "0.447", "1.342"]

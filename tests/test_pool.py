@@ -20,6 +20,7 @@ from tests.support import (
     U16,
     PoolCase,
     Scaling,
+    assert_refused,
     assert_same,
     random_pool,
     sample,
@@ -245,3 +246,8 @@ def test_in_place(rng, kind):
     [expected] = PoolCase(kind, x.shape, kernel=3, stride=1, padding=1).check(x)
     assert getattr(pn, f"{kind}_pool")(x, 3, 1, 1, out=x) is x
     assert_same(x, expected)
+
+
+@pytest.mark.parametrize("shape", [(8,), (8, 8)])
+def test_the_error_for_a_plain_array_tells_of_axes(shape):
+    assert_refused(pn.max_pool, "axes=", np.ones(shape, F32), 2)

@@ -251,3 +251,32 @@ def test_similar_dtypes_are_told_apart():
         np.testing.assert_array_equal(y, x.T)
         assert y.dtype == dtype.newbyteorder("=")
         assert y.dtype.metadata in (None, dtype.metadata)
+
+
+def test_a_sum_out_is_written(rng):
+    x, residual, other = sample(rng, (3, 4, 40))
+    start = residual.copy()
+    op = pn.prepare(pn.add_rms_norm, x, residual, sum_out=residual)
+    assert_same_bits(residual, start)
+    op(x)
+    assert_same_bits(residual, total := start + x)
+    op(x, sum_out=other)
+    assert_same_bits(other, total + x)
+    op(x[:2], start[:2])  # a new residual takes the old one's place in both roles
+    assert_same_bits(start[:2], total[:2])
+
+
+def test_scales_are_held_by_reference_too():
+    q, scale, zero_point = ones(2, 40, dtype=I8), ones(2), np.zeros(2, I8)
+    op = pn.prepare(pn.dequantize, q, scale, zero_point, axis=0)
+    scale[:] = 5
+    assert (op(q) == 5).all()
+    zero_point[:] = -1
+    assert (op(q) == 10).all()
+
+
+def test_a_converted_input_is_listed_among_the_copies():
+    assert "copies: x, converted to float32" in str(
+        pn.explain(pn.layer_norm, ones(4, 9, dtype="int4"))
+    )
+    assert "copies: none" in str(pn.explain(pn.layer_norm, ones(4, 9)))

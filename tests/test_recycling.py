@@ -1,12 +1,15 @@
 """The memory of a large result serves a later one, but only when nothing refers to it any more."""
 
+import time
 from unittest import mock
 
 import numpy as np
+import psutil
 import pytest
 
 import primnorm as pn
 from primnorm._runtime import recycling
+from tests.safety.isolation import isolated, resident_bytes
 from tests.safety.test_threads import in_threads
 from tests.support import assert_refused, need
 
@@ -93,3 +96,44 @@ def test_threads_never_get_the_same_memory():
         return all((result(100 * number + i) == 100 * number + i).all() for i in range(40))
 
     assert all(in_threads(work))
+
+
+def test_a_dask_task_recycles_nothing():
+    pnd, da = need("primnorm.dask"), need("dask.array")
+    assert pnd.cast(da.ones(4 * SIZE, chunks=SIZE), np.float32).sum().compute() == 4 * SIZE
+    assert not recycling._pool
+
+
+def memory_and_threads_after_a_rest():
+    pn.set_num_threads(1)
+    x = np.ones(1 << 25, np.uint8)
+    pn.cast(x[:1000], np.float32)
+    before, threads = resident_bytes(), psutil.Process().num_threads()
+    pn.cast(x, np.float32)
+    held, deadline = resident_bytes() - before, time.monotonic() + 60
+    while psutil.Process().num_threads() > threads and time.monotonic() < deadline:
+        time.sleep(0.1)
+    return held >> 20, (resident_bytes() - before) >> 20, psutil.Process().num_threads() - threads
+
+
+@pytest.mark.slow
+def test_idle_memory_goes_back_and_no_thread_is_left():
+    held, kept, more_threads = isolated(memory_and_threads_after_a_rest)
+    assert kept < 32 < 120 < held
+    assert more_threads <= 0
+    assert 2 * recycling.SWEEP_SECONDS < 10
+
+
+def bytes_for_each_byte_kept():
+    x, kept = np.ones(1 << 22, np.uint8), []
+    pn.cast(x, np.float32)
+    before = resident_bytes()
+    for _ in range(30):
+        pn.cast(x, np.float32)  # whose memory the next result may get
+        kept.append(pn.cast(x[: len(x) // 3], np.float32))
+    return (resident_bytes() - before) / sum(y.nbytes for y in kept)
+
+
+@pytest.mark.slow
+def test_kept_results_take_little_more_than_their_bytes():
+    assert isolated(bytes_for_each_byte_kept) < 1.3

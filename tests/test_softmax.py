@@ -1,5 +1,7 @@
 """Softmax and log softmax, forward and backward."""
 
+import warnings
+
 import numpy as np
 import pytest
 
@@ -198,3 +200,27 @@ def test_bad_gradients():
     assert_refused(pn.softmax_backward, "dy", X[:1], X, out=np.zeros_like(X))
     assert_refused(pn.log_softmax_backward, "y must be of a float", X, X.astype(I8))
     assert_refused(pn.softmax, "axis", np.float32(1))
+
+
+@both
+@either_axis
+@pytest.mark.parametrize("unbounded", [np.inf, -np.inf, np.nan])
+def test_a_dropped_entry_counts_for_nothing_in_a_gradient(rng, name, axis, unbounded):
+    """As for an entropy, whose derivative is infinite where a probability is 0."""
+    x, dy = (along(axis, each) for each in sample(rng, (2, 3, 37)))
+    mask, backward = along(axis, rng.random((3, 37))) < 0.7, getattr(pn, f"{name}_backward")
+    y = getattr(pn, name)(x, axis, mask=mask)
+    expected = backward(np.where(mask, dy, 0), y, axis)
+    got = backward(np.where(mask, dy, unbounded), y, axis)
+    np.testing.assert_allclose(got, expected, atol=1e-5)
+
+
+def test_a_tokenizers_mask_is_added_with_a_warning():
+    x, mask = np.zeros(4, F32), np.int64([1, 1, 0, 0])
+    with pytest.warns(UserWarning, match=r"astype\(bool\)") as caught:
+        y = pn.softmax(x, mask=mask)
+    assert caught[0].filename == __file__
+    np.testing.assert_allclose(y, softmax.forward(mask)[0], 1e-6)
+    with warnings.catch_warnings(action="error"):
+        for added in (mask * -10_000, mask * 0, mask * 2, np.float32(mask)):
+            pn.softmax(x, mask=added)

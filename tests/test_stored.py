@@ -1,4 +1,4 @@
-"""What format version 1 stored still works. `stored/write_version_1.py` made the files."""
+"""What each format version stored still works. The scripts in `stored/` made the files."""
 
 import pickle
 from pathlib import Path
@@ -8,7 +8,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import primnorm as pn
-from tests.support import assert_same_bits
+import primnorm.gguf
+from tests.support import assert_same_bits, need
 
 STORED = Path(__file__).with_name("stored")
 
@@ -51,9 +52,52 @@ def test_packed_weights(old):
     )
 
 
-def test_a_converted_model(torch):
-    model, images, expected = torch.load(STORED / "model_1.pt", weights_only=False)
+@pytest.mark.parametrize("file", ["model_1.pt", "model_2.pt"])
+def test_a_converted_model(torch, file):
+    model, images, expected = torch.load(STORED / file, weights_only=False)
     assert repr(model).count("primnorm.") == len(model)
     y = model(images.requires_grad_())
     torch.testing.assert_close(y, expected, atol=1e-4, rtol=1e-4)
     assert np.isfinite(torch.autograd.grad(y[..., 0].sum(), images)[0].numpy()).all()
+
+
+@pytest.fixture(scope="module")
+def second():
+    return pickle.loads((STORED / "values_2.pickle").read_bytes())
+
+
+@pytest.mark.parametrize(
+    ("dtype", "keys"),
+    [
+        ("uint4", ("packed_bits", "blocks", "dequantized")),
+        ("float4_e2m1fn", ("packed_mx", "mx_blocks", "dequantized_mx")),
+    ],
+)
+def test_packed_bits_and_block_scales(second, dtype, keys):
+    data, quant, expected = map(second.get, keys)
+    assert_same_bits(pn.dequantize(pn.unpack_bits(data, dtype, expected.shape), quant), expected)
+    assert_same_bits(pn.pack_bits(pn.quantize(second["x"], quant, dtype=dtype)), data)
+
+
+@pytest.mark.slow
+def test_gguf_blocks(second):
+    for qtype, (data, expected) in second["gguf"].items():
+        assert_same_bits(pn.gguf.dequantize(data, qtype), expected)
+        assert_same_bits(pn.gguf.quantize(second["x"], qtype), data)
+
+
+def test_custom_steps_and_comparisons(second):
+    for step, expected in second["steps"]:
+        assert_allclose(pn.apply(second["x"], step), expected, 1e-5)
+
+
+def test_stats_with_a_count_for_each_set(second):
+    assert second["counted_stats"].count.tolist() == (second["x"] <= 1).sum(1).tolist()
+
+
+@pytest.mark.slow
+def test_another_librarys_converted_layer(torch):
+    need("transformers")
+    layer, tokens, expected = torch.load(STORED / "foreign_2.pt", weights_only=False)
+    assert list(need("primnorm.torch").converted(layer)) == [""]
+    torch.testing.assert_close(layer(tokens), expected)

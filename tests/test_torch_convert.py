@@ -146,7 +146,7 @@ def hook_like_accelerate(layer):
     return layer
 
 
-@pytest.mark.parametrize("steps", itertools.permutations([hook_like_accelerate, pnt.convert]))
+@pytest.mark.parametrize("steps", list(itertools.permutations([hook_like_accelerate, pnt.convert])))
 def test_a_forward_that_accelerate_wraps(steps):
     layer, x = nn.LayerNorm(9), torch.randn(3, 9)
     expected = 2 * layer(x)

@@ -1,5 +1,6 @@
 """Computed scales, cell by cell, in the arithmetic that the manual promises."""
 
+import ml_dtypes
 import numpy as np
 
 from tests.reference.narrowing import along, limits, narrow, widen
@@ -48,7 +49,10 @@ def calibrate(x, dtype="int8", axis=None, block_size=None, symmetric=True, scale
     scale = largest / real(qmax) if symmetric else (high - low) / real(qmax - qmin)
     if scale_dtype is not None:
         scale = narrow(scale, scale_dtype, saturate=True).astype(real)
-    scale = np.where(scale == 0, real(1), scale)
+    types = {np.dtype(real), np.dtype(scale_dtype or real)}
+    least = max(float(ml_dtypes.finfo(each).smallest_subnormal) for each in types)
+    has_range = (largest > 0) & (qmax <= np.finfo(real).max)
+    scale = np.where(scale == 0, np.where(has_range, real(least), real(1)), scale)
     zero_point = widen(narrow(real(qmin) - low / scale, dtype)).astype(np.int64)
     return scale, 0 if symmetric else zero_point
 

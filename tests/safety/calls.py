@@ -34,14 +34,14 @@ from tests.support import (
 OVERLAPPING = {"kernel": 3, "stride": 2, "padding": 1}
 
 
-def _subclasses(kind):
-    return [each for sub in kind.__subclasses__() for each in (sub, *_subclasses(sub))]
+def subclasses(kind):
+    return [each for sub in kind.__subclasses__() for each in (sub, *subclasses(sub))]
 
 
 # The names of all kernels: the classes that no other derives from, and two that are both.
 KERNELS = {
     kind.__name__
-    for kind in _subclasses(Kernel)
+    for kind in subclasses(Kernel)
     if not kind.__subclasses__() and kind.__module__.startswith("primnorm")
 } | {"PoolAcross", "PoolSliding"}
 

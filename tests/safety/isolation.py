@@ -8,10 +8,17 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
+import pytest
+
 import primnorm as pn
 
 PATIENCE = 600  # seconds, after which a process is taken to hang
 ROOTS = Path(pn.__file__).parents[1], Path(__file__).parents[2]
+
+needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="the system has no fork")
+needs_signals = pytest.mark.skipif(sys.platform == "win32", reason="it sends Unix signals")
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc or sets limits")
 
 
 def python(*arguments, **environment):
@@ -28,8 +35,10 @@ def python(*arguments, **environment):
         try:
             printed, errors = process.communicate(timeout=PATIENCE)
         finally:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)  # with any children that it left
+            process.kill()
+            if sys.platform != "win32":
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(process.pid, signal.SIGKILL)  # any children that it left
     assert process.returncode == 0, f"exit {process.returncode}\n{printed[-300:]}\n{errors[-4000:]}"
     return printed
 
@@ -41,3 +50,7 @@ def isolated(function, *arguments, **environment):
         f"print(json.dumps(function(*{arguments!r})))"
     )
     return json.loads(python("-c", code, **environment).splitlines()[-1])
+
+
+def resident_bytes():
+    return psutil.Process().memory_info().rss

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import mmap
+import sys
 from unittest import mock
 
 import numpy as np
@@ -15,7 +16,7 @@ from primnorm._runtime.threads import launcher
 from tests.safety.calls import make
 from tests.support import assert_same_bits, every_worker
 
-CANARY, PROT_NONE = 0xA5, 0
+CANARY, PROT_NONE, PAGE_NOACCESS = 0xA5, 0, 1
 
 # Both sides of 2 to 256 lanes, which covers each variant's vectors, unrolled steps and tiles.
 SIZES = sorted({n + side for n in (2, 4, 8, 16, 24, 32, 48, 64, 128, 256) for side in (-1, 0, 1)})
@@ -32,6 +33,15 @@ TILED_SHAPES = [(5, 37), (2, 1100), (33, 63), (32, 64), (31, 65), (67, 128), (13
 LARGER_SHAPES = [(8192 // n + 2, n) for n in (3, 65, 8, 17)]
 
 
+def protect_page(address):
+    page = ctypes.c_void_p(address), ctypes.c_size_t(mmap.PAGESIZE)
+    if sys.platform == "win32":
+        before = ctypes.byref(ctypes.c_ulong())
+        assert ctypes.windll.kernel32.VirtualProtect(*page, PAGE_NOACCESS, before)
+    else:
+        assert ctypes.CDLL(None).mprotect(*page, PROT_NONE) == 0
+
+
 class Fence:
     """Places arrays at the start or the end of their pages, and fills the rest with canaries."""
 
@@ -43,8 +53,7 @@ class Fence:
         room = size + -size % page
         memory = np.frombuffer(mmap.mmap(-1, room + 2 * page), np.uint8)
         for offset in (0, page + room):
-            address = ctypes.c_void_p(memory.ctypes.data + offset)
-            assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(page), PROT_NONE) == 0
+            protect_page(memory.ctypes.data + offset)
         usable, start = memory[page:-page], (room - size) * self._at_end
         usable[:] = CANARY
         self._margins += usable[:start], usable[start + size :]

@@ -2,7 +2,6 @@
 
 import gc
 import os
-import resource
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -16,8 +15,9 @@ import primnorm as pn
 from primnorm._core import tuning
 from primnorm._core.calls import recipe_cache
 from primnorm._runtime import cache, jit
-from tests.safety.calls import FAMILIES, make
-from tests.safety.isolation import ROOTS, isolated
+from primnorm._simd.spec import Record
+from tests.safety.calls import FAMILIES, make, subclasses
+from tests.safety.isolation import ROOTS, isolated, linux_only, resident_bytes
 
 pytestmark = pytest.mark.slow
 
@@ -90,10 +90,13 @@ def test_a_folder_that_cannot_be_made(tmp_path):
 
 
 def compiles_on_a_full_disk():
+    import resource
+
     resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
     return compiles(CASTS[0])
 
 
+@linux_only
 def test_a_full_disk_leaves_nothing_behind(tmp_path):
     variables = {"PRIMNORM_CACHE_DIR": tmp_path, "PYTHONDONTWRITEBYTECODE": 1}
     assert isolated(compiles_on_a_full_disk, **variables) > 0
@@ -152,7 +155,7 @@ def test_old_files_are_pruned_but_not_other_peoples(tmp_path, monkeypatch):
 
 
 def growth_over_new_shapes(count):
-    """In bytes of peak memory, from when the plans first fill their cache."""
+    """In resident bytes, from when the plans first fill their cache."""
     data = np.ones(1 << 13, np.float32)
     functions = [
         pn.layer_norm,
@@ -161,22 +164,46 @@ def growth_over_new_shapes(count):
         pn.transpose,
     ]
 
-    def peak_after(numbers):
+    def resident_after(numbers):
         for number in numbers:
             rows, columns = (16 + part for part in divmod(number // 4, 71))
             functions[number % 4](data[: rows * columns].reshape(rows, columns))
         gc.collect()
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return resident_bytes()
 
     # A sample of the same shapes, so that all their kernels are loaded.
-    before = peak_after(range(0, count, 15))
-    growth = peak_after(range(count)) - before
-    return growth * (1 if sys.platform == "darwin" else 1024), sum(
-        recipe.total_bytes for recipe in recipe_cache.recipes()
-    )
+    before = resident_after(range(0, count, 15))
+    growth = resident_after(range(count)) - before
+    return growth, sum(recipe.total_bytes for recipe in recipe_cache.recipes())
 
 
 def test_twenty_thousand_new_shapes_do_not_grow_the_process():
     growth, recipe_bytes = isolated(growth_over_new_shapes, 20_000)
     assert recipe_bytes <= tuning.RECIPE_CACHE_BYTES
     assert growth < 16 << 20
+
+
+def test_no_two_kinds_of_record_share_a_name():
+    """A kernel's key and symbol come from the names in its spec."""
+    kinds = {kind for kind in subclasses(Record) if kind.__module__.startswith("primnorm")}
+    assert len({kind.__name__ for kind in kinds}) == len(kinds) > 50
+
+
+def test_a_call_may_come_at_any_line_while_the_plan_cache_shrinks():
+    """As one from a finalizer or a signal handler does."""
+    x, results = np.float32([[1, 3]]), []
+
+    def interrupt(frame, event, argument):
+        if len(results) < 300:
+            results.append(pn.layer_norm(x, eps=(len(results) + 1) * 1e-12))
+        return interrupt
+
+    for number in range(5):
+        pn.layer_norm(x, eps=number)
+    sys.settrace(interrupt)
+    try:
+        recipe_cache.shrink_to(0)
+    finally:
+        sys.settrace(None)
+    assert len(results) > 20
+    np.testing.assert_allclose(np.concatenate(results), [[-1, 1]] * len(results), 1e-6)

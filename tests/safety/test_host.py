@@ -5,28 +5,26 @@ import io
 import logging
 import multiprocessing
 import os
-import resource
 import signal
 import sys
 import threading
 import time
-from pathlib import Path
 from unittest import mock
 
 import numba
+import psutil
 import pytest
 import threadpoolctl
 
 import primnorm as pn
 from primnorm._runtime import threads
 from tests.safety.calls import make, threaded
-from tests.safety.isolation import isolated
+from tests.safety.isolation import isolated, linux_only, needs_fork, needs_signals
 from tests.safety.test_processes import in_child
 from tests.safety.test_threads import users_sum
 from tests.support import assert_refused, every_worker, need
 
 pytestmark = pytest.mark.slow
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 
 
 def threaded_call(count=2):
@@ -52,6 +50,7 @@ def what_the_host_sees():
 
 def around_the_first_call():
     need("torch").set_num_threads(1)
+    pn.set_num_threads(4)
     logging.basicConfig(level=logging.DEBUG, stream=(log := io.StringIO()))
     before, layer = what_the_host_sees(), threaded_call(4)
     after = what_the_host_sees()
@@ -62,7 +61,7 @@ def around_the_first_call():
 def test_the_first_call_changes_nothing_and_logs_nothing(tmp_path):
     need("torch")
     layer, before, after, log = isolated(around_the_first_call, PRIMNORM_CACHE_DIR=tmp_path)
-    assert (layer, after["torch"], after, log) == ("omp", 1, before, "")
+    assert (layer, after["torch"], after, log) == ("python", 1, before, "")
 
 
 def a_users_prange():
@@ -76,6 +75,7 @@ def python_threads_then_a_forked_prange():
     return layer, in_child("fork", a_users_prange)
 
 
+@needs_fork
 def test_python_threads_never_start_numbas_layer():
     outcome = isolated(python_threads_then_a_forked_prange, PRIMNORM_THREADING="python")
     assert outcome == ["python", 21_000]
@@ -86,17 +86,16 @@ def test_an_unknown_kind_of_threads_names_the_known_ones(monkeypatch):
     assert_refused(threads.threading_choice, "PRIMNORM_THREADING.*tbb.*numba or python")
 
 
-def as_on_macos(imported_first):
-    need(imported_first)
-    with mock.patch.object(threads, "_IS_MACOS", True):
-        return threaded_call()
+def threaded_call_after_importing(module):
+    need(module)
+    return threaded_call()
 
 
 @linux_only
 @pytest.mark.parametrize(("imported_first", "layer"), [("numpy", "omp"), ("torch", "python")])
-def test_macos_keeps_away_from_another_openmp(imported_first, layer):
+def test_numbas_threads_unless_openmp_has_another_user(imported_first, layer):
     need(imported_first)
-    assert isolated(as_on_macos, imported_first) == layer
+    assert isolated(threaded_call_after_importing, imported_first) == layer
 
 
 def compile_after_changing_numbas_variable():
@@ -112,7 +111,9 @@ def test_a_changed_numba_num_threads_does_not_stop_a_compile(tmp_path):
 
 @contextlib.contextmanager
 def address_space_to_spare(size):
-    used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    import resource
+
+    used = psutil.Process().memory_info().vms
     before = resource.getrlimit(resource.RLIMIT_AS)
     resource.setrlimit(resource.RLIMIT_AS, (used + size, before[1]))
     try:
@@ -128,9 +129,10 @@ def calls_without_room_for_a_thread(count):
     pn.set_num_threads(count)
     threading.stack_size(64 << 20)  # so that no stack of an ended thread is reused
     call.arguments["out"][...] = 0
+    shares_before = threads.launcher.shares_by_workers
     with address_space_to_spare(4 << 20):
         call.run()
-    assert threading.active_count() == 1
+    assert threads.launcher.shares_by_workers == shares_before
     assert (call.arguments["out"] == expected).all()
     threaded("max_pool").check()
     return threaded_call(count)
@@ -190,6 +192,7 @@ def interrupt_the_table_of_ufuncs():
     return len(calls)
 
 
+@needs_signals
 def test_an_interrupt_while_numba_fills_its_tables(tmp_path):
     assert isolated(interrupt_the_table_of_ufuncs, PRIMNORM_CACHE_DIR=tmp_path) == 1
 
@@ -201,12 +204,15 @@ def interrupt_calls():
     return threaded_call()
 
 
+@needs_signals
 def test_threads_still_work_after_thousands_of_interrupts(tmp_path):
     assert isolated(interrupt_calls, PRIMNORM_CACHE_DIR=tmp_path) in ("omp", "python")
 
 
 def switches_of_an_idle_process():
     def count():
+        import resource
+
         usage = resource.getrusage(resource.RUSAGE_SELF)
         return usage.ru_nvcsw + usage.ru_nivcsw, usage.ru_utime + usage.ru_stime
 
@@ -220,6 +226,7 @@ def switches_of_an_idle_process():
     return "never idle"
 
 
+@linux_only
 @pytest.mark.parametrize("choice", ["numba", "python"])
 def test_idle_workers_fall_asleep_and_wake_again(choice):
     assert isolated(switches_of_an_idle_process, PRIMNORM_THREADING=choice) != "never idle"

@@ -10,6 +10,8 @@ from tests.support import F32, assert_refused
 
 X = np.ones((1, 2, 4, 4), F32)
 ENDLESS = np.broadcast_to(np.float32(1), (10**5, 10**5, 10**4, 10**4))
+IMAGE, TEXT = np.ones((1080, 1920, 3), np.uint8), "a" * 10_000
+RAGGED, IN_PAIRS = np.ones((3,) * 10, F32), {"axis": range(10), "block_size": 2}
 ABSURD = {
     "kernel": ("kernel", lambda: pn.max_pool(X, 10**9)),
     "padded kernel": ("kernel", lambda: pn.avg_pool(X, 10**9, 1, "same")),
@@ -29,6 +31,17 @@ ABSURD = {
     "13 dimensions": ("12", lambda: pn.Layout("abcdefghijklm")),
     "13 blocks": ("12", lambda: pn.Layout("A" + "2a" * 13)),
     "true size": ("size", lambda: pn.Layout("nChw8c", c=2**62)),
+    "image as kernel": ("kernel", lambda: pn.max_pool(IMAGE, IMAGE, layout="hwc")),
+    "image as padding": ("padding", lambda: pn.max_pool(X, 2, 1, IMAGE[:60, :60, 0])),
+    "range of axes": ("axis", lambda: pn.layer_norm(X, axis=range(10**10))),
+    "range as eps": ("eps", lambda: pn.layer_norm(X, eps=range(10**10))),
+    "text as padding": ("padding", lambda: pn.max_pool(X, 2, 1, TEXT)),
+    "text as layout": ("layout", lambda: pn.max_pool(X, 2, layout=TEXT)),
+    "text as step": ("post_ops", lambda: pn.apply(X, TEXT)),
+    "text as axis": ("axis", lambda: pn.quantize(X, 1.0, axis=TEXT)),
+    "text as dst_quant": ("dst_quant", lambda: pn.layer_norm(X, dst_quant=TEXT)),
+    "ragged cells": ("short block", lambda: pn.dynamic_quantize(RAGGED, **IN_PAIRS)),
+    "ragged scales": ("short block", lambda: pn.quantize(RAGGED, np.ones((2,) * 10), **IN_PAIRS)),
     "33 steps": ("post_ops", lambda: pn.layer_norm(X, post_ops=["relu"] * 33)),
     "norm result": ("shape", lambda: pn.layer_norm(ENDLESS)),
     "pool result": ("shape", lambda: pn.max_pool(ENDLESS, 2)),
@@ -41,7 +54,7 @@ def test_refused_at_once(case):
     named, call = ABSURD[case]
     tracemalloc.start()
     try:
-        assert_refused(call, named)
+        assert len(assert_refused(call, named)) < 400
         assert tracemalloc.get_traced_memory()[1] < 1 << 20
     finally:
         tracemalloc.stop()

@@ -70,11 +70,13 @@ def test_64_threads_give_the_bits_of_one(recipe):
 @pytest.mark.parametrize(("at_end", "offset"), [(False, -1), (True, 5)])
 def test_the_pages_are_really_protected(at_end, offset):
     code = f"""if True:
-        import ctypes, resource, numpy
+        import ctypes, sys, numpy
         from tests.safety.pages import Fence
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        if sys.platform != "win32":
+            import resource
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         array = Fence({at_end})(numpy.ones(5, "u1"))
         ctypes.string_at(array.ctypes.data + {offset}, 1)[0]
     """
-    with pytest.raises(AssertionError, match=r"Segmentation fault|Bus error"):
+    with pytest.raises(AssertionError, match=r"Segmentation fault|Bus error|access violation"):
         python("-c", code)

@@ -1,6 +1,7 @@
 """The values that describe a call can be sent to other processes."""
 
 import copy
+import gc
 import inspect
 import pickle
 
@@ -8,8 +9,11 @@ import numpy as np
 import pytest
 
 import primnorm as pn
+from primnorm._core.calls import recipe_cache
 from tests.reference.post import FORMULAS
 from tests.safety.calls import make
+from tests.safety.isolation import isolated
+from tests.safety.test_processes import in_child
 from tests.support import I8, assert_same_bits
 
 
@@ -55,3 +59,38 @@ def test_every_post_op(sent):
 def test_a_whole_call_with_an_operand(sent):
     call = make("layer_norm")
     assert_same_bits(sent(call.function)(**sent(call.keywords())), call.check()[0])
+
+
+@pytest.mark.parametrize("recipe", ["layer_norm", "max_pool", "quantize"])
+def test_a_prepared_call_outlives_its_plans(sent, recipe):
+    call = make(recipe)
+    op = pn.prepare(call.function, **call.keywords())
+    twin = sent(op)
+    recipe_cache.shrink_to(0)
+    assert repr(twin) == repr(op)
+    del op
+    gc.collect()
+    assert_same_bits(twin(), call.check()[0])
+
+
+def prepared_call_in_a_spawned_child():
+    call = make("layer_norm")
+    op = pn.prepare(call.function, **call.keywords())
+    call.verify(y := in_child("spawn", op, call.arguments["x"]))
+    return y.shape
+
+
+@pytest.mark.slow
+def test_a_prepared_call_works_in_another_process():
+    assert isolated(prepared_call_in_a_spawned_child) == [5, 37]
+
+
+def test_an_explanation_keeps_its_words(sent):
+    explanation = pn.explain(pn.softmax, np.ones((3, 40)))
+    assert repr(sent(explanation)) == repr(explanation)
+
+
+def test_nothing_that_holds_an_address_can_be_sent(sent):
+    make("layer_norm").run()
+    with pytest.raises(TypeError):
+        sent(recipe_cache.recipes()[0])

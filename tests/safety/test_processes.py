@@ -11,7 +11,7 @@ import pytest
 import primnorm as pn
 from primnorm._runtime import jit
 from tests.safety.calls import FAMILIES, make, threaded
-from tests.safety.isolation import PATIENCE, isolated, python
+from tests.safety.isolation import PATIENCE, isolated, needs_fork, python
 from tests.support import every_worker, need
 
 pytestmark = pytest.mark.slow
@@ -38,6 +38,7 @@ def children_after_use(*methods):
     return counts
 
 
+@needs_fork
 @pytest.mark.parametrize("layer", ["default", "workqueue"])
 def test_fork_after_use(layer):
     counts = isolated(children_after_use, ("fork", None), ("fork", 2), NUMBA_THREADING_LAYER=layer)
@@ -61,6 +62,7 @@ sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
 """
 
 
+@needs_fork
 def test_first_import_in_a_forked_child():
     need("torch")
     assert python("-c", FIRST_IMPORT).split() == [str(len(FAMILIES))] * 2
@@ -86,6 +88,7 @@ def fork_during_a_compile():
     return count + check_transpose("transpose_float32")
 
 
+@needs_fork
 def test_fork_during_a_compile(tmp_path):
     assert isolated(fork_during_a_compile, PRIMNORM_CACHE_DIR=tmp_path) == 2
 
@@ -117,6 +120,7 @@ def fork_during_calls():
         call.assert_gives(expected)
 
 
+@needs_fork
 def test_fork_while_another_thread_is_in_a_call():
     assert isolated(fork_during_calls) == 8
 

@@ -13,7 +13,7 @@ import pytest
 import primnorm as pn
 from primnorm._core import tuning
 from primnorm._core.calls import recipe_cache
-from primnorm._runtime import threads
+from primnorm._runtime import os_threads
 from tests.safety import pages
 from tests.safety.calls import FAMILIES, make, threaded
 from tests.safety.isolation import PATIENCE, isolated
@@ -122,12 +122,12 @@ def test_kernels_release_the_gil(recipe, count):
 
 
 def small_call_before_workers_are_seated():
-    start_thread = threads._start_thread
+    start_thread = os_threads.start
 
     def start_late(function, *arguments):
         return start_thread(lambda: (time.sleep(0.2), function(*arguments)))
 
-    with mock.patch.object(threads, "_start_thread", start_late), pages.planning_for("64 cores"):
+    with mock.patch.object(os_threads, "start", start_late), pages.planning_for("64 cores"):
         call = make("layer_norm", 33, 63)
         with every_worker():
             call.check()

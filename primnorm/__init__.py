@@ -39,10 +39,10 @@ Every function reads arrays of any strides, CPU tensors and DLPack objects, and 
 
 from primnorm import _njit, post  # noqa: F401 - `_njit` registers functions with Numba
 from primnorm._apply.api import apply, apply_backward
-from primnorm._core.layout import Layout
-from primnorm._core.prepared import explain, prepare
-from primnorm._core.quant import Quant
-from primnorm._core.settings import free_memory, get_num_threads, set_num_threads, show_config
+from primnorm._args.layout import Layout
+from primnorm._args.quant import Quant
+from primnorm._call.prepared import explain, prepare
+from primnorm._call.settings import free_memory, get_num_threads, set_num_threads, show_config
 from primnorm._norm.api import (
     add_layer_norm,
     add_rms_norm,

@@ -14,8 +14,9 @@ from typing import Any
 
 from numpy.typing import ArrayLike, DTypeLike
 
-from primnorm._core.calls import execute, public
-from primnorm._core.coerce import Array, dtype_key
+from primnorm._args.coerce import Array, dtype_key
+from primnorm._call.operation import Call
+from primnorm._call.public import public
 from primnorm._gguf.operations import decoding, encoding, format_name
 
 __all__ = ["dequantize", "quantize"]
@@ -45,7 +46,7 @@ def quantize(x: ArrayLike, qtype: str | enum.Enum, *, out: Any = None) -> Array:
     >>> primnorm.gguf.quantize(np.ones((3, 64), np.float32), "Q8_0").shape
     (3, 68)
     """
-    return execute(encoding(format_name(qtype)), (x, out))
+    return Call(encoding(format_name(qtype)), (x, out))
 
 
 @public
@@ -80,4 +81,4 @@ def dequantize(
     >>> primnorm.gguf.dequantize(np.zeros((3, 288), np.uint8), "Q4_K", dtype="float16").shape
     (3, 512)
     """
-    return execute(decoding(format_name(qtype), dtype_key(dtype)), (data, out))
+    return Call(decoding(format_name(qtype), dtype_key(dtype)), (data, out))

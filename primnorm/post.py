@@ -14,7 +14,7 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from primnorm._core.coerce import as_float, brief
+from primnorm._args.coerce import as_float, brief
 from primnorm._fusion.formulas import WEAK
 from primnorm._fusion.steps import BY_NAME, Step
 from primnorm._fusion.tracing import is_weak, traced_step

@@ -9,15 +9,15 @@ import numpy as np
 import pytest
 
 import primnorm as pn
-from primnorm._core.calls import execute
-from primnorm._core.operation import Operation
-from primnorm._core.results import required, result_array
-from primnorm._core.stage import elementwise_stage
-from primnorm._core.tiles import Loops
+from primnorm._args.results import required, result_array
+from primnorm._call.execution import execute
+from primnorm._call.operation import Operation
+from primnorm._family.geometry import sliding
 from primnorm._fusion.elementwise import Elementwise
 from primnorm._fusion.formulas import FORMULAS, Formula
+from primnorm._plan.stage import elementwise_stage
+from primnorm._plan.tiles import Loops
 from primnorm._pool import calls as pool_calls
-from primnorm._pool.geometry import sliding
 from primnorm._pool.reducers import Reducer
 from primnorm._simd import formats
 from primnorm._simd.spec import Operand, Parameter

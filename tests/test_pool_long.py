@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import primnorm as pn
-from primnorm._core.sizes import value_of
+from primnorm._plan.sizes import value_of
 from tests.reference import pool
 from tests.safety.calls import kernels_of
 from tests.support import BF16, F32, F64, I32, U8, PoolCase, assert_close, assert_same, need, sample

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import primnorm as pn
-from primnorm._core import calls
-from primnorm._core.operation import Operation
+from primnorm._call import execution as calls
+from primnorm._call.operation import Operation
 from tests.safety.calls import FAMILIES, OVERLAPPING, make
 from tests.safety.isolation import isolated
 from tests.safety.test_threads import in_threads
@@ -185,7 +185,7 @@ def test_nothing_compiles_afterwards(tmp_path):
 
 @pytest.mark.parametrize("recipe", FAMILIES)
 def test_a_hundred_sizes_need_few_plans(recipe):
-    calls.recipe_cache.shrink_to(0)
+    calls.program_cache.shrink_to(0)
     with mock.patch.object(Operation, "plan", autospec=True, side_effect=Operation.plan) as plan:
         for m in range(40, 140):
             make(recipe, m, 40).run()

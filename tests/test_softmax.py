@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import primnorm as pn
-from primnorm._core import tuning
+from primnorm._plan import tuning
 from tests.reference import post, softmax
 from tests.reference.narrowing import widen
 from tests.safety.calls import Call, kernels_of

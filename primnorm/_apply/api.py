@@ -7,9 +7,10 @@ from typing import Any
 from numpy.typing import ArrayLike, DTypeLike
 
 from primnorm._apply.operations import backward, forward
-from primnorm._core.calls import execute, public
-from primnorm._core.coerce import Array, as_flag, dtype_key
-from primnorm._core.quant import Quant
+from primnorm._args.coerce import Array, as_flag, dtype_key
+from primnorm._args.quant import Quant
+from primnorm._call.operation import Call
+from primnorm._call.public import public
 from primnorm._fusion.arguments import PostOps, gather
 
 
@@ -49,9 +50,7 @@ def apply(
     array([-2.69, 17.62])
     """
     fusion, operands = gather(post_ops, src_quant, dst_quant)
-    return execute(
-        forward(fusion, dtype if dtype is None else dtype_key(dtype)), (x, out, *operands)
-    )
+    return Call(forward(fusion, dtype if dtype is None else dtype_key(dtype)), (x, out, *operands))
 
 
 @public
@@ -94,4 +93,4 @@ def apply_backward(
     """
     fusion, operands = gather(post_ops, None, None)
     operand_grads = as_flag(return_operand_grads, "return_operand_grads")
-    return execute(backward(fusion, operand_grads, dtype_key(dtype)), (dy, x, out, *operands))
+    return Call(backward(fusion, operand_grads, dtype_key(dtype)), (dy, x, out, *operands))

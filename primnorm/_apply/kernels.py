@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from primnorm._family.reduction.kernels.folds import Fold
 from primnorm._fusion.elementwise import Elementwise
 from primnorm._fusion.epilogue import PostOp, gradient_before, operand_gradient, store
-from primnorm._reduction.kernels.folds import Fold
 from primnorm._simd.control import State
 from primnorm._simd.spans import Span
 from primnorm._simd.spec import EXACT, Operand

@@ -7,20 +7,21 @@ from typing import Any, ClassVar
 
 from primnorm._apply.kernels import ApplyGradient, OperandGradient
 from primnorm._apply.same_shape import SameShape
-from primnorm._core import scales, tuning
-from primnorm._core.arrays import ArrayInfo
-from primnorm._core.coerce import as_stored
-from primnorm._core.operation import Operation, shared
-from primnorm._core.plan import Arrays, Builder
-from primnorm._core.stage import elementwise_stage
-from primnorm._core.tiles import Loops
-from primnorm._core.views import volume
+from primnorm._args import scales
+from primnorm._args.coerce import as_stored
+from primnorm._call.operation import Operation, shared
+from primnorm._family.reduction.folding import add_fold
+from primnorm._family.reduction.kernels.folds import Accumulator, StoreResult
+from primnorm._family.reduction.schedule import Schedule
 from primnorm._fusion.arguments import Fusion, check_differentiable, source_of, with_gradients
 from primnorm._fusion.elementwise import Apply, Elementwise, NextTile
 from primnorm._fusion.epilogue import Epilogue, long_formulas
-from primnorm._reduction.folding import add_fold
-from primnorm._reduction.kernels.folds import Accumulator, StoreResult
-from primnorm._reduction.schedule import Schedule
+from primnorm._plan import tuning
+from primnorm._plan.arrays import ArrayInfo
+from primnorm._plan.builder import Arrays, Builder
+from primnorm._plan.stage import elementwise_stage
+from primnorm._plan.tiles import Loops
+from primnorm._plan.views import volume
 from primnorm._simd.formats import FLOAT64
 
 
@@ -83,10 +84,6 @@ class _Backward(Operation):
 
     names: ClassVar[tuple[str, ...]] = "dy", "x", "out", *scales.NAMES
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.has_one_result = not self.operand_grads
-
     def build(self, builder: Builder) -> None:
         check_differentiable(self.fusion)
         _fix_few_channels(builder, self.fusion)
@@ -137,7 +134,8 @@ class _Backward(Operation):
         return gradient
 
     def finish(self, outputs: tuple[Any, ...], arrays: Arrays) -> Any:
-        return outputs[0], list(outputs[1 : 1 + len(self.fusion.operand_names)])
+        dx, *gradients = outputs[: 1 + len(self.fusion.operand_names)]
+        return (dx, gradients) if self.operand_grads else dx
 
 
 forward, backward = shared(_Forward), shared(_Backward)

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from primnorm._core import tuning
-from primnorm._core.arrays import ArrayInfo
-from primnorm._core.axes import NamedAxes
-from primnorm._core.plan import Builder
-from primnorm._core.results import check_float, required, result_dtype, with_shape
-from primnorm._core.sizes import Size
-from primnorm._core.views import View
+from primnorm._args.axes import NamedAxes
+from primnorm._args.results import check_float, required, result_dtype, with_shape
+from primnorm._family.copies import Result, in_order
 from primnorm._fusion.arguments import Fusion, broadcast_operands, epilogue_of
 from primnorm._fusion.epilogue import Epilogue, long_formulas
-from primnorm._reorder.copies import Result, in_order
+from primnorm._plan import tuning
+from primnorm._plan.arrays import ArrayInfo
+from primnorm._plan.builder import Builder
+from primnorm._plan.sizes import Size
+from primnorm._plan.views import View
 from primnorm._simd.formats import FLOAT64, Format, arithmetic_for
 
 

@@ -6,18 +6,18 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from primnorm._core.arrays import ArrayInfo
-from primnorm._core.axes import NamedAxes
-from primnorm._core.coerce import brief
-from primnorm._core.operation import operand_name
-from primnorm._core.plan import Builder
-from primnorm._core.quant import Quant, QuantKind, unpack
-from primnorm._core.sizes import Size
-from primnorm._core.views import View
+from primnorm._args.axes import NamedAxes
+from primnorm._args.coerce import brief
+from primnorm._args.quant import Quant, QuantKind, unpack
+from primnorm._call.operation import operand_name
 from primnorm._fusion.custom import for_types, formula_of
 from primnorm._fusion.epilogue import Epilogue, PostOp, Source
 from primnorm._fusion.formulas import FORMULAS
 from primnorm._fusion.steps import BY_NAME, MOST_STEPS, Step, StepKind
+from primnorm._plan.arrays import ArrayInfo
+from primnorm._plan.builder import Builder
+from primnorm._plan.sizes import Size
+from primnorm._plan.views import View
 from primnorm._simd.formats import FLOAT64, Format
 
 PostOps = str | Step | Sequence[str | Step]

@@ -4,8 +4,8 @@ from typing import Any, TypedDict
 
 from numpy.typing import DTypeLike
 
-from primnorm._core.layout import Layout
-from primnorm._core.quant import Quant
+from primnorm._args.layout import Layout
+from primnorm._args.quant import Quant
 from primnorm._fusion.arguments import PostOps
 
 class Result(TypedDict, total=False):

@@ -7,13 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from primnorm._core.coerce import Array, as_real
-from primnorm._core.display import html_table, summary
+from primnorm._args.coerce import Array, as_real
+from primnorm._args.display import html_table, summary
+from primnorm._args.keys import keyed
 
 MOST_STEPS = 32
 _FLOAT32 = np.dtype(np.float32)
 
 
+@keyed
 class StepKind(NamedTuple):
     """What a plan may know of a step. Its constants go into the plan, never into a kernel."""
 
@@ -27,6 +29,7 @@ class StepKind(NamedTuple):
         return self.formula.partition(" ")[0]
 
 
+@keyed
 class Step:
     """One post-op. The functions of `primnorm.post` make them."""
 
@@ -68,6 +71,10 @@ class Step:
     @property
     def _all_arguments(self) -> dict[str, Any]:
         return self._arguments | dict(zip(self._operand_keys, self._operands, strict=False))
+
+    @property
+    def _key_parts(self) -> tuple[Any, ...]:
+        return self._kind, self._operands
 
     def __reduce__(self) -> tuple[Any, ...]:
         kind = self._kind

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from primnorm._core.coerce import as_real, brief
+from primnorm._args.coerce import as_real, brief
 from primnorm._fusion.custom import PRIMITIVES, Node, is_quick_exponent, text_of
 from primnorm._fusion.formulas import WEAK
 from primnorm._fusion.steps import Step

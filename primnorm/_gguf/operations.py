@@ -8,18 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from primnorm._core import tuning
-from primnorm._core.arrays import ArrayInfo
-from primnorm._core.coerce import as_bytes, as_out, as_stored, brief
-from primnorm._core.operation import Operation, shared
-from primnorm._core.plan import Arrays, Builder
-from primnorm._core.results import check_float, required, result_array, result_dtype
-from primnorm._core.sizes import Size
-from primnorm._core.stage import make_stage
-from primnorm._core.tiles import Loops, cut, tile_sizes_for
-from primnorm._core.views import View, innermost, merged, volume
+from primnorm._args.coerce import as_bytes, as_out, as_stored, brief
+from primnorm._args.results import check_float, required, result_array, result_dtype
+from primnorm._call.operation import Operation, shared
 from primnorm._gguf.formats import BLOCK_FORMATS, BlockFormat
 from primnorm._gguf.kernels import DecodeBlocks, EncodeBlocks
+from primnorm._plan import tuning
+from primnorm._plan.arrays import ArrayInfo
+from primnorm._plan.builder import Arrays, Builder
+from primnorm._plan.sizes import Size
+from primnorm._plan.stage import make_stage
+from primnorm._plan.tiles import Loops, cut, tile_sizes_for
+from primnorm._plan.views import View, innermost, merged, volume
 from primnorm._simd.formats import FLOAT32, UINT8
 
 _BLOCK, _WITHIN = "block", "within"

@@ -11,12 +11,12 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from numba.np.numpy_support import as_dtype
 
-from primnorm._core import sizes
-from primnorm._core.recipe import compile_kernel
-from primnorm._core.sizes import Expression, Level, Size
-from primnorm._core.stage import Stage
-from primnorm._core.views import View
-from primnorm._runtime.float_modes import emitting_in_default_modes
+from primnorm._call.linking import compile_kernel
+from primnorm._plan import sizes
+from primnorm._plan.sizes import Expression, Level, Size
+from primnorm._plan.stage import Stage
+from primnorm._plan.views import View
+from primnorm._runtime.float_modes import reset_modes, restore_modes
 from primnorm._simd import memory
 from primnorm._simd.formats import FLOAT64, FORMATS, INT64
 from primnorm._simd.vector import Vector, builder, building, from_lanes, index, maximum, minimum
@@ -85,9 +85,10 @@ def _call_kernel(context: Any, stage: Stage, args: Vector) -> None:
     kernel, convention = compile_kernel(stage.spec), context.call_conv
     context.active_code_library.add_linking_library(kernel.library)
     kind = convention.get_function_type(types.intp, [types.intp])
-    function = cgutils.get_or_insert_function(builder().module, kind, kernel.symbol)
+    function = cgutils.get_or_insert_function(builder().module, kind, kernel.symbols["kernel"])
     # Inlined, its loads of args that "never change" could move before the stores of those.
-    with emitting_in_default_modes(builder()):
-        convention.call_function(
-            builder(), function, types.intp, [types.intp], [args.value], attrs=("noinline",)
-        )
+    hosts_modes = reset_modes.emit(builder())
+    convention.call_function(
+        builder(), function, types.intp, [types.intp], [args.value], attrs=("noinline",)
+    )
+    restore_modes.emit(builder(), hosts_modes)

@@ -12,10 +12,10 @@ from numba.core.errors import TypingError
 from numba.extending import overload, register_jitable
 
 from primnorm import dispatch
-from primnorm._core.tuning import ROW_MULTIPLE
 from primnorm._njit import stages
 from primnorm._njit.linking import caller_of
 from primnorm._norm.api import layer_norm, rms_norm
+from primnorm._plan.tuning import ROW_MULTIPLE
 from primnorm._runtime.jit import with_own_symbol
 from primnorm._softmax.api import softmax
 from primnorm._softmax.operations import LATE_SCALES

@@ -5,15 +5,15 @@ from __future__ import annotations
 from dataclasses import replace
 
 from primnorm import dispatch
-from primnorm._core import tuning
-from primnorm._core.sizes import Size, minimum, round_up
-from primnorm._core.stage import Stage, make_stage
-from primnorm._core.views import View, dense_strides
 from primnorm._fusion.epilogue import Epilogue, Source
 from primnorm._norm.kernels.moments import Statistic
 from primnorm._norm.kernels.rows import NormalizeRows
 from primnorm._norm.kernels.terms import MomentTerms
 from primnorm._norm.kernels.values import Affine
+from primnorm._plan import tuning
+from primnorm._plan.sizes import Size, minimum, round_up
+from primnorm._plan.stage import Stage, make_stage
+from primnorm._plan.views import View, dense_strides
 from primnorm._simd.formats import FLOAT64, Format, arithmetic_for
 from primnorm._simd.spec import Kernel
 from primnorm._softmax.kernels.rows import SoftmaxRows

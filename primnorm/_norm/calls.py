@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from primnorm._core.coerce import as_flag, as_float, as_int, as_ints, brief, dtype_key
-from primnorm._core.layout import layout_key
-from primnorm._core.operation import Call
+from primnorm._args.coerce import as_flag, as_float, as_int, as_ints, brief, dtype_key
+from primnorm._args.layout import layout_key
+from primnorm._call.operation import Call
 from primnorm._fusion.arguments import gather
 from primnorm._norm import operations
 from primnorm._norm.sets import Kind, kind

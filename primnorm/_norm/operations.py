@@ -9,15 +9,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from primnorm._calibration.kernels import ScaleRule
-from primnorm._calibration.plan import check_target, new_scales
-from primnorm._core import scales
-from primnorm._core.arrays import ArrayInfo
-from primnorm._core.coerce import Array, as_axes
-from primnorm._core.operation import Operation, shared
-from primnorm._core.plan import Arrays, Builder
-from primnorm._core.quant import Quant
-from primnorm._core.results import (
+from primnorm._args import scales
+from primnorm._args.coerce import Array, as_axes
+from primnorm._args.quant import Quant
+from primnorm._args.results import (
     check_float,
     native,
     required,
@@ -25,7 +20,10 @@ from primnorm._core.results import (
     result_dtype,
     with_shape,
 )
-from primnorm._core.sizes import Size
+from primnorm._call.operation import Operation, shared
+from primnorm._family.calibration.kernels import ScaleRule
+from primnorm._family.calibration.plan import check_target, new_scales
+from primnorm._family.copies import Result, in_order
 from primnorm._fusion.arguments import (
     NO_FUSION,
     Fusion,
@@ -41,7 +39,9 @@ from primnorm._norm.plan_backward import plan_backward
 from primnorm._norm.problem import Gradients, Residual
 from primnorm._norm.sets import Kind, Sets
 from primnorm._norm.stats import Grads, Stats, check_variance, trusted_stats
-from primnorm._reorder.copies import Result, in_order
+from primnorm._plan.arrays import ArrayInfo
+from primnorm._plan.builder import Arrays, Builder
+from primnorm._plan.sizes import Size
 from primnorm._simd.formats import FLOAT64, Format, arithmetic_for
 
 _GRADIENTS = "dweight", "dbias"
@@ -78,10 +78,6 @@ class _Forward(Operation):
     checks_variance: bool = True  # if not, a negative one gives NaN
 
     names: ClassVar[tuple[str, ...]] = "x", "weight", "bias", "out", "mean", "var", *scales.NAMES
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.has_one_result = not (self.return_stats or self.is_dynamic)
 
     def build(self, builder: Builder) -> None:
         arrays, fusion = builder.arrays, self.fusion
@@ -151,7 +147,7 @@ class _Forward(Operation):
         if self.is_dynamic:
             axis = _kept_axes(self.kind.axis, outputs[0].ndim)
             results += (Quant._computed(outputs[count], None, axis, None),)
-        return results
+        return results if len(results) > 1 else results[0]
 
 
 def _dynamic_scales(sets: Sets, target: Format, arithmetic: Format) -> tuple[ArrayInfo, ScaleRule]:
@@ -191,10 +187,6 @@ class _AddingForward(_Forward):
     names = "x", "residual", "weight", "bias", "out", "sum_out", "mean", "var", *scales.NAMES
     written = "out", "sum_out"
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.has_one_result = False
-
     def _sum_array(self, builder: Builder, x: ArrayInfo) -> ArrayInfo:
         required(builder, "residual")
         residual = with_shape(builder, "residual", x.shape, ", that of x")
@@ -227,10 +219,6 @@ class _Moments(Operation):
 
     names = ("x",)
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.has_one_result = False
-
     def build(self, builder: Builder) -> None:
         builder.finish(*plan_moments_of(builder, required(builder, "x"), self.axis))
 
@@ -254,10 +242,6 @@ class _Backward(Operation):
         *("dy", "x", "weight", "bias", "out", "mean", "var", "add_to_dx"),
         *scales.NAMES,
     )
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.has_one_result = False
 
     def build(self, builder: Builder) -> None:
         arrays, fusion = builder.arrays, self.fusion

@@ -10,13 +10,9 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from primnorm._calibration.plan import add_scales
-from primnorm._core import tuning
-from primnorm._core.plan import Builder
-from primnorm._core.sizes import Size, ceil_div, maximum, minimum, where
-from primnorm._core.stage import make_stage, with_known_end
-from primnorm._core.tiles import cut, tile_sizes_for
-from primnorm._core.views import Nest, View, innermost, map_views, merged, volume
+from primnorm._family.calibration.plan import add_scales
+from primnorm._family.reduction.schedule import Schedule
+from primnorm._family.reduction.stages import add_totals, by_rows
 from primnorm._fusion.elementwise import Elementwise, NextTile
 from primnorm._fusion.epilogue import Source, long_formulas
 from primnorm._norm.kernels.elementwise import AddResidual, Normalize
@@ -28,8 +24,12 @@ from primnorm._norm.kernels.totals import Statistics
 from primnorm._norm.kernels.values import Affine, Coefficients, Forward, Unquantized
 from primnorm._norm.problem import NormProblem
 from primnorm._norm.reduction import Partials, Sums
-from primnorm._reduction.schedule import Schedule
-from primnorm._reduction.stages import add_totals, by_rows
+from primnorm._plan import tuning
+from primnorm._plan.builder import Builder
+from primnorm._plan.sizes import Size, ceil_div, maximum, minimum, where
+from primnorm._plan.stage import make_stage, with_known_end
+from primnorm._plan.tiles import cut, tile_sizes_for
+from primnorm._plan.views import Nest, View, innermost, map_views, merged, volume
 from primnorm._simd.formats import FLOAT64
 
 T = TypeVar("T")

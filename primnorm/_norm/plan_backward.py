@@ -9,10 +9,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from primnorm._core import tuning
-from primnorm._core.plan import Builder
-from primnorm._core.sizes import CHUNK, clamp, maximum, minimum
-from primnorm._core.views import Nest, volume
+from primnorm._family.reduction.schedule import Schedule
+from primnorm._family.reduction.stages import add_totals, at_chunk
 from primnorm._fusion.elementwise import NextTile
 from primnorm._norm.kernels.elementwise import InputGradient
 from primnorm._norm.kernels.moments import Standardization, Tables
@@ -23,8 +21,10 @@ from primnorm._norm.kernels.values import Affine, Downstream, Forward, Upstream
 from primnorm._norm.plan import NormPlanner
 from primnorm._norm.problem import NormProblem
 from primnorm._norm.reduction import Partials, Sums, accumulators
-from primnorm._reduction.schedule import Schedule
-from primnorm._reduction.stages import add_totals, at_chunk
+from primnorm._plan import tuning
+from primnorm._plan.builder import Builder
+from primnorm._plan.sizes import CHUNK, clamp, maximum, minimum
+from primnorm._plan.views import Nest, volume
 from primnorm._simd.formats import FLOAT64
 
 

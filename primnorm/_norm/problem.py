@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from primnorm._calibration.kernels import ScaleRule
-from primnorm._core.sizes import Size
-from primnorm._core.views import Nest, View, views_in
+from primnorm._family.calibration.kernels import ScaleRule
 from primnorm._fusion.epilogue import Epilogue, PostOp, Source
 from primnorm._norm.kernels.values import Affine
+from primnorm._plan.sizes import Size
+from primnorm._plan.views import Nest, View, views_in
 from primnorm._simd.formats import Format
 
 

@@ -5,24 +5,24 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
-from primnorm._core.sizes import (
+from primnorm._family.reduction.schedule import Schedule
+from primnorm._family.reduction.stages import CHUNKS, Reduction, by_rows
+from primnorm._fusion.elementwise import NextTile
+from primnorm._norm.kernels.rows import RowSums
+from primnorm._norm.kernels.sums import SumsAcross, SumsAlong
+from primnorm._norm.kernels.terms import PartialSums, Terms
+from primnorm._plan.sizes import (
     Size,
     round_up,
 )
-from primnorm._core.stage import with_known_end
-from primnorm._core.views import (
+from primnorm._plan.stage import with_known_end
+from primnorm._plan.views import (
     Nest,
     View,
     dense_strides,
     innermost,
     volume,
 )
-from primnorm._fusion.elementwise import NextTile
-from primnorm._norm.kernels.rows import RowSums
-from primnorm._norm.kernels.sums import SumsAcross, SumsAlong
-from primnorm._norm.kernels.terms import PartialSums, Terms
-from primnorm._reduction.schedule import Schedule
-from primnorm._reduction.stages import CHUNKS, Reduction, by_rows
 from primnorm._simd.formats import FLOAT64
 from primnorm._simd.spec import Kernel
 

@@ -7,17 +7,17 @@ import itertools
 import math
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from primnorm._core import tuning
-from primnorm._core.arrays import ArrayInfo
-from primnorm._core.axes import LANE, NamedAxes
-from primnorm._core.coerce import as_axes
-from primnorm._core.plan import Builder
-from primnorm._core.results import with_shape
-from primnorm._core.sizes import Size, is_fixed, same
-from primnorm._core.views import View, map_views
+from primnorm._args.axes import LANE, NamedAxes
+from primnorm._args.coerce import as_axes
+from primnorm._args.results import with_shape
 from primnorm._fusion.arguments import Fusion
 from primnorm._norm.kernels.values import Affine
 from primnorm._norm.problem import NormProblem, Planar
+from primnorm._plan import tuning
+from primnorm._plan.arrays import ArrayInfo
+from primnorm._plan.builder import Builder
+from primnorm._plan.sizes import Size, is_fixed, same
+from primnorm._plan.views import View, map_views
 from primnorm._simd.formats import FLOAT64, Format
 
 T = TypeVar("T")

@@ -7,19 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from primnorm._core.calls import execute
-from primnorm._core.operation import Operation, shared
-from primnorm._core.plan import Arrays, Builder
-from primnorm._core.results import required
-from primnorm._core.views import merged, views_in
+from primnorm._args.results import required
+from primnorm._call.execution import execute
+from primnorm._call.operation import Operation, shared
+from primnorm._family.reduction.folding import add_fold
+from primnorm._family.reduction.schedule import Schedule
 from primnorm._fusion.arguments import NO_FUSION
 from primnorm._fusion.elementwise import NextTile
 from primnorm._fusion.epilogue import Source
 from primnorm._norm.kernels.present import SUMS, PresentMoments, PresentSums
 from primnorm._norm.sets import Kind, Sets
 from primnorm._norm.stats import Stats, trusted_stats
-from primnorm._reduction.folding import add_fold
-from primnorm._reduction.schedule import Schedule
+from primnorm._plan.builder import Arrays, Builder
+from primnorm._plan.views import merged, views_in
 from primnorm._runtime.jit import DefaultArithmetic
 from primnorm._simd.formats import FLOAT64, INT64, arithmetic_for
 
@@ -34,10 +34,6 @@ class _PresentMoments(Operation):
     axis: Any
 
     names = "x", "origin"
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.has_one_result = False
 
     def build(self, builder: Builder) -> None:
         x = required(builder, "x")

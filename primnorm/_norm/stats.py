@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from primnorm._core.coerce import (
+from primnorm._args.coerce import (
     Array,
     as_array,
     as_flag,
@@ -17,7 +17,8 @@ from primnorm._core.coerce import (
     as_real,
     mark_written,
 )
-from primnorm._core.display import html_table, summary
+from primnorm._args.display import html_table, summary
+from primnorm._args.keys import keyed
 from primnorm._runtime.jit import DefaultArithmetic
 from primnorm._simd.formats import format_of
 
@@ -41,6 +42,7 @@ def _as_count(count: Any, shape: tuple[int, ...]) -> Any:
     return counts.astype(np.int64, copy=False)
 
 
+@keyed
 class Stats:
     """Means and biased variances, as the norms and `moments` return them.
 
@@ -83,6 +85,10 @@ class Stats:
             )
         if np.any(self.count < 0):
             raise ValueError(f"count cannot be negative; got {np.min(self.count)}")
+
+    @property
+    def _key_parts(self) -> tuple[Any, ...]:
+        return self.mean, self.var, self.fixed
 
     def merge(self, other: Stats) -> Stats:
         """The statistics of both sets of data together.

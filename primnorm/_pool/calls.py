@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from primnorm._core.coerce import as_flag, as_float, as_int, as_ints, dtype_key
-from primnorm._core.layout import layout_key
-from primnorm._core.operation import Call
+from primnorm._args.coerce import as_flag, as_float, as_int, as_ints, dtype_key
+from primnorm._args.layout import layout_key
+from primnorm._call.operation import Call
+from primnorm._family.geometry import Geometry
 from primnorm._fusion.arguments import gather
 from primnorm._pool import operations
-from primnorm._pool.geometry import Geometry
 from primnorm._pool.problem import ArgmaxKind
 from primnorm._pool.reducers import Reducer, lp_norm
 

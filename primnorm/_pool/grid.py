@@ -7,9 +7,10 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from primnorm._core import tuning
-from primnorm._core.plan import Builder
-from primnorm._core.sizes import (
+from primnorm._family.windows import Parts, Windows
+from primnorm._plan import tuning
+from primnorm._plan.builder import Builder
+from primnorm._plan.sizes import (
     Size,
     clamp,
     even_tile,
@@ -20,9 +21,8 @@ from primnorm._core.sizes import (
     same,
     where,
 )
-from primnorm._core.tiles import Loops, Tile, cut, settled
-from primnorm._core.views import Nest, View, innermost, merged, volume
-from primnorm._pool.windows import Parts, Windows
+from primnorm._plan.tiles import Loops, Tile, cut, settled
+from primnorm._plan.views import Nest, View, innermost, merged, volume
 from primnorm._simd.formats import Format
 from primnorm.dispatch import Target
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from primnorm._core import tuning
-from primnorm._pool.windows import Windows
+from primnorm._family.windows import Windows
+from primnorm._plan import tuning
 
 
 class Bands(NamedTuple):

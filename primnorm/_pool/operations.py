@@ -9,25 +9,26 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from primnorm._core import scales, tuning
-from primnorm._core.arrays import ArrayInfo
-from primnorm._core.axes import NamedAxes
-from primnorm._core.calls import execute
-from primnorm._core.coerce import NOTHING, Array, as_axes, shape_only
-from primnorm._core.layout import TrueSizes
-from primnorm._core.operation import Operation, shared
-from primnorm._core.plan import TALLY, Arrays, Builder
-from primnorm._core.results import required, result_dtype, with_shape
-from primnorm._core.sizes import Size, same
+from primnorm._args import scales
+from primnorm._args.axes import NamedAxes
+from primnorm._args.coerce import NOTHING, Array, as_axes, shape_only
+from primnorm._args.layout import TrueSizes
+from primnorm._args.results import required, result_dtype, with_shape
+from primnorm._call.execution import execute
+from primnorm._call.operation import Operation, shared
+from primnorm._family.copies import Result, in_order
+from primnorm._family.geometry import Geometry, taps_format
+from primnorm._family.windows import Sliding, adaptive, identity
 from primnorm._fusion.arguments import NO_FUSION, Fusion, broadcast_operands, epilogue_of, source_of
 from primnorm._fusion.epilogue import Epilogue, Source
-from primnorm._pool.geometry import Geometry, taps_format
+from primnorm._plan import tuning
+from primnorm._plan.arrays import ArrayInfo
+from primnorm._plan.builder import TALLY, Arrays, Builder
+from primnorm._plan.sizes import Size, same
 from primnorm._pool.plan import plan_average_backward, plan_forward
 from primnorm._pool.plan_max_backward import plan_max_backward
 from primnorm._pool.problem import ArgmaxKind, PoolProblem
 from primnorm._pool.reducers import Reducer, for_range_of, skipping_nan
-from primnorm._pool.windows import Sliding, adaptive, identity
-from primnorm._reorder.copies import Result, in_order
 from primnorm._simd.formats import FLOAT64, INT64, arithmetic_for
 
 LARGEST_DIVISOR = 1 << 47
@@ -137,10 +138,6 @@ class _Forward(Operation):
 
     names = "x", "out", *scales.NAMES
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.has_one_result = self.argmax_kind is None
-
     def build(self, builder: Builder) -> None:
         x, fusion, reducer = required(builder, "x"), self.fusion, self.reducer
         reducer = for_range_of(reducer, FLOAT64 if fusion.src else x.format, self.is_careful)
@@ -200,7 +197,7 @@ class _Forward(Operation):
         return taps_format(windowed.taps).dtype
 
     def finish(self, outputs: tuple[Any, ...], arrays: Arrays) -> Any:
-        return outputs[:2]
+        return outputs[:2] if self.argmax_kind else outputs[0]
 
 
 def _check_taps(taps: Array, positions: int) -> None:
@@ -222,10 +219,6 @@ class _Backward(Operation):
     anywhere: bool = False  # an index may point outside its own window
 
     names = "dy", "x", "out", "indices", "taps"
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.has_one_result = not self.reducer.beats
 
     def convert(self, name: str, value: Any, arrays: Arrays) -> Any:
         if name == "x" and isinstance(value, tuple):

@@ -6,9 +6,10 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from primnorm._core import tuning
-from primnorm._core.plan import Builder
-from primnorm._core.sizes import Size, is_fixed, maximum, minimum
+from primnorm._family.windows import Sliding, Windows
+from primnorm._plan import tuning
+from primnorm._plan.builder import Builder
+from primnorm._plan.sizes import Size, is_fixed, maximum, minimum
 from primnorm._pool.grid import Axes
 from primnorm._pool.kernels.across import PoolAcross
 from primnorm._pool.kernels.along import (
@@ -22,7 +23,6 @@ from primnorm._pool.kernels.along import (
 from primnorm._pool.kernels.base import PoolKernel
 from primnorm._pool.kernels.scan import PoolScan
 from primnorm._pool.long_windows import bands_of, radix_depth
-from primnorm._pool.windows import Sliding, Windows
 from primnorm.dispatch import Target
 
 

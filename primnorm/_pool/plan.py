@@ -6,18 +6,18 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
-from primnorm._core import tuning
-from primnorm._core.plan import Builder
-from primnorm._core.sizes import Size, is_fixed, same, where
-from primnorm._core.views import View, volume
+from primnorm._family.windows import Windows, adaptive, identity
 from primnorm._fusion.epilogue import Source
+from primnorm._plan import tuning
+from primnorm._plan.builder import Builder
+from primnorm._plan.sizes import Size, is_fixed, same, where
+from primnorm._plan.views import View, volume
 from primnorm._pool.grid import Axes
 from primnorm._pool.kernels.base import Delivery, Division
 from primnorm._pool.passes import choose_passes, summed_in_a_row
+from primnorm._pool.phases import add_phases
 from primnorm._pool.problem import Numbering, PoolProblem
-from primnorm._pool.rounds import add_rounds
 from primnorm._pool.stages import Ending, Method, Partials
-from primnorm._pool.windows import Windows, adaptive, identity
 from primnorm._simd.formats import FLOAT32, FLOAT64, INT16, INT32, INT128, UINT16, Format, signed
 
 # How often huge floats are halved, so that the sum of a short or of any window stays finite.
@@ -58,7 +58,7 @@ def plan_forward(builder: Builder, problem: PoolProblem) -> None:
         ending = Ending(replace(delivery, division=division if source.scale else None))
     else:
         method, ending = _accumulating(builder, problem, axes, delivery)
-    add_rounds(builder, axes, method, Partials(x, scaling=scaling), ending)
+    add_phases(builder, axes, method, Partials(x, scaling=scaling), ending)
 
 
 def _has_keys(problem: PoolProblem) -> bool:
@@ -96,7 +96,7 @@ def plan_average_backward(builder: Builder, problem: PoolProblem) -> None:
     prescale, doubt = _against_overflow(builder, problem, accumulator, taps)
     division = replace(_division(accumulator, constant), prescale=prescale)
     delivery = Delivery(epilogue=epilogue, division=division, doubt=doubt)
-    add_rounds(
+    add_phases(
         builder,
         axes,
         Method(problem.reducer, accumulator, prescale=prescale),

@@ -12,14 +12,15 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from primnorm._core import tuning
-from primnorm._core.plan import Builder
-from primnorm._core.sizes import Size, is_fixed, maximum, minimum, same
-from primnorm._core.stage import Stage, elementwise_stage, make_stage
-from primnorm._core.tiles import Loops
-from primnorm._core.views import View, innermost, merged, views_in, volume
+from primnorm._family.geometry import taps_format
+from primnorm._family.windows import Anywhere, Covers, Sliding, Windows
 from primnorm._fusion.epilogue import Epilogue, Source
-from primnorm._pool.geometry import taps_format
+from primnorm._plan import tuning
+from primnorm._plan.builder import Builder
+from primnorm._plan.sizes import Size, is_fixed, maximum, minimum, same
+from primnorm._plan.stage import Stage, elementwise_stage, make_stage
+from primnorm._plan.tiles import Loops
+from primnorm._plan.views import View, innermost, merged, views_in, volume
 from primnorm._pool.grid import Axes, Grid
 from primnorm._pool.kernels.across import GatherGradients
 from primnorm._pool.kernels.base import Delivery
@@ -30,7 +31,6 @@ from primnorm._pool.plan import plan_forward
 from primnorm._pool.problem import Numbering, PoolProblem
 from primnorm._pool.reducers import MEAN
 from primnorm._pool.stages import Ending, Method, Partials, TileStages
-from primnorm._pool.windows import Anywhere, Covers, Sliding, Windows
 from primnorm._reorder.kernels.convert import Convert
 from primnorm._reorder.stages import convert_stage, index_table
 from primnorm._simd.formats import FLOAT32, FLOAT64, INT32, UINT8, Format

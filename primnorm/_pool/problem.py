@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from primnorm._core.plan import Builder
-from primnorm._core.sizes import Size
-from primnorm._core.views import Nest, View, views_in
+from primnorm._family.windows import Windows
 from primnorm._fusion.epilogue import Epilogue, Source
+from primnorm._plan.builder import Builder
+from primnorm._plan.sizes import Size
+from primnorm._plan.views import Nest, View, views_in
 from primnorm._pool.reducers import Reducer
-from primnorm._pool.windows import Windows
 from primnorm._simd.formats import INT32, INT64, Format
 
 ArgmaxKind = Literal["indices", "taps"]  # it counts in the input's plane, or in the window

@@ -9,11 +9,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from primnorm._core import tuning
-from primnorm._core.sizes import Size, ceil_div, is_fixed, maximum, round_up, same, where
-from primnorm._core.stage import Stage, make_stage, with_known_end
-from primnorm._core.views import Nest, View, map_views, merged, views_in
+from primnorm._family.windows import Covers, Parts, Sliding, Windows
 from primnorm._fusion.epilogue import Epilogue, Source, long_formulas
+from primnorm._plan import tuning
+from primnorm._plan.sizes import Size, ceil_div, is_fixed, maximum, round_up, same, where
+from primnorm._plan.stage import Stage, make_stage, with_known_end
+from primnorm._plan.views import Nest, View, map_views, merged, views_in
 from primnorm._pool.grid import Grid
 from primnorm._pool.kernels.across import LevelWindows, PoolAcross, Unrolling
 from primnorm._pool.kernels.along import (
@@ -31,7 +32,6 @@ from primnorm._pool.passes import Pass
 from primnorm._pool.problem import Numbering
 from primnorm._pool.reducers import Reducer
 from primnorm._pool.tables import AxisTables
-from primnorm._pool.windows import Covers, Parts, Sliding, Windows
 from primnorm._simd.formats import INT64, Format
 from primnorm._simd.spec import RowShape
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from primnorm._core import tuning
-from primnorm._core.sizes import Size, is_fixed, where
-from primnorm._core.stage import Stage, make_stage
-from primnorm._core.views import View
+from primnorm._family.windows import Bounds, Covers, Parts, Sliding, Windows
+from primnorm._plan import tuning
+from primnorm._plan.sizes import Size, is_fixed, where
+from primnorm._plan.stage import Stage, make_stage
+from primnorm._plan.views import View
 from primnorm._pool.grid import Grid
 from primnorm._pool.kernels.window_table import Transposition, WindowTable
-from primnorm._pool.windows import Bounds, Covers, Parts, Sliding, Windows
 from primnorm._simd.formats import FLOAT64, INT32, INT64, Format
 
 _LARGEST_INT32_SPAN = 1 << 25  # so that a tile's places, times a few channels, still fit

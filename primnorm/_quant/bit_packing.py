@@ -5,18 +5,18 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from primnorm._core import tuning
-from primnorm._core.arrays import ArrayInfo
-from primnorm._core.coerce import as_array, as_bytes, as_format
-from primnorm._core.operation import Operation, shared
-from primnorm._core.plan import Arrays, Builder
-from primnorm._core.results import required
-from primnorm._core.sizes import Size, ceil_div, round_up
-from primnorm._core.stage import make_stage
-from primnorm._core.tiles import Loops, cut
-from primnorm._core.views import View
+from primnorm._args.coerce import as_array, as_bytes, as_format
+from primnorm._args.results import required
+from primnorm._call.operation import Operation, shared
+from primnorm._family.copies import contiguous
+from primnorm._plan import tuning
+from primnorm._plan.arrays import ArrayInfo
+from primnorm._plan.builder import Arrays, Builder
+from primnorm._plan.sizes import Size, ceil_div, round_up
+from primnorm._plan.stage import make_stage
+from primnorm._plan.tiles import Loops, cut
+from primnorm._plan.views import View
 from primnorm._quant.kernels import PackBits, UnpackBits
-from primnorm._reorder.copies import contiguous
 from primnorm._simd.formats import FORMATS, UINT8, Format, format_of
 
 _PACKED = [name for name, each in FORMATS.items() if each.code_bits in (2, 4)]

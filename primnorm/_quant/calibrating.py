@@ -5,23 +5,23 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-from primnorm._calibration.kernels import Extremes, ScaleRule, StoreExtrema
-from primnorm._calibration.plan import add_scales, check_target, new_scales
-from primnorm._core import tuning
-from primnorm._core.arrays import ArrayInfo
-from primnorm._core.coerce import as_axes, as_format, as_out, as_stored
-from primnorm._core.operation import Operation, shared
-from primnorm._core.plan import Arrays, Builder
-from primnorm._core.quant import BlockSize, Quant, block_sizes
-from primnorm._core.results import native, required, result_dtype
-from primnorm._core.sizes import same
+from primnorm._args.coerce import as_axes, as_format, as_out, as_stored
+from primnorm._args.quant import BlockSize, Quant, block_sizes
+from primnorm._args.results import native, required, result_dtype
+from primnorm._call.operation import Operation, shared
+from primnorm._family.calibration.kernels import Extremes, ScaleRule, StoreExtrema
+from primnorm._family.calibration.plan import add_scales, check_target, new_scales
+from primnorm._family.copies import Result
+from primnorm._family.reduction.folding import add_fold
+from primnorm._family.reduction.kernels.folds import Accumulator
+from primnorm._family.reduction.schedule import Schedule
 from primnorm._fusion.elementwise import Apply, NextTile
 from primnorm._fusion.epilogue import Epilogue, Source
+from primnorm._plan import tuning
+from primnorm._plan.arrays import ArrayInfo
+from primnorm._plan.builder import Arrays, Builder
+from primnorm._plan.sizes import same
 from primnorm._quant.cells import Cells
-from primnorm._reduction.folding import add_fold
-from primnorm._reduction.kernels.folds import Accumulator
-from primnorm._reduction.schedule import Schedule
-from primnorm._reorder.copies import Result
 from primnorm._simd.formats import (
     FLOAT8_E8M0FNU,
     FLOAT32,
@@ -35,10 +35,6 @@ from primnorm._simd.formats import (
 
 class _Ranging(Operation):
     names: ClassVar[tuple[str, ...]] = "x", "out"
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.has_one_result = False
 
     def convert(self, name: str, value: Any, arrays: Arrays) -> Any:
         return as_out(value) if name == "out" else as_stored(value, name)

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from primnorm._core import tuning
-from primnorm._core.arrays import ArrayInfo
-from primnorm._core.plan import Builder
-from primnorm._core.sizes import Size, ceil_div
-from primnorm._core.views import Nest, View, all_pieces, map_views, merged, views_in
+from primnorm._plan import tuning
+from primnorm._plan.arrays import ArrayInfo
+from primnorm._plan.builder import Builder
+from primnorm._plan.sizes import Size, ceil_div
+from primnorm._plan.views import Nest, View, all_pieces, map_views, merged, views_in
 
 T = TypeVar("T")
 

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from primnorm._core import scales
-from primnorm._core.coerce import Array, as_array, as_format
-from primnorm._core.layout import Layout, as_layout
-from primnorm._core.operation import shared
-from primnorm._core.plan import Arrays, Builder
-from primnorm._core.quant import LARGEST_INVERTIBLE, SMALLEST_INVERTIBLE, Quant, QuantKind
+from primnorm._args import scales
+from primnorm._args.coerce import Array, as_array, as_format
+from primnorm._args.layout import Layout, as_layout
+from primnorm._args.quant import LARGEST_INVERTIBLE, SMALLEST_INVERTIBLE, Quant, QuantKind
+from primnorm._call.operation import shared
 from primnorm._fusion.arguments import Fusion
 from primnorm._norm.operations import plan_moments_of
+from primnorm._plan.builder import Arrays, Builder
 from primnorm._quant.packed import PackedWeights
 from primnorm._reorder.operations import Reordering
 from primnorm._simd.formats import FLOAT8_E8M0FNU
@@ -90,7 +90,6 @@ class _Packing(Reordering):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.has_one_result = False
         self._layout = as_layout(self.dst, "dst")
         self._letters = [*self._layout._letters, *(letter for letter, _ in self._layout._blocks)]
 

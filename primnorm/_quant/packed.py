@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from primnorm._core.coerce import Array, as_flag
-from primnorm._core.layout import Layout
+from primnorm._args.coerce import Array, as_flag
+from primnorm._args.layout import Layout
 
 
 @dataclass(frozen=True, eq=False, repr=False)

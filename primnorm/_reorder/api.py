@@ -7,10 +7,11 @@ from typing import Any
 
 from numpy.typing import ArrayLike, DTypeLike
 
-from primnorm._core.calls import execute, public
-from primnorm._core.coerce import Array, as_flag, as_float, as_ints, dtype_key
-from primnorm._core.layout import Layout, layout_key
-from primnorm._core.quant import Quant
+from primnorm._args.coerce import Array, as_flag, as_float, as_ints, dtype_key
+from primnorm._args.layout import Layout, layout_key
+from primnorm._args.quant import Quant
+from primnorm._call.operation import Call
+from primnorm._call.public import public
 from primnorm._fusion.arguments import PostOps, gather
 from primnorm._reorder.operations import casting, reordering, transposing
 from primnorm._reorder.problem import REVERSED
@@ -73,7 +74,7 @@ def reorder(
     if not type(src) is type(dst) is str:
         src, dst = layout_key(src, "src"), layout_key(dst, "dst")
     fusion, operands = gather(post_ops, src_quant, dst_quant)
-    return execute(
+    return Call(
         reordering(dtype_key(dtype), src, dst, None, fusion, beta, saturate), (x, out, *operands)
     )
 
@@ -111,11 +112,11 @@ def transpose(
            [3., 6.]], dtype=float16)
     """
     if axes is None and dtype is None:
-        return execute(_PLAIN_TRANSPOSE, (x, out))
+        return Call(_PLAIN_TRANSPOSE, (x, out))
     order = REVERSED if axes is None else as_ints(axes, "axes")
     if type(order) is int:
         order = (order,)
-    return execute(transposing(dtype if dtype is None else dtype_key(dtype), order), (x, out))
+    return Call(transposing(dtype if dtype is None else dtype_key(dtype), order), (x, out))
 
 
 @public
@@ -143,4 +144,4 @@ def cast(x: ArrayLike, dtype: DTypeLike, *, saturate: bool = False, out: Any = N
     """
     if saturate is not False:
         saturate = as_flag(saturate, "saturate")
-    return execute(casting(dtype if type(dtype) is type else dtype_key(dtype), saturate), (x, out))
+    return Call(casting(dtype if type(dtype) is type else dtype_key(dtype), saturate), (x, out))

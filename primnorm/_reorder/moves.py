@@ -9,12 +9,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from primnorm._core import tuning
-from primnorm._core.plan import Builder
-from primnorm._core.sizes import Size, ceil_div, even_tile, maximum, round_up, same, where
-from primnorm._core.stage import Stage
-from primnorm._core.tiles import Loops, Tile, cut, settled
-from primnorm._core.views import Nest, View, map_views, merged, views_in, volume
+from primnorm._plan import tuning
+from primnorm._plan.builder import Builder
+from primnorm._plan.sizes import Size, ceil_div, even_tile, maximum, round_up, same, where
+from primnorm._plan.stage import Stage
+from primnorm._plan.tiles import Loops, Tile, cut, settled
+from primnorm._plan.views import Nest, View, map_views, merged, views_in, volume
 from primnorm._reorder.kernels.convert import Convert
 from primnorm._reorder.kernels.lookahead import Lookahead
 from primnorm._reorder.kernels.transpose import SMALLEST_STREAMED

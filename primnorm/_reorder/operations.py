@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from primnorm._core import scales
-from primnorm._core.coerce import as_array, as_dtype, as_out, as_real, as_stored
-from primnorm._core.operation import Operation, shared
-from primnorm._core.plan import Arrays, Builder
-from primnorm._core.results import native
+from primnorm._args import scales
+from primnorm._args.coerce import as_array, as_dtype, as_out, as_real, as_stored
+from primnorm._args.results import native
+from primnorm._call.operation import Operation, shared
 from primnorm._fusion.arguments import NO_FUSION
+from primnorm._plan.builder import Arrays, Builder
 from primnorm._reorder.plan import plan_reorder
 from primnorm._reorder.problem import Checked, ReorderOptions, check
 from primnorm._simd.formats import format_of

@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from primnorm._core.sizes import Size, is_fixed, round_up
+from primnorm._plan.sizes import Size, is_fixed, round_up
 
 # How one array stores a dimension: for each of its axes, from the most significant, how many
 # elements one index spans and how many bytes it moves. The last spans 1.

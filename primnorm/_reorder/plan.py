@@ -6,12 +6,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
-from primnorm._core import tuning
-from primnorm._core.plan import Builder
-from primnorm._core.sizes import TILE, Expression, Level, Size, is_fixed, maximum, same
-from primnorm._core.stage import Stage
-from primnorm._core.tiles import Loops
-from primnorm._core.views import Nest, View, all_pieces, map_views, merged, views_in, volume
+from primnorm._plan import tuning
+from primnorm._plan.builder import Builder
+from primnorm._plan.sizes import TILE, Expression, Level, Size, is_fixed, maximum, same
+from primnorm._plan.stage import Stage
+from primnorm._plan.tiles import Loops
+from primnorm._plan.views import Nest, View, all_pieces, map_views, merged, views_in, volume
 from primnorm._reorder import pieces
 from primnorm._reorder.moves import Move, memory_order
 from primnorm._reorder.problem import ReorderProblem
@@ -100,7 +100,9 @@ class _Planner:
             job.number.define(own * TILE // most)
             has_turn = own * (TILE + 1) // most > job.number
             stages += [
-                replace(stage, calls=stage.calls * has_turn) if stage.key == ALWAYS else stage
+                replace(stage, invocations=stage.invocations * has_turn)
+                if stage.key == ALWAYS
+                else stage
                 for stage in job.stages
             ]
         self.builder.add_phase(stages, moved, most)

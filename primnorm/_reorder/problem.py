@@ -6,16 +6,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from primnorm._core.arrays import ArrayInfo
-from primnorm._core.coerce import as_axes
-from primnorm._core.layout import Layout, TrueSizes, as_layout
-from primnorm._core.plan import Builder
-from primnorm._core.results import required, result_array, result_dtype
-from primnorm._core.scales import Place, Scales
-from primnorm._core.sizes import Size, key_of, round_up
-from primnorm._core.views import View, views_in
+from primnorm._args.coerce import as_axes
+from primnorm._args.layout import Layout, TrueSizes, as_layout
+from primnorm._args.results import required, result_array, result_dtype
+from primnorm._args.scales import Place, Scales
 from primnorm._fusion.arguments import NO_FUSION, Fusion, broadcast_operands, post_op_records
 from primnorm._fusion.epilogue import Epilogue, Source
+from primnorm._plan.arrays import ArrayInfo
+from primnorm._plan.builder import Builder
+from primnorm._plan.sizes import Size, key_of, round_up
+from primnorm._plan.views import View, views_in
 from primnorm._reorder.kernels.convert import Convert
 from primnorm._reorder.pieces import Digits
 from primnorm._simd.formats import FLOAT8_E8M0FNU, FLOAT64, Format, conversion_arithmetic, unsigned

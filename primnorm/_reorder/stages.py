@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from primnorm._core import tuning
-from primnorm._core.plan import Builder
-from primnorm._core.sizes import Size, is_fixed, same, where
-from primnorm._core.stage import Stage, elementwise_stage, make_stage
-from primnorm._core.tiles import Loops, Tile, uncut
-from primnorm._core.views import Nest, View, innermost, map_views, merged, volume
 from primnorm._fusion.epilogue import Epilogue, Source, long_formulas
+from primnorm._plan import tuning
+from primnorm._plan.builder import Builder
+from primnorm._plan.sizes import Size, is_fixed, same, where
+from primnorm._plan.stage import Stage, elementwise_stage, make_stage
+from primnorm._plan.tiles import Loops, Tile, uncut
+from primnorm._plan.views import Nest, View, innermost, map_views, merged, volume
 from primnorm._reorder.kernels.convert import Convert
 from primnorm._reorder.kernels.index_table import IndexTable
 from primnorm._reorder.kernels.lookahead import Lookahead

@@ -14,14 +14,16 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import types
-from numba.extending import intrinsic
+
+from primnorm._runtime.lowering import WORD, Pointer, Primitive
+from primnorm._runtime.native import C_INT, permanent_address
 
 C_CONTIGUOUS, WRITEABLE = 0x1, 0x400  # among an array's flags
 
 # Places in NumPy's table of C functions, which its ABI fixes.
 _ABI_VERSION, _NDARRAY_TYPE, _NEW_FROM_DESCR, _EQUIV_TYPES, _SET_BASE_OBJECT = 0, 2, 94, 182, 282
 
+_METH_FASTCALL = 0x80
 _POINTER_BYTES = ctypes.sizeof(ctypes.c_void_p)
 
 
@@ -82,27 +84,31 @@ def array_functions() -> tuple[int, ...]:
     return tuple(_read(table + 8 * place) for place in places)
 
 
-def _reader(field: str, kind: Any = types.intp, is_pointer: bool = False) -> Any:
+def builtin(name: str, address: int) -> Any:
+    """A Python function for the C function at an address, which takes its arguments in an array."""
+    text = ctypes.create_string_buffer(name.encode())
+    definition = (ctypes.c_int64 * 4)(ctypes.addressof(text), address, _METH_FASTCALL, 0)
+    permanent_address((text, definition))
+    kind = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)
+    return kind(("PyCFunction_NewEx", ctypes.pythonapi))(definition, None, None)
+
+
+def _reader(field: str, kind: Any = WORD, is_pointer: bool = False) -> Primitive:
     """For native code: from an object's address to one of its fields, or to a pointer to that."""
-    pointer_type = types.CPointer(kind)
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        address = builder.add(values[0], values[0].type(getattr(offsets(), field)))
-        pointer = builder.inttoptr(address, context.get_value_type(pointer_type))
-        if is_pointer:
-            return pointer
-        return context.cast(builder, builder.load(pointer), kind, types.intp)
+    def emit(builder: Any, address: Any) -> Any:
+        pointer = Pointer(builder.add(address, WORD(getattr(offsets(), field))), kind)
+        return pointer if is_pointer else builder.load(pointer.to_item(builder, 0))
 
-    result = pointer_type if is_pointer else types.intp
-    return intrinsic(lambda _, address: (result(types.intp), emit))
+    return Primitive(emit)
 
 
 object_type = _reader("object_type")
 tuple_length, tuple_items = _reader("tuple_length"), _reader("tuple_items", is_pointer=True)
 array_data, array_dtype = _reader("array_data"), _reader("array_dtype")
 array_data_field = _reader("array_data", is_pointer=True)
-array_shape, array_strides = _reader("array_shape"), _reader("array_strides")
-array_rank, array_flags = _reader("array_rank", types.intc), _reader("array_flags", types.intc)
+array_shape = _reader("array_shape")  # the strides follow the shape
+array_rank, array_flags = _reader("array_rank", C_INT), _reader("array_flags", C_INT)
 dtype_metadata = _reader("dtype_metadata")
 
 

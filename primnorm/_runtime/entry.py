@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from primnorm._runtime import abi, native
-from primnorm._runtime.native import address_of, as_object, call_c, helper, words
+from primnorm._runtime import abi, native, workspace
+from primnorm._runtime.native import call_c, words
 from primnorm._runtime.program import (
     ANY_SIZE,
     COMPUTED,
@@ -22,13 +20,12 @@ from primnorm._runtime.program import (
     output_at,
     phase_at,
 )
-from primnorm._runtime.tape import evaluate
+from primnorm._runtime.tape import run_tape
 from primnorm._runtime.workers import launch, lent_team_at, team_at
 
 _ALIGNMENT = 64
 
 
-@helper
 def _is_equal_dtype(program: int, first: int, second: int) -> bool:
     """For two objects: an array from a pickle, for one, has a dtype object of its own."""
     if abi.object_type(first) != abi.object_type(second):
@@ -36,10 +33,9 @@ def _is_equal_dtype(program: int, first: int, second: int) -> bool:
     if abi.dtype_metadata(first) | abi.dtype_metadata(second):
         return False
     compare = host_at(header_at(program).host).equivalent_types
-    return bool(call_c(compare, (first, second)) & 0xFF)
+    return bool(call_c(compare, first, second) & 0xFF)
 
 
-@helper
 def _has_expected_arrays(program: int, arrays: int) -> bool:
     header = header_at(program)
     host = host_at(header.host)
@@ -63,32 +59,33 @@ def _has_expected_arrays(program: int, arrays: int) -> bool:
             return False
         for axis in range(expected.rank):
             size = words(abi.array_shape(array))[axis]
-            wanted = words(program + expected.slots_at)[1 + axis]
+            wanted = words(program + expected.shape_at)[axis]
             if (size != wanted) & ((wanted != ANY_SIZE) | (size == 0)):
                 return False
     return True
 
 
-@helper
-def _bind(values: int, arrays: int) -> bool:
+def _bind(program: int, arrays: int) -> bool:
     """Work out every size. False if the plan does not fit these arrays."""
-    header = header_at(values)
+    header, has_changed = header_at(program), False
     for number in range(header.inputs):
         array = abi.tuple_items(arrays)[number]
-        expected = input_at(values + header.inputs_at + number * INPUT_BYTES)
+        expected = input_at(program + header.inputs_at + number * INPUT_BYTES)
         if expected.dtype:
-            slots = words(values + expected.slots_at)
+            slots = words(program + expected.slots_at)
             slots[0] = abi.array_data(array)
-            for axis in range(expected.rank):
-                slots[1 + axis] = words(abi.array_shape(array))[axis]
-                slots[1 + expected.rank + axis] = words(abi.array_strides(array))[axis]
-    return evaluate(values, header.size_tape, header.address_tape)
+            for place in range(2 * expected.rank):  # NumPy keeps the strides after the shape
+                size = words(abi.array_shape(array))[place]
+                has_changed |= size != slots[1 + place]
+                slots[1 + place] = size
+    if has_changed and header.version >= 0:
+        header.version += 1
+    return run_tape(program, header.input_tape_at, header.version, 0, 0)
 
 
-@helper
-def _new_array(values: int, address: int) -> int:
+def _new_array(program: int, address: int) -> int:
     """A new reference; or 0, with an exception set."""
-    host, output = host_at(header_at(values).host), output_at(address)
+    host, output = host_at(header_at(program).host), output_at(address)
     base = data = 0
     if output.nbytes >= output.aligned_from:
         size = native.new_integer(output.nbytes + _ALIGNMENT)
@@ -97,24 +94,23 @@ def _new_array(values: int, address: int) -> int:
         if not base:
             return 0
         data = (abi.array_data(base) + _ALIGNMENT - 1) & -_ALIGNMENT
-    shape = values + output.shape_at
+    shape = program + output.shape_at
     strides, flags = shape + 8 * output.rank, abi.WRITEABLE if base else 0
     native.add_reference(output.source)
-    arguments = host.ndarray, output.source, output.rank, shape, strides, data, flags, 0
-    array = call_c(host.new_array, arguments)
+    dtype, rank = output.source, output.rank
+    array = call_c(host.new_array, host.ndarray, dtype, rank, shape, strides, data, flags, 0)
     if not array:
         native.drop_reference(base)
     elif base:
-        call_c(host.set_base, (array, base))
+        call_c(host.set_base, array, base)
     return array
 
 
-@helper
-def _make_output(values: int, address: int, arrays: int) -> int:
+def _make_output(program: int, address: int, arrays: int) -> int:
     """A new reference; or 0, with an exception set."""
-    host, output = host_at(header_at(values).host), output_at(address)
+    host, output = host_at(header_at(program).host), output_at(address)
     if output.kind == NEW_ARRAY:
-        item = _new_array(values, address)
+        item = _new_array(program, address)
     elif output.kind == COMPUTED:
         item = native.call_with(output.source, arrays)
     elif output.kind == INTEGER:
@@ -128,13 +124,12 @@ def _make_output(values: int, address: int, arrays: int) -> int:
     return item
 
 
-@helper
-def _make_outputs(values: int, arrays: int) -> int:
+def _make_outputs(program: int, arrays: int) -> int:
     """A new tuple, or the only output; or 0, with an exception set."""
-    header = header_at(values)
+    header = header_at(program)
     outputs = native.new_tuple(header.outputs) if header.outputs > 1 else -1
     for number in range(header.outputs if outputs else 0):
-        item = _make_output(values, values + header.outputs_at + number * OUTPUT_BYTES, arrays)
+        item = _make_output(program, program + header.outputs_at + number * OUTPUT_BYTES, arrays)
         if header.outputs == 1:
             return item
         if not item:
@@ -144,14 +139,13 @@ def _make_outputs(values: int, arrays: int) -> int:
     return outputs
 
 
-@helper
-def _run_phases(values: int, workspace: int, threads: int, lent: int) -> int:
+def _run_phases(program: int, memory: int, threads: int, lent: int) -> int:
     """Returns the sum of the kernels' tallies."""
-    header = header_at(values)
-    header.workspace = (workspace + _ALIGNMENT - 1) & -_ALIGNMENT
+    header = header_at(program)
+    header.workspace = (memory + _ALIGNMENT - 1) & -_ALIGNMENT
     header.zeroed_workspace = header.workspace + header.zeroed_offset
     header.scratch = header.workspace + header.scratch_offset
-    evaluate(values, header.address_tape, header.address_tape_end)
+    run_tape(program, header.output_tape_at, header.version, 0, 0)
     # A worker that has only just started needs the GIL to reach its seat.
     thread_state = native.release_gil() if header.releases_gil or threads > 1 else 0
     if header.scratch > header.zeroed_workspace:
@@ -159,14 +153,13 @@ def _run_phases(values: int, workspace: int, threads: int, lent: int) -> int:
     tally = 0
     for number in range(header.phases):
         offset = header.phases_at + number * PHASE_BYTES
-        most = phase_at(values + offset).threads
-        tally += launch(values, offset, most if most < threads else threads, lent)
+        most = phase_at(program + offset).threads
+        tally += launch(program, offset, min(most, threads), lent)
     if thread_state:
         native.acquire_gil(thread_state)
     return tally
 
 
-@helper
 def _value_of(variable: int, spare: int) -> int:
     """Read a context variable, through a spare word. The context keeps the value alive."""
     native.get_context_variable(variable, 0, spare)
@@ -174,81 +167,82 @@ def _value_of(variable: int, spare: int) -> int:
     return words(spare)[0]
 
 
-@helper
-def _run(values: int, arrays: int, offer: int) -> int:
-    header, stack = header_at(values), native.stack_memory()
+def _run(program: int, arrays: int, offer: int) -> int:
+    header, stack = header_at(program), native.stack_memory(native.STACK_BYTES)
     host, lent = host_at(header.host), 0
     team = team_at(host.team)
-    threads = header.threads if header.threads < team.allowed else team.allowed
+    threads = min(header.threads, team.allowed)
     if threads > 1 and _value_of(host.serial, stack) == host.true:
         threads = 1
     if threads > 1 and not offer and _value_of(host.lent_team, stack) != host.none:
         offer = abi.array_data(words(stack)[0])
     if threads > 1 and offer:
-        threads = threads if threads < lent_team_at(offer).threads else lent_team_at(offer).threads
+        threads = min(threads, lent_team_at(offer).threads)
         lent = offer if lent_team_at(offer).parallel else 0
     if threads > team.members and not lent:
         return native.new_integer(threads)
-    outputs = _make_outputs(values, arrays)
+    outputs = _make_outputs(program, arrays)
     if not outputs:
         return 0
     size = header.workspace_bytes + _ALIGNMENT
-    workspace = stack if size <= native.STACK_BYTES else native.malloc(size)
-    if not workspace:
+    slot = 0 if size <= native.STACK_BYTES else workspace.callers_slot(host.workspaces)
+    memory = workspace.take(slot, size) if slot else stack
+    if not memory:
         native.drop_reference(outputs)
         return native.raise_no_memory()
-    tally = _run_phases(values, workspace, threads, lent)
+    tally = _run_phases(program, memory, threads, lent)
     is_doubted = header.doubt != 0 and words(header.doubt)[0] != 0
-    if workspace != stack:
-        native.free(workspace)
+    if slot:
+        workspace.give_back(slot, memory)
     if is_doubted:
         native.drop_reference(outputs)
         native.add_reference(host.none)
         return host.none  # type: ignore[no-any-return]
     for number in range(header.outputs):
-        if output_at(values + header.outputs_at + number * OUTPUT_BYTES).kind == TALLY:
+        if output_at(program + header.outputs_at + number * OUTPUT_BYTES).kind == TALLY:
             native.set_item(outputs, number, native.new_integer(tally))
     return outputs
 
 
-@helper
-def find_and_run(recipes: int, arrays: int, checks_overlap: int, offer: int) -> int:
-    """`enter`, on the addresses of objects. `offer` is that of a `LentTeam`, or 0."""
-    stack = native.stack_memory()
-    for number in range(abi.tuple_length(recipes)):
-        recipe = abi.tuple_items(recipes)[number]
-        program = abi.array_data(recipe)
-        if not _has_expected_arrays(program, arrays):
+def find_and_run(programs: int, arrays: int, checks_overlap: int, offer: int) -> int:
+    """`enter`, where `offer` is the address of a `LentTeam`, or 0."""
+    for number in range(abi.tuple_length(programs)):
+        candidate = abi.tuple_items(programs)[number]
+        original = program = abi.array_data(candidate)
+        if not _has_expected_arrays(original, arrays):
             continue
-        header = header_at(program)
-        host, size = host_at(header.host), header.values_bytes
-        values = stack if size <= native.STACK_BYTES else native.malloc(size)
-        if not values:
-            return native.raise_no_memory()
-        native.memcpy(values, program, size)
-        fits, outcome = _bind(values, arrays), recipe
+        header = header_at(original)
+        host = host_at(header.host)
+        if not native.compare_and_swap(original, 0, 1):
+            program = native.malloc(header.nbytes)
+            if not program:
+                return native.raise_no_memory()
+            native.memcpy(program, original, header.nbytes)
+            header_at(program).version = -1
+        fits, outcome = _bind(program, arrays), candidate
         if fits:
             host.clock += 1
             header.last_used = host.clock
-            if header_at(values).overlaps and checks_overlap == host.true:
-                native.add_reference(recipe)
+            if header_at(program).overlaps and checks_overlap == host.true:
+                native.add_reference(candidate)
             else:
-                outcome = _run(values, arrays, offer)
-        if values != stack:
-            native.free(values)
+                outcome = _run(program, arrays, offer)
+        if program == original:
+            native.store_atomically(original, 0)
+        else:
+            native.free(program)
         if fits:
             return outcome
     return native.new_bool(0)
 
 
-def enter(recipes: Any, arrays: Any, checks_overlap: Any) -> Any:
+def enter(programs: int, arrays: int, checks_overlap: int) -> int:
     """Returns the tuple of outputs, or the only one. Or else, with nothing written:
 
-    False       if none of the `recipes` fits the `arrays`
-    a recipe    which fits, but finds that a written array overlaps another
+    False       if none of the `programs` fits the `arrays`
+    a program   which fits, but finds that a written array overlaps another
     a number    of threads that the call wants, more than have started
 
     Or None, if the kernels have run, but the call has to be made again by a careful plan.
     """
-    outcome = find_and_run(address_of(recipes), address_of(arrays), address_of(checks_overlap), 0)
-    return as_object(outcome)
+    return find_and_run(programs, arrays, checks_overlap, 0)

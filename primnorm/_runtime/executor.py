@@ -10,9 +10,9 @@ takes portions from the far end of its neighbours' shares, so a slow or late cor
 from __future__ import annotations
 
 from primnorm._runtime.float_modes import reset_modes, restore_modes
-from primnorm._runtime.native import fence, fetch_and_add, helper, invoke
+from primnorm._runtime.native import call_kernel, fence, fetch_and_add
 from primnorm._runtime.program import ALWAYS, STAGE_BYTES, header_at, phase_at, stage_at
-from primnorm._runtime.tape import evaluate
+from primnorm._runtime.tape import run_tape
 
 # Each share has a word of claims, which counts the portions taken from its start and from its end.
 CLAIMS_PITCH = 128  # bytes, so that no two are fetched together
@@ -20,22 +20,21 @@ _FROM_START, _FROM_END = 1, 1 << 32
 _MOST_PORTIONS = 16
 
 
-@helper
-def _run_chunks(values: int, address: int, first: int, stop: int) -> int:
-    header, phase = header_at(values), phase_at(address)
+def _run_chunks(program: int, address: int, first: int, stop: int) -> int:
+    header, phase = header_at(program), phase_at(address)
     tally, chunk = 0, first
     tile = chunk if phase.chunks == phase.tiles else phase.tiles * chunk // phase.chunks
     while chunk < stop:
         header.chunk, header.tile = chunk, tile
-        evaluate(values, phase.tape, phase.tape_end)
+        run_tape(program, phase.tape_at, header.version, tile, 0)
         for number in range(phase.stages):
-            stage = stage_at(values + phase.stages_at + number * STAGE_BYTES)
+            stage = stage_at(program + phase.stages_at + number * STAGE_BYTES)
             if stage.key == ALWAYS or stage.key != stage.last_key:
                 stage.last_key = stage.key
-                for call in range(stage.calls):
-                    header.call = call
-                    evaluate(values, stage.tape, stage.tape_end)
-                    tally += invoke(stage.kernel, (values + stage.args_at,))
+                for invocation in range(stage.invocations):
+                    header.invocation = invocation
+                    run_tape(program, stage.tape_at, header.version, tile, invocation)
+                    tally += call_kernel(stage.kernel, program + stage.args_at)
         tile += 1
         if phase.chunks == phase.tiles or tile == phase.tiles * (chunk + 1) // phase.chunks:
             chunk += 1
@@ -43,35 +42,35 @@ def _run_chunks(values: int, address: int, first: int, stop: int) -> int:
 
 
 def run_share(
-    values: int, phase_offset: int, share: int, shares: int, claims: int, helps: int
+    program: int, phase_offset: int, share: int, shares: int, claims: int, victims: int
 ) -> int:
-    """After its own share, the thread steals work from up to `helps` others.
+    """After its own share, the thread steals work from up to so many `victims`.
 
-    `values` are this thread's own. With several shares, the `claims` must start at 0.
+    The `program` is this thread's own copy. With several shares, the `claims` must start at 0.
     Returns the sum of the kernels' tallies.
     """
-    address = values + phase_offset
+    address = program + phase_offset
     phase = phase_at(address)
     for number in range(phase.stages):
-        stage_at(values + phase.stages_at + number * STAGE_BYTES).last_key = ALWAYS
+        stage_at(program + phase.stages_at + number * STAGE_BYTES).last_key = ALWAYS
     hosts_modes = reset_modes()
     if shares == 1:
-        tally = _run_chunks(values, address, 0, phase.chunks)
+        tally = _run_chunks(program, address, 0, phase.chunks)
         restore_modes(hosts_modes)
         return tally
     portions = phase.chunks // shares if phase.chunks < _MOST_PORTIONS * shares else _MOST_PORTIONS
-    tally = helped = 0
-    while helped <= helps:
-        owner = (share + helped) % shares
-        taken = fetch_and_add(claims + owner * CLAIMS_PITCH, _FROM_END if helped else _FROM_START)
+    tally = robbed = 0
+    while robbed <= victims:
+        owner = (share + robbed) % shares
+        taken = fetch_and_add(claims + owner * CLAIMS_PITCH, _FROM_END if robbed else _FROM_START)
         from_start, from_end = taken % _FROM_END, taken // _FROM_END
         if from_start + from_end >= portions:
-            helped += 1
+            robbed += 1
             continue
-        portion = owner * portions + (portions - 1 - from_end if helped else from_start)
+        portion = owner * portions + (portions - 1 - from_end if robbed else from_start)
         first = phase.chunks * portion // (shares * portions)
         stop = phase.chunks * (portion + 1) // (shares * portions)
-        tally += _run_chunks(values, address, first, stop)
+        tally += _run_chunks(program, address, first, stop)
     restore_modes(hosts_modes)
     fence()  # streaming stores are weakly ordered
     return tally

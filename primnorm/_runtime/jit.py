@@ -1,13 +1,17 @@
-"""The one way in which functions are compiled, and the only user of Numba's private API.
+"""Compiles functions, or loads them from the cache: kernels by Numba, the runtime by `lowering`.
 
 Numba's own `cache=True` mixes up closures, misses edits to helpers and crashes on a damaged file.
 Here a function is known by a hash of everything that shapes its code. The hash names both its
 cache file and its symbol, so that code from different processes never collides.
+
+Numba's private API is used here, in `lowering`, `cpu` and `interrupts`, in `_simd/bridge.py` and in
+`_njit/linking.py`. A test holds the package to that list.
 """
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import gc
 import hashlib
@@ -16,7 +20,7 @@ import logging
 import os
 import pickle
 import sys
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from importlib.resources.abc import Traversable
 from types import FunctionType
 from typing import Any, NamedTuple, TypeVar
@@ -24,11 +28,10 @@ from typing import Any, NamedTuple, TypeVar
 import llvmlite
 import numba
 import numpy as np
-from numba.core import compiler, serialize
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
-from primnorm._runtime import abi, cache, cpu, float_modes
+from primnorm._runtime import abi, cache, cpu, float_modes, lowering
 from primnorm._runtime.interrupts import uninterrupted
 from primnorm._version import VERSION
 
@@ -39,10 +42,10 @@ _OPTIONS = {
     "error_model": "numpy",
     "boundscheck": False,
     "no_cfunc_wrapper": True,
+    "no_cpython_wrapper": True,
+    "no_rewrites": True,
     "_nrt": False,
 }
-
-NATIVE = {"no_cpython_wrapper": True, "no_rewrites": True}  # for what only native code calls
 
 _SETTINGS = {
     # Kernels have no interpreted form, and bring their own vectors.
@@ -63,37 +66,67 @@ if hasattr(os, "register_at_fork"):  # a child that inherited a held lock would 
 
 
 class Compiled(NamedTuple):
-    address: int  # for native callers
-    call: Any  # for Python, if it was asked for
     library: Any  # owns the machine code
     key: str  # in the disk cache
-    symbol: str
+    symbols: dict[str, str]  # by the functions' names
+
+    def address(self, name: str = "kernel") -> int:
+        return int(self.library.get_pointer_to_function(self.symbols[name]))
+
+    def without_gil(self, function: Callable[..., Any]) -> Callable[..., int]:
+        """One of the runtime's functions of words, for Python."""
+        kind = ctypes.CFUNCTYPE(*[ctypes.c_int64] * (1 + function.__code__.co_argcount))
+        return kind(self.address(function.__name__))
+
+    def builtin(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """One that takes objects and returns a new reference, as a built-in function."""
+        return abi.builtin(function.__name__, self.address(f"{function.__name__} of objects"))
 
 
 _compiled: dict[Hashable, Compiled] = {}
 
 
-def jit(
-    spec: Hashable,
-    build: Callable[[], Any],
-    arguments: int,
-    kind: Any = numba.intp,
-    **options: Any,
-) -> Compiled:
-    """Compile or load `build()`, a function from some values of one `kind` to another such.
+def jit(spec: Hashable, build: Callable[[], Any], **options: Any) -> Compiled:
+    """Compile or load `build()`, a Numba function of words. Its name becomes "kernel".
 
     The repr of `spec` must tell it from every other function of this package.
     """
 
+    def compile_(key: str) -> Compiled:
+        result = _compile(key, build(), options)
+        return Compiled(result.library, key, {"kernel": result.fndesc.llvm_func_name})
+
+    return _cached(spec, options, compile_)
+
+
+def runtime_code(*of_words: Any, of_objects: Sequence[Any] = ()) -> Compiled:
+    """Compile or load some of the runtime's functions, with all that they call."""
+
+    def compile_(key: str) -> Compiled:
+        library = cpu_target.target_context.codegen().create_library(key)
+        library.enable_object_caching()
+        module, exported = library.create_ir_module(key), {}
+        for function in (*of_words, *of_objects):
+            lowered = lowering.lower(module, function, key)
+            if function in of_objects:
+                exported[f"{function.__name__} of objects"] = lowering.as_fastcall(lowered)
+            else:
+                exported[function.__name__], lowered.linkage = lowered, ""
+        library.add_ir_module(module)
+        library.finalize()
+        return Compiled(library, key, {name: each.name for name, each in exported.items()})
+
+    return _cached(tuple(each.__name__ for each in (*of_words, *of_objects)), {}, compile_)
+
+
+def _cached(spec: Hashable, options: Any, compile_: Callable[[str], Compiled]) -> Compiled:
     def load_or_compile() -> None:
         # LLVM folds constants in this thread's modes, and the cache would keep the outcome.
-        modes = contextlib.nullcontext() if spec == "switch_modes" else DefaultArithmetic()
+        modes = contextlib.nullcontext() if spec == ("switch_modes",) else DefaultArithmetic()
         with compiler_lock, modes, _numba_settings():
             if spec not in _compiled:
                 key = _digest(_environment(), spec, options)
-                _compiled[spec] = load(key) or _save(
-                    key, _compile(key, build(), arguments, options, kind)
-                )
+                _compiled[spec] = load(key) or _save(compile_(key))
 
     if spec not in _compiled:
         uninterrupted(load_or_compile)
@@ -122,7 +155,8 @@ class DefaultArithmetic:
 
     @staticmethod
     def _switch(restores: bool, hosts_modes: int) -> Any:
-        return jit("switch_modes", lambda: float_modes.switch_modes, 2).call(restores, hosts_modes)
+        switch = float_modes.switch_modes
+        return runtime_code(switch).without_gil(switch)(restores, hosts_modes)
 
 
 def with_own_symbol(function: F, *traits: Any) -> F:
@@ -139,10 +173,10 @@ def _digest(*parts: Any) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 
-def assembly(function: Any, arguments: int, **options: Any) -> str:
+def assembly(function: Any, **options: Any) -> str:
     """The assembly of a function, compiled afresh."""
     with compiler_lock:
-        result = _compile("inspected", function, arguments, options)
+        result = _compile("inspected", function, options)
         return str(result.library.get_asm_str())
 
 
@@ -167,38 +201,28 @@ def _numba_settings() -> Iterator[None]:
             gc.enable()
 
 
-def _compile(
-    key: str, function: Any, arguments: int, options: dict[str, Any], kind: Any = numba.intp
-) -> Any:
+def _compile(key: str, function: Any, options: dict[str, Any]) -> Any:
     named = FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
     named.__qualname__ = f"{function.__name__}_{key}"
-    signature = (kind,) * arguments
+    signature = (numba.intp,) * function.__code__.co_argcount
     with _numba_settings():
-        dispatcher = numba.njit(kind(*signature), **_OPTIONS | options)(named)
+        dispatcher = numba.njit(numba.intp(*signature), **_OPTIONS | options)(named)
     return dispatcher.overloads[signature]
 
 
-def _save(key: str, result: Any) -> Compiled:
-    name, library = result.fndesc.llvm_func_name, result.library
+def _save(compiled: Compiled) -> Compiled:
     with contextlib.suppress(Exception):  # if the private API changes, run uncached
-        whole = result._reduce() if result.entry_point else None
-        code = None if whole else library.serialize_using_object_code()
-        cache.save(key, serialize.dumps((name, whole, code)))
-    return Compiled(library.get_pointer_to_function(name), result.entry_point, library, key, name)
+        code = compiled.library.serialize_using_object_code()
+        cache.save(compiled.key, pickle.dumps((compiled.symbols, code)))
+    return compiled
 
 
 def load(key: str) -> Compiled | None:
     if not _SOURCE_HASH or (payload := cache.load(key)) is None:
         return None
-    context = cpu_target.target_context
     try:
-        name, whole, code = pickle.loads(payload)
-        if whole:
-            result = compiler.CompileResult._rebuild(context, *whole)
-            library, call = result.library, result.entry_point
-        else:
-            library, call = context.codegen().unserialize_library(code), None
-        return Compiled(library.get_pointer_to_function(name), call, library, key, name)
+        symbols, code = pickle.loads(payload)
+        return Compiled(cpu_target.target_context.codegen().unserialize_library(code), key, symbols)
     except Exception:
         return None
 

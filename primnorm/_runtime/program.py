@@ -1,7 +1,7 @@
-"""How a plan is laid out for native code: records of 64-bit words, in one array of values.
+"""A *program*: a plan as native code reads it, in records of 64-bit words within one array.
 
-A call copies the array. Tapes then fill in the words that depend on its sizes and addresses. A
-field named `…_at` is a distance in bytes from the array's start, and a tape is two addresses.
+Tapes fill in the words that depend on a call's sizes and addresses. They stay, so that a call with
+the same sizes finds most of them done. A field named `…_at` is a distance in bytes from the start.
 """
 
 from __future__ import annotations
@@ -19,7 +19,9 @@ ALWAYS = -1  # the key of a stage that runs for every tile
 
 
 class Header(NamedTuple):
-    values_bytes: int
+    is_busy: int  # first, so that the program's address is this word's. Others then use a copy
+    version: int  # of the sizes. It changes with them, and is negative in a copy
+    nbytes: int
     host: int  # the address of the `Host`
     last_used: int
     inputs_at: int
@@ -28,17 +30,16 @@ class Header(NamedTuple):
     outputs: int
     phases_at: int
     phases: int
-    size_tape: int  # from the inputs to every size. It fails if the plan does not fit them
-    address_tape: int  # from new arrays to the operands' addresses
-    address_tape_end: int
-    # Set by the size tape.
+    input_tape_at: int  # from the inputs to every size. It fails if the plan does not fit them
+    output_tape_at: int  # from new arrays to the operands' addresses
+    # Set by the input tape.
     overlaps: int
     threads: int  # the most that any phase has work for
     releases_gil: int
     workspace_bytes: int
     zeroed_offset: int  # of the workspace's second part, which starts as zeros
     scratch_offset: int  # of its third, which is the calling thread's scratch
-    # Set by the address tape.
+    # Set by the output tape.
     doubt: int  # the address of a word that a kernel sets if it has left its type's range; or 0
     # The variables, which the executor sets.
     workspace: int
@@ -46,7 +47,7 @@ class Header(NamedTuple):
     scratch: int
     chunk: int
     tile: int
-    call: int
+    invocation: int
 
 
 class Input(NamedTuple):
@@ -56,6 +57,7 @@ class Input(NamedTuple):
     rank: int
     flags_mask: int
     flags: int
+    shape_at: int
     slots_at: int  # for its address, then its shape, then its strides
 
 
@@ -75,19 +77,17 @@ class Phase(NamedTuple):
     chunks: int
     threads: int
     scratch_bytes: int
-    tape: int  # for each tile
-    tape_end: int
+    tape_at: int  # for each tile
     stages_at: int
     stages: int
 
 
 class Stage(NamedTuple):
     kernel: int
-    calls: int  # for this tile
+    invocations: int  # for this tile
     key: int  # a thread skips the stage if this is the same as for its last tile
     last_key: int
-    tape: int  # for each call
-    tape_end: int
+    tape_at: int  # for each invocation
     args_at: int
 
 
@@ -96,14 +96,26 @@ class Host(NamedTuple):
 
     none: int
     true: int
+    false: int
     serial: int  # the context variable
     lent_team: int  # and another
+    int_type: int
+    str_type: int
+    tuple_type: int
+    type_type: int
+    dtype_type: int
     ndarray: int
+    ways: int  # see `repeating`
+    key_parts: int  # the name of an attribute
+    programs: int  # and of another
+    retried_errors: int
     new_array: int
     set_base: int
     equivalent_types: int
     take_memory: int
+    find_and_run: int
     run_share: int
+    workspaces: int  # the first slot
     team: int
     clock: int  # counts calls
 

@@ -1,13 +1,14 @@
 """A tiny integer machine, with which native code works out a plan's sizes and addresses.
 
-A *tape* is a run of instructions without jumps. Each reads and writes slots of one array of values.
+A *tape* is a run of instructions without jumps. Each reads and writes words of one program. Those
+that depend on sizes alone come first, and are skipped while the sizes stay the same.
 """
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from primnorm._runtime.native import c_ints, helper, words
+from primnorm._runtime.native import c_ints, product_overflows, record_view, words
 
 (
     MULTIPLY_ADD,
@@ -20,12 +21,12 @@ from primnorm._runtime.native import c_ints, helper, words
     MAXIMUM,
     LESS,
     EQUAL,
-    REQUIRE,  # fails unless its two operands are equal
+    REQUIRE,  # fails unless its two operands are equal. It has no result
 ) = range(11)
 
 
 class Instruction(NamedTuple):
-    """Five C ints. All but the first are slots."""
+    """Five C ints. All but the first are numbers of words."""
 
     operation: int
     result: int
@@ -34,22 +35,45 @@ class Instruction(NamedTuple):
     addend: int
 
 
+class Tape(NamedTuple):
+    """Three addresses of instructions, and what the first part was last run for."""
+
+    start: int
+    middle: int  # from here on, they depend on the arrays' addresses too
+    stop: int
+    version: int  # of the sizes: see `program.Header`
+    tile: int
+    invocation: int
+    succeeded: int
+
+
 INSTRUCTION_BYTES = 4 * len(Instruction._fields)
+tape_at = record_view(Tape)
 
 
-@helper
-def evaluate(address: int, start: int, stop: int) -> bool:
-    """Run the instructions between two addresses on the values at a third. False if one fails."""
-    values = words(address)
+def run_tape(program: int, place: int, version: int, tile: int, invocation: int) -> bool:
+    """`place` is the tape's, in bytes. False if an instruction fails."""
+    tape = tape_at(program + place)
+    if (tape.version != version) | (tape.tile != tile) | (tape.invocation != invocation):
+        tape.version, tape.tile, tape.invocation = version, tile, invocation
+        tape.succeeded = _evaluate(program, tape.start, tape.middle)
+    return tape.succeeded and _evaluate(program, tape.middle, tape.stop)  # type: ignore[no-any-return]
+
+
+def _evaluate(program: int, start: int, stop: int) -> bool:
+    values = words(program)
     while start < stop:
         instruction = c_ints(start)
+        start += INSTRUCTION_BYTES
         operation, left, right = instruction[0], values[instruction[2]], values[instruction[3]]
         if operation == MULTIPLY_ADD:
             result = left * right + values[instruction[4]]
         elif operation == MINIMUM:
-            result = left if left < right else right
+            result = min(left, right)
         elif operation == MAXIMUM:
-            result = left if left > right else right
+            result = max(left, right)
+        elif operation == LESS:
+            result = left < right
         elif operation == DIVIDE:
             result = left // right
         elif operation == REMAINDER:
@@ -58,16 +82,15 @@ def evaluate(address: int, start: int, stop: int) -> bool:
             result = left >> right
         elif operation == BITWISE_AND:
             result = left & right
-        elif operation == LESS:
-            result = 1 if left < right else 0
+        elif operation == EQUAL:
+            result = left == right
         elif operation == MULTIPLY:
-            if not -9e18 < (left + 0.0) * right < 9e18:
+            if product_overflows(left, right):
                 return False
             result = left * right
+        elif left == right:
+            continue
         else:
-            result = 1 if left == right else 0
-            if operation == REQUIRE and not result:
-                return False
+            return False
         values[instruction[1]] = result
-        start += INSTRUCTION_BYTES
     return True

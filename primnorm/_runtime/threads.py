@@ -17,7 +17,7 @@ import threadpoolctl
 from primnorm._runtime import cpu, openmp, os_threads, workers
 from primnorm._runtime.executor import CLAIMS_PITCH
 from primnorm._runtime.interrupts import is_own_thread, uninterrupted
-from primnorm._runtime.jit import NATIVE, Compiled, compiler_lock, jit
+from primnorm._runtime.jit import Compiled, compiler_lock, jit, runtime_code
 from primnorm._runtime.native import permanent_records
 from primnorm._version import VERSION
 
@@ -29,8 +29,6 @@ serial = contextvars.ContextVar("serial", default=False)
 
 # From `Launcher.lend`, within a call from a host that has threads of its own.
 lent_team = contextvars.ContextVar[Any]("lent_team", default=None)
-
-_WITHOUT_GIL = {"nogil": True, "no_rewrites": True}
 
 
 def default_threads() -> int:
@@ -101,11 +99,11 @@ class Launcher:
         """A value for `lent_team`: at most so many threads, of this OpenMP `runtime` if any."""
         functions = [0, 0, 0]
         if runtime is not None:
-            options = NATIVE | {"no_cfunc_wrapper": False}
-            work = jit("work_on_lent_thread", lambda: workers.work_on_lent_thread, 1, **options)
             own = runtime.GOMP_parallel, runtime.omp_get_thread_num
             functions = [ctypes.cast(each, ctypes.c_void_p).value or 0 for each in own]
-            functions.append(work.library.get_pointer_to_function(f"cfunc.{work.symbol}"))
+            functions.append(
+                runtime_code(workers.work_on_lent_thread).address("work_on_lent_thread")
+            )
         return np.array(workers.LentTeam(threads, *functions), np.int64)
 
     def grow(self, size: int) -> None:
@@ -139,12 +137,12 @@ class Launcher:
         """`serve`, with the locks that the next seats sleep on."""
         for seat in self._seats[self._size : self._size + count]:
             seat.lock = seat.lock or _held_lock()
-        return jit("serve", lambda: workers.serve, 3, **_WITHOUT_GIL)
+        return runtime_code(workers.serve, workers.wait_for_invitation)
 
     def _start_python_thread(self) -> int:
         if self.layer == NOT_STARTED:
             self.layer = PYTHON_THREADS
-        serve, share = self._server(1).call, self._size
+        serve, share = self._server(1).without_gil(workers.serve), self._size
 
         def work() -> None:
             cpu.unpin_this_thread()
@@ -160,10 +158,11 @@ class Launcher:
         and a new one waits for the next call.
         """
         server, first, seats = self._server(count), self._size, self._seats
-        options = {"parallel": True, "nogil": True}
-        serve_all = jit("serve_all", lambda: workers.serve_on_numba_threads, 4, **options).call
-        if count > 1:  # a keeper alone is not counted, and never ends
-            wait = jit("wait", lambda: workers.wait_for_invitation, 2, **_WITHOUT_GIL).call
+        serve, wait = map(server.without_gil, (workers.serve, workers.wait_for_invitation))
+        parallel = jit("serve_all", lambda: workers.serve_on_numba_threads, parallel=True)
+        # In Numba's convention, it first gets the places for its result and its exception.
+        serve_all = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 6)(parallel.address())
+        unused = (ctypes.c_int64 * 2)()
 
         def keep(is_successor: bool) -> None:
             while True:
@@ -174,10 +173,10 @@ class Launcher:
                 if is_successor and (
                     cpu.has_address_space_limit() or not os_threads.can_start(count)
                 ):
-                    server.call(self.address, first, count)  # the other seats stay empty
+                    serve(self.address, first, count)  # the other seats stay empty
                 else:
                     numba.set_num_threads(count)  # of this thread alone
-                    serve_all(server.address, self.address, first, count)
+                    serve_all(unused, unused, server.address("serve"), self.address, first, count)
                 if os_threads.start(keep, is_successor := True):
                     return
 

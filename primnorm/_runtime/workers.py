@@ -9,10 +9,12 @@ All of it happens within one native call, which no exception can leave half done
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from numba import prange
+from numba import prange, types
+from numba.extending import intrinsic
 
+from primnorm._runtime import workspace
 from primnorm._runtime.executor import CLAIMS_PITCH
 from primnorm._runtime.native import (
     acquire_lock,
@@ -21,11 +23,7 @@ from primnorm._runtime.native import (
     compare_and_swap,
     exchange,
     fetch_and_add,
-    free,
-    helper,
-    invoke,
     load_atomically,
-    malloc,
     memcpy,
     nanoseconds,
     record_view,
@@ -39,7 +37,7 @@ from primnorm._runtime.program import header_at, host_at, phase_at
 POLLING, INVITED, WORKING, ASLEEP = range(4)
 
 SEAT_BYTES = 128  # so that no two seats are fetched together
-_MOST_HELPED = 3  # neighbours of a worker; the caller helps all
+_MOST_VICTIMS = 3  # neighbours that a worker steals from; the caller steals from all
 
 # Nanoseconds for which a worker polls before it sleeps.
 LONGEST_POLL = 2_000_000  # bridges the other work between a program's calls
@@ -70,7 +68,7 @@ class Team(NamedTuple):
     shares_by_workers: int  # the address of their count
     tally: int  # the address of the sum of their results
     # The phase on offer.
-    values: int
+    program: int
     phase_offset: int
     shares: int
     thread_number: int  # as in `LentTeam`
@@ -89,38 +87,36 @@ class LentTeam(NamedTuple):
 seat_at, team_at, lent_team_at = record_view(Seat), record_view(Team), record_view(LentTeam)
 
 
-@helper
-def launch(values: int, phase_offset: int, shares: int, lent: int) -> int:
+def launch(program: int, phase_offset: int, shares: int, lent: int) -> int:
     """Run a phase with the help of our team, or a `lent` one; alone, if another caller has it."""
-    host = host_at(header_at(values).host)
+    host = host_at(header_at(program).host)
     team = team_at(host.team)
     if shares == 1 or not compare_and_swap(host.team, 0, 1):
-        return invoke(host.run_share, (values, phase_offset, 0, 1, 0, 0))
-    team.values, team.phase_offset, team.shares = values, phase_offset, shares
+        return call_c(host.run_share, program, phase_offset, 0, 1, 0, 0)
+    team.program, team.phase_offset, team.shares = program, phase_offset, shares
     for share in range(shares):
         words(team.claims + share * CLAIMS_PITCH)[0] = 0
     if lent:
         team.thread_number = lent_team_at(lent).thread_number
         # All of its threads, since OpenMP ends those that a smaller team leaves out.
-        arguments = lent_team_at(lent).work, host.team, lent_team_at(lent).threads, 0
-        call_c(lent_team_at(lent).parallel, arguments)
+        own = lent_team_at(lent)
+        call_c(own.parallel, own.work, host.team, own.threads, 0)
         tally = 0
     else:
-        tally = _run_with_workers(values, phase_offset, shares)
+        tally = _run_with_workers(program, phase_offset, shares)
     tally += exchange(team.tally, 0)
     exchange(host.team, 0)
     return tally
 
 
-@helper
-def _run_with_workers(values: int, phase_offset: int, shares: int) -> int:
-    host = host_at(header_at(values).host)
+def _run_with_workers(program: int, phase_offset: int, shares: int) -> int:
+    host = host_at(header_at(program).host)
     team = team_at(host.team)
     for share in range(1, shares):
         if exchange(team.seats + share * SEAT_BYTES, INVITED) == ASLEEP:
             release_lock(seat_at(team.seats + share * SEAT_BYTES).lock)
-    helps = 0 if team.waits_for_all else shares - 1
-    tally = invoke(host.run_share, (values, phase_offset, 0, shares, team.claims, helps))
+    victims = 0 if team.waits_for_all else shares - 1
+    tally = call_c(host.run_share, program, phase_offset, 0, shares, team.claims, victims)
     for share in range(1, shares):
         seat = team.seats + share * SEAT_BYTES
         if not team.waits_for_all:
@@ -130,37 +126,38 @@ def _run_with_workers(values: int, phase_offset: int, shares: int) -> int:
     return tally
 
 
-@helper
-def _work(address: int, share: int) -> int:
-    """Do a share on a copy of the caller's values. Without memory, leave it to the caller."""
+def _work(address: int, share: int) -> None:
+    """Do a share on a copy of the caller's program. Without memory, leave it to the caller."""
     team = team_at(address)
-    header = header_at(team.values)
-    scratch_bytes = phase_at(team.values + team.phase_offset).scratch_bytes
-    values = malloc(header.values_bytes + 64 + scratch_bytes)
-    if values:
-        memcpy(values, team.values, header.values_bytes)
-        header_at(values).scratch = (values + header.values_bytes + 63) & -64
-        helps = 0 if team.waits_for_all else _MOST_HELPED
-        helps = helps if helps < team.shares else team.shares - 1
-        arguments = values, team.phase_offset, share, team.shares, team.claims, helps
-        fetch_and_add(team.tally, invoke(host_at(header.host).run_share, arguments))
+    header = header_at(team.program)
+    slot = workspace.workers_slot(host_at(header.host).workspaces, share)
+    scratch_bytes = phase_at(team.program + team.phase_offset).scratch_bytes
+    program = workspace.take(slot, header.nbytes + 64 + scratch_bytes)
+    if program:
+        memcpy(program, team.program, header.nbytes)
+        header_at(program).version = -2  # the caller is running its tapes meanwhile
+        header_at(program).scratch = (program + header.nbytes + 63) & -64
+        victims = 0 if team.waits_for_all else min(_MOST_VICTIMS, team.shares - 1)
+        _run_share(address, program, share, victims)
         fetch_and_add(team.shares_by_workers, 1)
-        free(values)
-    return 0
+        workspace.give_back(slot, program)
 
 
-def work_on_lent_thread(address: int) -> int:
+def _run_share(address: int, program: int, share: int, victims: int) -> None:
+    team, function = team_at(address), host_at(header_at(program).host).run_share
+    tally = call_c(function, program, team.phase_offset, share, team.shares, team.claims, victims)
+    fetch_and_add(team.tally, tally)
+
+
+def work_on_lent_thread(address: int) -> None:
     team = team_at(address)
-    share = call_c(team.thread_number, (0,)) & 0xFFFFFFFF  # a C int
+    share = call_c(team.thread_number) & 0xFFFFFFFF  # a C int
     if share == 0:
-        arguments = team.values, team.phase_offset, 0, team.shares, team.claims, team.shares - 1
-        fetch_and_add(team.tally, invoke(host_at(header_at(team.values).host).run_share, arguments))
+        _run_share(address, team.program, 0, team.shares - 1)
     elif share < team.shares:
         _work(address, share)
-    return 0
 
 
-@helper
 def _sleep(seat: int, microseconds: int) -> bool:
     """Until the worker is invited or dismissed. False if the time ran out first."""
     if not compare_and_swap(seat, POLLING, ASLEEP):
@@ -174,7 +171,6 @@ def _sleep(seat: int, microseconds: int) -> bool:
     return True
 
 
-@helper
 def _dismiss(seat: int) -> int:
     exchange(seat + _DISMISSED_AT, 1)
     if compare_and_swap(seat, ASLEEP, POLLING):
@@ -182,7 +178,6 @@ def _dismiss(seat: int) -> int:
     return 0
 
 
-@helper
 def _next_poll(poll: int, pause: int, longest: int) -> int:
     """How long to poll next, after a `pause` between invitations: less, while it keeps failing."""
     if pause > longest:
@@ -216,11 +211,17 @@ def serve(address: int, share: int, crew: int) -> int:
 
 
 def wait_for_invitation(address: int, share: int) -> int:
-    return _sleep(team_at(address).seats + share * SEAT_BYTES, _FOREVER)  # type: ignore[no-any-return]
+    return _sleep(team_at(address).seats + share * SEAT_BYTES, _FOREVER)
+
+
+@intrinsic
+def _call_server(_: Any, server: Any, address: Any, share: Any, crew: Any) -> Any:
+    signature = types.intp(*[types.intp] * 4)
+    return signature, lambda context, builder, _, values: call_c.emit(builder, *values)
 
 
 def serve_on_numba_threads(server: int, address: int, first: int, count: int) -> int:
     """The one `parallel=True` function: each of Numba's threads becomes a worker."""
     for number in prange(count):
-        invoke(server, (address, first + int(number), count if number == 0 else 0))
+        _call_server(server, address, first + int(number), count if number == 0 else 0)
     return 0

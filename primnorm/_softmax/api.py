@@ -7,9 +7,10 @@ from typing import Any
 
 from numpy.typing import ArrayLike, DTypeLike
 
-from primnorm._core.calls import execute, public
-from primnorm._core.coerce import Array, as_array, as_float, as_int, dtype_key
-from primnorm._core.quant import Quant
+from primnorm._args.coerce import Array, as_array, as_float, as_int, dtype_key
+from primnorm._args.quant import Quant
+from primnorm._call.operation import Call
+from primnorm._call.public import public
 from primnorm._fusion.arguments import PostOps, gather
 from primnorm._softmax.operations import backward, forward
 
@@ -77,7 +78,7 @@ def softmax(
         _warn_of_flags(mask)
     if not (type(axis) is int and type(scale) is float and dtype is None):
         axis, scale, dtype = _plain(axis, scale, dtype)
-    return execute(forward(False, axis, scale, fusion, dtype), (x, mask, out, *operands))
+    return Call(forward(False, axis, scale, fusion, dtype), (x, mask, out, *operands))
 
 
 @public
@@ -127,7 +128,7 @@ def log_softmax(
         _warn_of_flags(mask)
     if not (type(axis) is int and type(scale) is float and dtype is None):
         axis, scale, dtype = _plain(axis, scale, dtype)
-    return execute(forward(True, axis, scale, fusion, dtype), (x, mask, out, *operands))
+    return Call(forward(True, axis, scale, fusion, dtype), (x, mask, out, *operands))
 
 
 @public
@@ -166,7 +167,7 @@ def softmax_backward(
     >>> pn.softmax_backward([1.0, 0.0], [0.5, 0.5])
     array([ 0.25, -0.25])
     """
-    return execute(backward(False, *_plain(axis, scale, dtype)), (dy, y, out))
+    return Call(backward(False, *_plain(axis, scale, dtype)), (dy, y, out))
 
 
 @public
@@ -205,4 +206,4 @@ def log_softmax_backward(
     >>> pn.log_softmax_backward([1.0, 0.0], np.log([0.5, 0.5])).round(3)
     array([ 0.5, -0.5])
     """
-    return execute(backward(True, *_plain(axis, scale, dtype)), (dy, y, out))
+    return Call(backward(True, *_plain(axis, scale, dtype)), (dy, y, out))

@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from primnorm._apply.same_shape import SameShape
-from primnorm._core import scales
-from primnorm._core.coerce import as_axes, as_float
-from primnorm._core.operation import Operation, shared
-from primnorm._core.plan import Builder
+from primnorm._args import scales
+from primnorm._args.coerce import as_axes, as_float
+from primnorm._call.operation import Operation, shared
+from primnorm._family.copies import in_order
 from primnorm._fusion.arguments import NO_FUSION, Fusion, broadcast, broadcast_view
-from primnorm._reorder.copies import in_order
+from primnorm._plan.builder import Builder
 from primnorm._simd.formats import FLOAT64, INT32
 from primnorm._softmax.kernels.values import Gradient, Logits
 from primnorm._softmax.plan import plan_backward, plan_forward

@@ -5,17 +5,23 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from primnorm._core import tuning
-from primnorm._core.plan import Builder
-from primnorm._core.sizes import Size, ceil_div, clamp, round_up, where
-from primnorm._core.stage import make_stage
-from primnorm._core.tiles import Loops, cut, tile_sizes_for
-from primnorm._core.views import Nest, View, innermost, merged, views_in, volume
+from primnorm._family.reduction.folding import add_fold
+from primnorm._family.reduction.kernels.folds import (
+    Accumulator,
+    Fold,
+    Folded,
+    FoldTotals,
+    StoreResult,
+)
+from primnorm._family.reduction.schedule import Schedule
 from primnorm._fusion.elementwise import Elementwise, NextTile
 from primnorm._fusion.epilogue import Epilogue, long_formulas
-from primnorm._reduction.folding import add_fold
-from primnorm._reduction.kernels.folds import Accumulator, Fold, Folded, FoldTotals, StoreResult
-from primnorm._reduction.schedule import Schedule
+from primnorm._plan import tuning
+from primnorm._plan.builder import Builder
+from primnorm._plan.sizes import Size, ceil_div, clamp, round_up, where
+from primnorm._plan.stage import make_stage
+from primnorm._plan.tiles import Loops, cut, tile_sizes_for
+from primnorm._plan.views import Nest, View, innermost, merged, views_in, volume
 from primnorm._simd.formats import FLOAT64, Format
 from primnorm._simd.spec import Kernel, Record
 from primnorm._softmax.kernels import passes

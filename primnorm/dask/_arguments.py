@@ -10,11 +10,11 @@ import dask.array as da
 import numpy as np
 
 import primnorm as pn
-from primnorm._core.calls import described
-from primnorm._core.coerce import as_axes, as_ints
-from primnorm._core.layout import as_layout
-from primnorm._core.quant import as_granularity, block_sizes
-from primnorm._core.sizes import value_of
+from primnorm._args.coerce import as_axes, as_ints
+from primnorm._args.layout import as_layout
+from primnorm._args.quant import as_granularity, block_sizes
+from primnorm._call.public import described
+from primnorm._plan.sizes import value_of
 from primnorm._runtime import program
 from primnorm.dask._sources import check_lazy, lazy_if_unread
 

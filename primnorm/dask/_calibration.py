@@ -8,8 +8,8 @@ import dask.array as da
 import numpy as np
 
 import primnorm as pn
-from primnorm._core.coerce import Array
-from primnorm._core.quant import as_granularity
+from primnorm._args.coerce import Array
+from primnorm._args.quant import as_granularity
 from primnorm.dask._arguments import axes_of, blocks_of
 from primnorm.dask._chunks import map_chunks, unzip
 from primnorm.dask._lazy_values import LazyQuant

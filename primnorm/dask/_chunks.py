@@ -10,7 +10,7 @@ import dask.array as da
 import numpy as np
 from dask.base import tokenize
 
-from primnorm._core.quant import Quant, block_sizes
+from primnorm._args.quant import Quant, block_sizes
 from primnorm._fusion.arguments import as_steps
 from primnorm._fusion.steps import Step
 from primnorm._runtime.threads import serial

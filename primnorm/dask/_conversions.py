@@ -9,8 +9,8 @@ import dask.array as da
 from numpy.typing import ArrayLike, DTypeLike
 
 import primnorm as pn
-from primnorm._core.coerce import Axis
-from primnorm._core.quant import BlockSize
+from primnorm._args.coerce import Axis
+from primnorm._args.quant import BlockSize
 from primnorm.dask._arguments import axes_of, blocks_of, check_call, result_dtype, with_whole_blocks
 from primnorm.dask._calibration import calibrated
 from primnorm.dask._chunks import map_chunks, of_quant

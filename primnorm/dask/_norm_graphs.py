@@ -10,7 +10,7 @@ import dask.array as da
 import numpy as np
 
 import primnorm as pn
-from primnorm._core.coerce import Array, as_int
+from primnorm._args.coerce import Array, as_int
 from primnorm._simd.formats import FLOAT32, FORMATS, arithmetic_for, format_of
 from primnorm.dask._arguments import (
     axes_of,

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from numpy.typing import ArrayLike, DTypeLike
 
 import primnorm as pn
-from primnorm._core.coerce import Axis
+from primnorm._args.coerce import Axis
 from primnorm._fusion.arguments import PostOps
 from primnorm.dask._norm_graphs import over_axes, over_channels
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import primnorm as pn
-from primnorm._core.coerce import Array
-from primnorm._pool.geometry import sliding
+from primnorm._args.coerce import Array
+from primnorm._family.geometry import sliding
 from primnorm.dask._arguments import axes_of, check_call, letters_of, with_numbered_quants
 from primnorm.dask._chunks import PerChunk, each_of, map_chunks, unzip
 from primnorm.dask._halos import with_halos

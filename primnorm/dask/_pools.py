@@ -8,9 +8,9 @@ import dask.array as da
 from numpy.typing import DTypeLike
 
 import primnorm as pn
-from primnorm._core.coerce import Axis
+from primnorm._args.coerce import Axis
+from primnorm._family.geometry import Padding, Sizes
 from primnorm._fusion.arguments import PostOps
-from primnorm._pool.geometry import Padding, Sizes
 from primnorm.dask._pool_graphs import pool
 
 

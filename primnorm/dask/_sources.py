@@ -13,7 +13,7 @@ import dask.array as da
 import numpy as np
 from dask.array.core import normalize_chunks
 
-from primnorm._core.coerce import Array, as_array, as_stored, is_tensor
+from primnorm._args.coerce import Array, as_array, as_stored, is_tensor
 
 
 def has_query_planning() -> bool:

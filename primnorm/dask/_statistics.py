@@ -12,7 +12,7 @@ import dask.array as da
 import numpy as np
 
 import primnorm as pn
-from primnorm._core.coerce import Array, Axis
+from primnorm._args.coerce import Array, Axis
 from primnorm.dask._arguments import axes_of, check_call
 from primnorm.dask._chunks import Along, map_chunks, unzip
 from primnorm.dask._lazy_values import LazyStats

@@ -19,10 +19,10 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from primnorm._core.borrowed import BorrowedCall
-from primnorm._core.coerce import has_memory
-from primnorm._core.operation import Call
-from primnorm._core.prepared import compile_for_any_size
+from primnorm._args.coerce import has_memory
+from primnorm._call.borrowed import BorrowedCall
+from primnorm._call.operation import Call
+from primnorm._call.prepared import compile_for_any_size
 from primnorm.torch._failures import UNEXPECTED, warn_of_failure
 from primnorm.torch._op import Op, Tensors, Unsupported, dense_strides, kind_of, order_in_pytorch
 from primnorm.torch._tensors import NUMPY_TYPES, shared
@@ -165,8 +165,8 @@ def _forward(call: _Forward, x: Tensor, addresses: tuple[int, ...]) -> tuple[Ten
     y = torch.empty_like(x) if strides is None else x.new_empty_strided(call.shape, strides)
     team = pytorchs_team() if call.may_use_threads else None
     outputs = borrowed.run((*addresses, _address(y)), team)
-    operation = borrowed.operation
-    return y, None if operation.has_one_result else operation.finish(outputs, ())[1]
+    result = borrowed.operation.finish(outputs, ()) if type(outputs) is tuple else None
+    return y, result[1] if type(result) is tuple else None
 
 
 def _find_call(op: Op, tensors: Tensors, present: Tensors, compiles_ahead: bool) -> _Forward:

@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 import primnorm as pn
-from primnorm._core.calls import described
-from primnorm._core.coerce import Array
-from primnorm._core.operation import Call
+from primnorm._args.coerce import Array
+from primnorm._call.operation import Call
+from primnorm._call.public import described
 from primnorm._fusion.arguments import NO_FUSION
 from primnorm._norm.operations import for_a_framework
 from primnorm._runtime.jit import DefaultArithmetic

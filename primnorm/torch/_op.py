@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from primnorm._core.coerce import Array
-from primnorm._core.operation import Call
+from primnorm._args.coerce import Array
+from primnorm._call.operation import Call
 
 Tensors = Sequence[Any]  # the input first; None for an absent parameter
 Gradients = Sequence[Tensor | None]

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from primnorm._core.borrowed import Form, borrower, form
-from primnorm._core.coerce import has_memory
+from primnorm._args.coerce import has_memory
+from primnorm._call.borrowed import Form, borrower, form
 from primnorm._simd.formats import FORMATS
 
 FLOATS = torch.float32, torch.bfloat16, torch.float16, torch.float64

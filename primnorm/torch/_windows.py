@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from primnorm._core.coerce import brief
+from primnorm._args.coerce import brief
 
 Sizes = int | Sequence[int]
 

@@ -20,7 +20,7 @@ import cloudpickle
 import numpy as np
 
 import primnorm as pn
-from primnorm._core import recipe
+from primnorm._call import linking as recipe
 from primnorm._runtime import cache, jit
 from tests.platforms import sweep
 
@@ -143,7 +143,7 @@ def main():
             if spec not in loaded:
                 pickled = cloudpickle.dumps(spec)  # a pool's reducer holds lambdas
                 code = jit.load(compiler.submit(compile_for_guest, pickled).result())
-                loaded[spec] = code, emulator.wrap(code.address)
+                loaded[spec] = code, emulator.wrap(code.address())
             return ctypes.cast(loaded[spec][1], ctypes.c_void_p).value
 
         recipe.redirect_kernels(entry_point)

@@ -10,7 +10,7 @@ import numpy as np
 
 import primnorm as pn
 import primnorm.gguf
-from primnorm._core.sizes import value_of
+from primnorm._plan.sizes import value_of
 from primnorm._simd.spec import Kernel
 from tests.reference import pool
 from tests.safety import oracle

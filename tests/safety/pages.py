@@ -10,8 +10,8 @@ import numpy as np
 
 import primnorm as pn
 from primnorm import dispatch
-from primnorm._core.calls import recipe_cache
-from primnorm._core.sizes import value_of
+from primnorm._call.program_cache import program_cache
+from primnorm._plan.sizes import value_of
 from primnorm._runtime.threads import launcher
 from tests.safety.calls import make
 from tests.support import assert_same_bits, every_worker
@@ -104,9 +104,9 @@ def threads(count):
 @contextlib.contextmanager
 def planning_for(machine):
     target = dispatch.target()._replace(**MACHINES[machine])
-    recipe_cache.shrink_to(0)
+    program_cache.shrink_to(0)
     try:
         with mock.patch.object(dispatch, "target", lambda: target), threads(target.cores):
             yield
     finally:
-        recipe_cache.shrink_to(0)
+        program_cache.shrink_to(0)

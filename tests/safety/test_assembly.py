@@ -10,8 +10,8 @@ from llvmlite import binding
 
 import primnorm as pn
 from primnorm import dispatch
-from primnorm._core import recipe as recipes
-from primnorm._core.recipe import assembly
+from primnorm._call import linking as recipes
+from primnorm._call.linking import assembly
 from primnorm._runtime import cpu, jit
 from tests.safety.calls import EVERY_KERNEL, KERNELS, make
 from tests.safety.isolation import isolated

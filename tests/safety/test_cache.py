@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 import primnorm as pn
-from primnorm._core import tuning
-from primnorm._core.calls import recipe_cache
+from primnorm._call.program_cache import program_cache
+from primnorm._plan import tuning
 from primnorm._runtime import cache, jit
 from primnorm._simd.spec import Record
 from tests.safety.calls import FAMILIES, make, subclasses
@@ -174,12 +174,12 @@ def growth_over_new_shapes(count):
     # A sample of the same shapes, so that all their kernels are loaded.
     before = resident_after(range(0, count, 15))
     growth = resident_after(range(count)) - before
-    return growth, sum(recipe.total_bytes for recipe in recipe_cache.recipes())
+    return growth, sum(recipe.total_bytes for recipe in program_cache.programs())
 
 
 def test_twenty_thousand_new_shapes_do_not_grow_the_process():
-    growth, recipe_bytes = isolated(growth_over_new_shapes, 20_000)
-    assert recipe_bytes <= tuning.RECIPE_CACHE_BYTES
+    growth, program_bytes = isolated(growth_over_new_shapes, 20_000)
+    assert program_bytes <= tuning.PROGRAM_CACHE_BYTES
     assert growth < 16 << 20
 
 
@@ -202,7 +202,7 @@ def test_a_call_may_come_at_any_line_while_the_plan_cache_shrinks():
         pn.layer_norm(x, eps=number)
     sys.settrace(interrupt)
     try:
-        recipe_cache.shrink_to(0)
+        program_cache.shrink_to(0)
     finally:
         sys.settrace(None)
     assert len(results) > 20

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import primnorm as pn
-from primnorm._core.calls import recipe_cache
+from primnorm._call.program_cache import program_cache
 from primnorm._runtime import cpu
 from primnorm._runtime.jit import DefaultArithmetic
 from tests.safety.calls import FAMILIES, RECIPES, make
@@ -48,7 +48,7 @@ def has_default_modes(least=sys.float_info.min, small=1e-20):
 def test_plans_and_kernels_ignore_the_modes(recipe, mode):
     call = make(recipe)
     expected = call.results()
-    recipe_cache.shrink_to(0)
+    program_cache.shrink_to(0)
     with in_mode(mode):
         got = call.results()
     for pair in zip(got, expected, strict=True):
@@ -98,7 +98,7 @@ def test_calls_within_njit_ignore_the_modes():
 @pytest.mark.parametrize("recipe", slow_but_for(FAMILIES, RECIPES))
 def test_no_call_trips_numpys_error_state(recipe):
     call = make(recipe)
-    recipe_cache.shrink_to(0)
+    program_cache.shrink_to(0)
     with np.errstate(all="raise"):
         result = call.run()
         assert set(np.geterr().values()) == {"raise"}
@@ -119,7 +119,7 @@ EXTREME_ARGUMENTS = {
 @slow
 @pytest.mark.parametrize("case", EXTREME_ARGUMENTS)
 def test_nor_do_extreme_arguments(case):
-    recipe_cache.shrink_to(0)
+    program_cache.shrink_to(0)
     with np.errstate(all="raise"):
         got = EXTREME_ARGUMENTS[case]()
     assert_same_bits(got, EXTREME_ARGUMENTS[case]())

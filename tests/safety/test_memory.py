@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from primnorm._core.explanation import streams
-from primnorm._core.sizes import value_of
+from primnorm._call.explanation import streams
+from primnorm._plan.sizes import value_of
 from tests.safety import pages
 from tests.safety.calls import EVERY_KERNEL, FAMILIES, RECIPES, make
 from tests.safety.isolation import python

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from numpy.lib.stride_tricks import as_strided
 
-from primnorm._core.sizes import value_of
+from primnorm._plan.sizes import value_of
 from tests.safety.calls import FAMILIES, make
 from tests.safety.oracle import arrays_of
 from tests.safety.pages import Fence

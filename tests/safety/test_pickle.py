@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import primnorm as pn
-from primnorm._core.calls import recipe_cache
+from primnorm._call.program_cache import program_cache
 from tests.reference.post import FORMULAS
 from tests.safety.calls import make
 from tests.safety.isolation import isolated
@@ -66,7 +66,7 @@ def test_a_prepared_call_outlives_its_plans(sent, recipe):
     call = make(recipe)
     op = pn.prepare(call.function, **call.keywords())
     twin = sent(op)
-    recipe_cache.shrink_to(0)
+    program_cache.shrink_to(0)
     assert repr(twin) == repr(op)
     del op
     gc.collect()
@@ -93,4 +93,4 @@ def test_an_explanation_keeps_its_words(sent):
 def test_nothing_that_holds_an_address_can_be_sent(sent):
     make("layer_norm").run()
     with pytest.raises(TypeError):
-        sent(recipe_cache.recipes()[0])
+        sent(program_cache.programs()[0])

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 import primnorm as pn
-from primnorm._core.calls import recipe_cache
+from primnorm._call.program_cache import program_cache
 from tests.safety.calls import RECIPES, make
 from tests.support import BF16, E4M3, E5M2, assert_same_bits, random_bits
 
 
 def recipe_count():
-    return len(recipe_cache.recipes())
+    return len(program_cache.programs())
 
 
 def test_arrays_that_differ_in_anything_get_their_own_result(rng):
@@ -54,15 +54,15 @@ def test_a_recipe_made_for_one_size_gives_another_the_bits_of_its_own(rng, recip
     calls = [make(recipe, int(m), 24) for m in (*rng.integers(1, 12, 4), *rng.integers(12, 300, 4))]
     reused = [call.check() for call in calls]
     for call, expected in zip(calls, reused, strict=True):
-        recipe_cache.shrink_to(0)
+        program_cache.shrink_to(0)
         call.assert_gives(expected)
 
 
 def test_the_least_recently_used_recipes_go_first():
-    recipe_cache.shrink_to(0)
+    program_cache.shrink_to(0)
     first, second, third = (np.ones((2, n), "f4") for n in (1001, 1002, 1003))
     for x in (first, second, third, first):
         pn.layer_norm(x)
-    newest, _, oldest = recipe_cache.recipes()
-    recipe_cache.shrink_to(newest.total_bytes + oldest.total_bytes)
-    assert list(map(id, recipe_cache.recipes())) == [id(newest), id(oldest)]
+    newest, _, oldest = program_cache.programs()
+    program_cache.shrink_to(newest.total_bytes + oldest.total_bytes)
+    assert list(map(id, program_cache.programs())) == [id(newest), id(oldest)]

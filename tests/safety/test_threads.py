@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import primnorm as pn
-from primnorm._core import tuning
-from primnorm._core.calls import recipe_cache
+from primnorm._call.program_cache import program_cache
+from primnorm._plan import tuning
 from primnorm._runtime import os_threads
 from tests.safety import pages
 from tests.safety.calls import FAMILIES, make, threaded
@@ -78,7 +78,7 @@ def test_eight_callers_beside_a_users_prange(layer):
 
 
 def test_plans_are_evicted_while_other_threads_use_them(monkeypatch):
-    monkeypatch.setattr(tuning, "RECIPE_CACHE_BYTES", 40_000)
+    monkeypatch.setattr(tuning, "PROGRAM_CACHE_BYTES", 40_000)
 
     def work(number):
         for n in range(2, 60):  # each size of a blocked dimension has a plan of its own
@@ -89,7 +89,7 @@ def test_plans_are_evicted_while_other_threads_use_them(monkeypatch):
         return True
 
     assert all(in_threads(work))
-    assert 0 < sum(recipe.total_bytes for recipe in recipe_cache.recipes()) <= 40_000
+    assert 0 < sum(recipe.total_bytes for recipe in program_cache.programs()) <= 40_000
 
 
 @pytest.mark.parametrize("count", [1, 2])

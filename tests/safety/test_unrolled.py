@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import primnorm as pn
-from primnorm._core.explanation import streams
+from primnorm._call.explanation import streams
 from tests.reference.layouts import to_layout
 from tests.safety import pages
 from tests.safety.calls import OVERLAPPING, Call, norm_call, pool_call

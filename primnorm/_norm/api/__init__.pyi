@@ -4,8 +4,8 @@ from typing import Any, Literal, Unpack, overload
 
 from numpy.typing import ArrayLike
 
-from primnorm._core.coerce import Array, Axis
-from primnorm._core.layout import Layout
+from primnorm._args.coerce import Array, Axis
+from primnorm._args.layout import Layout
 from primnorm._fusion.keywords import Forward, LaidOut, Result
 from primnorm._norm.api.over_axes import moments as moments
 from primnorm._norm.stats import Grads, Stats

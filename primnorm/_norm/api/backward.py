@@ -6,9 +6,9 @@ from typing import Any
 
 from numpy.typing import ArrayLike, DTypeLike
 
-from primnorm._core.calls import execute, public
-from primnorm._core.coerce import Axis
-from primnorm._core.layout import Layout
+from primnorm._args.coerce import Axis
+from primnorm._args.layout import Layout
+from primnorm._call.public import public
 from primnorm._fusion.arguments import PostOps
 from primnorm._norm.calls import backward, over_axes, over_channels
 from primnorm._norm.stats import Stats
@@ -64,7 +64,7 @@ def layer_norm_backward(
     >>> pn.layer_norm_backward([1.0, 0.0], [1.0, 3.0], [1.0, 1.0], None, eps=0).dweight.round(3)
     array([-1.,  0.])
     """
-    operation, arrays = backward(
+    return backward(
         over_axes("layer", axis),
         dy,
         x,
@@ -79,7 +79,6 @@ def layer_norm_backward(
         dtype,
         out,
     )
-    return execute(operation, arrays)
 
 
 @public
@@ -132,7 +131,7 @@ def rms_norm_backward(
     >>> pn.rms_norm_backward([1.0, 1.0], [1.0, 2.0], None, None, eps=0).dx.round(4)
     array([ 0.253 , -0.1265])
     """
-    operation, arrays = backward(
+    return backward(
         over_axes("rms", axis),
         dy,
         x,
@@ -147,7 +146,6 @@ def rms_norm_backward(
         dtype,
         out,
     )
-    return execute(operation, arrays)
 
 
 @public
@@ -200,7 +198,7 @@ def batch_norm_backward(
     >>> pn.batch_norm_backward([[1.0], [2.0]], [[0.0], [4.0]], None, [0.0]).dbias
     array([3.])
     """
-    operation, arrays = backward(
+    return backward(
         over_channels("batch", layout),
         dy,
         x,
@@ -215,7 +213,6 @@ def batch_norm_backward(
         dtype,
         out,
     )
-    return execute(operation, arrays)
 
 
 @public
@@ -268,7 +265,7 @@ def instance_norm_backward(
     >>> pn.instance_norm_backward([[[1.0, 2.0]]], [[[0.0, 4.0]]], [1.0], None, eps=0).dweight
     array([1.])
     """
-    operation, arrays = backward(
+    return backward(
         over_channels("instance", layout),
         dy,
         x,
@@ -283,7 +280,6 @@ def instance_norm_backward(
         dtype,
         out,
     )
-    return execute(operation, arrays)
 
 
 @public
@@ -337,7 +333,7 @@ def group_norm_backward(
     >>> pn.group_norm_backward([[1.0, 2.0]], [[0.0, 4.0]], 1, [1.0, 1.0], None, eps=0).dweight
     array([-1.,  2.])
     """
-    operation, arrays = backward(
+    return backward(
         over_channels("group", layout, groups),
         dy,
         x,
@@ -352,4 +348,3 @@ def group_norm_backward(
         dtype,
         out,
     )
-    return execute(operation, arrays)

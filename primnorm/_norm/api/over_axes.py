@@ -6,9 +6,10 @@ from typing import Any, Literal
 
 from numpy.typing import ArrayLike, DTypeLike
 
-from primnorm._core.calls import execute, public
-from primnorm._core.coerce import Axis, as_flag, as_ints
-from primnorm._core.quant import Quant
+from primnorm._args.coerce import Axis, as_flag, as_ints
+from primnorm._args.quant import Quant
+from primnorm._call.operation import Call
+from primnorm._call.public import public
 from primnorm._fusion.arguments import PostOps
 from primnorm._norm import operations
 from primnorm._norm.calls import forward, over_axes
@@ -73,7 +74,7 @@ def layer_norm(
     array([[-1.,  6.],
            [-1.,  6.]])
     """
-    operation, arrays = forward(
+    return forward(
         over_axes("layer", axis),
         x,
         weight,
@@ -88,7 +89,6 @@ def layer_norm(
         dtype,
         out,
     )
-    return execute(operation, arrays)
 
 
 @public
@@ -148,7 +148,7 @@ def rms_norm(
     >>> pn.rms_norm([1.0, 7.0], eps=0)
     array([0.2, 1.4])
     """
-    operation, arrays = forward(
+    return forward(
         over_axes("rms", axis),
         x,
         weight,
@@ -163,7 +163,6 @@ def rms_norm(
         dtype,
         out,
     )
-    return execute(operation, arrays)
 
 
 @public
@@ -233,7 +232,7 @@ def add_layer_norm(
     >>> pn.add_layer_norm([1.0, 2.0], [0.0, 1.0], eps=0)
     (array([-1.,  1.]), array([1., 3.]))
     """
-    operation, arrays = forward(
+    return forward(
         over_axes("layer", axis),
         x,
         weight,
@@ -249,7 +248,6 @@ def add_layer_norm(
         out,
         (residual, sum_out),
     )
-    return execute(operation, arrays)
 
 
 @public
@@ -317,7 +315,7 @@ def add_rms_norm(
     >>> pn.add_rms_norm([1.0, 3.0], [0.0, 4.0], eps=0)
     (array([0.2, 1.4]), array([1., 7.]))
     """
-    operation, arrays = forward(
+    return forward(
         over_axes("rms", axis),
         x,
         weight,
@@ -333,7 +331,6 @@ def add_rms_norm(
         out,
         (residual, sum_out),
     )
-    return execute(operation, arrays)
 
 
 @public
@@ -359,5 +356,5 @@ def moments(x: ArrayLike, axis: Axis | None = None, *, skip_nan: bool = False) -
     """
     axes = None if axis is None else as_ints(axis, "axis")
     if skip_nan is not False and as_flag(skip_nan, "skip_nan"):
-        return execute(present_moments(axes), (x, None))
-    return execute(operations.moments(axes), (x,))
+        return Call(present_moments(axes), (x, None))
+    return Call(operations.moments(axes), (x,))

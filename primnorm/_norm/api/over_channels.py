@@ -6,9 +6,9 @@ from typing import Any
 
 from numpy.typing import ArrayLike, DTypeLike
 
-from primnorm._core.calls import execute, public
-from primnorm._core.layout import Layout
-from primnorm._core.quant import Quant
+from primnorm._args.layout import Layout
+from primnorm._args.quant import Quant
+from primnorm._call.public import public
 from primnorm._fusion.arguments import PostOps
 from primnorm._norm.calls import forward, over_channels
 
@@ -68,7 +68,7 @@ def batch_norm(
     >>> pn.batch_norm([[1.0, 8.0]], mean=[0, 2], var=[1, 4], eps=0, post_ops="relu")
     array([[1., 3.]])
     """
-    operation, arrays = forward(
+    return forward(
         over_channels("batch", layout),
         x,
         weight,
@@ -83,7 +83,6 @@ def batch_norm(
         dtype,
         out,
     )
-    return execute(operation, arrays)
 
 
 @public
@@ -142,7 +141,7 @@ def instance_norm(
     array([[-1.,  1.],
            [ 1., -1.]])
     """
-    operation, arrays = forward(
+    return forward(
         over_channels("instance", layout),
         x,
         weight,
@@ -157,7 +156,6 @@ def instance_norm(
         dtype,
         out,
     )
-    return execute(operation, arrays)
 
 
 @public
@@ -218,7 +216,7 @@ def group_norm(
     >>> pn.group_norm([[1.0, 3.0, 50.0, 10.0]], 2, eps=0)
     array([[-1.,  1.,  1., -1.]])
     """
-    operation, arrays = forward(
+    return forward(
         over_channels("group", layout, groups),
         x,
         weight,
@@ -233,4 +231,3 @@ def group_norm(
         dtype,
         out,
     )
-    return execute(operation, arrays)

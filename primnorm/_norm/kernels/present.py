@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from primnorm._reduction.kernels.folds import Accumulator, Fold, FoldTotals
+from primnorm._family.reduction.kernels.folds import Accumulator, Fold, FoldTotals
 from primnorm._simd.control import State
 from primnorm._simd.formats import FLOAT64
 from primnorm._simd.spans import Span

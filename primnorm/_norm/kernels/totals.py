@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from primnorm._family.reduction.kernels.totals import Totals
 from primnorm._norm.kernels.moments import Standardization, Statistic, Tables, averaged, zeros
 from primnorm._norm.kernels.terms import PartialSums, Sums
 from primnorm._norm.kernels.values import Affine
-from primnorm._reduction.kernels.totals import Totals
 from primnorm._simd.spans import Span
 from primnorm._simd.spec import EXACT, Operand, Parameter
 from primnorm._simd.vector import Vector, fma

@@ -4,7 +4,8 @@ from typing import Literal, Unpack, overload
 
 from numpy.typing import ArrayLike
 
-from primnorm._core.coerce import Array, Axis
+from primnorm._args.coerce import Array, Axis
+from primnorm._family.geometry import Padding, Sizes
 from primnorm._fusion.keywords import LaidOut
 from primnorm._pool.api.adaptive import adaptive_avg_pool as adaptive_avg_pool
 from primnorm._pool.api.backward import adaptive_avg_pool_backward as adaptive_avg_pool_backward
@@ -13,7 +14,6 @@ from primnorm._pool.api.backward import avg_pool_backward as avg_pool_backward
 from primnorm._pool.api.backward import max_pool_backward as max_pool_backward
 from primnorm._pool.api.forward import avg_pool as avg_pool
 from primnorm._pool.api.forward import lp_pool as lp_pool
-from primnorm._pool.geometry import Padding, Sizes
 
 class _Pool(LaidOut, total=False):
     skip_nan: bool

@@ -6,13 +6,13 @@ from typing import Any
 
 from numpy.typing import ArrayLike, DTypeLike
 
-from primnorm._core.calls import execute, public
-from primnorm._core.coerce import Array, Axis
-from primnorm._core.layout import Layout
-from primnorm._core.quant import Quant
+from primnorm._args.coerce import Array, Axis
+from primnorm._args.layout import Layout
+from primnorm._args.quant import Quant
+from primnorm._call.public import public
+from primnorm._family.geometry import Sizes, adapting
 from primnorm._fusion.arguments import PostOps
 from primnorm._pool.calls import forward, wanted_argmax
-from primnorm._pool.geometry import Sizes, adapting
 from primnorm._pool.reducers import MAX, MEAN
 
 
@@ -69,7 +69,7 @@ def adaptive_max_pool(
     array([9, 9])
     """
     argmax = wanted_argmax(return_indices)
-    operation, arrays = forward(
+    return forward(
         MAX,
         x,
         adapting(output_size),
@@ -84,7 +84,6 @@ def adaptive_max_pool(
         dtype,
         out,
     )
-    return execute(operation, arrays)
 
 
 @public
@@ -134,7 +133,7 @@ def adaptive_avg_pool(
     >>> pn.adaptive_avg_pool([[1.0, 2.0], [3.0, 6.0]], 1, layout="hw")
     array([[3.]])
     """
-    operation, arrays = forward(
+    return forward(
         MEAN,
         x,
         adapting(output_size),
@@ -149,4 +148,3 @@ def adaptive_avg_pool(
         dtype,
         out,
     )
-    return execute(operation, arrays)

@@ -6,11 +6,11 @@ from typing import Any
 
 from numpy.typing import ArrayLike, DTypeLike
 
-from primnorm._core.calls import execute, public
-from primnorm._core.coerce import Array, Axis
-from primnorm._core.layout import Layout
+from primnorm._args.coerce import Array, Axis
+from primnorm._args.layout import Layout
+from primnorm._call.public import public
+from primnorm._family.geometry import Padding, Sizes, sliding
 from primnorm._pool.calls import backward
-from primnorm._pool.geometry import Padding, Sizes, sliding
 from primnorm._pool.reducers import MAX, MEAN
 
 
@@ -58,10 +58,7 @@ def max_pool_backward(
     array([0., 3., 0.])
     """
     geometry = sliding(kernel, stride, padding, dilation, ceil_mode)
-    operation, arrays = backward(
-        MAX, dy, x, geometry, None, indices, taps, axes, layout, dtype, out
-    )
-    return execute(operation, arrays)
+    return backward(MAX, dy, x, geometry, None, indices, taps, axes, layout, dtype, out)
 
 
 @public
@@ -106,10 +103,7 @@ def avg_pool_backward(
     array([1., 3., 2.])
     """
     geometry = sliding(kernel, stride, padding, dilation, ceil_mode, count_include_pad)
-    operation, arrays = backward(
-        MEAN, dy, x, geometry, divisor, None, None, axes, layout, dtype, out
-    )
-    return execute(operation, arrays)
+    return backward(MEAN, dy, x, geometry, divisor, None, None, axes, layout, dtype, out)
 
 
 @public
@@ -149,8 +143,7 @@ def adaptive_max_pool_backward(
     >>> pn.adaptive_max_pool_backward([5.0], (3,), indices=[2], layout="w")
     array([0., 0., 5.])
     """
-    operation, arrays = backward(MAX, dy, x, None, None, indices, None, axes, layout, dtype, out)
-    return execute(operation, arrays)
+    return backward(MAX, dy, x, None, None, indices, None, axes, layout, dtype, out)
 
 
 @public
@@ -187,5 +180,4 @@ def adaptive_avg_pool_backward(
     >>> pn.adaptive_avg_pool_backward([6.0], (3,), layout="w")
     array([2., 2., 2.])
     """
-    operation, arrays = backward(MEAN, dy, x, None, None, None, None, axes, layout, dtype, out)
-    return execute(operation, arrays)
+    return backward(MEAN, dy, x, None, None, None, None, axes, layout, dtype, out)

@@ -6,13 +6,13 @@ from typing import Any
 
 from numpy.typing import ArrayLike, DTypeLike
 
-from primnorm._core.calls import execute, public
-from primnorm._core.coerce import Array, Axis
-from primnorm._core.layout import Layout
-from primnorm._core.quant import Quant
+from primnorm._args.coerce import Array, Axis
+from primnorm._args.layout import Layout
+from primnorm._args.quant import Quant
+from primnorm._call.public import public
+from primnorm._family.geometry import Padding, Sizes, sliding
 from primnorm._fusion.arguments import PostOps
 from primnorm._pool.calls import forward, lp_reducer, wanted_argmax
-from primnorm._pool.geometry import Padding, Sizes, sliding
 from primnorm._pool.reducers import MAX, MEAN, MIN
 
 
@@ -83,7 +83,7 @@ def max_pool(
     """
     geometry = sliding(kernel, stride, padding, dilation, ceil_mode)
     argmax = wanted_argmax(return_indices, return_taps)
-    operation, arrays = forward(
+    return forward(
         MAX,
         x,
         geometry,
@@ -98,7 +98,6 @@ def max_pool(
         dtype,
         out,
     )
-    return execute(operation, arrays)
 
 
 @public
@@ -168,7 +167,7 @@ def min_pool(
     """
     geometry = sliding(kernel, stride, padding, dilation, ceil_mode)
     argmax = wanted_argmax(return_indices, return_taps)
-    operation, arrays = forward(
+    return forward(
         MIN,
         x,
         geometry,
@@ -183,7 +182,6 @@ def min_pool(
         dtype,
         out,
     )
-    return execute(operation, arrays)
 
 
 @public
@@ -251,7 +249,7 @@ def avg_pool(
     array([[2, 4]], dtype=uint8)
     """
     geometry = sliding(kernel, stride, padding, dilation, ceil_mode, count_include_pad)
-    operation, arrays = forward(
+    return forward(
         MEAN,
         x,
         geometry,
@@ -266,7 +264,6 @@ def avg_pool(
         dtype,
         out,
     )
-    return execute(operation, arrays)
 
 
 @public
@@ -331,7 +328,7 @@ def lp_pool(
     array([ 5., 13.])
     """
     geometry = sliding(kernel, stride, padding, dilation, ceil_mode)
-    operation, arrays = forward(
+    return forward(
         lp_reducer(p),
         x,
         geometry,
@@ -346,4 +343,3 @@ def lp_pool(
         dtype,
         out,
     )
-    return execute(operation, arrays)

@@ -6,10 +6,10 @@ from typing import Any
 
 from numpy.typing import ArrayLike, DTypeLike
 
-from primnorm._core.calls import execute, public
-from primnorm._core.coerce import Array, Axis, as_flag, as_ints, dtype_key
-from primnorm._core.operation import Operation
-from primnorm._core.quant import BlockSize, Quant, as_granularity
+from primnorm._args.coerce import Array, Axis, as_flag, as_ints, dtype_key
+from primnorm._args.quant import BlockSize, Quant, as_granularity
+from primnorm._call.operation import Call, Operation
+from primnorm._call.public import public
 from primnorm._quant.calibrating import calibrating, ranging
 
 
@@ -66,7 +66,7 @@ def calibrate(
     Quant([0.5, 2], axis=0)
     """
     operation = _operation(dtype, axis, block_size, symmetric, scale_dtype, quantizes=False)
-    return execute(operation, (x,))
+    return Call(operation, (x,))
 
 
 @public
@@ -116,7 +116,7 @@ def dynamic_quantize(
     array([254.,  10.], dtype=float32)
     """
     operation = _operation(dtype, axis, block_size, symmetric, scale_dtype, quantizes=True)
-    return execute(operation, (x, out))
+    return Call(operation, (x, out))
 
 
 @public
@@ -139,4 +139,4 @@ def extrema(x: ArrayLike, axis: Axis | None = None) -> tuple[Array, Array]:
     >>> pn.extrema([[1, 7], [4, -2]], axis=0)
     (array([ 1, -2]), array([4, 7]))
     """
-    return execute(ranging(None if axis is None else as_ints(axis, "axis")), (x,))
+    return Call(ranging(None if axis is None else as_ints(axis, "axis")), (x,))

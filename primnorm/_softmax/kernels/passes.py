@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from primnorm._family.reduction.kernels.folds import Fold, FoldTotals
 from primnorm._fusion.elementwise import Elementwise
 from primnorm._fusion.epilogue import Epilogue
-from primnorm._reduction.kernels.folds import Fold, FoldTotals
 from primnorm._simd import functions as fn
 from primnorm._simd.control import State
 from primnorm._simd.spans import Span

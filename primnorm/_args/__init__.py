@@ -1,0 +1,1 @@
+"""What callers pass, checked: arrays, layouts, scales and `out=`."""

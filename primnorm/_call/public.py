@@ -1,0 +1,78 @@
+"""What makes a public function of one that describes a call.
+
+The first call with some options is described in Python, and executed. A later one is a single
+native step, which looks its raw arguments up: see `_runtime/repeating.py`.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from primnorm._call.execution import execute
+from primnorm._call.host import builtin, host_address
+from primnorm._call.operation import Call
+from primnorm._plan import tuning
+from primnorm._runtime import repeating
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+public_functions: set[Callable[..., Any]] = set()
+
+
+def _nothing_is_known(*_: Any) -> None:
+    return None
+
+
+_repeat: Callable[..., Any] = _nothing_is_known  # until there is a program, and so native code
+_host = 0
+
+
+def public(describe: F) -> F:
+    """`describe` has the function's signature and docstring, and returns a `Call`.
+
+    It may look at any option, but must pass each array on as it is.
+    """
+    known: dict[bytes, tuple[Any, ...]] = {}
+    find = known.get
+
+    @functools.wraps(describe)
+    def function(*args: Any, **kwargs: Any) -> Any:
+        result = _repeat(_host, find, args, kwargs)
+        if result is None:
+            result = execute(*(call := describe(*args, **kwargs)))
+            _remember(known, call, args, kwargs)
+        return result
+
+    if function.__module__.startswith("primnorm._"):
+        function.__module__ = "primnorm"
+    public_functions.add(function)
+    return function  # type: ignore[return-value]
+
+
+def described(function: Any, /, *args: Any, **kwargs: Any) -> Call:
+    """The operation and arrays of a call of a public function, which is not executed."""
+    return function.__wrapped__(*args, **kwargs)  # type: ignore[no-any-return]
+
+
+def _remember(known: dict[bytes, Any], call: Call, args: Any, kwargs: Any) -> None:
+    global _repeat, _host
+    operation, arrays = call
+    if not operation.programs:
+        return
+    _host, _repeat = host_address(), builtin(repeating.repeat)
+    if not (found := builtin(repeating.key_and_objects)(_host, args, kwargs)):
+        return
+    key, *objects = found
+    numbers = {id(each): n for n, each in enumerate(objects) if type(each) is np.ndarray}
+    # An array that is not passed on has been read, as a scale is. A list has to be read each time.
+    if numbers.keys() - map(id, arrays) or not set(map(type, arrays)) <= {np.ndarray, type(None)}:
+        return
+    if len(known) >= tuning.MOST_KNOWN_CALLS:
+        known.clear()
+    template = tuple(numbers.get(id(array), array) for array in arrays)
+    held = [each for each in objects if id(each) not in numbers]  # so that their addresses last
+    known[key] = operation, operation.finish, template, held

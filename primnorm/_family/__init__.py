@@ -1,0 +1,1 @@
+"""What families share: the checked call, copies, reductions, windows and computed scales."""

@@ -1,0 +1,58 @@
+"""The stages that find scales."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from primnorm._family.calibration.kernels import FindScales, FiniteRange, ScaleRule
+from primnorm._family.reduction.folding import add_fold
+from primnorm._family.reduction.kernels.folds import Accumulator
+from primnorm._family.reduction.schedule import Schedule
+from primnorm._fusion.elementwise import NextTile
+from primnorm._plan.arrays import ArrayInfo
+from primnorm._plan.builder import Builder
+from primnorm._plan.sizes import Size
+from primnorm._plan.views import Nest, View
+from primnorm._simd.formats import Format
+from primnorm._simd.spec import Record
+
+
+def check_target(target: Format, symmetric: bool) -> None:
+    """That scales can be found for this type."""
+    if target.kind == "bool":
+        raise TypeError("dtype must be an integer or a float type to quantize to; got bool")
+    if symmetric and target.kind == "unsigned":
+        raise ValueError(
+            f"dtype {target.name} is unsigned, so it cannot have symmetric scales;"
+            " use a signed one, or calibrate with symmetric=False"
+        )
+    if not symmetric and target.is_float:
+        raise ValueError(f"symmetric=False needs an integer dtype; got {target.name}")
+
+
+def new_scales(
+    builder: Builder, shape: Sequence[Size], stored: Format, is_empty: bool
+) -> ArrayInfo:
+    """For kernels to fill; or, if the data `is_empty`, all 1."""
+    if not is_empty:
+        return builder.allocate(shape, stored.dtype)
+    sizes = [int(size) for size in shape]
+    return builder.derive([], lambda: np.ones(sizes), sizes, stored.dtype, "scales of no values")
+
+
+def add_scales(
+    schedule: Schedule,
+    source: Record,
+    x: View,
+    cells: Nest,
+    rule: ScaleRule,
+    next_tile: NextTile,
+    unroll: int | None = None,
+) -> None:
+    """A scale for each cell, from the values that `source` loads. `x` is its main operand."""
+    element = rule.scale.stored
+    high, low = Accumulator("max", element), Accumulator("min", element)
+    fold = FiniteRange(accumulators=(low, high) if rule.zero_point else (high,), source=source)
+    add_fold(schedule, fold, x, cells, lambda f: FindScales(folded=f, rule=rule), next_tile, unroll)

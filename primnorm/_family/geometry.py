@@ -1,0 +1,194 @@
+"""Checks a pool's kernel, stride, padding and the like, and turns them into windows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from primnorm._args.coerce import as_flag, as_ints, brief
+from primnorm._family.windows import Sliding, Windows, adaptive, identity
+from primnorm._plan.sizes import Size, ceil_div, maximum, same
+from primnorm._simd.formats import UINT8, UINT32, Format
+
+Sizes = int | Sequence[int]
+Padding = int | str | Sequence[int | Sequence[int]]
+
+# Either may be as large as its axis, too.
+LARGEST_WINDOW_ARGUMENT, LARGEST_PADDING = 1 << 24, 1 << 16
+
+
+class Geometry(NamedTuple):
+    """The arguments as given. An adaptive pool has only `kernel`, for its `output_size`."""
+
+    kernel: Any
+    stride: Any = None
+    padding: Any = 0
+    dilation: Any = 1
+    ceil_mode: bool = False
+    count_include_pad: bool | None = None
+    is_adaptive: bool = False
+
+    @property
+    def name(self) -> str:
+        return "output_size" if self.is_adaptive else "kernel"
+
+    def check_default_layout(self, shape: tuple[Size, ...]) -> None:
+        if isinstance(self.kernel, tuple) and not 1 <= len(self.kernel) <= 3:
+            raise ValueError(
+                f"{self.name} must have one entry for each of 1 to 3 spatial axes, and none for the"
+                f" batch or the channels; got {self.kernel}"
+            )
+        ranks = (len(self.kernel) + 2,) if isinstance(self.kernel, tuple) else (4, 5)
+        if len(shape) not in ranks or not 3 <= len(shape) <= 5:
+            raise ValueError(
+                f"x has shape {shape}, but with {self.name}={self.kernel} it must have"
+                f" {' or '.join(map(str, ranks))} axes, as (N, C, 1 to 3 spatial axes);"
+                " say which to pool with axes=, or name them with layout=, such as layout='hwc'"
+            )
+
+    def windows(self, sizes: dict[str, Size]) -> dict[str, Windows]:
+        if not sizes:
+            raise ValueError("layout must have a spatial axis to pool: d, h or w")
+        if any(same(size, 0) for size in sizes.values()):
+            raise ValueError(
+                f"x has the empty spatial shape {tuple(sizes.values())}; nothing to pool"
+            )
+        kernels = _positive(self.kernel, self.name, sizes)
+        if self.is_adaptive:
+            return {
+                a: adaptive(size, n) for (a, size), n in zip(sizes.items(), kernels, strict=True)
+            }
+        strides = kernels if self.stride is None else _positive(self.stride, "stride", sizes)
+        dilations = _positive(self.dilation, "dilation", sizes)
+        if isinstance(self.padding, str):
+            if self.padding not in ("valid", "same"):
+                raise ValueError(
+                    f"padding must be numbers, 'valid' or 'same'; got {brief(self.padding)}"
+                )
+            if self.ceil_mode:
+                raise ValueError(f"ceil_mode needs numbers for padding; got {self.padding!r}")
+        paddings = _per_axis(self.padding, "padding", len(sizes))
+        each = zip(sizes.values(), kernels, strides, dilations, paddings, strict=True)
+        return {
+            axis: self._sliding(*arguments) for axis, arguments in zip(sizes, each, strict=True)
+        }
+
+    def _sliding(self, size: Size, taps: int, stride: int, dilation: int, padding: Any) -> Sliding:
+        span = (taps - 1) * dilation + 1
+        if padding == "same":
+            outputs = ceil_div(size, stride)
+            total = span - 1 if stride == 1 else maximum((outputs - 1) * stride + span - size, 0)
+            before, after = total // 2, total - total // 2
+        else:
+            before, after = _pair(padding, size)
+            outputs = (
+                size + (before + after - span + (stride - 1 if self.ceil_mode else 0))
+            ) // stride + 1
+        _check_padding((before, after), size)
+        if self.ceil_mode:  # the last window may not start in the padding
+            outputs -= (outputs - 1) * stride >= size + before
+        described = (
+            f"kernel {taps} with dilation {dilation} and padding {before, after},"
+            f" on an axis of {size},"
+        )
+        if outputs < 1:
+            raise ValueError(f"{described} leaves no window")
+        counts_padding = (
+            self.padding != "same" if self.count_include_pad is None else self.count_include_pad
+        )
+        may_overhang = self.ceil_mode and stride > 1
+        windows = Sliding(
+            size,
+            outputs,
+            taps,
+            dilation if taps > 1 else 1,
+            stride,
+            before,
+            after,
+            counts_padding,
+            may_overhang,
+        )
+        if windows.is_identity:
+            return identity(size)
+        if not windows.is_unpadded and not _all_hold_an_element(windows):
+            raise ValueError(f"{described} leaves a window with no real element")
+        return windows
+
+
+def _check_padding(sides: tuple[Any, ...], size: Size) -> None:
+    if not all(side >= 0 and (side <= LARGEST_PADDING or side <= size) for side in sides):
+        raise _bad_padding(sides, size)
+
+
+def _pair(padding: Any, size: Size) -> tuple[int, int]:
+    pair = padding if isinstance(padding, tuple) else (0 if padding == "valid" else padding,) * 2
+    if len(pair) != 2 or not all(type(side) is int for side in pair):
+        raise _bad_padding(padding, size)
+    return pair
+
+
+def _bad_padding(padding: Any, size: Size) -> ValueError:
+    return ValueError(
+        f"padding must be from 0 to {max(size, LARGEST_PADDING)}, or a pair of such;"
+        f" got {brief(padding)}"
+    )
+
+
+def _all_hold_an_element(windows: Sliding) -> bool:
+    """Only taps that are further apart than the axis is long can miss it between the ends."""
+    suspects = (0, windows.outputs - 1)
+    if windows.dilation > 1 and windows.dilation > windows.inputs:
+        suspects = range(int(windows.outputs))  # type: ignore[assignment]
+        windows = replace(windows, inputs=int(windows.inputs), before=int(windows.before))
+    return all(windows.real_taps(output) > 0 for output in suspects)
+
+
+_new: Any = tuple.__new__
+
+
+def sliding(
+    kernel: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    ceil_mode: Any,
+    count_include_pad: Any = None,
+) -> Geometry:
+    """The arguments in a form that can key a plan, where True and 1.0 do not pass for 1."""
+    if not type(kernel) is type(padding) is type(dilation) is int:
+        kernel, dilation = as_ints(kernel, "kernel"), as_ints(dilation, "dilation")
+        padding = padding if isinstance(padding, str) else as_ints(padding, "padding", depth=2)
+    if stride is not None and type(stride) is not int:
+        stride = as_ints(stride, "stride")
+    if ceil_mode is not False:
+        ceil_mode = as_flag(ceil_mode, "ceil_mode")
+    if count_include_pad is not None:
+        count_include_pad = as_flag(count_include_pad, "count_include_pad")
+    return _new(Geometry, (kernel, stride, padding, dilation, ceil_mode, count_include_pad, False))  # type: ignore[no-any-return]
+
+
+def taps_format(taps: int) -> Format:
+    """What numbers the taps of a window."""
+    return UINT8 if taps <= 256 else UINT32
+
+
+def adapting(output_size: Any) -> Geometry:
+    return Geometry(as_ints(output_size, "output_size"), is_adaptive=True)
+
+
+def _per_axis(value: Any, name: str, rank: int) -> tuple[Any, ...]:
+    if isinstance(value, tuple) and len(value) != rank:
+        raise ValueError(
+            f"{name} must be one value, or one for each of {rank} spatial axes; got {brief(value)}"
+        )
+    return value if isinstance(value, tuple) else (value,) * rank
+
+
+def _positive(value: Any, name: str, sizes: dict[str, Size]) -> tuple[int, ...]:
+    values = _per_axis(value, name, len(sizes))
+    for each, size in zip(values, sizes.values(), strict=True):
+        if type(each) is not int or each < 1 or (each > LARGEST_WINDOW_ARGUMENT and each > size):
+            largest = max(size, LARGEST_WINDOW_ARGUMENT)
+            raise ValueError(f"{name} must be from 1 to {largest}; got {value}")
+    return values

@@ -1,0 +1,223 @@
+"""Folds: maxima, minima and sums of some terms, along contiguous memory or across it."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Literal, NamedTuple
+
+from primnorm._family.reduction.kernels.totals import Totals
+from primnorm._fusion.elementwise import NextTile
+from primnorm._simd.bridge import inline, opener
+from primnorm._simd.control import State, carry, choose
+from primnorm._simd.formats import Format
+from primnorm._simd.ring import Ring
+from primnorm._simd.shuffles import fold, fold_each
+from primnorm._simd.spans import Span, over_tail, over_unrolled, span, unrolled_part, whole
+from primnorm._simd.spec import EXACT, Function, Kernel, KernelSpec, Operand, Record
+from primnorm._simd.vector import Vector, constant, maximum, minimum, where
+
+_ROWS_AT_ONCE = 16  # across memory: so few that it is walked nearly in order
+
+
+class Accumulator(NamedTuple):
+    """A plain maximum or minimum may lose a NaN."""
+
+    kind: Literal["max", "max_or_nan", "min", "sum"]
+    element: Format
+
+    @property
+    def identity(self) -> Any:
+        low, high = (-math.inf, math.inf) if self.element.is_float else self.element.limits
+        return {"min": high, "sum": 0}.get(self.kind, low)
+
+    def empty(self, lanes: int) -> Vector:
+        return constant(self.identity, self.element, lanes)
+
+    def combine(self, left: Vector, right: Vector) -> Vector:
+        if self.kind == "max_or_nan" and left.is_float:
+            return where(left != left, left, maximum(left, right))
+        if self.kind == "sum":
+            return left + right
+        return minimum(left, right) if self.kind == "min" else maximum(left, right)  # type: ignore[no-any-return]
+
+
+class Fold(Record):
+    """A subclass gives a term for each accumulator."""
+
+    accumulators: tuple[Accumulator, ...]
+
+    def terms(self, at: Span) -> State:
+        raise NotImplementedError
+
+    def empty(self, lanes: int) -> State:
+        return tuple(each.empty(lanes) for each in self.accumulators)
+
+    def add(self, at: Span, state: State, are_lanes_folded: bool = True) -> State:
+        terms = [
+            t.astype(a.element) for a, t in zip(self.accumulators, self.terms(at), strict=True)
+        ]
+        if are_lanes_folded:
+            terms = [at.keep(t, a.identity) for a, t in zip(self.accumulators, terms, strict=True)]
+        return _combined(self.accumulators, state, terms)
+
+
+def _combined(accumulators: tuple[Accumulator, ...], left: Any, right: Any) -> State:
+    return tuple(each.combine(a, b) for each, a, b in zip(accumulators, left, right, strict=True))
+
+
+class _Folding(Kernel):
+    fold: Fold
+    partials: tuple[Operand, ...]  # a table for each accumulator
+    next_tile: NextTile
+
+    @property
+    def fastmath(self) -> frozenset[str]:
+        return EXACT  # a later pass must find the same terms
+
+
+class FoldAlong(_Folding):
+    """Its levels are (planes, cells, segments, length). It folds the last two.
+
+    The lanes of a group of cells are folded together, so the tables step through the cells along
+    their last level.
+    """
+
+    levels = 4
+
+    group: int  # a power of two; 1 if a pixel has channels
+
+    @staticmethod
+    def build(spec: KernelSpec) -> Function:
+        open_args, group = opener(spec), spec.kernel.group
+
+        def kernel(address: int) -> int:
+            args = open_args()
+            planes, cells, _, _ = args.sizes
+            rings = _new_rings(args)
+            for plane in range(planes):
+                for first in range(0, cells, group):
+                    for cell in range(first, minimum(first + group, cells)):
+                        _fold_cell(args[plane, cell], rings)
+                    _store_group(args[plane, first], rings)
+            return 0
+
+        return kernel
+
+
+@inline
+def _new_rings(p: FoldAlong) -> tuple[Ring, ...]:
+    lanes = p.spec.row.width * p.spec.row.channels
+    return tuple(Ring.of(p.group, each.element, lanes) for each in p.fold.accumulators)
+
+
+@inline
+def _fold_cell(p: FoldAlong, rings: tuple[Ring, ...]) -> None:
+    (_, _, segments, length), row, count = p.sizes, p.spec.row, len(rings)
+    lanes = row.width * row.channels
+
+    def add_segment(segment: Vector, state: State) -> State:
+        here = p[*p.indices, segment]
+
+        def add(at: Span, state: State) -> State:
+            if at.left is None and row.channels == 1:  # odd vectors cross a branch lane by lane
+                here.next_tile.prefetch(at)
+            return here.fold.add(at, state)
+
+        many = over_unrolled(row, 0, unrolled_part(row, length), state[:count], add)
+        return many + over_tail(row, length, state[count:], add)
+
+    empty = p.fold.empty(row.unrolled_width * row.channels) + p.fold.empty(lanes)
+    state = carry(0, segments, 1, empty, add_segment)
+    for ring, each, many, few in zip(
+        rings, p.fold.accumulators, state, state[count:], strict=False
+    ):
+        is_unused = row.length is not None
+        ring[p.indices[1]] = (
+            few if is_unused else each.combine(fold(many, lanes, each.combine), few)
+        )
+
+
+@inline
+def _store_group(p: FoldAlong, rings: tuple[Ring, ...]) -> None:
+    for ring, each, table in zip(rings, p.fold.accumulators, p.partials, strict=True):
+        if p.group == 1:
+            table[whole(0, 1)] = fold(ring[0], p.spec.row.channels, each.combine)
+        else:
+            at = span(0, p.sizes[1] - p.indices[1], p.group)
+            table[at] = fold_each([ring[cell] for cell in range(p.group)], each.combine)
+
+
+class FoldAcross(_Folding):
+    """Its levels are (planes, rows, cells). It folds the rows."""
+
+    levels = 3
+
+    @staticmethod
+    def build(spec: KernelSpec) -> Function:
+        open_args, width = opener(spec), spec.row.unrolled_width
+
+        def kernel(address: int) -> int:
+            args = open_args()
+            planes, rows, cells = args.sizes
+            for plane in range(planes):
+                for top in range(0, rows, _ROWS_AT_ONCE):
+                    for start in range(0, cells, width):
+                        _fold_rows(args[plane], top, start)
+            return 0
+
+        return kernel
+
+
+@inline
+def _fold_rows(p: FoldAcross, top: Vector, start: Vector) -> None:
+    (plane,), (_, rows, cells), width = p.indices, p.sizes, p.spec.row.unrolled_width
+    at = whole(start, width) if p.spec.row.tail == 0 else span(start, cells, width)
+
+    def add_row(row: Vector, state: State) -> State:
+        p[plane, row].next_tile.prefetch(at)
+        return p[plane, row].fold.add(at, state, are_lanes_folded=False)
+
+    def so_far(table: Operand, each: Accumulator) -> Any:
+        return choose(top > 0, lambda: table.reload(at), lambda: each.empty(width))
+
+    state = tuple(map(so_far, p.partials, p.fold.accumulators))
+    state = carry(top, minimum(top + _ROWS_AT_ONCE, rows), 1, state, add_row)
+    for table, value in zip(p.partials, state, strict=True):
+        table[at] = value
+
+
+class Folded(Record):
+    """The tables that a fold has filled."""
+
+    accumulators: tuple[Accumulator, ...]
+    tables: tuple[Operand, ...]
+
+
+class FoldTotals(Totals):
+    """A subclass says what becomes of a fold's results."""
+
+    folded: Folded
+
+    @property
+    def fastmath(self) -> frozenset[str]:
+        return EXACT
+
+    def results(self, at: Span) -> State:
+        accumulators = self.folded.accumulators
+
+        def of_chunk(chunk: Any) -> State:
+            return tuple(table[at] for table in self[self.indices[0], chunk].folded.tables)
+
+        def add(chunk: Vector, state: State) -> State:
+            return _combined(accumulators, state, of_chunk(chunk))
+
+        return carry(1, self.sizes[1], 1, of_chunk(0), add)
+
+
+class StoreResult(FoldTotals):
+    """Of a fold with one accumulator."""
+
+    y: Operand
+
+    def compute(self, at: Span) -> None:
+        (self.y[at],) = self.results(at)

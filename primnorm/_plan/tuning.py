@@ -1,0 +1,197 @@
+"""Every threshold that planners use, with its reason. To tune for another CPU, start here.
+
+Sizes are in bytes unless a name or a comment says otherwise. They were measured on two cores of an
+AVX2 EPYC; those that are functions follow the caches and cores of the machine.
+"""
+
+from __future__ import annotations
+
+import math
+
+from primnorm._plan.sizes import Size, clamp, is_fixed, maximum, minimum, round_up, where
+from primnorm._simd.spec import RowShape
+from primnorm.dispatch import Target
+
+# ---- Calls
+
+MOST_OPERATIONS = 4096  # kinds of call whose programs are remembered
+MOST_KNOWN_CALLS = 1024  # ways of calling one function that native code remembers
+PROGRAM_CACHE_BYTES = 8 << 20  # about a thousand programs
+SMALLEST_ALIGNED_RESULT = 32 << 10  # below this, aligning a result costs more than it saves
+WORTH_RELEASING_THE_GIL = 32 << 10  # moved; taking it back can cost more than a smaller call
+
+# ---- Threads and caches
+
+
+def threads_for(target: Target, moved: Size) -> Size:
+    """How many threads have enough to do. Handing over a share costs a fraction of L2."""
+    return maximum(1, moved // _least_share(target))
+
+
+def is_tiny(target: Target, moved: Size) -> bool:
+    """Such a call gets a plan without tiles, whose sizes are quicker to work out."""
+    return bool(moved <= target.l1)
+
+
+def _least_share(target: Target) -> int:
+    return min(target.l2 // 4, 256 << 10)
+
+
+def is_beyond_cache(target: Target, moved: Size) -> Size:
+    """Whether the result would leave the cache anyway, so that its stores should stream."""
+    return moved > 2 * target.l3 * max(1, target.cores // target.l3_cores) // 3
+
+
+def is_far(target: Target, moved: Size) -> Size:
+    """Whether to prefetch. In cache that only costs instructions."""
+    return is_beyond_cache(target, 2 * moved)
+
+
+def cache_per_core(target: Target) -> int:
+    """The most that a thread can expect to find again in some cache."""
+    return max(target.l2, target.l3 // (2 * target.l3_cores))
+
+
+def tile_bytes(target: Target, total: Size) -> Size:
+    """Long beside a kernel call, yet leaving several tiles for every core. One core gets one."""
+    shared = clamp(total // (8 * target.cores), target.l1 // 2, max(target.l1 // 2, target.l2 // 4))
+    return where(total < _least_share(target), total, shared)
+
+
+PAGE = 4096
+LONG_STREAMED_ROW = 4096  # in a longer row, one line of plain stores at each end does no harm
+
+# ---- Vectors
+
+ROW_MULTIPLE = 64  # elements in a tile of a row, so that only the last has a partial vector
+LONGEST_KNOWN_ROW = 512  # pixels; how a longer row ends costs too little to compile a kernel for
+LONGEST_ODD_ROW = 32  # pixels; up to here a partial vector is a large part of the work
+SHORT_ROW_VECTORS = 4  # unrolled ones, up to which a row of known length needs no loop
+_MOST_CHANNELS_IN_VECTORS = 32
+
+
+def lanes(target: Target, size: int) -> int:
+    return max(2, target.register // size)
+
+
+def row_shape(target: Target, size: int, channels: int = 1, unroll: int | None = None) -> RowShape:
+    """For pixels of so many `channels`, each of `size` bytes."""
+    count = lanes(target, size)
+    width = math.lcm(count, channels) // channels
+    repeats = max(1, (unroll or target.unroll) * count // (width * channels))
+    return RowShape(width, width * repeats, channels, tail=0 if width * repeats == 1 else None)
+
+
+def fits_in_vectors(target: Target, channels: Size, size: int) -> bool:
+    """Whether a model fixes this channel count, and up to eight registers hold whole pixels."""
+    if not is_fixed(channels) or not 1 < channels <= _MOST_CHANNELS_IN_VECTORS:
+        return False
+    return math.lcm(lanes(target, size), channels) <= 8 * lanes(target, size)
+
+
+def unroll_with(target: Target, long_formulas: int) -> int:
+    """Post-ops with long formulas need the registers themselves."""
+    return 1 if long_formulas > 2 else min(target.unroll, 2) if long_formulas else target.unroll
+
+
+# ---- Norms and other reductions
+
+MOST_FOLDED_CELLS = 16  # whose lanes are folded together
+LONGEST_SUM = 1 << 14  # elements in a partial sum; fixed, so that a row's bits depend only on it
+MOST_COLUMNS = 2048  # in a tile of sums; memory is slower at shorter pieces of rows
+FEWEST_SUMMED_ROW_BYTES = 1024  # of a column, before its sums go back to their table
+COLUMN_MULTIPLE = 64  # elements in a tile of channels: whole vectors in every variant
+GRADIENT_UNROLL = 2  # two sums, their coefficients and any post-ops leave registers for no more
+SHORTEST_PIECE = 4096  # of a tile that lies together; memory is slow at less
+ROW_LOOKAHEAD = 4096  # how far ahead rows are prefetched
+TINY_PLANE = 32  # elements, below which vectors span the channels of a planar input too
+LARGE_BATCH = 8  # which repays the larger tables that this takes
+ROWS_PER_RESIDUAL_TILE = 8  # that fill the row kernel's pipeline
+ROWS_PER_GRADIENT_TILE = 4, 32  # fewest and most; each tile pays one trip to the parameters' sums
+STATISTIC_WORK = 32  # merging one partial sum takes as long as moving so many bytes
+STATISTICS_UNROLL = 2  # so that one square root need not wait for another
+_TILES_PER_CORE = 16  # of rows: long ones, because each has to fill a pipeline
+LARGEST_KEPT_CHANNELS = 32  # without a layout, a last kept axis up to this size counts as channels
+
+
+def row_tiles(target: Target, moved: Size) -> Size:
+    """How many tiles to cut the rows of a row kernel into."""
+    tiles = minimum(_TILES_PER_CORE * target.cores, threads_for(target, moved))
+    return where(tiles > target.cores, round_up(tiles, target.cores), tiles)
+
+
+def keeps_cores_busy(tiles: Size, threads: Size) -> Size:
+    """Whether whole tiles share out with at most a fifth of the time idle."""
+    return 5 * tiles >= 4 * threads * ((tiles + threads - 1) // threads)
+
+
+def row_group_bytes(target: Target, has_gradient: bool) -> int:
+    """Rows wait in cache for their group's statistics. There is less room beside those of dy."""
+    return target.l1 // 2 if has_gradient else 2 * target.l1
+
+
+def most_parameter_sums(elements: Size) -> Size:
+    """Elements of all chunks' sums for the parameters together, which must stay small beside x."""
+    return maximum(elements // 128, 1 << 16)
+
+
+# ---- Softmax and post-ops on their own
+
+EXP_WORK = 16  # an exponential takes as long as moving so many bytes
+# Elements. A longer row is shared by the threads, at the price of taking each exponential twice.
+# It is fixed, so that a row's bits depend only on its length.
+LONGEST_SOFTMAX_ROW = 1 << 18
+MOST_COLOURS = 4  # a last axis up to this size, with an operand of its own, counts as channels
+
+# ---- Pools
+
+MOST_UNROLLED_TAPS = 9
+MOST_UNROLLED_ROW_TAPS = 4  # along a row
+SEPARATE_PASS_COST = 1.25  # beside its loads and stores, for its loops and its scratch
+TAP_REGISTERS = 12  # that are left for the taps of a window with an argmax
+LONGEST_SLIDING_STRIDE = 8  # beyond it, pooling at every position wastes too much
+LONGEST_SLIDING_SPAN = 4096  # pixels of padding that a row of scratch may need
+FEWEST_RADIX_TAPS = 12  # along a row, from which sweeps take fewer loads than all taps do
+FEWEST_SCANNED_WINDOWS = 7  # that hold each row, from which two loads and the scratch are cheaper
+LONGEST_BAND = 16  # outputs of a scan, unless its windows are huge: few streams for the prefetcher
+BAND_COST = 4  # in loads of a row
+SCAN_LOOKAHEAD = 512  # how far along its rows a scan prefetches
+CHUNK_WINDOWS = 3  # a thread scans so many windows' length in a row, as it has to prime the totals
+LARGEST_BLOCK_STRIDE = 4  # whose windows a few shuffles take apart
+MOST_SLIDING_CHANNELS = 16  # with more, vectors run over the channels
+MOST_GATHERED_CHANNELS = 8  # the same, for a row that grows, whose windows take turns in size
+FEWEST_TILE_CHANNELS = 64  # a few cache lines of each pixel
+ADAPTIVE_TILE_CHANNELS = 256  # whose windows have no fixed size to go by
+SHORTEST_TILE_ROW = 256  # pixels
+TILE_OVERLAPS = 4  # a tile is so many times as long as what it shares with its neighbour
+TAP_LOOKAHEAD, LONGEST_TAP_ADVANCE = 768, 8192  # how far ahead windows are prefetched
+FLOAT32_DEPTH = 64  # additions in a row that keep an average's accuracy
+PLANES_IN_LANES = 32  # in a tile, when planes are so small that they are transposed into lanes
+LARGEST_PLANE_IN_LANES, FEWEST_PLANES_IN_LANES = 1024, 8  # elements; planes
+LONGEST_WINDOW = 1 << 16  # taps along an axis, beyond which a window is always cut into parts
+PART_ELEMENTS, PART_PIXELS, PART_ROWS = 8192, 256, 64  # the size of such a part
+MOST_GATHERED_WINDOWS = 9  # that an element of dx asks for its gradient; more are scattered
+MOST_SPREAD_CHANNELS = 32  # with more, finding the windows of an element of dx is repaid
+MOST_SPREAD_TAPS = 16  # that each add a vector, in about the time that one is scattered
+SCATTER_TILE_ELEMENTS = 1 << 14  # of dx, which stays in L2 with the tables of its windows
+
+
+def most_argmax_bytes(input_bytes: Size) -> Size:
+    """For a backward pass to keep all of a pool's argmax, and not find it anew for each tile."""
+    return maximum(input_bytes // 16, 4 << 20)
+
+
+# ---- Reorders
+
+LONGEST_GROUP = 32  # a run under this that both sides share moves as one element
+LONGEST_ZEROS = 1024  # elements in a row of zeros, which stays in L1
+COPY_LOOKAHEAD = 2048
+ENOUGH_FOR_A_SIDE = 64  # elements along a side of a transposition, which repay its tables
+ALIASING = 1024  # rows a multiple of this apart fight over a few sets of the cache
+SHORT_READ_ROW, STREAMED_ROW = 1024, 256  # that a streaming tile reads, and writes, in a row
+SHORTEST_TILE_RUN = 16  # elements
+SHORT_SCALED_RUN, REPEATED_SCALES = 32, 2048  # elements: fewer scales are repeated to so many
+PIECES_PER_PHASE = 24  # whose args stay in L1
+CACHE_WAYS = 8  # of L1
+CONVERSION_WORK = 8  # a converted element takes at least as long as moving so many bytes
+SMALLEST_REORDERED = 1 << 14  # elements, below which a norm or pool reads any order quickly

@@ -38,6 +38,9 @@ FIRST_CALLS = [
     "batch_norm(x, weight=c, bias=c, layout='nhwc')",
     "group_norm(x, 8, c, c)",
     "moments(x)",
+    "softmax(x)",
+    "apply(x, 'gelu')",
+    "dynamic_quantize(x, block_size=32)",
     "layer_norm_backward(dy, x, c, c)",
     "batch_norm_backward(dy, x, c, c, layout='nhwc', post_ops='relu')",
     "group_norm_backward(dy, x, 8, c, c)",
@@ -66,7 +69,7 @@ def import_numba() -> float:
     return time_once(partial(python, "import numba"))
 
 
-@pytest.mark.parametrize(("cache", "bound"), [("empty", 12), ("filled", 3.5)])
+@pytest.mark.parametrize(("cache", "bound"), [("empty", 5), ("filled", 3.5)])
 def test_start_to_first_layer_norm(cache, bound, target, tmp_path):
     def start():
         folder = tmp_path if cache == "filled" else tempfile.mkdtemp(dir=tmp_path)
@@ -87,4 +90,4 @@ def test_first_call(call, target, tmp_path):
         return float(python(TIMED_CALL.format(call=call), folder))
 
     seconds = target.interleave({"numba": import_numba, "ours": first_call}, 3)
-    target.at_most(10, seconds["ours"] / seconds["numba"], f"first {call} over import numba")
+    target.at_most(8, seconds["ours"] / seconds["numba"], f"first {call} over import numba")

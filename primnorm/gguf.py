@@ -15,7 +15,6 @@ from typing import Any
 from numpy.typing import ArrayLike, DTypeLike
 
 from primnorm._args.coerce import Array, dtype_key
-from primnorm._call.operation import Call
 from primnorm._call.public import public
 from primnorm._gguf.operations import decoding, encoding, format_name
 
@@ -46,7 +45,7 @@ def quantize(x: ArrayLike, qtype: str | enum.Enum, *, out: Any = None) -> Array:
     >>> primnorm.gguf.quantize(np.ones((3, 64), np.float32), "Q8_0").shape
     (3, 68)
     """
-    return Call(encoding(format_name(qtype)), (x, out))
+    return encoding(format_name(qtype)).on(x, out)
 
 
 @public
@@ -81,4 +80,4 @@ def dequantize(
     >>> primnorm.gguf.dequantize(np.zeros((3, 288), np.uint8), "Q4_K", dtype="float16").shape
     (3, 512)
     """
-    return Call(decoding(format_name(qtype), dtype_key(dtype)), (data, out))
+    return decoding(format_name(qtype), dtype_key(dtype)).on(data, out)

@@ -12,6 +12,8 @@ import pytest
 import primnorm as pn
 from primnorm._call import execution as calls
 from primnorm._call.operation import Operation
+from primnorm._call.program_cache import program_cache
+from primnorm._call.public import described
 from tests.safety.calls import FAMILIES, OVERLAPPING, make
 from tests.safety.isolation import isolated
 from tests.safety.test_threads import in_threads
@@ -122,7 +124,7 @@ MODELS = {
 
 def operation_of(name, shape):
     function, args, kwargs = MODELS[name][1](np.empty(shape, F32))
-    operation, arrays = calls.described(function, *args, **kwargs)
+    operation, arrays = described(function, *args, **kwargs)
     return operation, operation.usable(arrays)
 
 
@@ -161,7 +163,7 @@ def test_every_size_class_can_be_planned_with_an_out(name):
 
 def test_every_size_class_can_be_planned_with_an_operand():
     x = ones(2, 16, 5, 7)
-    operation, arrays = calls.described(pn.batch_norm, x, post_ops=pn.post.add(x))
+    operation, arrays = described(pn.batch_norm, x, post_ops=pn.post.add(x))
     prepared = set().union(*map(specs_of, operation.plans_for_any_size(arrays)))
     assert specs_of(operation.plan(arrays)) <= prepared
 
@@ -185,7 +187,7 @@ def test_nothing_compiles_afterwards(tmp_path):
 
 @pytest.mark.parametrize("recipe", FAMILIES)
 def test_a_hundred_sizes_need_few_plans(recipe):
-    calls.program_cache.shrink_to(0)
+    program_cache.shrink_to(0)
     with mock.patch.object(Operation, "plan", autospec=True, side_effect=Operation.plan) as plan:
         for m in range(40, 140):
             make(recipe, m, 40).run()

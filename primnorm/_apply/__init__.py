@@ -1,1 +1,1 @@
-"""Post-ops on their own, and the set-up that they share with softmax."""
+"""Post-ops on their own."""

@@ -9,7 +9,6 @@ from numpy.typing import ArrayLike, DTypeLike
 from primnorm._apply.operations import backward, forward
 from primnorm._args.coerce import Array, as_flag, dtype_key
 from primnorm._args.quant import Quant
-from primnorm._call.operation import Call
 from primnorm._call.public import public
 from primnorm._fusion.arguments import PostOps, gather
 
@@ -50,7 +49,7 @@ def apply(
     array([-2.69, 17.62])
     """
     fusion, operands = gather(post_ops, src_quant, dst_quant)
-    return Call(forward(fusion, dtype if dtype is None else dtype_key(dtype)), (x, out, *operands))
+    return forward(fusion, dtype_key(dtype)).on(x, out, *operands)
 
 
 @public
@@ -93,4 +92,4 @@ def apply_backward(
     """
     fusion, operands = gather(post_ops, None, None)
     operand_grads = as_flag(return_operand_grads, "return_operand_grads")
-    return Call(backward(fusion, operand_grads, dtype_key(dtype)), (dy, x, out, *operands))
+    return backward(fusion, operand_grads, dtype_key(dtype)).on(dy, x, out, *operands)

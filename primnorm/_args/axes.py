@@ -1,4 +1,4 @@
-"""Names for the axes of a norm's or pool's input, and views of arrays over its dimensions."""
+"""Names for the axes of a call's input, and views of arrays over its dimensions."""
 
 from __future__ import annotations
 
@@ -29,10 +29,13 @@ class NamedAxes:
         src: QuantKind | None = None,
         dst: QuantKind | None = None,
         has_letters: bool = True,
-        is_pooled: bool = False,
-        pooled: Sequence[int] | None = None,
+        resizes: bool = False,
+        spatial: Sequence[int] | None = None,
     ) -> None:
-        """Without letters, `pooled` has the numbers of the spatial axes."""
+        """A call that `resizes` has other spatial sizes in its result.
+
+        Without letters, `spatial` has the numbers of those axes.
+        """
         self._builder, self.true_sizes, self.block = builder, TrueSizes(), 0
         if layout is not None:
             self.names = self._read(as_layout(layout, "layout"), shape)
@@ -43,8 +46,8 @@ class NamedAxes:
                 self.true_sizes.state(name, size, f"x of shape {shape}")
         self.sizes: dict[str, Size] = dict(zip(self.names, shape, strict=True))
         self.spatial = [name for name in self.names if name not in ("n", "c", LANE)]
-        if pooled is not None:
-            self.spatial = [self.names[number] for number in pooled]
+        if spatial is not None:
+            self.spatial = [self.names[number] for number in spatial]
         self.fix("c", LANE)
         self.dimensions = dimensions = [name for name in self.names if name != LANE]
         self.src = Scales(builder, "src", src, dimensions, bool(self.block), has_letters)
@@ -52,7 +55,7 @@ class NamedAxes:
         self.src.refuse_blocks()
         self.dst.refuse_blocks()
         self.src.state_sizes(self.true_sizes)
-        self.dst.state_sizes(self.true_sizes, ignored=self.spatial if is_pooled else ())
+        self.dst.state_sizes(self.true_sizes, ignored=self.spatial if resizes else ())
 
     def fix(self, *names: str) -> None:
         """Limit the plan to the sizes that these axes have now, since a model fixes them."""

@@ -7,6 +7,8 @@ import numbers
 import operator
 import reprlib
 import sys
+import traceback
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -33,6 +35,13 @@ def brief(value: Any) -> str:
 
 _BRIEF = reprlib.Repr()
 _BRIEF.maxstring = _BRIEF.maxother = 80
+
+
+def warn(message: str) -> None:
+    """At the caller's line, however deep within the package it is found."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    is_ours = [frame.f_globals.get("__name__", "").startswith("primnorm.") for frame in frames]
+    warnings.warn(message, stacklevel=[*is_ours, False].index(False) + 1)
 
 
 def as_array(value: Any, name: str) -> Array:

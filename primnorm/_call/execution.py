@@ -15,7 +15,7 @@ from primnorm._call.program_cache import program_cache
 from primnorm._plan.builder import Arrays, Output
 from primnorm._plan.sizes import value_of
 from primnorm._runtime import entry, recycling
-from primnorm._runtime.program import COMPUTED, GIVEN, NEW_ARRAY
+from primnorm._runtime.program import COMPUTED, COMPUTED_IF_NEGATIVE, GIVEN, NEW_ARRAY
 from primnorm._runtime.threads import launcher
 
 
@@ -82,7 +82,7 @@ def _outputs(operation: Operation, arrays: Arrays) -> tuple[Any, ...]:
 def _without_kernels(output: Output, arrays: Arrays) -> Any:
     if output.kind == NEW_ARRAY:
         return np.zeros([value_of(size) for size in output.shape], output.source)
-    if output.kind == COMPUTED:
+    if output.kind in (COMPUTED, COMPUTED_IF_NEGATIVE):
         return output.source(arrays)
     if output.kind == GIVEN:
         return None if output.value < 0 else arrays[output.value]

@@ -18,7 +18,7 @@ from primnorm._plan.sizes import Expression, Level, Size, key_of, maximum, same
 from primnorm._plan.stage import Stage
 from primnorm._runtime import jit, tape
 from primnorm._runtime import program as layout
-from primnorm._simd.spec import KernelSpec
+from primnorm._simd.spec import IF_OUT_OF_PLACE, KernelSpec
 
 _OPERATIONS = {
     "//": tape.DIVIDE,
@@ -184,7 +184,7 @@ class _Assembler:
             bounds = first, len(ordered), len(ordered) + len(later)
             self._write(own.at // 8, [start + n * tape.INSTRUCTION_BYTES for n in bounds])
             ordered += later
-        code.flat = np.fromiter(itertools.chain.from_iterable(ordered), np.intc)
+        code.ravel()[:] = np.fromiter(itertools.chain.from_iterable(ordered), np.intc)
         return code
 
     def _input(self, given: Input | None) -> layout.Input:
@@ -255,7 +255,8 @@ class _Assembler:
         if _has_key(stage):
             per_invocation.slots.update(per_tile.slots)
             self._tapes[Level.TILE] = per_invocation
-        self._write(args, stage.args)
+        derived = self._plan.is_out_of_place
+        self._write(args, [derived if arg is IF_OUT_OF_PLACE else arg for arg in stage.args])
         self._tapes[Level.TILE] = per_tile
 
     def _new_tape(self, level: Level) -> _Tape:

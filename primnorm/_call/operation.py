@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from primnorm import dispatch
 from primnorm._args.coerce import as_out, as_real
@@ -28,6 +28,10 @@ class Operation:
         self.programs: tuple[Any, ...] = ()  # the newest first
         self.is_careful = False
         self._careful: Operation | None = None
+
+    def on(self, *arrays: Any) -> Any:
+        """The `Call` that a public function returns. Its caller gets the result instead."""
+        return self, arrays
 
     def careful(self) -> Operation:
         """Its twin for extreme data, whose plans are slower and never `doubt`."""
@@ -85,6 +89,7 @@ class Operation:
         with tracing() as trace, DefaultArithmetic():
             builder = Builder(Plan(dispatch.target(), inputs), names, arrays, script)
             self.build(builder)
+            builder.check_overlaps(self.written)
         builder.plan.guards = list(trace.guards.values())
         return builder
 
@@ -98,6 +103,4 @@ def shared(kind: Callable[..., T]) -> Callable[..., T]:
     return functools.lru_cache(maxsize=tuning.MOST_OPERATIONS)(kind)
 
 
-class Call(NamedTuple):
-    operation: Operation
-    arrays: Arrays
+Call = tuple[Operation, Arrays]

@@ -1,22 +1,18 @@
-"""For other families: copies of the arrays that lie across the memory order of the input."""
+"""Copies of the arrays that lie across the memory order of the input."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
-import numpy as np
-
-from primnorm._args.results import result_array
 from primnorm._plan import tuning
 from primnorm._plan.arrays import ArrayInfo
 from primnorm._plan.builder import Builder
-from primnorm._plan.sizes import Size, same
+from primnorm._plan.sizes import same
 from primnorm._reorder.plan import plan_reorder
 from primnorm._reorder.problem import moving_bits
 
 
-def _goes_against(builder: Builder, array: ArrayInfo, order: Sequence[int]) -> bool:
+def goes_against(builder: Builder, array: ArrayInfo, order: Sequence[int]) -> bool:
     """Whether walking a large array in this order would take a cache line for each element."""
     if len(array.shape) != len(order) or array.is_empty or any(same(s, 0) for s in array.strides):
         return False
@@ -28,7 +24,7 @@ def _goes_against(builder: Builder, array: ArrayInfo, order: Sequence[int]) -> b
     return builder.size_class(array.size >= tuning.SMALLEST_REORDERED)
 
 
-def _copy(builder: Builder, source: ArrayInfo, target: ArrayInfo, name: str) -> None:
+def copy(builder: Builder, source: ArrayInfo, target: ArrayInfo, name: str) -> None:
     builder.plan.copies.append(f"{name}, between its memory order and the input's")
     sizes = {f"{axis}:": 1 if size == 1 else size for axis, size in enumerate(source.shape)}
     x, y = (array.shaped(list(sizes.values())) for array in (source, target))
@@ -40,9 +36,9 @@ def _copy(builder: Builder, source: ArrayInfo, target: ArrayInfo, name: str) -> 
 
 def in_order(builder: Builder, name: str, order: Sequence[int]) -> ArrayInfo:
     """An input, or a copy of it in this order. From then on the plan knows that by its name."""
-    if _goes_against(builder, array := builder.arrays[name], order):
+    if goes_against(builder, array := builder.arrays[name], order):
         builder.arrays[name] = builder.temporary(array, order)
-        _copy(builder, array, builder.arrays[name], name)
+        copy(builder, array, builder.arrays[name], name)
     return builder.arrays[name]
 
 
@@ -52,22 +48,5 @@ def contiguous(builder: Builder, name: str) -> ArrayInfo:
     order = range(len(array.shape))
     if array.is_empty or (array.order == tuple(order) and all(p is None for p in array.pitches)):
         return array
-    _copy(builder, array, copy := builder.temporary(array, order), name)
-    return copy
-
-
-class Result:
-    """Where kernels write a result: in it, or in a copy if it lies across the input's order."""
-
-    def __init__(
-        self, builder: Builder, shape: Sequence[Size], dtype: np.dtype[Any], order: Sequence[int]
-    ) -> None:
-        self._builder = builder
-        self.final = self.written = result_array(builder, shape, dtype, order)
-        if _goes_against(builder, self.final, order):
-            self.written = builder.temporary(self.final, order)
-
-    def finish(self) -> ArrayInfo:
-        if self.written is not self.final:
-            _copy(self._builder, self.written, self.final, "out")
-        return self.final
+    copy(builder, array, dense := builder.temporary(array, order), name)
+    return dense

@@ -144,9 +144,6 @@ def _all_hold_an_element(windows: Sliding) -> bool:
     return all(windows.real_taps(output) > 0 for output in suspects)
 
 
-_new: Any = tuple.__new__
-
-
 def sliding(
     kernel: Any,
     stride: Any,
@@ -156,16 +153,14 @@ def sliding(
     count_include_pad: Any = None,
 ) -> Geometry:
     """The arguments in a form that can key a plan, where True and 1.0 do not pass for 1."""
-    if not type(kernel) is type(padding) is type(dilation) is int:
-        kernel, dilation = as_ints(kernel, "kernel"), as_ints(dilation, "dilation")
-        padding = padding if isinstance(padding, str) else as_ints(padding, "padding", depth=2)
-    if stride is not None and type(stride) is not int:
-        stride = as_ints(stride, "stride")
-    if ceil_mode is not False:
-        ceil_mode = as_flag(ceil_mode, "ceil_mode")
-    if count_include_pad is not None:
-        count_include_pad = as_flag(count_include_pad, "count_include_pad")
-    return _new(Geometry, (kernel, stride, padding, dilation, ceil_mode, count_include_pad, False))  # type: ignore[no-any-return]
+    return Geometry(
+        as_ints(kernel, "kernel"),
+        None if stride is None else as_ints(stride, "stride"),
+        padding if isinstance(padding, str) else as_ints(padding, "padding", depth=2),
+        as_ints(dilation, "dilation"),
+        as_flag(ceil_mode, "ceil_mode"),
+        None if count_include_pad is None else as_flag(count_include_pad, "count_include_pad"),
+    )
 
 
 def taps_format(taps: int) -> Format:

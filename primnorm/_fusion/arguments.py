@@ -6,12 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from primnorm._args.axes import NamedAxes
 from primnorm._args.coerce import brief
 from primnorm._args.quant import Quant, QuantKind, unpack
 from primnorm._call.operation import operand_name
 from primnorm._fusion.custom import for_types, formula_of
-from primnorm._fusion.epilogue import Epilogue, PostOp, Source
+from primnorm._fusion.epilogue import Epilogue, PostOp
 from primnorm._fusion.formulas import FORMULAS
 from primnorm._fusion.steps import BY_NAME, MOST_STEPS, Step, StepKind
 from primnorm._plan.arrays import ArrayInfo
@@ -47,31 +46,17 @@ class Fusion(NamedTuple):
 
 
 NO_FUSION = Fusion()
-_NOTHING = NO_FUSION, ()
-_NO_POST_OPS, _NO_SCALES, _SEQUENCES = (), (None,) * 4, (tuple, list)
-_new: Any = tuple.__new__  # twice as fast as a named tuple's own constructor
 
 
 def gather(
     post_ops: Any, src_quant: Quant | None, dst_quant: Quant | None
 ) -> tuple[Fusion, tuple[Any, ...]]:
     """The options; and any arrays: those of `scales.NAMES`, then the post-ops' operands."""
-    if post_ops is _NO_POST_OPS and src_quant is dst_quant is None:
-        return _NOTHING
-    kinds: tuple[StepKind, ...] = ()
-    arrays: tuple[Any, ...] = ()
-    is_plain = type(post_ops) in _SEQUENCES and len(post_ops) <= MOST_STEPS
-    for given in post_ops if is_plain else as_steps(post_ops):
-        step = given if type(given) is Step else _as_step(given)
-        kinds += (step._kind,)
-        arrays += step._operands
-    src = dst = None
-    if src_quant is dst_quant is None:
-        arrays = arrays and _NO_SCALES + arrays
-    else:
-        (src, first), (dst, second) = unpack(src_quant, "src_quant"), unpack(dst_quant, "dst_quant")
-        arrays = first + second + arrays
-    return _new(Fusion, (kinds, src, dst)), arrays
+    steps = as_steps(post_ops)
+    operands = tuple(operand for step in steps for operand in step._operands)
+    (src, first), (dst, second) = unpack(src_quant, "src_quant"), unpack(dst_quant, "dst_quant")
+    fusion = Fusion(tuple(step._kind for step in steps), src, dst)
+    return fusion, first + second + operands if src or dst or operands else ()
 
 
 def as_steps(post_ops: Any) -> Sequence[Step]:
@@ -179,45 +164,3 @@ def post_op_records(
         narrower = [each if each and each.bits < arithmetic.bits else None for each in types]
         records.append(PostOp(formula=for_types(kind.formula, narrower), operands=tuple(views)))
     return tuple(records)
-
-
-def source_of(
-    axes: NamedAxes, x: ArrayInfo, arithmetic: Format, size_of: Callable[[str], Size]
-) -> Source:
-    """`size_of` gives a dimension's true size."""
-    scales = axes.src.views(x.format, arithmetic, size_of, axes.place)
-    return Source(
-        x=x.view(axes.names),
-        scale=scales.scale,
-        zero_point=scales.zero_point,
-        has_zero_scale=axes.src.has_zero,
-    )
-
-
-def epilogue_of(
-    builder: Builder,
-    fusion: Fusion,
-    axes: NamedAxes,
-    y: ArrayInfo,
-    arithmetic: Format,
-    size_of: Callable[[str], Size],
-    picked_from: Format | None = None,
-) -> Epilogue:
-    """After `broadcast_operands`. `picked_from` is as for `post_op_records`."""
-    scales = axes.dst.views(y.format, arithmetic, size_of, axes.place, prefers_reciprocal=True)
-    return Epilogue(
-        y=y.view(axes.names, arithmetic),
-        post_ops=post_op_records(
-            builder,
-            fusion,
-            arithmetic,
-            lambda array, loaded: broadcast_view(array, axes.names).but(loaded=loaded),
-            picked_from,
-        ),
-        scale=scales.scale,
-        reciprocal=scales.reciprocal,
-        zero_point=scales.zero_point,
-        has_zero_scale=axes.dst.has_zero,
-        saturate=fusion.dst is not None and y.format.is_float,
-        is_real=axes.padding_mask(),
-    )

@@ -4,22 +4,27 @@ from __future__ import annotations
 
 from primnorm._fusion.epilogue import Epilogue, Source
 from primnorm._simd.bridge import inline, opener
-from primnorm._simd.control import when
 from primnorm._simd.spans import Span, each_vector
-from primnorm._simd.spec import EXACT, Function, Kernel, KernelSpec, Operand, Parameter, Record
+from primnorm._simd.spec import (
+    EXACT,
+    IF_OUT_OF_PLACE,
+    Function,
+    Kernel,
+    KernelSpec,
+    Operand,
+    Parameter,
+    Record,
+)
 
 
 class NextTile(Record):
-    """Operands that the plan points at what is needed next. In cache, fetching them is off."""
+    """Operands that the plan points at what is needed next."""
 
     operands: tuple[Operand, ...] = ()
-    is_on: Parameter = False
 
     def prefetch(self, at: Span) -> None:
-        if self.operands:
-            with when(self.is_on != 0, likely=False):
-                for operand in self.operands:
-                    operand.prefetch(at, 0)
+        for operand in self.operands:
+            operand.prefetch(at)
 
 
 class Elementwise(Kernel):
@@ -27,7 +32,7 @@ class Elementwise(Kernel):
 
     levels = 3
 
-    may_repeat: Parameter  # whether a row's last vector may overlap the one before
+    may_repeat: Parameter = IF_OUT_OF_PLACE  # whether a row's last vector may overlap another
     next_tile: NextTile = NextTile()
 
     def compute(self, at: Span) -> None:

@@ -34,7 +34,7 @@ class Step:
     """One post-op. The functions of `primnorm.post` make them."""
 
     __module__ = "primnorm.post"
-    __slots__ = "_arguments", "_kind", "_name", "_operands"
+    __slots__ = "_arguments", "_key_parts", "_kind", "_name", "_operands"
 
     def __init__(
         self,
@@ -50,6 +50,7 @@ class Step:
             constants = () if operands else tuple(arguments.values())
         signs = tuple(math.copysign(1, constant) for constant in constants)
         self._kind = StepKind(formula or name, constants, len(operands), signs)
+        self._key_parts = self._kind, *operands
 
     def _with(self, operands: tuple[Any, ...]) -> Step:
         """The same step on other operands. Models make these in every layer, so it is quick."""
@@ -60,7 +61,7 @@ class Step:
                 break
         step = object.__new__(Step)
         step._name, step._arguments, step._kind = self._name, self._arguments, self._kind
-        step._operands = operands
+        step._operands, step._key_parts = operands, (self._kind, *operands)
         return step
 
     @property
@@ -71,10 +72,6 @@ class Step:
     @property
     def _all_arguments(self) -> dict[str, Any]:
         return self._arguments | dict(zip(self._operand_keys, self._operands, strict=False))
-
-    @property
-    def _key_parts(self) -> tuple[Any, ...]:
-        return self._kind, self._operands
 
     def __reduce__(self) -> tuple[Any, ...]:
         kind = self._kind

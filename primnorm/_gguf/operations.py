@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from primnorm._args.coerce import as_bytes, as_out, as_stored, brief
-from primnorm._args.results import check_float, required, result_array, result_dtype
+from primnorm._args.results import check_float, required
 from primnorm._call.operation import Operation, shared
+from primnorm._family.checked import CheckedCall
 from primnorm._gguf.formats import BLOCK_FORMATS, BlockFormat
 from primnorm._gguf.kernels import DecodeBlocks, EncodeBlocks
 from primnorm._plan import tuning
@@ -38,6 +39,10 @@ def _block_format(name: str, is_written: bool) -> BlockFormat:
         purpose = "to write" if is_written else "to read"
         raise ValueError(f"qtype must be one of {', '.join(known)} {purpose}; got {brief(name)}")
     return BLOCK_FORMATS[name.upper()]
+
+
+def _c_order(builder: Builder, name: str) -> range:
+    return range(len(required(builder, name).shape))
 
 
 def _count_blocks(array: ArrayInfo, name: str, block: BlockFormat, each: int, unit: str) -> Size:
@@ -78,20 +83,20 @@ class _Encoding(Operation):
         return as_out(value) if name == "out" else as_stored(value, name)
 
     def build(self, builder: Builder) -> None:
-        x, block = required(builder, "x"), _block_format(self.qtype, is_written=True)
+        call = CheckedCall(builder, order=_c_order(builder, "x"))
+        x, block = call.x, _block_format(self.qtype, is_written=True)
         blocks = _count_blocks(x, "x", block, block.length, "values")
-        data = result_array(builder, (*x.shape[:-1], blocks * block.size), UINT8.dtype, None)
-        if data.dtype != UINT8.dtype:
-            raise TypeError(f"out must have dtype uint8; got {data.dtype}")
-        builder.keep_apart("out")
+        if (out := builder.arrays.get("out")) and out.dtype != UINT8.dtype:
+            raise TypeError(f"out must have dtype uint8; got {out.dtype}")
+        call.make_result(UINT8.dtype, (*x.shape[:-1], blocks * block.size))
         if not x.is_empty:
             kernel = EncodeBlocks(
                 x=_by_blocks(x, blocks, block.length).but(loaded=FLOAT32),
-                y=_by_blocks(data, blocks, block.size),
+                y=_by_blocks(call.y, blocks, block.size),
                 format=block,
             )
             _plan(builder, kernel, x, blocks)
-        builder.finish(data)
+        call.finish()
 
 
 @dataclass(eq=False)
@@ -105,14 +110,14 @@ class _Decoding(Operation):
         return as_out(value) if name == "out" else as_bytes(value, name)
 
     def build(self, builder: Builder) -> None:
-        data, block = required(builder, "data"), _block_format(self.qtype, is_written=False)
+        call = CheckedCall(builder, ["data"], order=_c_order(builder, "data"))
+        data, block = call.x, _block_format(self.qtype, is_written=False)
         blocks = _count_blocks(data, "data", block, block.size, "bytes")
         is_open = self.dtype is None and "out" not in builder.arrays
-        dtype = result_dtype(builder, data, np.float32 if is_open else self.dtype)
-        check_float(dtype, "out" if self.dtype is None else "dtype")
-        y = result_array(builder, (*data.shape[:-1], blocks * block.length), dtype, None)
-        builder.keep_apart("out")
-        if not y.is_empty:
+        shape = *data.shape[:-1], blocks * block.length
+        call.make_result(np.float32 if is_open else self.dtype, shape, is_fractional=False)
+        check_float(call.dtype, "out" if self.dtype is None else "dtype")
+        if not (y := call.y).is_empty:
             streams = tuning.is_beyond_cache(builder.target, y.nbytes + data.nbytes)
             kernel = DecodeBlocks(
                 x=_by_blocks(data, blocks, block.size),
@@ -120,7 +125,7 @@ class _Decoding(Operation):
                 format=block,
             )
             _plan(builder, kernel, y, blocks)
-        builder.finish(y)
+        call.finish()
 
 
 encoding, decoding = shared(_Encoding), shared(_Decoding)

@@ -19,13 +19,23 @@ from primnorm._plan.views import View
 from primnorm._runtime.float_modes import reset_modes, restore_modes
 from primnorm._simd import memory
 from primnorm._simd.formats import FLOAT64, FORMATS, INT64
-from primnorm._simd.vector import Vector, builder, building, from_lanes, index, maximum, minimum
+from primnorm._simd.vector import (
+    Vector,
+    builder,
+    building,
+    from_lanes,
+    index,
+    maximum,
+    minimum,
+    where,
+)
 
 _OPERATORS: dict[str, Any] = {
     "+": operator.add,
     "-": operator.sub,
     "*": operator.mul,
-    "//": operator.truediv,
+    "//": operator.floordiv,
+    "<": lambda left, right: where(left < right, index(1), 0),
     "min": minimum,
     "max": maximum,
 }

@@ -49,6 +49,9 @@ def norm(
         view and view.but(strides={"column": view.stored.size}, loaded=arithmetic)
         for view in (weight, bias)
     )
+    size = rows * length * x.stored.size
+    is_far = tuning.is_far(dispatch.target(), 2 * size)
+    x = x.but(extent=(x.address, x.address + size), prefetches=is_far)
     kernel = NormalizeRows(
         terms=MomentTerms(
             source=Source(x=_as_rows(x, length, arithmetic)), is_centered=is_centered

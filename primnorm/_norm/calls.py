@@ -6,30 +6,27 @@ from typing import Any
 
 from primnorm._args.coerce import as_flag, as_float, as_int, as_ints, brief, dtype_key
 from primnorm._args.layout import layout_key
-from primnorm._call.operation import Call
 from primnorm._fusion.arguments import gather
 from primnorm._norm import operations
-from primnorm._norm.sets import Kind, kind
+from primnorm._norm.checked import Kind
 from primnorm._norm.stats import Stats
 
-
-def over_axes(name: Any, axis: Any) -> Kind:
-    return kind(name, axis if type(axis) is int else as_ints(axis, "axis"))
+_ABSENT: Any = object()
 
 
-def over_channels(name: Any, layout: Any, groups: Any = 0) -> Kind:
-    return kind(
-        name, None, layout_key(layout), groups if type(groups) is int else as_int(groups, "groups")
-    )
+def _kind(name: Any, axis: Any = None, layout: Any = None, groups: Any = 0) -> Kind:
+    if name in ("layer", "rms"):
+        return Kind(name, as_ints(axis, "axis"))
+    return Kind(name, None, layout_key(layout), as_int(groups, "groups"))
 
 
 def forward(
-    kind: Kind,
+    name: str,
     x: Any,
     weight: Any,
     bias: Any,
+    *,
     eps: Any,
-    mean: Any,
     var: Any,
     return_stats: Any,
     post_ops: Any,
@@ -37,15 +34,12 @@ def forward(
     dst_quant: Any,
     dtype: Any,
     out: Any,
-    adding: tuple[Any, Any] | None = None,
-) -> Call:
-    """`adding` has the residual and `sum_out`."""
-    if type(eps) is not float:
-        eps = as_float(eps, "eps")
-    if type(return_stats) is not bool:
-        return_stats = as_flag(return_stats, "return_stats")
-    if dtype is not None:
-        dtype = dtype_key(dtype)
+    mean: Any = None,
+    residual: Any = _ABSENT,
+    sum_out: Any = None,
+    **sets: Any,
+) -> Any:
+    kind = _kind(name, **sets)
     if is_dynamic := type(dst_quant) is str:
         if dst_quant != "dynamic" or kind.is_per_channel:
             raise ValueError(
@@ -54,20 +48,21 @@ def forward(
             )
         dst_quant = None
     fusion, operands = gather(post_ops, src_quant, dst_quant)
-    if adding is None:
-        arrays = (x, weight, bias, out, mean, var) + operands  # noqa: RUF005 - this is quicker
-        return operations.forward(kind, eps, return_stats, fusion, dtype, is_dynamic), arrays
-    residual, sum_out = adding
+    eps, return_stats = as_float(eps, "eps"), as_flag(return_stats, "return_stats")
+    options = kind, eps, return_stats, fusion, dtype_key(dtype), is_dynamic
+    if residual is _ABSENT:
+        return operations.forward(*options).on(x, weight, bias, out, mean, var, *operands)
     arrays = x, residual, weight, bias, out, sum_out, mean, var, *operands
-    return operations.adding_forward(kind, eps, return_stats, fusion, dtype, is_dynamic), arrays
+    return operations.adding_forward(*options).on(*arrays)
 
 
 def backward(
-    kind: Kind,
+    name: str,
     dy: Any,
     x: Any,
     weight: Any,
     bias: Any,
+    *,
     eps: Any,
     stats: Any,
     post_ops: Any,
@@ -76,7 +71,8 @@ def backward(
     return_operand_grads: Any,
     dtype: Any,
     out: Any,
-) -> Call:
+    **sets: Any,
+) -> Any:
     mean, var, is_fixed = None, None, False
     if stats is not None:
         if not isinstance(stats, Stats):
@@ -86,12 +82,12 @@ def backward(
         mean, var, is_fixed = stats.mean, stats.var, stats.fixed
     fusion, operands = gather(post_ops, None, None)
     operation = operations.backward(
-        kind,
-        eps if type(eps) is float else as_float(eps, "eps"),
+        _kind(name, **sets),
+        as_float(eps, "eps"),
         is_fixed,
         as_flag(param_grads, "param_grads"),
         as_flag(return_operand_grads, "return_operand_grads"),
         fusion,
         dtype_key(dtype),
     )
-    return operation, (dy, x, weight, bias, out, mean, var, add_to_dx, *operands)
+    return operation.on(dy, x, weight, bias, out, mean, var, add_to_dx, *operands)

@@ -15,29 +15,22 @@ from primnorm._args.quant import Quant
 from primnorm._args.results import (
     check_float,
     native,
-    required,
     result_array,
-    result_dtype,
     with_shape,
 )
 from primnorm._call.operation import Operation, shared
 from primnorm._family.calibration.kernels import ScaleRule
 from primnorm._family.calibration.plan import check_target, new_scales
-from primnorm._family.copies import Result, in_order
 from primnorm._fusion.arguments import (
-    NO_FUSION,
     Fusion,
-    broadcast_operands,
     check_differentiable,
-    epilogue_of,
-    source_of,
     with_gradients,
 )
 from primnorm._fusion.epilogue import Epilogue, Source
+from primnorm._norm.checked import Kind, NormCall
 from primnorm._norm.plan import plan_forward, plan_moments
 from primnorm._norm.plan_backward import plan_backward
 from primnorm._norm.problem import Gradients, Residual
-from primnorm._norm.sets import Kind, Sets
 from primnorm._norm.stats import Grads, Stats, check_variance, trusted_stats
 from primnorm._plan.arrays import ArrayInfo
 from primnorm._plan.builder import Arrays, Builder
@@ -53,14 +46,7 @@ def _check_eps(eps: float) -> None:
 
 
 def _check_given_variance(builder: Builder, eps: float) -> None:
-    builder.check_values(builder.arrays["var"], functools.partial(check_variance, eps=eps))
-
-
-def _epilogue(sets: Sets, fusion: Fusion, y: ArrayInfo, arithmetic: Format) -> Epilogue:
-    broadcast_operands(sets.builder, fusion, y)
-    for name in fusion.operand_names:
-        in_order(sets.builder, name, y.order)
-    return epilogue_of(sets.builder, fusion, sets.axes, y, arithmetic, sets.size_of)
+    builder.check_if_negative(builder.arrays["var"], functools.partial(check_variance, eps=eps))
 
 
 def _without_padding(array: Array | None, channels: int | None) -> Any:
@@ -78,52 +64,46 @@ class _Forward(Operation):
     checks_variance: bool = True  # if not, a negative one gives NaN
 
     names: ClassVar[tuple[str, ...]] = "x", "weight", "bias", "out", "mean", "var", *scales.NAMES
+    inputs: ClassVar[tuple[str, ...]] = ("x",)
 
     def build(self, builder: Builder) -> None:
         arrays, fusion = builder.arrays, self.fusion
-        x = required(builder, "x")
         _check_eps(self.eps)
         if self.kind.name != "rms" and ("mean" in arrays) != ("var" in arrays):
             raise ValueError("give both mean and var, or neither")
-        sets = Sets(builder, x, self.kind, fusion)
-        sets.check_given_statistics()
+        call = NormCall(builder, self.inputs, self.kind, fusion)
+        call.check_given_statistics()
         if (is_given := "var" in arrays) and self.checks_variance:
             _check_given_variance(builder, self.eps)
-        x = sets.x
-        dtype = result_dtype(builder, x, self.dtype, True, bool(fusion.dst) or self.is_dynamic)
-        result, total = Result(builder, x.shape, dtype, x.order), self._sum_array(builder, x)
-        involved = x, result.written, total, arrays.get("residual")
-        arithmetic = arithmetic_for(*(array.format for array in involved if array))
-        source = sets.of_data(source_of(sets.axes, x, FLOAT64, sets.size_of))
+        call.make_result(self.dtype, in_place=True, is_quantized=self.is_dynamic)
+        x, total = call.x, self._sum_array(builder, call.x)
+        source = call.of_data(call.source(FLOAT64))
         # Dequantized to float32, a large mean would lose the spread; unless the scale can wait.
         is_positive = not fusion.src or fusion.src.is_positive
-        can_wait = not source.scale or (is_positive and sets.is_per_statistic(source.scale))
-        if not can_wait or fusion.needs_float64:
-            arithmetic = FLOAT64
+        can_wait = not source.scale or (is_positive and call.is_per_statistic(source.scale))
+        if not can_wait or (total and total.format.is_wide):
+            call.arithmetic = FLOAT64
+        arithmetic = call.arithmetic
         loaded, residual = arithmetic, None
         if total:
             # One rounding of the sum: float32 has spare bits only if it holds the addends' types.
             is_narrowed = any(arrays[n].format.bits > total.format.bits for n in ("x", "residual"))
             loaded = FLOAT64 if is_narrowed or source.scale else arithmetic
-            residual = Residual(
-                sets.data(in_order(builder, "residual", x.order), loaded), sets.data(total)
-            )
-        epilogue = sets.of_data(_epilogue(sets, fusion, result.written, arithmetic))
+            residual = Residual(call.view(arrays["residual"], loaded), call.view(total))
+        epilogue = call.of_data(call.epilogue())
         scale, rule = None, None
         if self.is_dynamic:
-            scale, rule = _dynamic_scales(sets, result.written.format, arithmetic)
+            scale, rule = _dynamic_scales(call, call.y.format, arithmetic)
             epilogue = replace(epilogue, scale=rule.scale, saturate=rule.target.is_float)
-        mean, var = sets.new_statistics() if self.return_stats and not is_given else (None, None)
-        builder.keep_apart("out", ["x", "residual", *fusion.operand_names])
-        builder.keep_apart("sum_out", ["x", "residual"])
+        mean, var = call.new_statistics() if self.return_stats and not is_given else (None, None)
         if not x.is_empty:
-            problem = sets.problem(
+            problem = call.problem(
                 arithmetic,
                 is_forward=True,
                 source=replace(source, x=source.x.but(loaded=loaded)),
                 eps=self.eps,
-                mean=sets.small(mean, sets.statistic_axes, "mean"),
-                var=sets.small(var, sets.statistic_axes, "var"),
+                mean=call.small(mean, call.statistic_axes, "mean"),
+                var=call.small(var, call.statistic_axes, "var"),
                 epilogue=epilogue,
                 residual=residual,
                 has_positive_scale=is_positive,
@@ -132,9 +112,8 @@ class _Forward(Operation):
             plan_forward(builder, problem)
         if self.return_stats and is_given:  # copies, made before `out` can overwrite them
             mean, var = (_in_float64(builder, name) for name in ("mean", "var"))
-        statistics = mean, var, sets.count, is_given, None if is_given else sets.channels_to_keep
-        arrays_first = [array for array in (result.finish(), total, scale) if array]
-        builder.finish(*arrays_first, *(statistics if self.return_stats else ()))
+        statistics = mean, var, call.count, is_given, None if is_given else call.channels_to_keep
+        call.finish(*filter(None, (total, scale)), *(statistics if self.return_stats else ()))
 
     def _sum_array(self, builder: Builder, x: ArrayInfo) -> ArrayInfo | None:
         return None
@@ -143,32 +122,30 @@ class _Forward(Operation):
         count = len(self.written)
         results, first = outputs[:count], count + self.is_dynamic
         if self.return_stats:
-            results += (_stats(*outputs[first : first + 5]),)
+            mean, var, elements, is_given, channels = outputs[first : first + 5]
+            if channels is not None:
+                mean, var = _without_padding(mean, channels), _without_padding(var, channels)
+            results += (trusted_stats(mean, var, elements, is_given == 1),)
         if self.is_dynamic:
             axis = _kept_axes(self.kind.axis, outputs[0].ndim)
             results += (Quant._computed(outputs[count], None, axis, None),)
         return results if len(results) > 1 else results[0]
 
 
-def _dynamic_scales(sets: Sets, target: Format, arithmetic: Format) -> tuple[ArrayInfo, ScaleRule]:
+def _dynamic_scales(
+    call: NormCall, target: Format, arithmetic: Format
+) -> tuple[ArrayInfo, ScaleRule]:
     """A scale for each normalized set."""
     check_target(target, symmetric=True)
-    shape = [sets.size_of(axis) for axis in sets.statistic_axes]
-    scale = new_scales(sets.builder, shape, arithmetic, sets.x.is_empty)
-    return scale, ScaleRule(target=target, scale=scale.view(sets.statistic_axes))
+    shape = [call.size_of(axis) for axis in call.statistic_axes]
+    scale = new_scales(call.builder, shape, arithmetic, call.x.is_empty)
+    return scale, ScaleRule(target=target, scale=scale.view(call.statistic_axes))
 
 
 @functools.lru_cache(maxsize=256)
 def _kept_axes(normalized: Any, ndim: int) -> int | tuple[int, ...] | None:
     kept = tuple(axis for axis in range(ndim) if axis not in as_axes(normalized, ndim))
     return kept[0] if len(kept) == 1 else kept or None
-
-
-def _stats(
-    mean: Array | None, var: Array, count: int, is_given: int, channels: int | None
-) -> Stats:
-    mean, var = _without_padding(mean, channels), _without_padding(var, channels)
-    return trusted_stats(mean, var, count, bool(is_given))
 
 
 def _in_float64(builder: Builder, name: str) -> ArrayInfo | None:
@@ -185,11 +162,11 @@ def _in_float64(builder: Builder, name: str) -> ArrayInfo | None:
 
 class _AddingForward(_Forward):
     names = "x", "residual", "weight", "bias", "out", "sum_out", "mean", "var", *scales.NAMES
-    written = "out", "sum_out"
+    inputs, written = ("x", "residual"), ("out", "sum_out")
 
     def _sum_array(self, builder: Builder, x: ArrayInfo) -> ArrayInfo:
-        required(builder, "residual")
-        residual = with_shape(builder, "residual", x.shape, ", that of x")
+        residual = builder.arrays["residual"]
+        builder.allow_in_place("sum_out", self.inputs)
         for name in filter(builder.arrays.__contains__, ("x", "residual", "sum_out")):
             check_float(builder.arrays[name].dtype, name)
         dtype = native(x.dtype)
@@ -198,19 +175,20 @@ class _AddingForward(_Forward):
         return result_array(builder, x.shape, dtype, x.order, "sum_out")
 
 
-def plan_moments_of(builder: Builder, x: ArrayInfo, axis: Any) -> tuple[Any, ArrayInfo, Size]:
+def plan_moments_of(builder: Builder, name: str, axis: Any) -> tuple[Any, ArrayInfo, Size]:
     """The mean, the variance and the count."""
-    sets, arithmetic = Sets(builder, x, Kind("moments", axis), NO_FUSION), arithmetic_for(x.format)
-    mean, var = sets.new_statistics()
+    call = NormCall(builder, [name], Kind("moments", axis))
+    x, arithmetic = call.x, arithmetic_for(call.x.format)
+    mean, var = call.new_statistics()
     if not x.is_empty:
-        problem = sets.problem(
+        problem = call.problem(
             arithmetic,
-            source=Source(x=sets.data(sets.x, arithmetic)),
-            mean=sets.small(mean, sets.statistic_axes, "mean"),
-            var=sets.small(var, sets.statistic_axes, "var"),
+            source=Source(x=call.view(x, arithmetic)),
+            mean=call.small(mean, call.statistic_axes, "mean"),
+            var=call.small(var, call.statistic_axes, "var"),
         )
         plan_moments(builder, problem)
-    return mean, var, sets.count
+    return mean, var, call.count
 
 
 @dataclass(eq=False)
@@ -220,7 +198,7 @@ class _Moments(Operation):
     names = ("x",)
 
     def build(self, builder: Builder) -> None:
-        builder.finish(*plan_moments_of(builder, required(builder, "x"), self.axis))
+        builder.finish(*plan_moments_of(builder, "x", self.axis))
 
     def finish(self, outputs: tuple[Any, ...], arrays: Arrays) -> Stats:
         mean, var, count = outputs
@@ -245,83 +223,70 @@ class _Backward(Operation):
 
     def build(self, builder: Builder) -> None:
         arrays, fusion = builder.arrays, self.fusion
-        required(builder, "dy")
         _check_eps(self.eps)
-        sets = self._checked_sets(builder, required(builder, "x"))
-        x = arrays["x"] = sets.x
-        dtype = result_dtype(builder, x, self.dtype)
-        inputs = [name for name in ("x", "dy", "add_to_dx") if name in arrays]
-        for name in inputs:
-            check_float(arrays[name].dtype, name)
-            with_shape(builder, name, x.shape, ", that of x")
-        check_float(dtype, "out" if self.dtype is None else "dtype")
-        result = Result(builder, x.shape, dtype, x.order)
-        arithmetic = arithmetic_for(x.format, arrays["dy"].format, result.written.format)
-        data = {name: sets.data(in_order(builder, name, x.order), arithmetic) for name in inputs}
-        epilogue = _epilogue(sets, fusion, result.written, arithmetic)
-        epilogue, operand_gradients = self._with_operand_gradients(
-            sets, epilogue, result.written, dtype
-        )
+        call = self._checked_call(builder)
+        call.make_gradient(self.dtype)
+        x = call.x
+        call.arithmetic = arithmetic = arithmetic_for(x.format, arrays["dy"].format, call.y.format)
+        data = {n: call.of_data(call.data(n)) for n in ("x", "dy", "add_to_dx") if n in arrays}
+        epilogue, operand_gradients = self._with_operand_gradients(call)
         dweight = dbias = None
         if self.param_grads and arrays.keys() & {"weight", "bias"}:
-            dweight, dbias = (self._room_for(name, sets, arithmetic) for name in _GRADIENTS)
-        builder.keep_apart("out", [*inputs, *fusion.operand_names])
+            dweight, dbias = (self._room_for(name, call, arithmetic) for name in _GRADIENTS)
         if not x.is_empty:
             gradients = Gradients(
                 dy=data["dy"],
                 addend=data.get("add_to_dx"),
-                dweight=sets.small(dweight, sets.parameter_axes, "weight"),
-                dbias=sets.small(dbias, sets.parameter_axes, "bias"),
+                dweight=call.small(dweight, call.parameter_axes, "weight"),
+                dbias=call.small(dbias, call.parameter_axes, "bias"),
                 are_statistics_fixed=self.are_statistics_fixed,
             )
             # The mask must be the forward's, whose mean had more digits than `stats` holds.
             recomputes = arithmetic == FLOAT64 and fusion.post_ops and not self.are_statistics_fixed
-            problem = sets.problem(
+            problem = call.problem(
                 arithmetic,
                 uses_given=not recomputes,
                 source=Source(x=data["x"]),
                 eps=self.eps,
-                epilogue=sets.of_data(epilogue),
+                epilogue=call.of_data(epilogue),
                 gradients=gradients,
             )
             plan_backward(builder, problem)
-        builder.finish(
-            result.finish(),
+        call.finish(
             dweight if "weight" in arrays else None,
             dbias if "bias" in arrays else None,
-            sets.channels_to_keep,
+            call.channels_to_keep,
             *operand_gradients,
         )
 
-    def _room_for(self, name: str, sets: Sets, arithmetic: Format) -> ArrayInfo:
-        return sets.new_small(sets.parameter_axes, arithmetic)
+    def _room_for(self, name: str, call: NormCall, arithmetic: Format) -> ArrayInfo:
+        return call.new_small(call.parameter_axes, arithmetic)
 
-    def _checked_sets(self, builder: Builder, x: ArrayInfo) -> Sets:
+    def _checked_call(self, builder: Builder) -> NormCall:
         arrays, name = builder.arrays, self.kind.name
         if "var" in arrays and ("mean" in arrays) == (name == "rms"):
             raise ValueError(
                 f"stats must have {'no' if name == 'rms' else 'a'} mean for {name} norm"
             )
-        sets = Sets(builder, x, self.kind, self.fusion, statistics_are="stats.")
-        sets.check_given_statistics()
+        inputs = ["x", "dy", "add_to_dx"] if "add_to_dx" in arrays else ["x", "dy"]
+        call = NormCall(builder, inputs, self.kind, self.fusion, statistics_are="stats.")
+        call.check_given_statistics()
         if self.are_statistics_fixed and self.checks_variance:
             _check_given_variance(builder, self.eps)
-        return sets
+        return call
 
-    def _with_operand_gradients(
-        self, sets: Sets, epilogue: Epilogue, dx: ArrayInfo, dtype: np.dtype[Any]
-    ) -> tuple[Epilogue, list[ArrayInfo]]:
+    def _with_operand_gradients(self, call: NormCall) -> tuple[Epilogue, list[ArrayInfo]]:
         check_differentiable(self.fusion)
-        builder, gradients = sets.builder, {}
+        builder, dx, gradients = call.builder, call.y, {}
         for name, (step, _) in self.fusion.operand_places.items() if self.operand_grads else ():
             if (shape := builder.arrays[name].shape) != dx.shape:
                 raise ValueError(
                     f"for return_operand_grads, the operand of post_ops step {step} has shape"
                     f" {shape}, but must have {dx.shape}"
                 )
-            gradients[name] = builder.allocate(dx.shape, dtype, dx.order)
-        views = {name: array.view(sets.axes.names) for name, array in gradients.items()}
-        return with_gradients(epilogue, self.fusion, views), list(gradients.values())
+            gradients[name] = builder.allocate(dx.shape, call.dtype, dx.order)
+        views = {name: array.view(call.axes.names) for name, array in gradients.items()}
+        return with_gradients(call.epilogue(), self.fusion, views), list(gradients.values())
 
     def finish(self, outputs: tuple[Any, ...], arrays: Arrays) -> Any:
         dx, dweight, dbias, channels, *rest = outputs
@@ -335,10 +300,10 @@ class _BackwardInto(_Backward):
     names = *_Backward.names, *_GRADIENTS
     written = "out", *_GRADIENTS
 
-    def _room_for(self, name: str, sets: Sets, arithmetic: Format) -> ArrayInfo:
-        if name not in sets.builder.arrays:
-            return super()._room_for(name, sets, arithmetic)
-        given = with_shape(sets.builder, name, [sets.size_of(a) for a in sets.parameter_axes])
+    def _room_for(self, name: str, call: NormCall, arithmetic: Format) -> ArrayInfo:
+        if name not in call.builder.arrays:
+            return super()._room_for(name, call, arithmetic)
+        given = with_shape(call.builder, name, [call.size_of(a) for a in call.parameter_axes])
         assert given.format == arithmetic
         return given
 

@@ -17,7 +17,7 @@ from primnorm._fusion.elementwise import Elementwise, NextTile
 from primnorm._fusion.epilogue import Source, long_formulas
 from primnorm._norm.kernels.elementwise import AddResidual, Normalize
 from primnorm._norm.kernels.moments import Statistic, Tables
-from primnorm._norm.kernels.row_groups import STRETCH, RowKernel
+from primnorm._norm.kernels.row_groups import STRETCH, RowKernel, WritingRowKernel
 from primnorm._norm.kernels.rows import NormalizeRows, RowStatistics
 from primnorm._norm.kernels.terms import MomentTerms, Terms
 from primnorm._norm.kernels.totals import Statistics
@@ -26,10 +26,10 @@ from primnorm._norm.problem import NormProblem
 from primnorm._norm.reduction import Partials, Sums
 from primnorm._plan import tuning
 from primnorm._plan.builder import Builder
-from primnorm._plan.sizes import Size, ceil_div, maximum, minimum, where
+from primnorm._plan.sizes import ceil_div, maximum, minimum
 from primnorm._plan.stage import make_stage, with_known_end
 from primnorm._plan.tiles import cut, tile_sizes_for
-from primnorm._plan.views import Nest, View, innermost, map_views, merged, volume
+from primnorm._plan.views import Nest, View, innermost, map_views, merged, prefetching, volume
 from primnorm._simd.formats import FLOAT64
 
 T = TypeVar("T")
@@ -191,9 +191,9 @@ class NormPlanner:
         """A stage of a row kernel, whose order of summing depends only on the rows' length."""
         schedule, target, size = self.schedule, self.target, self.problem.arithmetic.size
         (*outer, row_axis), longest = self.nest, self.problem.longest_count
-        row = with_known_end(
-            tuning.row_shape(target, size, 1, unroll), self.nest[row_axis], longest
-        )
+        row = tuning.row_shape(target, size, 1, unroll)
+        if tuning.is_usual_length(self.nest[row_axis]):
+            row = with_known_end(row, self.nest[row_axis], longest)
         if row.length and long_formulas(self.problem.post_ops):
             # A long formula for each vector of a whole row would take long to compile.
             row = row._replace(length=None)
@@ -201,6 +201,10 @@ class NormPlanner:
         group = row.width if outer and longest * row.width * size <= room else 1
         nest, own_tiles = schedule.tile.sizes, schedule.own_tiles()
         levels = [*innermost(outer, 2), row_axis]
+        if issubclass(kind, WritingRowKernel):
+            row_bytes = self.problem.count * self.source.x.stored.size
+            fields["rows_ahead"] = ceil_div(tuning.ROW_LOOKAHEAD, row_bytes)
+            fields["terms"] = prefetching(fields["terms"], fields["terms"].inputs, self.is_far)
         kernel = kind(
             group=group,
             may_be_long=longest > STRETCH * row.unrolled_width,
@@ -219,11 +223,6 @@ class NormPlanner:
             kernel, nest = tile.of(kernel), tile.sizes
         schedule.add(make_stage(kernel, nest, levels, row), own_tiles)
 
-    @property
-    def rows_ahead(self) -> Size:
-        rows = ceil_div(tuning.ROW_LOOKAHEAD, self.problem.count * self.source.x.stored.size)
-        return where(self.is_far, rows, 0)
-
     def add_last_pass(self, kernel: Elementwise) -> None:
         next_tile = self.next_tile(self._fetched_parts, self._fetched_parts + 1)
         kernel = replace(kernel, next_tile=next_tile)
@@ -231,7 +230,7 @@ class NormPlanner:
         self.schedule.close()
 
     def forward(self) -> None:
-        problem, may_repeat = self.problem, self.builder.is_out_of_place
+        problem = self.problem
         assert problem.epilogue
         has_rows = self.is_by_rows and not problem.given_var and not problem.scale_rule
         self.schedule = self._forward_schedule(has_rows)
@@ -240,7 +239,6 @@ class NormPlanner:
                 source=problem.source,
                 residual=residual.addend,
                 y=residual.total,
-                may_repeat=may_repeat,
             )
             self.schedule.add_elementwise(adding, residual.addend.in_registers.size, self.unroll)
         epilogue = replace(problem.epilogue, y=problem.epilogue.y.but(streams=self.streams))
@@ -252,8 +250,6 @@ class NormPlanner:
                 terms=MomentTerms(source=self.source, is_centered=problem.is_centered),
                 affine=self.per_element,
                 epilogue=epilogue,
-                rows_ahead=self.rows_ahead,
-                may_repeat=may_repeat,
             )
             self.schedule.close()
             return
@@ -273,7 +269,7 @@ class NormPlanner:
                 self.unroll,
             )
             self._fetched_parts = 1
-        self.add_last_pass(Normalize(forward=forward, epilogue=epilogue, may_repeat=may_repeat))
+        self.add_last_pass(Normalize(forward=forward, epilogue=epilogue))
 
     def _forward_schedule(self, has_rows: bool) -> Schedule:
         problem, fewest, is_tiled = self.problem, 1, None

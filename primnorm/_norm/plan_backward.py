@@ -101,7 +101,6 @@ class _BackwardPlanner(NormPlanner):
                 upstream=upstream,
                 through_statistics=tuple(through),
                 downstream=downstream,
-                may_repeat=self.builder.is_out_of_place,
             )
         )
         if is_kept:
@@ -149,8 +148,6 @@ class _BackwardPlanner(NormPlanner):
             is_centered=self.problem.is_centered,
             downstream=downstream,
             parameter_sums=parameter_sums,
-            rows_ahead=self.rows_ahead,
-            may_repeat=self.builder.is_out_of_place,
         )
         self.schedule.close()
         if self.sums_parameters:

@@ -21,6 +21,7 @@ from primnorm._plan.views import (
     View,
     dense_strides,
     innermost,
+    prefetching,
     volume,
 )
 from primnorm._simd.formats import FLOAT64
@@ -91,10 +92,10 @@ class Sums(Reduction):
     ) -> tuple[Kernel, list[str | None], Any]:
         row, length, kept, reduced = self._row, self._length, self._kept, self._reduced
         if self._is_across:
-            is_fetched = next_tile.is_on
-            kernel = SumsAcross(
-                terms=terms, partials=tables, next_tile=next_tile, prefetches_rows=1 - is_fetched
-            )
+            # Unless the next tile is being fetched, the next rows are.
+            is_fetched = next_tile.operands[0].prefetches if next_tile.operands else 0
+            terms = prefetching(terms, terms.inputs, self._schedule.is_far & (1 - is_fetched))
+            kernel = SumsAcross(terms=terms, partials=tables, next_tile=next_tile)
             return kernel, *self._across()
         if not self._channel:
             row = with_known_end(row, length)

@@ -7,16 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from primnorm._args.results import required
 from primnorm._call.execution import execute
 from primnorm._call.operation import Operation, shared
 from primnorm._family.reduction.folding import add_fold
 from primnorm._family.reduction.schedule import Schedule
-from primnorm._fusion.arguments import NO_FUSION
 from primnorm._fusion.elementwise import NextTile
 from primnorm._fusion.epilogue import Source
+from primnorm._norm.checked import Kind, NormCall
 from primnorm._norm.kernels.present import SUMS, PresentMoments, PresentSums
-from primnorm._norm.sets import Kind, Sets
 from primnorm._norm.stats import Stats, trusted_stats
 from primnorm._plan.builder import Arrays, Builder
 from primnorm._plan.views import merged, views_in
@@ -36,18 +34,18 @@ class _PresentMoments(Operation):
     names = "x", "origin"
 
     def build(self, builder: Builder) -> None:
-        x = required(builder, "x")
-        sets = Sets(builder, x, Kind("moments", self.axis), NO_FUSION)
-        results = [sets.new_small(sets.statistic_axes, f) for f in (FLOAT64, FLOAT64, INT64)]
+        call = NormCall(builder, ["x"], Kind("moments", self.axis))
+        x = call.x
+        results = [call.new_small(call.statistic_axes, f) for f in (FLOAT64, FLOAT64, INT64)]
         if not x.is_empty:
             given = builder.arrays.get("origin")
             mean, var, count, origin = (
-                sets.small(array, sets.statistic_axes, "")
+                call.small(array, call.statistic_axes, "")
                 for array in (*results, given and given.shaped(results[0].shape))
             )
-            data = sets.data(sets.x, FLOAT64)
+            data = call.view(x, FLOAT64)
             fold = PresentSums(accumulators=SUMS, x=data, origin=origin)
-            problem = sets.problem(FLOAT64, source=Source(x=data))
+            problem = call.problem(FLOAT64, source=Source(x=data))
             views = list(views_in((fold, mean, var, count)))
             nest = merged(problem.nest, views, problem.kept.__contains__)
             kept = {axis: size for axis, size in nest.items() if axis in problem.kept}

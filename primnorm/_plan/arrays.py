@@ -79,7 +79,7 @@ class ArrayInfo:
         """Its last axes get these last names. It is broadcast along those that are fixed at 1."""
         named = zip(reversed(axes), reversed(self.shape), reversed(self.strides), strict=False)
         strides = {axis: stride for axis, size, stride in named if not same(size, 1)}
-        return View(self.address, self.format, strides, loaded)
+        return View(self.address, self.format, strides, loaded, extent=self.extent)
 
 
 def dense_array(

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from primnorm._args.coerce import Array
 from primnorm._plan import tuning
 from primnorm._plan.arrays import ArrayInfo, Input, dense_array
 from primnorm._plan.sizes import (
@@ -34,6 +35,7 @@ from primnorm.dispatch import Target
 _SLACK = 1024  # bytes after each table, which a partial vector may touch
 _OVERREAD = 8192  # bytes after all scratch, which a strided pool may read and then discard
 
+Array = NDArray[Any]
 Arrays = tuple[Any, ...]  # of a call, with None for those that it lacks
 
 
@@ -79,6 +81,7 @@ class Plan:
     phases: list[Phase] = field(default_factory=list)
     overlaps: list[Overlap] = field(default_factory=list)
     has_overlap: Size = False
+    is_out_of_place: Size = True  # then an element of the result may be computed twice
     shared_bytes: Size = 0
     zeroed_bytes: Size = 0
     doubt: View | None = None  # see `Builder.doubt`
@@ -102,7 +105,8 @@ class Builder:
         }
         self.originals = dict(self.arrays)  # which no copy replaces
         self.size_classes: list[bool] = []
-        self.is_out_of_place: Size = True  # then a result may be computed twice
+        self._may_coincide: set[tuple[str, str]] = set()
+        self._unread: set[str] = set()
         self._scratch: Size = 0
         self._most_scratch: Size = 0
 
@@ -156,11 +160,21 @@ class Builder:
         self.plan.outputs.append(output := Output(program.COMPUTED, compute))
         return dense_array(output, output.address, shape, np.dtype(dtype))
 
-    def check_values(self, source: ArrayInfo, check: Callable[[Array], None]) -> None:
-        """Now, and in every call before anything is written."""
+    def check_values(
+        self, source: ArrayInfo, check: Callable[[Array], None], is_error: bool = True
+    ) -> None:
+        """In every call before anything is written; and if it can raise, now too."""
         get = _getter(source)
-        check(get(self._given))
+        if is_error:
+            check(get(self._given))
         self.plan.outputs.append(Output(program.COMPUTED, lambda arrays: check(get(arrays))))
+
+    def check_if_negative(self, source: ArrayInfo, check: Callable[[Array], None]) -> None:
+        """`check_values`, where only a negative value can fail. Native code looks for one first."""
+        self.check_values(source, check)
+        if source.dtype == np.float32 and all(pitch is None for pitch in source.pitches):
+            changes = {"kind": program.COMPUTED_IF_NEGATIVE, "value": source.origin}
+            self.plan.outputs[-1] = replace(self.plan.outputs[-1], nbytes=source.nbytes, **changes)
 
     def constant(self, values: Any, stored: Format, axes: Sequence[str] = ()) -> View:
         array = np.array(values, stored.dtype, order="C")
@@ -197,22 +211,31 @@ class Builder:
         """Say that later stages need none of the scratch so far."""
         self._most_scratch, self._scratch = self._scratch_bytes, 0
 
-    def keep_apart(
-        self, written: str, in_place: Sequence[str] = (), unread: Sequence[str] = ()
-    ) -> None:
-        """Have each call check that no other array overlaps this one.
+    def allow_in_place(self, written: str, inputs: Sequence[str]) -> None:
+        """Say that the kernels may write each element over the same one of these inputs."""
+        mine = self.originals.get(written)
+        for name in filter(self.originals.__contains__, inputs):
+            if mine and not mine.is_empty and _are_alike(mine, other := self.originals[name]):
+                self._may_coincide.add((written, name))
+                self.plan.is_out_of_place &= mine.address != other.address
 
-        Those named in `in_place` may, if each of their elements is the written one's.
-        """
-        if (mine := self.originals.get(written)) is None or mine.is_empty:
-            return
-        for name, other in self.originals.items():
-            if name in (written, *unread) or other.is_empty:
+    @property
+    def is_out_of_place(self) -> Size:
+        return self.plan.is_out_of_place
+
+    def ignore_values(self, name: str) -> None:
+        """Say that only the shape of an array is read, so that anything may overlap it."""
+        self._unread.add(name)
+
+    def check_overlaps(self, written: Sequence[str]) -> None:
+        """Have each call check that no other array overlaps one of these."""
+        arrays = {name: array for name, array in self.originals.items() if not array.is_empty}
+        for (own, mine), (name, other) in itertools.permutations(arrays.items(), 2):
+            if own not in written or name in self._unread:
                 continue
             overlaps = (mine.extent[0] < other.extent[1]) & (other.extent[0] < mine.extent[1])
-            if may_coincide := name in in_place and _are_alike(mine, other):
+            if may_coincide := (own, name) in self._may_coincide:
                 overlaps &= mine.address != other.address
-                self.is_out_of_place &= mine.address != other.address
             self.plan.has_overlap |= overlaps
             self.plan.overlaps.append(Overlap(mine.origin, other.origin, may_coincide))
 

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from primnorm._plan import tuning
-from primnorm._plan.sizes import Expression, Size, is_fixed, same, where
+from primnorm._plan.sizes import Expression, Size, is_fixed, maximum, same, where
 from primnorm._plan.tiles import Loops, cut, tile_sizes_for
 from primnorm._plan.views import Nest, View, innermost, merged, rebuilt, views_in, volume
 from primnorm._runtime.program import ALWAYS
 from primnorm._simd.spec import (
+    LONGEST_PREFETCH,
     NEVER_STREAM,
     STREAM_IF_ALIGNED,
     Access,
@@ -118,6 +119,7 @@ class _ArgsLayout:
             address=self._add(view.address),
             strides=self._stride_places.get(id(view.strides)),
             stream_mask=None if view.streams is None else self._add(self._stream_mask(view)),
+            prefetch_range=None if view.prefetches is None else self._add(*_prefetch_range(view)),
         )
 
     def _stream_mask(self, view: View) -> Size:
@@ -129,6 +131,15 @@ class _ArgsLayout:
         if self._row.width * pixel % 16 == 0:
             fits |= self._length * pixel % 16 == 0
         return where(fits, where(view.streams, STREAM_IF_ALIGNED, NEVER_STREAM), NEVER_STREAM)
+
+
+def _prefetch_range(view: View) -> tuple[Size, Size]:
+    """Where a prefetch may start, so that it ends within the array. No bytes switch it off.
+
+    A prefetch from a page that was never touched walks the page tables every time, in vain.
+    """
+    first, end = view.extent
+    return first, where(view.prefetches, maximum(end - first - LONGEST_PREFETCH, 0), 0)
 
 
 def access_of(view: View, axis: str | None, channel_axis: str | None, channels: int) -> Access:

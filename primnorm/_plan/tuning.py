@@ -67,6 +67,7 @@ ROW_MULTIPLE = 64  # elements in a tile of a row, so that only the last has a pa
 LONGEST_KNOWN_ROW = 512  # pixels; how a longer row ends costs too little to compile a kernel for
 LONGEST_ODD_ROW = 32  # pixels; up to here a partial vector is a large part of the work
 SHORT_ROW_VECTORS = 4  # unrolled ones, up to which a row of known length needs no loop
+MOST_COLOURS = 4  # up to here, each size of an unnamed last axis is a size class
 _MOST_CHANNELS_IN_VECTORS = 32
 
 
@@ -111,7 +112,15 @@ ROWS_PER_GRADIENT_TILE = 4, 32  # fewest and most; each tile pays one trip to th
 STATISTIC_WORK = 32  # merging one partial sum takes as long as moving so many bytes
 STATISTICS_UNROLL = 2  # so that one square root need not wait for another
 _TILES_PER_CORE = 16  # of rows: long ones, because each has to fill a pipeline
-LARGEST_KEPT_CHANNELS = 32  # without a layout, a last kept axis up to this size counts as channels
+
+
+def is_usual_length(length: Size) -> bool:
+    """Whether rows of this normalized length get a kernel of their own.
+
+    These are the widths of models and their heads. A kernel for any other would only make
+    someone who explores data wait.
+    """
+    return is_fixed(length) and (length % 64 == 0 or length in (16, 32, 48, 80, 96, 160))
 
 
 def row_tiles(target: Target, moved: Size) -> Size:
@@ -141,7 +150,6 @@ EXP_WORK = 16  # an exponential takes as long as moving so many bytes
 # Elements. A longer row is shared by the threads, at the price of taking each exponential twice.
 # It is fixed, so that a row's bits depend only on its length.
 LONGEST_SOFTMAX_ROW = 1 << 18
-MOST_COLOURS = 4  # a last axis up to this size, with an operand of its own, counts as channels
 
 # ---- Pools
 

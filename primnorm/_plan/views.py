@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
-from primnorm._plan.sizes import Size, same
+from primnorm._plan.sizes import Size, is_fixed, same
 from primnorm._simd.formats import Format
 from primnorm._simd.spec import Access, Record, Slack
 
@@ -30,6 +30,9 @@ class View:
     slack: Slack = "none"
     access: Access | None = None  # if not what the strides suggest
     streams: Size | None = None  # whether stores bypass the cache; None compiles no such stores
+    # Whether `Pointer.prefetch` does anything; None compiles no prefetch. It stays within `extent`.
+    prefetches: Size | None = None
+    extent: tuple[Size, Size] = 0, 0  # of the array; none for our own buffers
     is_scratch: bool = False  # it holds one tile, not the whole array
     is_hint: bool = False  # it is only prefetched, so it has no say in the loops
 
@@ -78,6 +81,18 @@ def map_views(value: T, change: Callable[[View], View]) -> T:
     if type(value) is tuple:
         return tuple(map_views(item, change) for item in value)  # type: ignore[return-value, attr-defined]
     return value
+
+
+def prefetching(operands: T, inputs: Sequence[Any], condition: Size) -> T:
+    """A record whose views of the `inputs`' arrays are prefetched if the condition holds."""
+
+    def marked(view: View) -> View:
+        is_input = any(view.extent is each.extent for each in inputs) and not is_fixed(
+            view.extent[0]
+        )
+        return view.but(prefetches=condition) if is_input else view
+
+    return map_views(operands, marked)
 
 
 def views_in(value: Any) -> Iterator[View]:

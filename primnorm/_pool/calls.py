@@ -5,19 +5,16 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from primnorm._args.coerce import as_flag, as_float, as_int, as_ints, dtype_key
-from primnorm._args.layout import layout_key
-from primnorm._call.operation import Call
-from primnorm._family.geometry import Geometry
+from primnorm._args.coerce import as_flag, as_float, as_int, dtype_key
+from primnorm._family.geometry import adapting, sliding
+from primnorm._family.windowed import spatial_axes
 from primnorm._fusion.arguments import gather
 from primnorm._pool import operations
 from primnorm._pool.problem import ArgmaxKind
 from primnorm._pool.reducers import Reducer, lp_norm
 
 
-def wanted_argmax(return_indices: Any, return_taps: Any = False) -> ArgmaxKind | None:
-    if return_indices is return_taps is False:
-        return None
+def _wanted_argmax(return_indices: Any, return_taps: Any) -> ArgmaxKind | None:
     indices, taps = as_flag(return_indices, "return_indices"), as_flag(return_taps, "return_taps")
     if indices and taps:
         raise ValueError("ask for return_indices or return_taps, not both")
@@ -30,61 +27,52 @@ def lp_reducer(p: Any) -> Reducer:
     return lp_norm(exponent)
 
 
-def _naming(layout: Any, axes: Any) -> operations.Naming:
-    return operations.Naming(layout_key(layout), None if axes is None else as_ints(axes, "axes"))
-
-
 def forward(
     reducer: Reducer,
     x: Any,
-    geometry: Geometry,
-    divisor: Any,
-    argmax: ArgmaxKind | None,
-    skip_nan: Any,
-    axes: Any,
-    layout: Any,
-    post_ops: Any,
-    src_quant: Any,
-    dst_quant: Any,
-    dtype: Any,
-    out: Any,
-) -> Call:
+    *,
+    divisor: Any = None,
+    return_indices: Any = False,
+    return_taps: Any = False,
+    skip_nan: Any = False,
+    axes: Any = None,
+    layout: Any = None,
+    post_ops: Any = (),
+    src_quant: Any = None,
+    dst_quant: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    **window: Any,
+) -> Any:
+    geometry = adapting(**window) if "output_size" in window else sliding(**window)
+    argmax = _wanted_argmax(return_indices, return_taps)
     fusion, operands = gather(post_ops, src_quant, dst_quant)
     divisor = None if divisor is None else as_int(divisor, "divisor")
-    if skip_nan is not False and (skip_nan := as_flag(skip_nan, "skip_nan")):
+    if skip_nan := as_flag(skip_nan, "skip_nan"):
         if argmax:
             raise ValueError(f"skip_nan=True cannot be combined with return_{argmax}")
         geometry = geometry._replace(count_include_pad=False)
-    operation = operations.forward(
-        reducer,
-        geometry,
-        _naming(layout, axes),
-        divisor,
-        argmax,
-        skip_nan,
-        fusion,
-        dtype_key(dtype),
-    )
-    return operation, (x, out, *operands)
+    options = spatial_axes(layout, axes), divisor, argmax, skip_nan, fusion, dtype_key(dtype)
+    return operations.forward(reducer, geometry, *options).on(x, out, *operands)
 
 
 def backward(
     reducer: Reducer,
     dy: Any,
     x: Any,
-    geometry: Geometry | None,
-    divisor: Any,
-    indices: Any,
-    taps: Any,
+    *,
     axes: Any,
     layout: Any,
     dtype: Any,
     out: Any,
-) -> Call:
+    divisor: Any = None,
+    indices: Any = None,
+    taps: Any = None,
+    **window: Any,
+) -> Any:
+    geometry = sliding(**window) if window else None
     if isinstance(x, tuple):
         x = operations.shape_of_x(x)
     divisor = None if divisor is None else as_int(divisor, "divisor")
-    operation = operations.backward(
-        reducer, geometry, _naming(layout, axes), divisor, dtype_key(dtype)
-    )
-    return operation, (dy, x, out, indices, taps)
+    options = spatial_axes(layout, axes), divisor, dtype_key(dtype)
+    return operations.backward(reducer, geometry, *options).on(dy, x, out, indices, taps)

@@ -152,7 +152,7 @@ class _Phase:
         stages = []
         if source.scaling:
             real = grid.scratch((), source.scaling.x.loaded).but(slack="read")
-            kernel = Apply(source=source.scaling, epilogue=Epilogue(y=real), may_repeat=True)
+            kernel = Apply(source=source.scaling, epilogue=Epilogue(y=real))
             nest, source = grid.inputs.sizes, Partials(real)
             stages = [elementwise_stage(self.target, kernel, nest, self.size, is_general=True)]
         elif source_divided_by:  # first divide a tile of the source by its windows' divisors

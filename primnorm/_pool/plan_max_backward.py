@@ -180,7 +180,7 @@ class _MaxBackward:
         )
         is_direct = is_like_dx and not self.streams
         sums = scratch.but(address=dx.address) if is_direct else scratch
-        zero = Zero(y=sums.but(slack="none", access="dense"), may_repeat=True)
+        zero = Zero(y=sums.but(slack="none", access="dense"))
         stages.append(elementwise_stage(self.target, zero, nest, wide.size, is_general=True))
         if self.can_spread(argmax):
             stages.append(self._spreading(grid, argmax, sums))

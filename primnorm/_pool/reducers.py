@@ -1,4 +1,4 @@
-"""What a pool makes of the values in a window. A new kind of pool is one more record."""
+"""What a pool makes of the values in a window: it picks one, or it sums some term of each."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ _SOUND_EXPONENTS = 960  # of two, either way: within float64's, with room for a 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Reducer:
+    """What the kernels read. Make one by `picking` or `summing`: they serve no other kind."""
+
     name: str  # which tells it from all others, since it keys the kernels
     identity: Callable[[Format], float]  # what changes no result, and so stands for padding
     combine: Callable[[Vector, Vector], Vector]
@@ -41,6 +43,31 @@ class Reducer:
         return self.name
 
 
+def picking(name: str, is_largest: bool) -> Reducer:
+    if is_largest:
+        return Reducer(name, _lowest, maximum, beats=operator.gt, nan_order=1)
+    return Reducer(name, _highest, minimum, beats=operator.lt, nan_order=-1)
+
+
+def summing(
+    name: str,
+    term: Callable[[Vector], Vector] | None = None,
+    finalize: Callable[[Vector], Vector] | None = None,
+    divides: bool = False,
+    needs_float64: bool = False,
+) -> Reducer:
+    """Padding adds nothing, so the `term` of 0 must be 0."""
+    return Reducer(
+        name,
+        lambda _: 0,
+        operator.add,
+        term,
+        finalize,
+        divides=divides,
+        needs_float64=needs_float64,
+    )
+
+
 def _lowest(element: Format) -> Any:
     return -math.inf if element.is_float else element.limits[0]
 
@@ -49,9 +76,9 @@ def _highest(element: Format) -> Any:
     return math.inf if element.is_float else element.limits[1]
 
 
-MAX = Reducer("MAX", _lowest, maximum, beats=operator.gt, nan_order=1)
-MIN = Reducer("MIN", _highest, minimum, beats=operator.lt, nan_order=-1)
-MEAN = Reducer("MEAN", lambda _: 0, operator.add, divides=True)
+MAX = picking("MAX", is_largest=True)
+MIN = picking("MIN", is_largest=False)
+MEAN = summing("MEAN", divides=True)
 
 
 @functools.lru_cache
@@ -66,7 +93,7 @@ def lp_norm(p: float) -> Reducer:
     def root(total: Vector) -> Vector:
         return total if p == 1 else sqrt(total) if p == 2 else exp(log(total) / p)
 
-    return Reducer(f"L{p!r}", lambda _: 0, operator.add, power, root, needs_float64=p != 1, p=p)
+    return replace(summing(f"L{p!r}", power, root, needs_float64=p != 1), p=p)
 
 
 def for_range_of(reducer: Reducer, stored: Format, is_careful: bool) -> Reducer:

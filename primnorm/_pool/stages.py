@@ -293,6 +293,8 @@ class TileStages:
             unrolling = unrolling._replace(
                 pitch=pitch if same(pitch, row.length * x.stored.size) else None
             )
+        if unrolling and unrolling.prefetched:
+            fields = fields | {"x": x.but(prefetches=self._is_far(x))}
         kernel = this.kernel(
             **fields,
             **self.extra_fields(),
@@ -357,7 +359,7 @@ class TileStages:
         """To the same taps of a later window, unless windows are whole long rows."""
         advance = abs(x.stride(axis)) * self.axes.windows[axis].advance
         multiple = where(advance <= tuning.LONGEST_TAP_ADVANCE, maximum(advance, 1), 1)
-        return where(self._is_far(x), round_up(tuning.TAP_LOOKAHEAD, multiple), 0)
+        return round_up(tuning.TAP_LOOKAHEAD, multiple)
 
     def _along(self, kernel: Any, nest: Nest, unroll: int) -> Stage:
         levels, channel = (
@@ -375,10 +377,12 @@ class TileStages:
         offsets = tuple(sum(each) for each in itertools.product(*steps))
         # The hardware loses track of streams that take turns within a page.
         take_turns = (offsets[-1] > tuning.STREAMED_ROW) & (offsets[-1] < tuning.PAGE)
-        fields["x"] = x.but(strides={**x.strides, **{a: x.stride(a) * taps[a] for a in outer}})
-        lookahead = where(self._is_far(x) & take_turns, tuning.PAGE, 0)
+        fields["x"] = x.but(
+            strides={**x.strides, **{a: x.stride(a) * taps[a] for a in outer}},
+            prefetches=self._is_far(x) & take_turns,
+        )
         return self._along(
-            PoolBlocks(**fields, stride=taps[row], row_offsets=offsets, lookahead=lookahead),
+            PoolBlocks(**fields, stride=taps[row], row_offsets=offsets, lookahead=tuning.PAGE),
             nest,
             unroll // 2,
         )
@@ -432,12 +436,13 @@ class TileStages:
         nest, spatial, vector = self._vector_levels(this, fields, nest)
         row = self._shape_across(nest, vector, unroll)
         lanes = {axis: bands.outputs, "lane": row.unrolled_width}
+        fields["x"] = fields["x"].but(prefetches=self._is_far(fields["x"]))
         kernel = PoolScan(
             **fields,
             **self._placed(axis),
             stride=windows.advance,
             band=bands.outputs,
-            lookahead=0 if fields["x"].is_scratch else tuning.SCAN_LOOKAHEAD,
+            lookahead=tuning.SCAN_LOOKAHEAD,
             suffixes=tuple(grid.builder.scratch(lanes, f).but(access="dense") for f in formats),
             earlier_bands=bands.earlier,
             first_slot=grid.outputs.starts.get(axis, 0) // bands.outputs % slots,

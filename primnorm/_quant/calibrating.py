@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 
 from primnorm._args.coerce import as_axes, as_format, as_out, as_stored
 from primnorm._args.quant import BlockSize, Quant, block_sizes
-from primnorm._args.results import native, required, result_dtype
+from primnorm._args.results import native, result_dtype
 from primnorm._call.operation import Operation, shared
 from primnorm._family.calibration.kernels import Extremes, ScaleRule, StoreExtrema
 from primnorm._family.calibration.plan import add_scales, check_target, new_scales
-from primnorm._family.copies import Result
+from primnorm._family.checked import CheckedCall
 from primnorm._family.reduction.folding import add_fold
 from primnorm._family.reduction.kernels.folds import Accumulator
 from primnorm._family.reduction.schedule import Schedule
@@ -50,17 +50,17 @@ class _Calibrating(_Ranging):
     quantizes: bool
 
     def build(self, builder: Builder) -> None:
-        x = required(builder, "x")
+        call = CheckedCall(builder)
+        x = call.x
         if self.dtype is None and "out" not in builder.arrays:
             raise TypeError("dtype must be the type to quantize to; got None")
         target = as_format(result_dtype(builder, x, self.dtype, is_quantized=True))
         check_target(target, self.symmetric)
         axes = () if self.axis is None else as_axes(self.axis, len(x.shape))
         blocks = () if self.block_size is None else block_sizes(self.block_size, len(axes))
-        cells, scale_format = Cells(builder, x, axes, blocks), self._scale_format()
-        x = cells.x
-        result = Result(builder, x.shape, target.dtype, x.order) if self.quantizes else None
-        builder.keep_apart("out", ["x"])
+        cells, scale_format = Cells(call, axes, blocks), self._scale_format()
+        if self.quantizes:
+            call.make_result(target.dtype, in_place=True)
         arithmetic = FLOAT64 if x.format.native == FLOAT64 else FLOAT32
         scale = new_scales(builder, cells.shape, arithmetic, x.is_empty)
         zero_point = None
@@ -73,8 +73,8 @@ class _Calibrating(_Ranging):
             scale_format=scale_format,
         )
         if not x.is_empty:
-            _plan_scales(builder, cells, rule, result.written if result else None)
-        builder.finish(scale, zero_point, result and result.finish())
+            _plan_scales(call, cells, rule, call.y if self.quantizes else None)
+        (call if self.quantizes else builder).finish(scale, zero_point)
 
     def _scale_format(self) -> Format | None:
         if self.scale_dtype is None:
@@ -86,8 +86,9 @@ class _Calibrating(_Ranging):
         return stored
 
     def finish(self, outputs: tuple[Any, ...], arrays: Arrays) -> Any:
-        quant = Quant._computed(outputs[0], outputs[1], self.axis, self.block_size)
-        return (outputs[2], quant) if self.quantizes else quant
+        scale, zero_point = outputs[self.quantizes :][:2]
+        quant = Quant._computed(scale, zero_point, self.axis, self.block_size)
+        return (outputs[0], quant) if self.quantizes else quant
 
 
 def _zero_point_format(target: Format) -> Format:
@@ -95,10 +96,10 @@ def _zero_point_format(target: Format) -> Format:
     return target if target.bits == 64 else INT32 if target.limits[1] < 1 << 31 else INT64
 
 
-def _plan_scales(builder: Builder, cells: Cells, rule: ScaleRule, q: ArrayInfo | None) -> None:
+def _plan_scales(call: CheckedCall, cells: Cells, rule: ScaleRule, q: ArrayInfo | None) -> None:
     """Find the scales of a tile; and if there is a `q`, quantize it while it is in cache."""
-    x = cells.data(cells.x).but(loaded=rule.scale.stored)
-    moved = cells.x.nbytes + (q.nbytes if q else 0)
+    builder, x = call.builder, cells.data(call.x).but(loaded=rule.scale.stored)
+    moved = call.x.nbytes + (q.nbytes if q else 0)
     is_far, streams = (f(builder.target, moved) for f in (tuning.is_far, tuning.is_beyond_cache))
     y = q and cells.data(q).but(streams=streams)
     for nest, kept, (own_x, own_y, own_rule) in cells.pieces((x, y, rule)):
@@ -109,7 +110,6 @@ def _plan_scales(builder: Builder, cells: Cells, rule: ScaleRule, q: ArrayInfo |
         if q:
             kernel = replace(
                 _quantizing(own_x, own_y, own_rule),
-                may_repeat=builder.is_out_of_place,
                 next_tile=schedule.next_tile([own_x], 1, 2, is_far),
             )
             schedule.add_elementwise(kernel, kernel.source.x.loaded.size)
@@ -125,7 +125,7 @@ def _quantizing(x: Any, y: Any, rule: ScaleRule) -> Apply:
         zero_point=rule.zero_point,
         saturate=y.stored.is_float,
     )
-    return Apply(source=Source(x=x.but(loaded=arithmetic)), epilogue=epilogue, may_repeat=0)
+    return Apply(source=Source(x=x.but(loaded=arithmetic)), epilogue=epilogue)
 
 
 @dataclass(eq=False)
@@ -133,16 +133,17 @@ class _Extrema(_Ranging):
     axis: Any
 
     def build(self, builder: Builder) -> None:
-        x = required(builder, "x")
+        call = CheckedCall(builder)
+        x = call.x
         everything = tuple(range(len(x.shape)))
         axes = as_axes(everything if self.axis is None else self.axis, len(x.shape))
         if any(same(x.shape[axis], 0) for axis in axes):
             raise ValueError(f"x of shape {x.shape} has no values along axis={self.axis}")
-        cells = Cells(builder, x, [axis for axis in everything if axis not in axes])
+        cells = Cells(call, [axis for axis in everything if axis not in axes])
         low, high = (builder.allocate(cells.shape, native(x.dtype)) for _ in range(2))
         element = x.format.in_registers
         accumulators = Accumulator("min", element), Accumulator("max_or_nan", element)
-        views = cells.data(cells.x).but(loaded=element), cells.per_cell(low), cells.per_cell(high)
+        views = cells.data(call.x).but(loaded=element), cells.per_cell(low), cells.per_cell(high)
         if not x.is_empty:
             ((nest, kept, (data, lows, highs)),) = cells.pieces(views)
             schedule = Schedule(builder, nest, kept, x.format.size)

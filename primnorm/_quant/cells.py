@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from primnorm._plan import tuning
+from primnorm._family.checked import CheckedCall
 from primnorm._plan.arrays import ArrayInfo
-from primnorm._plan.builder import Builder
 from primnorm._plan.sizes import Size, ceil_div
 from primnorm._plan.views import Nest, View, all_pieces, map_views, merged, views_in
 
@@ -33,22 +32,15 @@ class _Run(NamedTuple):
 class Cells:
     """A cell for each index of the `kept` axes; or if there are `blocks`, for each block."""
 
-    def __init__(
-        self, builder: Builder, x: ArrayInfo, kept: Sequence[int], blocks: Sequence[int] = ()
-    ) -> None:
+    def __init__(self, call: CheckedCall, kept: Sequence[int], blocks: Sequence[int] = ()) -> None:
         """`blocks` has a size for each of `kept`, which are then the axes that are cut."""
-        self._builder = builder
-        self._names = [f"axis {number}" for number in range(len(x.shape))]
+        self._builder, self._names, self._sizes = call.builder, call.axes.names, call.axes.sizes
         self._blocks = {self._names[n]: size for n, size in zip(kept, blocks, strict=False)}
         self._kept = self._names if blocks else [self._names[number] for number in kept]
-        self._in_memory = [self._names[number] for number in x.order]
-        self._sizes = dict(zip(self._names, x.shape, strict=True))
+        self._in_memory = list(call.nest)
         self._runs = {axis: self._runs_along(axis) for axis in self._blocks}
-        for last in self._in_memory[1:][-1:]:
-            is_kept = last in self._kept and last not in self._blocks
-            if is_kept and self._sizes[last] <= tuning.LARGEST_KEPT_CHANNELS:
-                self._sizes[last] = int(self._sizes[last])
-        self.x = x.shaped(list(self._sizes.values()))
+        if set(self._in_memory[-1:]) <= set(self._kept) - set(self._blocks):
+            call.fix_colours()
 
     def _runs_along(self, axis: str) -> list[_Run]:
         size, block, size_class = self._sizes[axis], self._blocks[axis], self._builder.size_class

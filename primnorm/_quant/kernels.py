@@ -40,8 +40,8 @@ class _Packed(Kernel):
 @inline
 def _compute(p: _Packed, at: Span) -> None:
     per_byte = 8 // p.width
-    left = None if at.left is None else (at.left + per_byte - 1) / per_byte
-    p.compute(at, Span(at.start / per_byte, left, at.width // per_byte))
+    left = None if at.left is None else (at.left + per_byte - 1) // per_byte
+    p.compute(at, Span(at.start // per_byte, left, at.width // per_byte))
 
 
 class PackBits(_Packed):

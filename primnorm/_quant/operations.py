@@ -97,7 +97,8 @@ class _Packing(Reordering):
         _, data, true_sizes = self.move(builder, np.int8)
         # The sums over all dimensions but g and o. Means of int8 are exact enough to give them.
         summed = tuple(axis for axis, letter in enumerate(self._letters) if letter not in "go")
-        mean, _, count = plan_moments_of(builder, data, summed)
+        builder.arrays["packed"] = data
+        mean, _, count = plan_moments_of(builder, "packed", summed)
         builder.finish(data, mean, count, *(true_sizes[letter] for letter in self._layout._letters))
 
     def finish(self, outputs: tuple[Any, ...], arrays: Arrays) -> PackedWeights:

@@ -10,13 +10,10 @@ from numpy.typing import ArrayLike, DTypeLike
 from primnorm._args.coerce import Array, as_flag, as_float, as_ints, dtype_key
 from primnorm._args.layout import Layout, layout_key
 from primnorm._args.quant import Quant
-from primnorm._call.operation import Call
 from primnorm._call.public import public
 from primnorm._fusion.arguments import PostOps, gather
 from primnorm._reorder.operations import casting, reordering, transposing
 from primnorm._reorder.problem import REVERSED
-
-_PLAIN_TRANSPOSE = transposing(None, REVERSED)  # looking it up is a tenth of a tiny call
 
 
 @public
@@ -67,15 +64,12 @@ def reorder(
     array([[[[0, 2, 4, 0],
              [1, 3, 5, 0]]]], dtype=int8)
     """
-    if type(beta) is not float or beta:
-        beta = as_float(beta, "beta")
-    if saturate is not False:
-        saturate = as_flag(saturate, "saturate")
-    if not type(src) is type(dst) is str:
-        src, dst = layout_key(src, "src"), layout_key(dst, "dst")
+    beta = as_float(beta, "beta")
+    saturate = as_flag(saturate, "saturate")
+    src, dst = layout_key(src, "src"), layout_key(dst, "dst")
     fusion, operands = gather(post_ops, src_quant, dst_quant)
-    return Call(
-        reordering(dtype_key(dtype), src, dst, None, fusion, beta, saturate), (x, out, *operands)
+    return reordering(dtype_key(dtype), src, dst, None, fusion, beta, saturate).on(
+        x, out, *operands
     )
 
 
@@ -111,12 +105,10 @@ def transpose(
            [2., 5.],
            [3., 6.]], dtype=float16)
     """
-    if axes is None and dtype is None:
-        return Call(_PLAIN_TRANSPOSE, (x, out))
     order = REVERSED if axes is None else as_ints(axes, "axes")
     if type(order) is int:
         order = (order,)
-    return Call(transposing(dtype if dtype is None else dtype_key(dtype), order), (x, out))
+    return transposing(dtype_key(dtype), order).on(x, out)
 
 
 @public
@@ -142,6 +134,5 @@ def cast(x: ArrayLike, dtype: DTypeLike, *, saturate: bool = False, out: Any = N
     >>> pn.cast([0.5, 1.5, 300.0, np.nan], np.uint8)
     array([  0,   2, 255,   0], dtype=uint8)
     """
-    if saturate is not False:
-        saturate = as_flag(saturate, "saturate")
-    return Call(casting(dtype if type(dtype) is type else dtype_key(dtype), saturate), (x, out))
+    saturate = as_flag(saturate, "saturate")
+    return casting(dtype_key(dtype), saturate).on(x, out)

@@ -19,6 +19,7 @@ from primnorm._plan.views import View, views_in
 from primnorm._reorder.kernels.convert import Convert
 from primnorm._reorder.pieces import Digits
 from primnorm._simd.formats import FLOAT8_E8M0FNU, FLOAT64, Format, conversion_arithmetic, unsigned
+from primnorm._simd.spec import IF_OUT_OF_PLACE
 
 REVERSED = "reversed"  # the axes of a plain transposition
 _UNIT = "unit "  # the dimension within an element that moves as several integers
@@ -179,7 +180,8 @@ def check(builder: Builder, name: str, options: ReorderOptions, dtype: Any) -> C
     dtype = result_dtype(builder, x, dtype, bool(fusion.src or fusion.post_ops), is_quantized)
     y = result_array(builder, dst.shape(sizes), dtype, x.order if options.keeps_order else None)
     permutes = src.tag != dst.tag
-    builder.keep_apart("out", [] if permutes else [name])
+    if not permutes:
+        builder.allow_in_place("out", [name])
     padded = {d: round_up(size, dst.block(d)) for d, size in sizes.items()}
     saturate = y.format.is_float and (options.saturate or is_quantized)
     has_arithmetic = fusion != NO_FUSION or options.beta or options.scale_adjust != 1
@@ -222,6 +224,7 @@ def check(builder: Builder, name: str, options: ReorderOptions, dtype: Any) -> C
             saturate=saturate,
         ),
         beta=builder.constant(options.beta, arithmetic) if options.beta else None,
+        may_repeat=False if options.beta else IF_OUT_OF_PLACE,
     )
     digits, arrays = operands.of(conversion)
     digits |= {x_view: ends[0], y_view: ends[1]}

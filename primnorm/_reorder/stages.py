@@ -41,8 +41,11 @@ def _any_strides(view: View) -> View:
     return view.but(strides={"": 0, **view.strides})
 
 
-def _lookahead(address: Size, row_bytes: Size = 0, pitch: Size = 0, halves: int = 0) -> Lookahead:
-    start = View(address, UINT8, {}, access="dense", is_hint=True)
+def _lookahead(
+    x: View, distance: Size = 0, row_bytes: Size = 0, pitch: Size = 0, halves: int = 0
+) -> Lookahead:
+    start = View(x.address + distance, UINT8, {}, access="dense", is_hint=True)
+    start = start.but(extent=x.extent, prefetches=row_bytes > 0)
     return Lookahead(start=start, row_bytes=row_bytes, pitch=pitch, halves=halves)
 
 
@@ -60,8 +63,9 @@ def next_tile(
             break
         row_bytes *= tile.largest[axis]
         second_half = row_bytes // 2
-    start = x.address + jump + (second_half if half else 0)
-    return _lookahead(start, row_bytes, pitch, int(half is not None))
+    return _lookahead(
+        x, jump + (second_half if half else 0), row_bytes, pitch, int(half is not None)
+    )
 
 
 def copying(x: View, y: View) -> Convert:
@@ -89,12 +93,11 @@ def convert_stage(
         lambda view: _any_strides(view) if view.access == "any" else view,
     )
     if lookahead is None:  # a little further along `x`, wherever that is then
-        lookahead = _lookahead(x.address + tuning.COPY_LOOKAHEAD, where(streams, _ENDLESS, 0))
+        lookahead = _lookahead(x, tuning.COPY_LOOKAHEAD, where(streams, _ENDLESS, 0))
         lookahead = replace(lookahead, start=lookahead.start.but(strides=x.strides))
     conversion = replace(
         conversion,
         lookahead=replace(lookahead, start=_any_strides(lookahead.start)),
-        may_repeat=builder.is_out_of_place & (conversion.beta is None),
     )
     size = max(x.in_registers.size, y.in_registers.size)
     unroll = tuning.unroll_with(builder.target, long_formulas(conversion.epilogue.post_ops))
@@ -205,7 +208,7 @@ def transposition_stages(
         streams=streams,
         source_is_packed=not padding and _is_packed(tile, rows, columns, x),
         target_is_packed=_is_packed(tile, columns, rows, y),
-        lookahead=lookahead or _lookahead(0),
+        lookahead=lookahead or _lookahead(x),
     )
     nest = {**others, "column": volume(tile.sizes, columns), "row": volume(tile.sizes, rows)}
     levels = [

@@ -7,6 +7,7 @@ from primnorm._runtime.native import call_c, words
 from primnorm._runtime.program import (
     ANY_SIZE,
     COMPUTED,
+    COMPUTED_IF_NEGATIVE,
     GIVEN,
     INPUT_BYTES,
     INTEGER,
@@ -106,12 +107,23 @@ def _new_array(program: int, address: int) -> int:
     return array
 
 
+def _may_be_negative(array: int, nbytes: int) -> bool:
+    """For contiguous float32: whether any sign bit is set."""
+    values, bits = native.c_ints(abi.array_data(array)), 0
+    for number in range(nbytes >> 2):
+        bits |= values[number]
+    return bits < 0
+
+
 def _make_output(program: int, address: int, arrays: int) -> int:
     """A new reference; or 0, with an exception set."""
     host, output = host_at(header_at(program).host), output_at(address)
     if output.kind == NEW_ARRAY:
         item = _new_array(program, address)
-    elif output.kind == COMPUTED:
+    elif output.kind == COMPUTED or (
+        output.kind == COMPUTED_IF_NEGATIVE
+        and _may_be_negative(abi.tuple_items(arrays)[output.value], output.nbytes)
+    ):
         item = native.call_with(output.source, arrays)
     elif output.kind == INTEGER:
         item = native.new_integer(output.value)

@@ -25,7 +25,7 @@ from importlib.resources.abc import Traversable
 from types import FunctionType
 from typing import Any, NamedTuple, TypeVar
 
-import llvmlite
+import llvmlite.binding
 import numba
 import numpy as np
 from numba.core.compiler_lock import global_compiler_lock
@@ -112,7 +112,8 @@ def runtime_code(*of_words: Any, of_objects: Sequence[Any] = ()) -> Compiled:
                 exported[f"{function.__name__} of objects"] = lowering.as_fastcall(lowered)
             else:
                 exported[function.__name__], lowered.linkage = lowered, ""
-        library.add_ir_module(module)
+        # `add_ir_module` would first optimize each function on its own, to no avail.
+        library._final_module.link_in(llvmlite.binding.parse_assembly(str(module)))
         library.finalize()
         return Compiled(library, key, {name: each.name for name, each in exported.items()})
 

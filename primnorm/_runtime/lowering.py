@@ -1,4 +1,4 @@
-"""Turns the runtime's Python functions into LLVM IR, in a twentieth of the time that `njit` takes.
+"""Turns the runtime's Python functions into LLVM IR, in a tenth of the time that `njit` takes.
 
 These functions know one type, the 64-bit *word*, which also serves for addresses and conditions. So
 they need none of Numba's type inference and passes, only its reading of bytecode. They may use:
@@ -17,7 +17,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from llvmlite import ir
-from numba.core import cgutils, compiler
+from numba.core import bytecode, cgutils, interpreter
 from numba.core import ir as numba_ir
 
 WORD = ir.IntType(64)
@@ -76,7 +76,11 @@ def lower(module: ir.Module, function: Callable[..., Any], suffix: str) -> ir.Fu
         kind = ir.FunctionType(WORD, [WORD] * function.__code__.co_argcount)
         target = ir.Function(module, kind, name)
         target.linkage = "internal"
-        _Lowering(target, compiler.run_frontend(function).blocks, suffix).run()
+        for attribute in ("noinline", "optsize"):  # or LLVM would take three times as long
+            target.attributes.add(attribute)
+        identity = bytecode.FunctionIdentity.from_function(function)
+        untyped = interpreter.Interpreter(identity).interpret(bytecode.ByteCode(identity))
+        _Lowering(target, untyped.blocks, suffix).run()
     return module.globals[name]
 
 

@@ -12,8 +12,8 @@ from primnorm._runtime.native import record_view
 
 ANY_SIZE = -1  # in the expected shape of an input: any size but 0
 
-# How an output comes about.
-GIVEN, NEW_ARRAY, INTEGER, TALLY, COMPUTED = range(5)
+# How an output comes about. The last is None if a given array has no negative float.
+GIVEN, NEW_ARRAY, INTEGER, TALLY, COMPUTED, COMPUTED_IF_NEGATIVE = range(6)
 
 ALWAYS = -1  # the key of a stage that runs for every tile
 

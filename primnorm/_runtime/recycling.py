@@ -29,7 +29,7 @@ _SLACK = 1.125  # a block that is no larger than this beside its result counts a
 
 # A block may serve a much smaller result only where the pages beyond that can be handed back.
 _CAN_DISCARD = sys.platform == "linux"
-_MOST_WASTE = 4 if _CAN_DISCARD else _SLACK
+_MOST_WASTE = 4
 
 _BYTE = np.dtype(np.uint8)
 
@@ -77,11 +77,16 @@ def take_memory(size: int) -> NDArray[np.uint8]:
 def _idle_block(size: int) -> _Block | None:
     """The most recently used, which is the likeliest to be in cache."""
     for key, entry in reversed(_pool.copy().items()):
-        if entry[1]() is None and size <= len(entry[0]) <= _MOST_WASTE * size:
+        if entry[1]() is None and _suits(entry[0], size):
             taken = _pool.pop(key, None)
             if taken is entry:
                 return entry[0]
     return None  # an entry that another thread had just renewed is forgotten, which is safe
+
+
+def _suits(block: _Block, size: int) -> bool:
+    is_tight = _CAN_DISCARD or block.touched <= _SLACK * size
+    return is_tight and size <= len(block) <= _MOST_WASTE * size
 
 
 def _make_room(size: int) -> None:

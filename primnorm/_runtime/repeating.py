@@ -24,7 +24,7 @@ class _Walk(NamedTuple):
     key: int
     length: int
     objects: int  # arrays, and whatever the key has only the address of. It holds references
-    count: int
+    collected: int
 
 
 _walk_at = record_view(_Walk)
@@ -43,13 +43,13 @@ def _write(address: int, first: int, second: int) -> bool:
 def _collect(address: int, value: int) -> int:
     """Returns its number among the objects. One that comes twice has the same."""
     walk = _walk_at(address)
-    for number in range(walk.count):
+    for number in range(walk.collected):
         if words(walk.objects)[number] == value:
             return number
     native.add_reference(value)
-    words(walk.objects)[walk.count] = value
-    walk.count += 1
-    return walk.count - 1  # type: ignore[no-any-return]
+    words(walk.objects)[walk.collected] = value
+    walk.collected += 1
+    return walk.collected - 1  # type: ignore[no-any-return]
 
 
 def _way_for(address: int, kind: int) -> int:
@@ -109,7 +109,7 @@ def _add_items(address: int, kind: int, items: int) -> bool:
 def _new_key(address: int, host: int, args: int, kwargs: int) -> int:
     """A new bytes object; or 0, perhaps with an exception set. The walk must then be ended."""
     walk = _walk_at(address)
-    walk.host, walk.length, walk.count = host, 0, 0
+    walk.host, walk.length, walk.collected = host, 0, 0
     walk.key = address + _WALK_BYTES - 16 * _LONGEST_KEY
     walk.objects = walk.key + 8 * _LONGEST_KEY
     if not _add_items(address, 0, args):
@@ -126,7 +126,7 @@ def _end(address: int, result: int) -> int:
     """Returns the result; for 0, None unless the exception is one that the user has to see."""
     walk = _walk_at(address)
     host = host_at(walk.host)
-    for number in range(walk.count):
+    for number in range(walk.collected):
         native.drop_reference(words(walk.objects)[number])
     if result or (native.pending_error() and not native.error_matches(host.retried_errors)):
         return result
@@ -139,8 +139,8 @@ def key_and_objects(host: int, args: int, kwargs: int) -> int:
     """A tuple of the call's key and then its objects; or None."""
     address = native.stack_memory(_WALK_BYTES)
     key, walk = _new_key(address, native.as_integer(host), args, kwargs), _walk_at(address)
-    found = native.new_tuple(1 + walk.count) if key else 0
-    for number in range(1 + walk.count if found else 0):
+    found = native.new_tuple(1 + walk.collected) if key else 0
+    for number in range(1 + walk.collected if found else 0):
         item = words(walk.objects)[number - 1] if number else key
         native.add_reference(item)
         abi.tuple_items(found)[number] = item

@@ -26,6 +26,7 @@ class Format(NamedTuple):
     mantissa: int = 0  # stored fraction bits of a float
     specials: Specials = "ieee"
     spare_bits: int = 0  # the upper bits of its byte, which are ignored, and written as 0
+    extra_bias: int = 0  # of a float's exponent, beyond the usual for its `specials`
     swapped: bool = False  # the other byte order
 
     def __repr__(self) -> str:
@@ -84,7 +85,7 @@ class Format(NamedTuple):
     @property
     def bias(self) -> int:
         """That of a float's exponent."""
-        return (1 << self.exponent_bits - 1) - (self.specials != "fnuz")
+        return (1 << self.exponent_bits - 1) - (self.specials != "fnuz") + self.extra_bias
 
     @property
     def nans(self) -> int:

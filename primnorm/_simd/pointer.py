@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from primnorm._simd import memory
-from primnorm._simd.control import advance, choose, stack_buffer
+from primnorm._simd.control import advance, choose, stack_buffer, when
 from primnorm._simd.convert import decode, encode, raw_type
-from primnorm._simd.formats import INT64, Format
+from primnorm._simd.formats import INT64, UINT64, Format
 from primnorm._simd.shuffles import pieces
 from primnorm._simd.spans import Span
-from primnorm._simd.spec import CACHE_LINE, KernelSpec, OperandSpec
+from primnorm._simd.spec import CACHE_LINE, LONGEST_PREFETCH, KernelSpec, OperandSpec
 from primnorm._simd.vector import Traced, Vector, builder, constant, from_lanes, index, minimum
 
 # A number to the kernel that gets it, and a `Vector` without lanes to an inline function.
@@ -95,12 +95,25 @@ class Pointer(Traced):
     def scatter_add(self, elements: Vector, values: Vector) -> None:
         memory.scatter_add(self.address, elements, values)
 
-    def prefetch(self, at: Span, ahead: Any, parts: int = 1) -> None:
-        """Ask for what lies `ahead` bytes beyond these lanes, or for 1 in `parts` of as much."""
-        if self.operand.access in ("dense", "any"):
-            size = self.operand.stored.size * self.spec.row.channels
-            start = advance(self.address, (at.start * size >> parts.bit_length() - 1) + ahead)
-            for line in range(0, at.width * size // parts, CACHE_LINE):
+    @property
+    def is_prefetched(self) -> Vector:
+        return argument(self.operand.prefetch_range + 1) != 0  # type: ignore[operator, no-any-return]
+
+    def prefetch(self, at: Span, ahead: Any = 0, parts: int = 1) -> None:
+        """Ask for what lies `ahead` bytes beyond these lanes, or for 1 in `parts` of as much.
+
+        All prefetching goes through here. It is off in cache, and never leaves the array.
+        """
+        place = self.operand.prefetch_range
+        if place is None or self.operand.access not in ("dense", "any"):
+            return
+        size = self.operand.stored.size * self.spec.row.channels
+        with when(self.is_prefetched, likely=False):
+            wanted = advance(self.address, (at.start * size >> parts.bit_length() - 1) + ahead)
+            offset = (memory.as_number(wanted) - argument(place)).view(UINT64)
+            offset = minimum(offset, argument(place + 1).view(UINT64)).view(INT64)
+            start = memory.as_address(argument(place) + offset)
+            for line in range(0, min(at.width * size // parts, LONGEST_PREFETCH), CACHE_LINE):
                 memory.prefetch(advance(start, line))
 
     def load_raw(self, at: Span, unchanging: bool = True) -> Vector:

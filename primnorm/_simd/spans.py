@@ -68,7 +68,7 @@ def unrolled_part(row: RowShape, length: Vector) -> Vector:
     """How much of a row the unrolled loop takes. One of known length is all tail."""
     if row.length is not None:
         return index(0)
-    return length / row.unrolled_width * row.unrolled_width
+    return length // row.unrolled_width * row.unrolled_width
 
 
 def over_tail(

@@ -35,7 +35,11 @@ Slack = Literal["none", "read", "write"]
 # A store streams if its address has none of the mask's bits.
 STREAM_IF_ALIGNED, NEVER_STREAM = 15, -1
 
+# The default of a kernel's `may_repeat`. Linking makes it 1 unless the call works in place.
+IF_OUT_OF_PLACE: Any = object()
+
 CACHE_LINE = 64
+LONGEST_PREFETCH = 4096  # bytes at once
 
 # Sets of fast-math flags. `nnan` and `ninf` would delete the tests for NaN and infinity, `reassoc`
 # the rounding tricks and the fixed order of sums, and `arcp` the true division of `quantize`.
@@ -52,7 +56,12 @@ class Record:
     """
 
     def __init_subclass__(cls) -> None:
-        dataclasses.dataclass(frozen=True, kw_only=True)(cls)
+        # Each method that it generates would lengthen the import, a hundred times over.
+        dataclasses.dataclass(kw_only=True, eq=False, repr=False)(cls)
+
+    def __repr__(self) -> str:
+        fields = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
+        return f"{type(self).__name__}({fields})"
 
     if TYPE_CHECKING:  # what the cursor adds
 
@@ -92,6 +101,7 @@ class OperandSpec(NamedTuple):
     address: int
     strides: int | None  # bytes for each level, then between channels; None if all are 0
     stream_mask: int | None  # None if its stores never bypass the cache
+    prefetch_range: int | None  # an address, then a number of bytes; None for no prefetch
 
 
 class ParameterSpec(NamedTuple):

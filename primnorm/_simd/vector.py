@@ -70,7 +70,9 @@ def _arithmetic(for_floats: str, for_signed: str, for_unsigned: str = "") -> Any
     def forward(left: Any, right: Any) -> Vector:
         left, right = unify(left, right)
         name = for_signed if left.element.kind == "signed" else for_unsigned or for_signed
-        operation = getattr(builder(), for_floats if left.element.is_float else name)
+        if not (name := for_floats if left.element.is_float else name):
+            raise TypeError(f"this operator does not take {left.element}; integers divide by //")
+        operation = getattr(builder(), name)
         return _lanewise(lambda a, b: Vector(operation(a.value, b.value), a.element), left, right)
 
     return forward, lambda right, left: forward(left, right)
@@ -102,7 +104,8 @@ class Vector(Traced):
     __add__, __radd__ = _arithmetic("fadd", "add")
     __sub__, __rsub__ = _arithmetic("fsub", "sub")
     __mul__, __rmul__ = _arithmetic("fmul", "mul")
-    __truediv__, __rtruediv__ = _arithmetic("fdiv", "sdiv", "udiv")  # integers truncate
+    __truediv__, __rtruediv__ = _arithmetic("fdiv", "")
+    __floordiv__, __rfloordiv__ = _arithmetic("", "sdiv", "udiv")  # for what is not negative
     __and__, __rand__ = _arithmetic("", "and_")
     __or__, __ror__ = _arithmetic("", "or_")
     __xor__, __rxor__ = _arithmetic("", "xor")

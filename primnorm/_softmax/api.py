@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 from numpy.typing import ArrayLike, DTypeLike
 
-from primnorm._args.coerce import Array, as_array, as_float, as_int, dtype_key
+from primnorm._args.coerce import Array, as_float, as_int, dtype_key
 from primnorm._args.quant import Quant
-from primnorm._call.operation import Call
 from primnorm._call.public import public
 from primnorm._fusion.arguments import PostOps, gather
 from primnorm._softmax.operations import backward, forward
@@ -17,17 +15,6 @@ from primnorm._softmax.operations import backward, forward
 
 def _plain(axis: Any, scale: Any, dtype: Any) -> tuple[int, float, Any]:
     return as_int(axis, "axis"), as_float(scale, "scale"), dtype_key(dtype)
-
-
-def _warn_of_flags(mask: Any) -> None:
-    """Tokenizers give 1 and 0 for keep and drop, but adding those drops nothing."""
-    array = as_array(mask, "mask")
-    if array.dtype.kind in "iu" and array.size and array.max() == 1 and array.min() >= 0:
-        warnings.warn(
-            f"mask holds the {array.dtype} numbers 0 and 1, which are added to the logits;"
-            " to drop the entries with 0, pass mask.astype(bool)",
-            stacklevel=3,
-        )
 
 
 @public
@@ -74,11 +61,7 @@ def softmax(
            [0.5, 0.5]])
     """
     fusion, operands = gather(post_ops, None, dst_quant)
-    if mask is not None:
-        _warn_of_flags(mask)
-    if not (type(axis) is int and type(scale) is float and dtype is None):
-        axis, scale, dtype = _plain(axis, scale, dtype)
-    return Call(forward(False, axis, scale, fusion, dtype), (x, mask, out, *operands))
+    return forward(False, *_plain(axis, scale, dtype), fusion).on(x, mask, out, *operands)
 
 
 @public
@@ -124,11 +107,7 @@ def log_softmax(
     array([    0., -1000.])
     """
     fusion, operands = gather(post_ops, None, dst_quant)
-    if mask is not None:
-        _warn_of_flags(mask)
-    if not (type(axis) is int and type(scale) is float and dtype is None):
-        axis, scale, dtype = _plain(axis, scale, dtype)
-    return Call(forward(True, axis, scale, fusion, dtype), (x, mask, out, *operands))
+    return forward(True, *_plain(axis, scale, dtype), fusion).on(x, mask, out, *operands)
 
 
 @public
@@ -167,7 +146,7 @@ def softmax_backward(
     >>> pn.softmax_backward([1.0, 0.0], [0.5, 0.5])
     array([ 0.25, -0.25])
     """
-    return Call(backward(False, *_plain(axis, scale, dtype)), (dy, y, out))
+    return backward(False, *_plain(axis, scale, dtype)).on(dy, y, out)
 
 
 @public
@@ -206,4 +185,4 @@ def log_softmax_backward(
     >>> pn.log_softmax_backward([1.0, 0.0], np.log([0.5, 0.5])).round(3)
     array([ 0.5, -0.5])
     """
-    return Call(backward(True, *_plain(axis, scale, dtype)), (dy, y, out))
+    return backward(True, *_plain(axis, scale, dtype)).on(dy, y, out)

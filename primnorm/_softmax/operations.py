@@ -6,12 +6,11 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-from primnorm._apply.same_shape import SameShape
 from primnorm._args import scales
-from primnorm._args.coerce import as_axes, as_float
+from primnorm._args.coerce import Array, as_axes, warn
 from primnorm._call.operation import Operation, shared
-from primnorm._family.copies import in_order
-from primnorm._fusion.arguments import NO_FUSION, Fusion, broadcast, broadcast_view
+from primnorm._family.checked import CheckedCall
+from primnorm._fusion.arguments import Fusion, broadcast, broadcast_view
 from primnorm._plan.builder import Builder
 from primnorm._simd.formats import FLOAT64, INT32
 from primnorm._softmax.kernels.values import Gradient, Logits
@@ -26,28 +25,30 @@ class _Forward(Operation):
     is_log: bool
     axis: int
     scale: float
-    fusion: Fusion
     dtype: Any
+    fusion: Fusion
     empty_is_nan: bool = False
 
     names: ClassVar[tuple[str, ...]] = "x", "mask", "out", *scales.NAMES
 
     def build(self, builder: Builder) -> None:
-        as_float(self.scale, "scale")
-        call = SameShape(builder, ["x"], self.fusion, self.dtype)
+        call = CheckedCall(builder, ["x"], self.fusion)
+        call.make_result(self.dtype, in_place=True)
         (axis,) = as_axes(self.axis, len(call.order))
-        logits, epilogue = self._logits(builder, call, axis), call.epilogue()
-        if not call.is_empty:
+        logits, epilogue = self._logits(builder, call, axis), call.streamed(call.epilogue())
+        if not call.y.is_empty:
             plan_forward(builder, call.nest, call.axes.names[axis], logits, epilogue, self.is_log)
-        builder.finish(call.finish())
+        call.finish()
 
-    def _logits(self, builder: Builder, call: SameShape, axis: int) -> Logits:
+    def _logits(self, builder: Builder, call: CheckedCall, axis: int) -> Logits:
         logits = Logits(
             x=call.data("x"), arithmetic=call.arithmetic, empty_is_nan=self.empty_is_nan
         )
         if "mask" in builder.arrays:
             broadcast(builder, "mask", call.axes.shape, "mask is an array", full=axis)
-            mask = broadcast_view(in_order(builder, "mask", call.order), call.axes.names)
+            mask = broadcast_view(call.in_order("mask"), call.axes.names)
+            if mask.stored.is_integer:
+                builder.check_values(builder.originals["mask"], _warn_of_flags, is_error=False)
             if mask.stored.kind == "bool":
                 logits = replace(logits, is_kept=mask.but(loaded=INT32))
             else:
@@ -57,6 +58,15 @@ class _Forward(Operation):
         if self.scale == 1:
             return logits
         return replace(logits, late_scale=builder.constant(self.scale, call.arithmetic))
+
+
+def _warn_of_flags(mask: Array) -> None:
+    """Tokenizers give 1 and 0 for keep and drop, but adding those drops nothing."""
+    if mask.size and mask.max() == 1 and mask.min() >= 0:
+        warn(
+            f"mask holds the {mask.dtype} numbers 0 and 1, which are added to the logits;"
+            " to drop the entries with 0, pass mask.astype(bool)"
+        )
 
 
 def _in_float64(builder: Builder, logits: Logits, scale: float) -> Logits:
@@ -83,8 +93,8 @@ class _Backward(Operation):
     names: ClassVar[tuple[str, ...]] = "dy", "y", "out"
 
     def build(self, builder: Builder) -> None:
-        as_float(self.scale, "scale")
-        call = SameShape(builder, ["y", "dy"], NO_FUSION, self.dtype, is_backward=True)
+        call = CheckedCall(builder, ["y", "dy"])
+        call.make_gradient(self.dtype)
         (axis,) = as_axes(self.axis, len(call.order))
         if self.scale and not LATE_SCALES[0] <= abs(self.scale) <= LATE_SCALES[1]:
             call.arithmetic = FLOAT64
@@ -95,9 +105,11 @@ class _Backward(Operation):
             is_log=self.is_log,
             length=call.axes.shape[axis],
         )
-        if not call.is_empty:
-            plan_backward(builder, call.nest, call.axes.names[axis], gradient, call.epilogue())
-        builder.finish(call.finish())
+        if not call.y.is_empty:
+            plan_backward(
+                builder, call.nest, call.axes.names[axis], gradient, call.streamed(call.epilogue())
+            )
+        call.finish()
 
 
 forward, backward = shared(_Forward), shared(_Backward)

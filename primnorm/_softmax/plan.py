@@ -18,7 +18,7 @@ from primnorm._fusion.elementwise import Elementwise, NextTile
 from primnorm._fusion.epilogue import Epilogue, long_formulas
 from primnorm._plan import tuning
 from primnorm._plan.builder import Builder
-from primnorm._plan.sizes import Size, ceil_div, clamp, round_up, where
+from primnorm._plan.sizes import Size, ceil_div, clamp, round_up
 from primnorm._plan.stage import make_stage
 from primnorm._plan.tiles import Loops, cut, tile_sizes_for
 from primnorm._plan.views import Nest, View, innermost, merged, views_in, volume
@@ -43,15 +43,9 @@ def plan_forward(
         kept_logits, kept_values = row_scratch(
             lambda stored: builder.scratch({axis: group * pitch}, stored), logits
         )
-        # A result that streams must not be fetched: then that hint stays on x's first row.
-        y, is_cached = epilogue.y, epilogue.y.streams == 0
-        own_result = View(
-            where(is_cached, y.address, logits.x.address),
-            y.stored,
-            {a: stride * is_cached for a, stride in y.strides.items()},
-            access="dense",
-            is_hint=True,
-        )
+        # A result that streams must not be fetched.
+        y = epilogue.y
+        own_result = y.but(prefetches=planner.is_far & (y.streams == 0), streams=None, is_hint=True)
         kernel = SoftmaxRows(
             logits=logits,
             is_log=is_log,
@@ -60,8 +54,7 @@ def plan_forward(
             kept_values=kept_values,
             pitch=pitch,
             group=group,
-            may_repeat=builder.is_out_of_place,
-            upcoming=(*planner.next_group(group), own_result),
+            next_tile=NextTile(operands=(*planner.next_group(group), own_result)),
         )
         planner.add_rows(kernel)
         return
@@ -82,7 +75,6 @@ def plan_forward(
             normalizers=normalizers,
             is_log=is_log,
             epilogue=epilogue,
-            may_repeat=builder.is_out_of_place,
         )
     )
 
@@ -105,15 +97,13 @@ def plan_backward(
     builder: Builder, nest: Nest, axis: str, gradient: Gradient, epilogue: Epilogue
 ) -> None:
     planner = _Planner(builder, nest, axis, [gradient.x, gradient.dy], gradient, epilogue)
-    may_repeat = builder.is_out_of_place
     if planner.is_by_rows:
         group = rows_per_group(builder.target, nest[axis] * planner.read_bytes)
         kernel = SoftmaxRowGradients(
             gradient=gradient,
             epilogue=epilogue,
             group=group,
-            may_repeat=may_repeat,
-            upcoming=planner.next_group(group),
+            next_tile=NextTile(operands=planner.next_group(group)),
         )
         planner.add_rows(kernel)
         return
@@ -124,9 +114,7 @@ def plan_backward(
         part=0,
     )
     planner.add_last_pass(
-        passes.SoftmaxGradient(
-            gradient=gradient, totals=totals, epilogue=epilogue, may_repeat=may_repeat
-        )
+        passes.SoftmaxGradient(gradient=gradient, totals=totals, epilogue=epilogue)
     )
 
 
@@ -150,7 +138,7 @@ class _Planner:
         self._arithmetic, self._long = epilogue.y.in_registers, long_formulas(epilogue.post_ops)
         self.read_bytes = sum(view.stored.size for view in inputs)
         moved = volume(nest) * (self.read_bytes + epilogue.y.stored.size)
-        self._is_far = tuning.is_far(self._target, moved)
+        self.is_far = tuning.is_far(self._target, moved)
         self._work = moved + volume(nest) * tuning.EXP_WORK
         inner = list(nest)[list(nest).index(axis) + 1 :]
         if inner and builder.size_class(volume(nest, inner) == 1):
@@ -165,7 +153,9 @@ class _Planner:
 
     def next_group(self, group: Size) -> tuple[View, ...]:
         rows = dict.fromkeys(list(self._kept)[-1:], group)
-        return tuple(view.at(rows).but(is_hint=True) for view in self._inputs)
+        return tuple(
+            view.at(rows).but(prefetches=self.is_far, is_hint=True) for view in self._inputs
+        )
 
     def add_rows(self, kernel: Kernel) -> None:
         target, nest, loops = self._target, self._nest, Loops.over_tiles()
@@ -185,7 +175,7 @@ class _Planner:
     def _next_tile(self, part: int | None) -> NextTile:
         if part is None:
             return NextTile()
-        return self._schedule.next_tile(self._inputs, part, 2, self._is_far)
+        return self._schedule.next_tile(self._inputs, part, 2, self.is_far)
 
     def add_fold(
         self, fold: Fold, totals: Callable[[Folded], FoldTotals], part: int | None = None

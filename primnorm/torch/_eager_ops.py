@@ -225,7 +225,7 @@ class _Softmax(Op):
     def forward(self, is_recorded: bool, y: Array, *arrays: Any) -> Call:
         _, arrays = described(pn.softmax, *arrays, out=y)
         # Unlike `pn.softmax`, it gives NaN for a row of -inf.
-        return softmax_operations.forward(False, self.dim, 1.0, NO_FUSION, None, True), arrays
+        return softmax_operations.forward(False, self.dim, 1.0, None, NO_FUSION, True), arrays
 
     def backward(self, dy: Array, saved: Sequence[Any], extra: Any, grads: Sequence[Any]) -> Call:
         return described(pn.softmax_backward, dy, saved[0], self.dim, out=grads[0])

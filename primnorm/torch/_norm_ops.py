@@ -12,28 +12,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import primnorm as pn
+from primnorm._call.execution import execute
 from primnorm._norm.stats import trusted_stats
+from primnorm.torch import _eager_ops
+from primnorm.torch._op import Op
 from primnorm.torch._operators import define
 from primnorm.torch._tensors import new_result, shared
 
-_FUNCTIONS: dict[str, tuple[Any, Any]] = {
-    "layer": (pn.layer_norm, pn.layer_norm_backward),
-    "rms": (pn.rms_norm, pn.rms_norm_backward),
-    "batch": (pn.batch_norm, pn.batch_norm_backward),
-    "group": (pn.group_norm, pn.group_norm_backward),
-}
 
-
-def _options(
-    weight: Tensor | None, bias: Tensor | None, kind: str, number: int, eps: float
-) -> dict[str, Any]:
-    options = {"weight": shared(weight), "bias": shared(bias), "eps": eps}
-    if kind == "group":
-        options["groups"] = number
-    elif number > 1:
-        options["axis"] = tuple(range(-number, 0))
-    return options
+def _op(x: Tensor, kind: str, number: int, eps: float) -> Op:
+    sizes = tuple(x.shape[-number:]) if kind in ("layer", "rms") else kind == "batch" or number
+    return _eager_ops.norm(f"{kind}_norm", sizes, eps)
 
 
 def _norm(
@@ -48,10 +37,9 @@ def _norm(
     return_stats: bool,
 ) -> list[Tensor]:
     """y; then, if asked for, the variance and any mean, in float64."""
-    y, options = new_result(x), _options(weight, bias, kind, number, eps)
-    if var is not None:
-        options["var"], options["mean"] = shared(var), shared(mean)
-    result = _FUNCTIONS[kind][0](shared(x), return_stats=return_stats, out=shared(y), **options)
+    y, constants = new_result(x), () if var is None else (mean, var)
+    arrays = map(shared, (y, x, weight, bias, *constants))
+    result = execute(*_op(x, kind, number, eps).forward(return_stats, *arrays))
     if not return_stats:
         return [y]
     return [y, *[torch.from_numpy(a) for a in (result[1].var, result[1].mean) if a is not None]]
@@ -79,18 +67,18 @@ def _norm_backward(
     param_grads: bool,
 ) -> list[Tensor]:
     """dx; then, if asked for, the gradient of each parameter that there is."""
-    dx, options = new_result(x), _options(weight, bias, kind, number, eps)
+    dx, stats = new_result(x), None
     if var is not None:
-        count = x.numel() // max(var.numel(), 1)
-        options["stats"] = trusted_stats(shared(mean), shared(var), count, is_fixed)
-    grads = _FUNCTIONS[kind][1](
-        shared(dy), shared(x), param_grads=param_grads, out=shared(dx), **options
-    )
-    pairs = zip(grads[1:], (weight, bias), strict=True)
-    return [
-        dx,
-        *[torch.from_numpy(g).to(p.dtype) for g, p in pairs if not (g is None or p is None)],
+        stats = trusted_stats(shared(mean), shared(var), x.numel() // max(var.numel(), 1), is_fixed)
+    wide = torch.promote_types(torch.promote_types(x.dtype, dy.dtype), torch.float32)
+    grads = [
+        p.new_zeros(p.shape, dtype=wide) if param_grads and p is not None else None
+        for p in (weight, bias)
     ]
+    saved, rooms = ([*map(shared, each)] for each in ((x, weight, bias), (dx, *grads)))
+    execute(*_op(x, kind, number, eps).backward(shared(dy), saved, stats, rooms))
+    pairs = zip(grads, (weight, bias), strict=True)
+    return [dx, *[g.to(p.dtype) for g, p in pairs if not (g is None or p is None)]]
 
 
 def _fake_norm_backward(dy: Tensor, x: Tensor, *arguments: Any) -> list[Tensor]:

@@ -8,12 +8,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import primnorm as pn
+from primnorm._call.execution import execute
+from primnorm.torch import _eager_ops
+from primnorm.torch._op import Op
 from primnorm.torch._operators import define
 from primnorm.torch._tensors import memory_format, new_result, shared
-from primnorm.torch._windows import geometry_of, pooled_shape
+from primnorm.torch._windows import pooled_shape
 
 _POSITION_TYPES = {"taps": torch.uint8, "indices": torch.int64}
+
+
+def _parts(window: Sequence[int]) -> list[tuple[int, ...]]:
+    rank = len(window) // 4
+    return [tuple(window[start : start + rank]) for start in range(0, len(window), rank)]
+
+
+def max_op(window: Sequence[int], ceil_mode: bool, returns_indices: bool) -> Op:
+    options = *_parts(window), ceil_mode
+    return _eager_ops.pool("max_pool", len(window) // 4, options, returns_indices)
+
+
+def average_op(window: Sequence[int], *options: Any) -> Op:
+    """The `options` are `ceil_mode`, `count_include_pad` and the divisor, which 1-D lacks."""
+    rank = len(window) // 4
+    return _eager_ops.pool(
+        "avg_pool", rank, (*_parts(window)[:3], *options[: 2 if rank == 1 else 3])
+    )
 
 
 def _new_pooled(
@@ -39,13 +59,8 @@ def _remember_input(ctx: Any, x: Tensor) -> None:
 def _max_pool(x: Tensor, window: Sequence[int], ceil_mode: bool, position: str) -> list[Tensor]:
     """y; then the maxima's "taps" or "indices", unless `position` is "none"."""
     y = _new_pooled(x, window, ceil_mode)
-    result = pn.max_pool(
-        shared(x),
-        return_indices=position == "indices",
-        return_taps=position == "taps",
-        out=shared(y),
-        **geometry_of(window, ceil_mode),
-    )
+    op = max_op(window, ceil_mode, position == "indices")
+    result = execute(*op.forward(position != "none", shared(y), shared(x)))
     if position == "none":
         return [y]
     return [y, torch.from_numpy(result[1]).contiguous(memory_format=memory_format(x))]
@@ -69,8 +84,11 @@ def _max_pool_backward(
 ) -> list[Tensor]:
     """`saved` has the positions, or the input if there are none."""
     dx = _new_gradient(dy, shape, is_channels_last)
-    options = {"x": shared(dx), "x" if position == "none" else position: shared(saved)}
-    pn.max_pool_backward(shared(dy), out=shared(dx), **options, **geometry_of(window, ceil_mode))
+    if position == "none":
+        position = "indices"
+        saved = _max_pool(saved, window, ceil_mode, position)[1]
+    op = max_op(window, ceil_mode, position == "indices")
+    execute(*op.backward(shared(dy), (), shared(saved), [shared(dx)]))
     return [dx]
 
 
@@ -87,10 +105,11 @@ def _max_derivative(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
 def _avg_pool(
     x: Tensor, window: Sequence[int], ceil_mode: bool, count_include_pad: bool, divisor: int | None
 ) -> list[Tensor]:
-    y, geometry = _new_pooled(x, window, ceil_mode), geometry_of(window, ceil_mode)
-    pn.avg_pool(
-        shared(x), count_include_pad=count_include_pad, divisor=divisor, out=shared(y), **geometry
+    y, op = (
+        _new_pooled(x, window, ceil_mode),
+        average_op(window, ceil_mode, count_include_pad, divisor),
     )
+    execute(*op.forward(False, shared(y), shared(x)))
     return [y]
 
 
@@ -107,11 +126,9 @@ def _avg_pool_backward(
     shape: Sequence[int],
     is_channels_last: bool,
 ) -> list[Tensor]:
-    dx, geometry = _new_gradient(dy, shape, is_channels_last), geometry_of(window, ceil_mode)
-    out = shared(dx)  # also stands for the input, of which only the shape and order are read
-    pn.avg_pool_backward(
-        shared(dy), out, count_include_pad=count_include_pad, divisor=divisor, out=out, **geometry
-    )
+    dx = _new_gradient(dy, shape, is_channels_last)
+    op = average_op(window, ceil_mode, count_include_pad, divisor)
+    execute(*op.backward(shared(dy), (), None, [shared(dx)]))
     return [dx]
 
 

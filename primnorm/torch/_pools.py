@@ -285,17 +285,11 @@ def adaptive_avg_pool2d(input: Tensor, output_size: int | Sequence[int | None]) 
     return done[0] if done else F.adaptive_avg_pool2d(input, output_size)  # type: ignore[arg-type]
 
 
-def _parts(window: tuple[int, ...]) -> list[tuple[int, ...]]:
-    rank = len(window) // 4
-    return [window[start : start + rank] for start in range(0, len(window), rank)]
-
-
 def _max_pool(
     rank: int, input: Tensor, window: tuple[int, ...], ceil_mode: bool, return_indices: bool
 ) -> Any:
     check_tensor(input, "input", REALS)
-    options = *_parts(window), ceil_mode
-    if done := attempt(_eager_ops.pool, ("max_pool", rank, options, return_indices), (input,)):
+    if done := attempt(_pool_ops.max_op, (window, ceil_mode, return_indices), (input,)):
         y, indices = done
         return (y, _eager_ops.as_indices(indices, y)) if return_indices else y
     x, position = _batched(input, rank), "indices" if return_indices else "none"
@@ -309,8 +303,7 @@ def _max_pool(
 
 def _avg_pool(rank: int, input: Tensor, window: tuple[int, ...], *options: Any) -> Tensor:
     check_tensor(input, "input")
-    theirs = *_parts(window)[:3], *options[: 2 if rank == 1 else 3]
-    if done := attempt(_eager_ops.pool, ("avg_pool", rank, theirs), (input,)):
+    if done := attempt(_pool_ops.average_op, (window, *options), (input,)):
         return done[0]
     x = _batched(input, rank)
     y = _pool_ops.avg_pool(x, window, *options)[0]

@@ -12,6 +12,7 @@ import primnorm as pn
 from primnorm import dispatch
 from primnorm._call.program_cache import program_cache
 from primnorm._plan.sizes import value_of
+from primnorm._runtime import jit
 from primnorm._runtime.threads import launcher
 from tests.safety.calls import make
 from tests.support import assert_same_bits, every_worker
@@ -110,3 +111,10 @@ def planning_for(machine):
             yield
     finally:
         program_cache.shrink_to(0)
+
+
+@contextlib.contextmanager
+def no_compiling():
+    before = set(jit._compiled)
+    yield
+    assert set(jit._compiled) == before

@@ -50,6 +50,10 @@ class Schedule:
         return self._loops.total
 
     @property
+    def is_far(self) -> Size:
+        return tuning.is_far(self.builder.target, self.moved)
+
+    @property
     def _tile_bytes(self) -> Size:
         return volume(self.tile.largest) * self._read_bytes
 
@@ -141,7 +145,7 @@ class Schedule:
         if is_on:  # two tiles that are far beyond L2 would only crowd each other out of L3
             is_on = is_far & (self.tiles > 2 * target.cores) & (self._tile_bytes <= 2 * target.l2)
         views = (self._part_of_next_tile(view, part, parts) for view in inputs)
-        return NextTile(operands=tuple(filter(None, views)), is_on=is_on)
+        return NextTile(operands=tuple(view.but(prefetches=is_on) for view in views if view))
 
     def _part_of_next_tile(self, view: View, part: int, parts: int) -> View | None:
         """Its elements are smaller, so a pass that walks it like `view` covers just that."""
@@ -158,4 +162,5 @@ class Schedule:
         jump = view.stride(fastest) * self.tile.largest[fastest] if fastest else 0
         address = self.place(view).address + (jump + run // parts * part)
         # It is at the current tile already, which `is_scratch` tells `place`.
-        return View(address, unsigned(8 * size // parts), strides, is_scratch=True, is_hint=True)
+        stored = unsigned(8 * size // parts)
+        return View(address, stored, strides, extent=view.extent, is_scratch=True, is_hint=True)

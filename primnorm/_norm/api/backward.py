@@ -10,7 +10,7 @@ from primnorm._args.coerce import Axis
 from primnorm._args.layout import Layout
 from primnorm._call.public import public
 from primnorm._fusion.arguments import PostOps
-from primnorm._norm.calls import backward, over_axes, over_channels
+from primnorm._norm.calls import backward
 from primnorm._norm.stats import Stats
 
 
@@ -64,21 +64,7 @@ def layer_norm_backward(
     >>> pn.layer_norm_backward([1.0, 0.0], [1.0, 3.0], [1.0, 1.0], None, eps=0).dweight.round(3)
     array([-1.,  0.])
     """
-    return backward(
-        over_axes("layer", axis),
-        dy,
-        x,
-        weight,
-        bias,
-        eps,
-        stats,
-        post_ops,
-        add_to_dx,
-        param_grads,
-        return_operand_grads,
-        dtype,
-        out,
-    )
+    return backward("layer", **locals())
 
 
 @public
@@ -131,21 +117,7 @@ def rms_norm_backward(
     >>> pn.rms_norm_backward([1.0, 1.0], [1.0, 2.0], None, None, eps=0).dx.round(4)
     array([ 0.253 , -0.1265])
     """
-    return backward(
-        over_axes("rms", axis),
-        dy,
-        x,
-        weight,
-        bias,
-        eps,
-        stats,
-        post_ops,
-        add_to_dx,
-        param_grads,
-        return_operand_grads,
-        dtype,
-        out,
-    )
+    return backward("rms", **locals())
 
 
 @public
@@ -198,21 +170,7 @@ def batch_norm_backward(
     >>> pn.batch_norm_backward([[1.0], [2.0]], [[0.0], [4.0]], None, [0.0]).dbias
     array([3.])
     """
-    return backward(
-        over_channels("batch", layout),
-        dy,
-        x,
-        weight,
-        bias,
-        eps,
-        stats,
-        post_ops,
-        add_to_dx,
-        param_grads,
-        return_operand_grads,
-        dtype,
-        out,
-    )
+    return backward("batch", **locals())
 
 
 @public
@@ -265,21 +223,7 @@ def instance_norm_backward(
     >>> pn.instance_norm_backward([[[1.0, 2.0]]], [[[0.0, 4.0]]], [1.0], None, eps=0).dweight
     array([1.])
     """
-    return backward(
-        over_channels("instance", layout),
-        dy,
-        x,
-        weight,
-        bias,
-        eps,
-        stats,
-        post_ops,
-        add_to_dx,
-        param_grads,
-        return_operand_grads,
-        dtype,
-        out,
-    )
+    return backward("instance", **locals())
 
 
 @public
@@ -333,18 +277,4 @@ def group_norm_backward(
     >>> pn.group_norm_backward([[1.0, 2.0]], [[0.0, 4.0]], 1, [1.0, 1.0], None, eps=0).dweight
     array([-1.,  2.])
     """
-    return backward(
-        over_channels("group", layout, groups),
-        dy,
-        x,
-        weight,
-        bias,
-        eps,
-        stats,
-        post_ops,
-        add_to_dx,
-        param_grads,
-        return_operand_grads,
-        dtype,
-        out,
-    )
+    return backward("group", **locals())

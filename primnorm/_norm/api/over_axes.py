@@ -8,11 +8,10 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from primnorm._args.coerce import Axis, as_flag, as_ints
 from primnorm._args.quant import Quant
-from primnorm._call.operation import Call
 from primnorm._call.public import public
 from primnorm._fusion.arguments import PostOps
 from primnorm._norm import operations
-from primnorm._norm.calls import forward, over_axes
+from primnorm._norm.calls import forward
 from primnorm._norm.skipping_nan import present_moments
 from primnorm._norm.stats import Stats
 
@@ -74,21 +73,7 @@ def layer_norm(
     array([[-1.,  6.],
            [-1.,  6.]])
     """
-    return forward(
-        over_axes("layer", axis),
-        x,
-        weight,
-        bias,
-        eps,
-        mean,
-        var,
-        return_stats,
-        post_ops,
-        src_quant,
-        dst_quant,
-        dtype,
-        out,
-    )
+    return forward("layer", **locals())
 
 
 @public
@@ -148,21 +133,7 @@ def rms_norm(
     >>> pn.rms_norm([1.0, 7.0], eps=0)
     array([0.2, 1.4])
     """
-    return forward(
-        over_axes("rms", axis),
-        x,
-        weight,
-        bias,
-        eps,
-        None,
-        var,
-        return_stats,
-        post_ops,
-        src_quant,
-        dst_quant,
-        dtype,
-        out,
-    )
+    return forward("rms", **locals())
 
 
 @public
@@ -232,22 +203,7 @@ def add_layer_norm(
     >>> pn.add_layer_norm([1.0, 2.0], [0.0, 1.0], eps=0)
     (array([-1.,  1.]), array([1., 3.]))
     """
-    return forward(
-        over_axes("layer", axis),
-        x,
-        weight,
-        bias,
-        eps,
-        mean,
-        var,
-        return_stats,
-        post_ops,
-        src_quant,
-        dst_quant,
-        dtype,
-        out,
-        (residual, sum_out),
-    )
+    return forward("layer", **locals())
 
 
 @public
@@ -315,22 +271,7 @@ def add_rms_norm(
     >>> pn.add_rms_norm([1.0, 3.0], [0.0, 4.0], eps=0)
     (array([0.2, 1.4]), array([1., 7.]))
     """
-    return forward(
-        over_axes("rms", axis),
-        x,
-        weight,
-        bias,
-        eps,
-        None,
-        var,
-        return_stats,
-        post_ops,
-        src_quant,
-        dst_quant,
-        dtype,
-        out,
-        (residual, sum_out),
-    )
+    return forward("rms", **locals())
 
 
 @public
@@ -355,6 +296,6 @@ def moments(x: ArrayLike, axis: Axis | None = None, *, skip_nan: bool = False) -
     Stats(mean=[2, 5], var=[1, 9], count=2)
     """
     axes = None if axis is None else as_ints(axis, "axis")
-    if skip_nan is not False and as_flag(skip_nan, "skip_nan"):
-        return Call(present_moments(axes), (x, None))
-    return Call(operations.moments(axes), (x,))
+    if as_flag(skip_nan, "skip_nan"):
+        return present_moments(axes).on(x, None)
+    return operations.moments(axes).on(x)

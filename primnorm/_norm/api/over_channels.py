@@ -10,7 +10,7 @@ from primnorm._args.layout import Layout
 from primnorm._args.quant import Quant
 from primnorm._call.public import public
 from primnorm._fusion.arguments import PostOps
-from primnorm._norm.calls import forward, over_channels
+from primnorm._norm.calls import forward
 
 
 @public
@@ -68,21 +68,7 @@ def batch_norm(
     >>> pn.batch_norm([[1.0, 8.0]], mean=[0, 2], var=[1, 4], eps=0, post_ops="relu")
     array([[1., 3.]])
     """
-    return forward(
-        over_channels("batch", layout),
-        x,
-        weight,
-        bias,
-        eps,
-        mean,
-        var,
-        return_stats,
-        post_ops,
-        src_quant,
-        dst_quant,
-        dtype,
-        out,
-    )
+    return forward("batch", **locals())
 
 
 @public
@@ -141,21 +127,7 @@ def instance_norm(
     array([[-1.,  1.],
            [ 1., -1.]])
     """
-    return forward(
-        over_channels("instance", layout),
-        x,
-        weight,
-        bias,
-        eps,
-        mean,
-        var,
-        return_stats,
-        post_ops,
-        src_quant,
-        dst_quant,
-        dtype,
-        out,
-    )
+    return forward("instance", **locals())
 
 
 @public
@@ -216,18 +188,4 @@ def group_norm(
     >>> pn.group_norm([[1.0, 3.0, 50.0, 10.0]], 2, eps=0)
     array([[-1.,  1.,  1., -1.]])
     """
-    return forward(
-        over_channels("group", layout, groups),
-        x,
-        weight,
-        bias,
-        eps,
-        mean,
-        var,
-        return_stats,
-        post_ops,
-        src_quant,
-        dst_quant,
-        dtype,
-        out,
-    )
+    return forward("group", **locals())

@@ -27,7 +27,7 @@ from primnorm._simd.formats import FLOAT64
 from primnorm._simd.ring import Ring
 from primnorm._simd.shuffles import fold_each, fold_sum
 from primnorm._simd.spans import Span, each_vector, over_unrolled, span, unrolled_part, whole
-from primnorm._simd.spec import Function, Kernel, KernelSpec, Parameter
+from primnorm._simd.spec import IF_OUT_OF_PLACE, Function, Kernel, KernelSpec, Parameter
 from primnorm._simd.vector import Traced, Vector, constant, index, minimum
 
 STRETCH = 64  # unrolled vectors, after which the sums of a long row move to float64
@@ -97,7 +97,7 @@ class RowKernel(Kernel):
 
 class WritingRowKernel(RowKernel):
     rows_ahead: Parameter  # which row to prefetch
-    may_repeat: Parameter  # whether a row's last vector may overlap the one before
+    may_repeat: Parameter = IF_OUT_OF_PLACE  # whether a row's last vector may overlap another
 
     @property
     def lag(self) -> int:
@@ -156,7 +156,7 @@ def _sum_row(p: RowKernel, group: Group) -> None:
 
     start, stretch = index(0), STRETCH * shape.unrolled_width
     if p.may_be_long:
-        start, total = (length - 1) / stretch * stretch, no_sums(widened(pivot), shape.width)
+        start, total = (length - 1) // stretch * stretch, no_sums(widened(pivot), shape.width)
         _keep(group.totals, row, no_sums(widened(pivot), 1))
         with when(start > 0):
             total = carry(

@@ -21,7 +21,7 @@ from primnorm._simd.bridge import inline, opener
 from primnorm._simd.control import carry, repeat, when
 from primnorm._simd.shuffles import tree
 from primnorm._simd.spans import Span, span, unrolled_part, whole
-from primnorm._simd.spec import Function, Kernel, KernelSpec, Parameter
+from primnorm._simd.spec import Function, Kernel, KernelSpec
 from primnorm._simd.vector import Vector, constant, index, minimum, where
 
 _SAMPLES = 8  # elements whose mean is the pivot
@@ -88,7 +88,7 @@ def _pivot(terms: Any, samples: list[tuple[Any, Span]]) -> Vector:
 @inline
 def _pivot_along(p: SumsAlong) -> Vector:
     (cell,), (_, segments, length) = p.indices, p.sizes
-    places = [(segments * k / _SAMPLES, length * k / _SAMPLES) for k in range(_SAMPLES)]
+    places = [(segments * k // _SAMPLES, length * k // _SAMPLES) for k in range(_SAMPLES)]
     return _pivot(p.terms, [((cell, segment), whole(i, 1)) for segment, i in places])
 
 
@@ -140,8 +140,6 @@ def _finish_cell(p: SumsAlong, total: Sums, pivot: Vector) -> None:
 class SumsAcross(_Sums):
     """Its levels are (planes, rows, cells). It sums over the rows."""
 
-    prefetches_rows: Parameter  # whether to, if the next tile is not being fetched
-
     @staticmethod
     def build(spec: KernelSpec) -> Function:
         open_args, width = opener(spec), spec.row.unrolled_width
@@ -187,7 +185,7 @@ def _stored_pivot(p: SumsAcross, at: Span) -> Vector:
 def _pivot_across(p: SumsAcross, at: Span, top: Vector) -> Vector:
     (plane,), rows = p.indices, p.sizes[1]
     with when(top == 0):
-        samples = [((plane, rows * k / _SAMPLES), at) for k in range(_SAMPLES)]
+        samples = [((plane, rows * k // _SAMPLES), at) for k in range(_SAMPLES)]
         p.partials.begin(at, _pivot(p.terms, samples), rows)
     return _stored_pivot(p, at)
 
@@ -207,11 +205,10 @@ def _prefetch(p: SumsAcross, at: Span, place: Any) -> Place:
     """Fetch the next rows in memory order; or if there are none, what follows in this one."""
     p.next_tile.prefetch(at)
     (plane, own_row), (_, rows, cells), (row, column) = p.indices, p.sizes, map(index, place)
-    with when(p.prefetches_rows != 0):
-        is_flat = rows <= RUN
-        for pointer in p.terms[plane, where(is_flat, own_row, row)].inputs:
-            ahead = at.start + _LOOKAHEAD // pointer.stored.size
-            pointer.prefetch(whole(where(is_flat, ahead, column), at.width), 0)
+    is_flat = rows <= RUN
+    for pointer in p.terms[plane, where(is_flat, own_row, row)].inputs:
+        ahead = at.start + _LOOKAHEAD // pointer.stored.size
+        pointer.prefetch(whole(where(is_flat, ahead, column), at.width))
     is_through = column + at.width >= cells
     return where(is_through, row + 1, row), where(is_through, 0, column + at.width)
 

@@ -10,9 +10,9 @@ from primnorm._args.coerce import Array, Axis
 from primnorm._args.layout import Layout
 from primnorm._args.quant import Quant
 from primnorm._call.public import public
-from primnorm._family.geometry import Sizes, adapting
+from primnorm._family.geometry import Sizes
 from primnorm._fusion.arguments import PostOps
-from primnorm._pool.calls import forward, wanted_argmax
+from primnorm._pool.calls import forward
 from primnorm._pool.reducers import MAX, MEAN
 
 
@@ -68,22 +68,7 @@ def adaptive_max_pool(
     >>> pn.adaptive_max_pool([1, 2, 9, 4, 5], 2, layout="w")
     array([9, 9])
     """
-    argmax = wanted_argmax(return_indices)
-    return forward(
-        MAX,
-        x,
-        adapting(output_size),
-        None,
-        argmax,
-        skip_nan,
-        axes,
-        layout,
-        post_ops,
-        src_quant,
-        dst_quant,
-        dtype,
-        out,
-    )
+    return forward(MAX, **locals())
 
 
 @public
@@ -133,18 +118,4 @@ def adaptive_avg_pool(
     >>> pn.adaptive_avg_pool([[1.0, 2.0], [3.0, 6.0]], 1, layout="hw")
     array([[3.]])
     """
-    return forward(
-        MEAN,
-        x,
-        adapting(output_size),
-        None,
-        None,
-        skip_nan,
-        axes,
-        layout,
-        post_ops,
-        src_quant,
-        dst_quant,
-        dtype,
-        out,
-    )
+    return forward(MEAN, **locals())

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from primnorm._args.coerce import Array, Axis
 from primnorm._args.layout import Layout
 from primnorm._call.public import public
-from primnorm._family.geometry import Padding, Sizes, sliding
+from primnorm._family.geometry import Padding, Sizes
 from primnorm._pool.calls import backward
 from primnorm._pool.reducers import MAX, MEAN
 
@@ -57,8 +57,7 @@ def max_pool_backward(
     >>> pn.max_pool_backward([1.0, 2.0], [3.0, 9.0, 4.0], 2, 1, layout="w")
     array([0., 3., 0.])
     """
-    geometry = sliding(kernel, stride, padding, dilation, ceil_mode)
-    return backward(MAX, dy, x, geometry, None, indices, taps, axes, layout, dtype, out)
+    return backward(MAX, **locals())
 
 
 @public
@@ -102,8 +101,7 @@ def avg_pool_backward(
     >>> pn.avg_pool_backward([2.0, 4.0], (3,), 2, 1, layout="w")
     array([1., 3., 2.])
     """
-    geometry = sliding(kernel, stride, padding, dilation, ceil_mode, count_include_pad)
-    return backward(MEAN, dy, x, geometry, divisor, None, None, axes, layout, dtype, out)
+    return backward(MEAN, **locals())
 
 
 @public
@@ -143,7 +141,7 @@ def adaptive_max_pool_backward(
     >>> pn.adaptive_max_pool_backward([5.0], (3,), indices=[2], layout="w")
     array([0., 0., 5.])
     """
-    return backward(MAX, dy, x, None, None, indices, None, axes, layout, dtype, out)
+    return backward(MAX, **locals())
 
 
 @public
@@ -180,4 +178,4 @@ def adaptive_avg_pool_backward(
     >>> pn.adaptive_avg_pool_backward([6.0], (3,), layout="w")
     array([2., 2., 2.])
     """
-    return backward(MEAN, dy, x, None, None, None, None, axes, layout, dtype, out)
+    return backward(MEAN, **locals())

@@ -10,9 +10,9 @@ from primnorm._args.coerce import Array, Axis
 from primnorm._args.layout import Layout
 from primnorm._args.quant import Quant
 from primnorm._call.public import public
-from primnorm._family.geometry import Padding, Sizes, sliding
+from primnorm._family.geometry import Padding, Sizes
 from primnorm._fusion.arguments import PostOps
-from primnorm._pool.calls import forward, lp_reducer, wanted_argmax
+from primnorm._pool.calls import forward, lp_reducer
 from primnorm._pool.reducers import MAX, MEAN, MIN
 
 
@@ -81,23 +81,7 @@ def max_pool(
     >>> pn.max_pool([1, 5, 2, 4, 3], 3, 2, 1, layout="w", return_indices=True)
     (array([5, 5, 4]), array([1, 1, 3]))
     """
-    geometry = sliding(kernel, stride, padding, dilation, ceil_mode)
-    argmax = wanted_argmax(return_indices, return_taps)
-    return forward(
-        MAX,
-        x,
-        geometry,
-        None,
-        argmax,
-        skip_nan,
-        axes,
-        layout,
-        post_ops,
-        src_quant,
-        dst_quant,
-        dtype,
-        out,
-    )
+    return forward(MAX, **locals())
 
 
 @public
@@ -165,23 +149,7 @@ def min_pool(
     >>> pn.min_pool([1, 5, 2, 4, 3], 3, 2, 1, layout="w", return_indices=True)
     (array([1, 2, 3]), array([0, 2, 4]))
     """
-    geometry = sliding(kernel, stride, padding, dilation, ceil_mode)
-    argmax = wanted_argmax(return_indices, return_taps)
-    return forward(
-        MIN,
-        x,
-        geometry,
-        None,
-        argmax,
-        skip_nan,
-        axes,
-        layout,
-        post_ops,
-        src_quant,
-        dst_quant,
-        dtype,
-        out,
-    )
+    return forward(MIN, **locals())
 
 
 @public
@@ -248,22 +216,7 @@ def avg_pool(
     >>> pn.avg_pool(np.array([[0, 1, 4, 4], [1, 4, 5, 5]], np.uint8), 2, layout="hw", dtype="uint8")
     array([[2, 4]], dtype=uint8)
     """
-    geometry = sliding(kernel, stride, padding, dilation, ceil_mode, count_include_pad)
-    return forward(
-        MEAN,
-        x,
-        geometry,
-        divisor,
-        None,
-        skip_nan,
-        axes,
-        layout,
-        post_ops,
-        src_quant,
-        dst_quant,
-        dtype,
-        out,
-    )
+    return forward(MEAN, **locals())
 
 
 @public
@@ -327,19 +280,5 @@ def lp_pool(
     >>> pn.lp_pool([3.0, -4.0, 5.0, 12.0], 2, 2, axes=0)
     array([ 5., 13.])
     """
-    geometry = sliding(kernel, stride, padding, dilation, ceil_mode)
-    return forward(
-        lp_reducer(p),
-        x,
-        geometry,
-        None,
-        None,
-        skip_nan,
-        axes,
-        layout,
-        post_ops,
-        src_quant,
-        dst_quant,
-        dtype,
-        out,
-    )
+    arguments = dict(locals())
+    return forward(lp_reducer(arguments.pop("p")), **arguments)

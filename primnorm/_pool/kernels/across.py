@@ -56,7 +56,7 @@ class PoolAcross(PoolKernel):
 
     windows: tuple[LevelWindows | None, ...]  # for the spatial levels that are pooled
     unrolling: Unrolling | None = None
-    lookahead: Parameter = None  # bytes to the window that is prefetched; 0 for none
+    lookahead: Parameter = None  # bytes to the window that is prefetched
 
     def at_tap(self, operand: Pointer, window: Window, tap: Tap) -> Pointer:
         """`operand` is one of this record's, and at the window's corner."""
@@ -188,7 +188,7 @@ def _pool_unrolled(
 
     def step(at: Span, watch: State) -> State:
         if unrolling.prefetched and counts == unrolling.taps and at.left is None:
-            with when(p.lookahead != 0, likely=False):
+            with when(p.x.is_prefetched, likely=False):
                 for number in unrolling.prefetched:
                     p.at_tap(p[window.corner].x, window, taps[number]).prefetch(at, p.lookahead)
         partials = [p.tap(window, at, tap) for tap in taps]

@@ -181,18 +181,15 @@ class PoolBlocks(_RowByRow):
 
     stride: int
     row_offsets: tuple[Parameter, ...]  # the bytes to each row of a window
-    lookahead: Parameter  # bytes; 0 for no prefetch
+    lookahead: int  # bytes
 
     def pool_row(self) -> None:
         self.deliver_row(self._windows)
 
     def _windows(self, at: Span) -> Partial:
         source, rows = at.scaled(self.stride), len(self.row_offsets)
-        if rows > 1:
-            with when(
-                self.lookahead != 0, likely=False
-            ):  # later rows, in the order that they lie in memory
-                self.x.prefetch(source.scaled(rows), self.lookahead)
+        if rows > 1:  # later rows, in the order that they lie in memory
+            self.x.prefetch(source.scaled(rows), self.lookahead)
         partial, channels = self.combine(*self._rows(source)), self.spec.row.channels
         for factor in (2, 2) if self.stride == 4 else (self.stride,):
             taps = [

@@ -102,8 +102,8 @@ def _short_quotient(total: Vector, divisor: int) -> Vector:
     offset = 128 * divisor if is_signed else 0  # which makes a sum of bytes positive
     total = total.view(UINT16) + offset
     # Only an even divisor can tie. Then one less rounds down, as an even quotient must.
-    is_odd = 1 if divisor % 2 else total / divisor & 1
-    quotient = (total + (divisor // 2 - 1) + is_odd) / divisor
+    is_odd = 1 if divisor % 2 else total // divisor & 1
+    quotient = (total + (divisor // 2 - 1) + is_odd) // divisor
     return (quotient - offset // divisor).view(INT16)
 
 
@@ -121,7 +121,7 @@ def _exact_quotient(total: Vector, divisor: Vector) -> Vector:
     quotient, remainder = constant(0, INT128, total.lanes), constant(0, UINT64, total.lanes)
     for shift in range(112, -1, -16):
         current = remainder << 16 | (magnitude >> shift).astype(UINT64) & 0xFFFF
-        digit = current / divisor
+        digit = current // divisor
         quotient, remainder = quotient << 16 | digit.astype(INT128), current - digit * divisor
     quotient += (2 * remainder + (quotient.astype(UINT64) & 1) > divisor).astype(INT128)
     return where(total < 0, -quotient, quotient)

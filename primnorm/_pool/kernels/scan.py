@@ -31,7 +31,7 @@ class PoolScan(PoolKernel):
     start: Parameter  # of the first window, which is negative in the padding
     extent: Parameter  # the real rows
     band: Parameter  # outputs
-    lookahead: Parameter  # bytes along a row; 0 for no prefetch
+    lookahead: int  # bytes along a row
     # Scratch, with an operand for each part of a partial.
     suffixes: tuple[Operand, ...]  # one vector for each output of a band
     totals: tuple[Operand, ...]  # a ring, with a row for this band and for each earlier one
@@ -81,7 +81,7 @@ class _Band:
         self.outputs = where(number < 0, 0 * left, clamp(left, 0, p.band))
         self.slots = p.earlier_bands + 1
         turns = p.first_slot + number + self.slots
-        self.slot = turns - turns / self.slots * self.slots
+        self.slot = turns - turns // self.slots * self.slots
 
     def store_suffixes(self, at: Span) -> None:
         """Each with the middle."""

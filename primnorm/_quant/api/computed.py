@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from primnorm._args.coerce import Array, Axis, as_flag, as_ints, dtype_key
 from primnorm._args.quant import BlockSize, Quant, as_granularity
-from primnorm._call.operation import Call, Operation
+from primnorm._call.operation import Operation
 from primnorm._call.public import public
 from primnorm._quant.calibrating import calibrating, ranging
 
@@ -20,10 +20,8 @@ def _operation(
         axis = as_ints(axis, "axis")
     if block_size is not None:
         axis, block_size = as_granularity(axis, block_size)
-    if symmetric is not True:
-        symmetric = as_flag(symmetric, "symmetric")
-    if scale_dtype is not None:
-        scale_dtype = dtype_key(scale_dtype, "scale_dtype")
+    symmetric = as_flag(symmetric, "symmetric")
+    scale_dtype = dtype_key(scale_dtype, "scale_dtype")
     return calibrating(dtype_key(dtype), axis, block_size, symmetric, scale_dtype, quantizes)
 
 
@@ -66,7 +64,7 @@ def calibrate(
     Quant([0.5, 2], axis=0)
     """
     operation = _operation(dtype, axis, block_size, symmetric, scale_dtype, quantizes=False)
-    return Call(operation, (x,))
+    return operation.on(x)
 
 
 @public
@@ -116,7 +114,7 @@ def dynamic_quantize(
     array([254.,  10.], dtype=float32)
     """
     operation = _operation(dtype, axis, block_size, symmetric, scale_dtype, quantizes=True)
-    return Call(operation, (x, out))
+    return operation.on(x, out)
 
 
 @public
@@ -139,4 +137,4 @@ def extrema(x: ArrayLike, axis: Axis | None = None) -> tuple[Array, Array]:
     >>> pn.extrema([[1, 7], [4, -2]], axis=0)
     (array([ 1, -2]), array([4, 7]))
     """
-    return Call(ranging(None if axis is None else as_ints(axis, "axis")), (x,))
+    return ranging(None if axis is None else as_ints(axis, "axis")).on(x)

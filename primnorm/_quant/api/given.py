@@ -10,7 +10,6 @@ from numpy.typing import ArrayLike, DTypeLike
 from primnorm._args.coerce import Array, as_float, dtype_key, shape_only
 from primnorm._args.layout import Layout, as_layout
 from primnorm._args.quant import BlockSize, Quant, unpack
-from primnorm._call.operation import Call
 from primnorm._call.public import public
 from primnorm._fusion.arguments import gather
 from primnorm._quant.bit_packing import BIT_PACKING, bit_unpacking
@@ -68,7 +67,7 @@ def quantize(
     """
     kind, scales, zero_points = unpacked(scale, zero_point, axis, block_size)
     operation = quantizing(dtype_key(dtype), kind, default_dtype(zero_point))
-    return Call(operation, (x, out, None, None, scales, zero_points))
+    return operation.on(x, out, None, None, scales, zero_points)
 
 
 @public
@@ -111,7 +110,7 @@ def dequantize(
     array([-64. ,   0. ,  63.5], dtype=float32)
     """
     kind, scales, zero_points = unpacked(scale, zero_point, axis, block_size)
-    return Call(dequantizing(dtype_key(dtype), kind), (q, out, scales, zero_points))
+    return dequantizing(dtype_key(dtype), kind).on(q, out, scales, zero_points)
 
 
 @public
@@ -142,7 +141,7 @@ def fake_quantize(
     kind, scaling = unpack(quant, "quant")
     if kind is None:
         raise TypeError("quant must be a Quant; got None")
-    return Call(fake_quantizing(dtype_key(dtype), kind), (x, out, None, None, *scaling))
+    return fake_quantizing(dtype_key(dtype), kind).on(x, out, None, None, *scaling)
 
 
 @public
@@ -164,7 +163,7 @@ def pack_bits(q: ArrayLike) -> Array:
     >>> pn.pack_bits(pn.cast([1, -1, 7], "int4")).tobytes().hex(" ")
     'f1 07'
     """
-    return Call(BIT_PACKING, (q,))
+    return BIT_PACKING.on(q)
 
 
 @public
@@ -188,7 +187,7 @@ def unpack_bits(data: ArrayLike | bytes, dtype: DTypeLike, shape: int | Sequence
     >>> pn.unpack_bits(bytes([0xF1, 0x07]), "int4", 3).tolist()
     [1, -1, 7]
     """
-    return Call(bit_unpacking(dtype_key(dtype)), (data, shape_only(shape, "shape")))
+    return bit_unpacking(dtype_key(dtype)).on(data, shape_only(shape, "shape"))
 
 
 @public
@@ -238,4 +237,4 @@ def pack_weights(
     if (scale_adjust := as_float(scale_adjust, "scale_adjust")) <= 0:
         raise ValueError(f"scale_adjust must be positive; got {scale_adjust}")
     fusion, operands = gather((), src_quant, dst_quant)
-    return Call(packing(src, dst, fusion, scale_adjust), (w, None, *operands))
+    return packing(src, dst, fusion, scale_adjust).on(w, None, *operands)

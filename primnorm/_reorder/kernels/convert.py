@@ -6,13 +6,25 @@ it prefetches the next tile while it writes, which keeps memory busy both ways.
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from primnorm._fusion.epilogue import Epilogue, Source, real_value
 from primnorm._reorder.kernels.lookahead import Lookahead, Place
 from primnorm._simd.bridge import inline, opener
-from primnorm._simd.spans import Span, overlapping, span, whole
-from primnorm._simd.spec import EXACT, Function, Kernel, KernelSpec, Operand, Parameter
+from primnorm._simd.control import State, carry, repeat, when
+from primnorm._simd.spans import Span, overlapping, span, unrolled_part, whole
+from primnorm._simd.spec import (
+    EXACT,
+    IF_OUT_OF_PLACE,
+    Function,
+    Kernel,
+    KernelSpec,
+    Operand,
+    Parameter,
+)
 from primnorm._simd.vector import Vector, index, minimum
 
 _FEWEST_HALVED_LANES = 16  # so that a block of eight channels needs no mask
@@ -26,7 +38,7 @@ class Convert(Kernel):
     source: Source
     epilogue: Epilogue
     beta: Operand | None = None  # times the old result, which is added
-    may_repeat: Parameter = 0  # whether a row's last vector may overlap the one before
+    may_repeat: Parameter = IF_OUT_OF_PLACE  # whether a row's last vector may overlap another
     lookahead: Lookahead | None = None
 
     @property
@@ -35,101 +47,99 @@ class Convert(Kernel):
 
     @staticmethod
     def build(spec: KernelSpec) -> Function:
-        width, pair, unrolled_width = spec.row.width, 2 * spec.row.width, spec.row.unrolled_width
-        half, has_halves = width // 2, width >= _FEWEST_HALVED_LANES
-        open_args, open_cached = opener(spec), opener(_dense(spec, streams=False))
-        open_streaming = opener(_dense(spec, streams=True))
+        open_args = opener(spec)
 
         def kernel(address: int) -> int:
-            args, cached, streaming = open_args(), open_cached(), open_streaming()
-            planes, rows, length = args.sizes
-            unrolled, is_far = length - length % unrolled_width, _is_far(args)
-            if not _is_dense(args):
-                for plane in range(planes):
-                    for row in range(rows):
-                        for i in range(0, length, width):
-                            _convert(args[plane, row], span(i, length, width))
-            elif length == width and not is_far:  # blocks of channels
-                for plane in range(planes):
-                    for row in range(rows):
-                        _convert(cached[plane, row], whole(0, width))
-            elif length == pair and not is_far:
-                for plane in range(planes):
-                    for row in range(rows):
-                        _convert(cached[plane, row], whole(0, pair))
-            elif has_halves and half <= length < width and _may_repeat(args) and not is_far:
-                for plane in range(planes):
-                    for row in range(rows):
-                        _convert(cached[plane, row], whole(0, half))
-                        if length > half:
-                            _convert(cached[plane, row], whole(length - half, half))
-            elif length >= width and _may_repeat(args) and not is_far:
-                for plane in range(planes):
-                    for row in range(rows):
-                        p = cached[plane, row]
-                        for i in range(0, unrolled, unrolled_width):
-                            _convert(p, whole(i, unrolled_width))
-                        for i in range(unrolled, length, width):
-                            _convert(p, whole(minimum(i, length - width), width))
-            else:
-                place, in_vectors = _first_place(), length - length % width
-                for plane in range(planes):
-                    for row in range(rows):
-                        q = streaming[plane, row]
-                        for i in range(0, unrolled, unrolled_width):
-                            if is_far:
-                                place = _prefetch(args, place, unrolled_width)
-                            _convert(q, whole(i, unrolled_width))
-                        for i in range(unrolled, in_vectors, width):
-                            if is_far:
-                                place = _prefetch(args, place, width)
-                            _convert(q, whole(i, width))
-                        if in_vectors < length:
-                            _convert(q, overlapping(in_vectors, length, width, args.may_repeat))
+            _convert_all(open_args())
             return 0
 
         return kernel
 
+    def convert(self, at: Span) -> None:
+        value, result = self.source.load(at), self.epilogue
+        if self.beta is not None:
+            value += self.beta[at] * real_value(result.y, at, result.scale, result.zero_point)
+        result.finish(at, value)
+
 
 @inline
-def _convert(p: Convert, at: Span) -> None:
-    value, result = p.source.load(at), p.epilogue
-    if p.beta is not None:
-        value += p.beta[at] * real_value(result.y, at, result.scale, result.zero_point)
-    result.finish(at, value)
+def _convert_all(p: Convert) -> None:
+    """The first of its loops that suits the rows."""
+    assert p.lookahead
+    length, width, is_open = p.sizes[2], p.spec.row.width, index(0) == 0
+    in_cache = p.lookahead.row_bytes == 0
+    may_overlap, cached = in_cache & (p.may_repeat != 0), _dense(p, streams=False)
+    loops: list[tuple[Any, Convert, Callable[[Convert], None]]] = [
+        (~(p.source.x.is_dense & p.epilogue.y.is_dense), p, _strided_row),
+        # Blocks of channels.
+        (in_cache & (length == width), cached, lambda row: row.convert(whole(0, width))),
+        (in_cache & (length == 2 * width), cached, lambda row: row.convert(whole(0, 2 * width))),
+        (may_overlap & (length >= width), cached, _overlapping_row),
+    ]
+    if width >= _FEWEST_HALVED_LANES:
+        loops.append((may_overlap & (length >= width // 2), cached, _short_row))
+    for suits, args, convert_row in loops:
+        with when(is_open & suits):
+            _each_row(args, (), lambda row, _: convert_row(row) or ())  # noqa: B023 - it runs now
+        is_open &= ~suits
+    with when(is_open):
+        _each_row(_dense(p, streams=True), (index(0), index(0)), functools.partial(_any_row, p))
 
 
-def _dense(spec: KernelSpec, streams: bool) -> KernelSpec:
+def _each_row(p: Convert, state: State, body: Callable[[Convert, Any], State]) -> None:
+    planes, rows, _ = p.sizes
+
+    def plane_by_rows(plane: Vector, state: State) -> State:
+        return carry(0, rows, 1, state, lambda row, state: body(p[plane, row], state))
+
+    carry(0, planes, 1, state, plane_by_rows)
+
+
+def _strided_row(p: Convert) -> None:
+    length, width = p.sizes[2], p.spec.row.width
+    repeat(0, length, width, lambda i: p.convert(span(i, length, width)))
+
+
+def _short_row(p: Convert) -> None:
+    length, half = p.sizes[2], p.spec.row.width // 2
+    p.convert(whole(0, half))
+    with when(length > half):
+        p.convert(whole(length - half, half))
+
+
+def _overlapping_row(p: Convert) -> None:
+    length, shape = p.sizes[2], p.spec.row
+    unrolled, width = unrolled_part(shape, length), shape.width
+    repeat(0, unrolled, shape.unrolled_width, lambda i: p.convert(whole(i, shape.unrolled_width)))
+    repeat(unrolled, length, width, lambda i: p.convert(whole(minimum(i, length - width), width)))
+
+
+def _any_row(first: Convert, p: Convert, place: Place) -> State:
+    """It prefetches from a `place` beyond the `first` row, and returns the next."""
+    length, shape = p.sizes[2], p.spec.row
+    unrolled, in_vectors = unrolled_part(shape, length), length // shape.width * shape.width
+
+    def step(width: int, start: Vector, place: Any) -> State:
+        assert first.lookahead
+        place = first.lookahead.prefetch(place, width * p.source.x.stored.size)
+        p.convert(whole(start, width))
+        return place  # type: ignore[no-any-return]
+
+    state: State = place
+    for start, stop, width in (
+        (0, unrolled, shape.unrolled_width),
+        (unrolled, in_vectors, shape.width),
+    ):
+        state = carry(start, stop, width, state, functools.partial(step, width))
+    with when(in_vectors < length):
+        p.convert(overlapping(in_vectors, length, shape.width, p.may_repeat))
+    return state
+
+
+def _dense(p: Any, streams: bool) -> Convert:
     """The same args, read with the knowledge that `x` and `y` are dense."""
-    source, epilogue = spec.kernel.source, spec.kernel.epilogue
+    source, epilogue = p.spec.kernel.source, p.spec.kernel.epilogue
     x = source.x._replace(access="dense")
     y = epilogue.y._replace(access="dense", stream_mask=epilogue.y.stream_mask if streams else None)
-    kernel = replace(spec.kernel, source=replace(source, x=x), epilogue=replace(epilogue, y=y))
-    return KernelSpec(kernel, spec.row)
-
-
-@inline
-def _is_dense(p: Convert) -> Vector:
-    return p.source.x.is_dense & p.epilogue.y.is_dense
-
-
-@inline
-def _is_far(p: Convert) -> Vector:
-    assert p.lookahead
-    return p.lookahead.row_bytes > 0
-
-
-@inline
-def _may_repeat(p: Convert) -> Vector:
-    return p.may_repeat != 0  # type: ignore[no-any-return]
-
-
-@inline
-def _first_place() -> Place:
-    return index(0), index(0)
-
-
-@inline
-def _prefetch(p: Convert, place: Place, width: int) -> Place:
-    assert p.lookahead
-    return p.lookahead.prefetch(place, width * p.source.x.stored.size)
+    kernel = replace(p.spec.kernel, source=replace(source, x=x), epilogue=replace(epilogue, y=y))
+    return replace(p, spec=KernelSpec(kernel, p.spec.row))  # type: ignore[no-any-return]

@@ -123,9 +123,9 @@ def _transpose_plane(p: Transpose, prefetched: Ring) -> None:
 def _sweep(p: Transpose, way: _Way, prefetched: Ring) -> None:
     sides = [(p.sizes[3], way.rows), (p.sizes[2], way.columns)]
     (first, first_step), (second, second_step) = sides[::-1] if way.goes_down else sides
-    with loop((first + first_step - 1) / first_step) as i:
+    with loop((first + first_step - 1) // first_step) as i:
         outer = minimum(i * first_step, first - first_step)
-        with loop((second + second_step - 1) / second_step) as j:
+        with loop((second + second_step - 1) // second_step) as j:
             inner = minimum(j * second_step, second - second_step)
             if way.prefetches:
                 with when(p.lookahead.row_bytes > 0):

@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from primnorm._fusion.elementwise import NextTile
 from primnorm._fusion.epilogue import Epilogue
 from primnorm._simd import functions as fn
 from primnorm._simd.bridge import inline, opener
@@ -18,7 +19,15 @@ from primnorm._simd.formats import FLOAT64, Format
 from primnorm._simd.ring import Ring
 from primnorm._simd.shuffles import Combine, fold, fold_each, fold_sum
 from primnorm._simd.spans import Span, each_vector, over_tail, over_unrolled, unrolled_part, whole
-from primnorm._simd.spec import EXACT, Function, Kernel, KernelSpec, Operand, Parameter
+from primnorm._simd.spec import (
+    EXACT,
+    IF_OUT_OF_PLACE,
+    Function,
+    Kernel,
+    KernelSpec,
+    Operand,
+    Parameter,
+)
 from primnorm._simd.vector import Vector, any_true, constant, maximum, minimum
 from primnorm._softmax.kernels.values import Gradient, Logits, normalizer, usable_top
 
@@ -30,17 +39,13 @@ class _Rows(Kernel):
     levels = 3
 
     group: Parameter  # rows
-    may_repeat: Parameter  # whether a row's last vector may overlap the one before
+    may_repeat: Parameter = IF_OUT_OF_PLACE  # whether a row's last vector may overlap another
     epilogue: Epilogue
-    upcoming: tuple[Operand, ...] = ()  # to prefetch while it computes
+    next_tile: NextTile = NextTile()  # the next group, which is prefetched while it computes
 
     def compute(self, count: Vector) -> None:
         """For so many rows from here."""
         raise NotImplementedError
-
-    def prefetch(self, at: Span) -> None:
-        for operand in self.upcoming:
-            operand.prefetch(at, 0)
 
     def each_row(self, count: Vector, action: Callable[[Any, Vector], None]) -> None:
         """`action` gets this record at a row, and the row's place in the group."""
@@ -82,7 +87,7 @@ class _Rows(Kernel):
             (total,) = carry(0, last, stretch, (constant(0, FLOAT64, width),), add_stretch)
             return total.astype(element) + rest
 
-        last = unrolled / stretch * stretch
+        last = unrolled // stretch * stretch
         (rest,) = over_tail(row, length, (sum_of(last, unrolled),), add)
         return choose(last == 0, lambda: rest, with_stretches)  # type: ignore[no-any-return]
 
@@ -179,7 +184,7 @@ class SoftmaxRows(_Rows):
         logits, values = self.row_of(self.kept_logits, i), self.row_of(self.kept_values, i)
 
         def exponential(at: Span) -> Vector:
-            self.prefetch(at)
+            self.next_tile.prefetch(at)
             distance = self.logits.distance(at, logits[at], top)
             power = fn.exp_of_negative(distance)
             values[at] = distance if self.is_log else power
@@ -206,7 +211,7 @@ class SoftmaxRowGradients(_Rows):
             return choose(is_finite, lambda: plain * (1 / p.gradient.boost), of_terms)  # type: ignore[no-any-return]
 
         def dx(p: SoftmaxRowGradients, _: Vector, at: Span, total: Vector) -> Vector:
-            p.prefetch(at)
+            p.next_tile.prefetch(at)
             return p.gradient.dx(at, total)
 
         self.write(count, self.folded(count, arithmetic, Vector.__add__, lanes_of), dx)

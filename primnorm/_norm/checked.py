@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from primnorm._args.axes import LANE, NamedAxes
+from primnorm._args.axes import LANE
 from primnorm._args.coerce import as_axes
 from primnorm._args.results import with_shape
-from primnorm._fusion.arguments import Fusion
+from primnorm._family.checked import CheckedCall
+from primnorm._fusion.arguments import NO_FUSION, Fusion
 from primnorm._norm.kernels.values import Affine
 from primnorm._norm.problem import NormProblem, Planar
-from primnorm._plan import tuning
 from primnorm._plan.arrays import ArrayInfo
 from primnorm._plan.builder import Builder
 from primnorm._plan.sizes import Size, is_fixed, same
@@ -36,18 +36,21 @@ class Kind(NamedTuple):
         return self.name in ("batch", "instance", "group")
 
 
-kind = functools.lru_cache(maxsize=256)(Kind)  # quicker than making one
+class NormCall(CheckedCall):
+    """A norm's checked call."""
 
-
-class Sets:
     def __init__(
-        self, builder: Builder, x: ArrayInfo, kind: Kind, fusion: Fusion, statistics_are: str = ""
+        self,
+        builder: Builder,
+        inputs: Sequence[str],
+        kind: Kind,
+        fusion: Fusion = NO_FUSION,
+        statistics_are: str = "",
     ) -> None:
         """`statistics_are` goes before "mean" and "var" in messages."""
-        self.builder, self.kind, self._statistics_are = builder, kind, statistics_are
-        self.axes = axes = NamedAxes(
-            builder, x.shape, kind.layout, fusion.src, fusion.dst, kind.is_per_channel
-        )
+        layout, has_letters = kind.layout, kind.is_per_channel
+        super().__init__(builder, inputs, fusion, layout=layout, has_letters=has_letters)
+        self.kind, self._statistics_are, axes, x = kind, statistics_are, self.axes, self.x
         if kind.is_per_channel:
             self._arrange_channels()
         else:
@@ -57,7 +60,6 @@ class Sets:
             self.statistic_axes = [a for a in axes.names if a not in self.parameter_axes]
         self._in_memory = [axes.names[number] for number in x.order]
         self._fix_sizes(is_empty=x.is_empty)
-        self.x = x.shaped(axes.shape)
         reduced = (a for a in axes.names if a != LANE and a not in self.statistic_axes)
         self.count = math.prod(map(self.size_of, reduced)) // (kind.groups or 1)
         for name in filter(builder.arrays.__contains__, ("weight", "bias")):
@@ -97,12 +99,8 @@ class Sets:
         )
         if run and self.builder.size_class(math.prod(sizes[axis] for axis in run) == 1):
             sizes.update(dict.fromkeys(run, 1))
-        elif (
-            self.kind.name == "moments"
-            and is_kept
-            and sizes[inwards[0]] <= tuning.LARGEST_KEPT_CHANNELS
-        ):
-            axes.fix(inwards[0])
+        elif self.kind.name == "moments" and is_kept:
+            self.fix_colours()
 
     def size_of(self, dimension: str) -> Size:
         return self.kind.groups if dimension == "group" else self.axes.true_size(dimension)
@@ -145,7 +143,7 @@ class Sets:
     def _grouped(self, view: View) -> View:
         return view.split("c", "group", "member", self._group_size) if self.kind.groups else view
 
-    def data(self, array: ArrayInfo, loaded: Format | None = None) -> View:
+    def view(self, array: ArrayInfo, loaded: Format | None = None) -> View:
         return self.of_data(array.view(self.axes.names, loaded))
 
     def of_data(self, operands: T) -> T:

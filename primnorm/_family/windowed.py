@@ -1,0 +1,98 @@
+"""A call whose result has one element for each window along the input's spatial axes."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from primnorm._args.coerce import as_axes, as_ints
+from primnorm._args.layout import layout_key
+from primnorm._args.results import required
+from primnorm._family.checked import CheckedCall
+from primnorm._family.geometry import Geometry
+from primnorm._family.windows import Sliding, adaptive, identity
+from primnorm._fusion.arguments import Fusion
+from primnorm._plan.builder import Builder
+from primnorm._plan.sizes import Size, same
+
+
+class SpatialAxes(NamedTuple):
+    """How a call says which they are."""
+
+    layout: Any
+    axes: Any
+
+
+def spatial_axes(layout: Any, axes: Any) -> SpatialAxes:
+    return SpatialAxes(layout_key(layout), None if axes is None else as_ints(axes, "axes"))
+
+
+class WindowedCall(CheckedCall):
+    def __init__(
+        self,
+        builder: Builder,
+        fusion: Fusion,
+        spatial: SpatialAxes,
+        geometry: Geometry | None,
+        order: Sequence[int] | None = None,
+    ) -> None:
+        """Without a `geometry`, its windows adapt to the shape of dy."""
+        x, (layout, numbers) = required(builder, "x"), spatial
+        if numbers is not None:
+            if layout is not None:
+                raise ValueError("give axes or layout, not both")
+            numbers = as_axes(numbers, len(x.shape), "axes")
+            if not 1 <= len(numbers) <= 3:
+                raise ValueError(f"axes must name 1 to 3 axes; got {spatial.axes}")
+        elif layout is None and geometry:
+            geometry.check_default_layout(x.shape)
+        super().__init__(
+            builder,
+            fusion=fusion,
+            layout=layout,
+            has_letters=numbers is None,
+            resizes=True,
+            spatial=numbers,
+            order=order,
+        )
+        axes = self.axes
+        if numbers is not None and self.order[-1] not in numbers:
+            self.fix_colours()
+        geometry = geometry or self._adapting()
+        self.windows = geometry.windows({axis: axes.sizes[axis] for axis in axes.spatial})
+        self.taps = math.prod(each.taps for each in self.windows.values())
+        if not x.is_empty:
+            self._simplify()
+        self.others = {axis: size for axis, size in axes.sizes.items() if axis not in self.windows}
+
+    @property
+    def result_shape(self) -> list[Size]:
+        windows = self.windows
+        return [windows[a].outputs if a in windows else n for a, n in self.axes.sizes.items()]
+
+    def _adapting(self) -> Geometry:
+        dy, axes = self.builder.arrays["dy"], self.axes
+        size = tuple(int(dy.shape[axes.names.index(axis)]) for axis in axes.spatial)
+        if 0 in size:
+            raise ValueError(f"dy has shape {dy.shape}, but its spatial axes cannot be empty")
+        return Geometry(size, is_adaptive=True)
+
+    def _simplify(self) -> None:
+        """Find sliding windows that are global, and an innermost axis that is not really there."""
+        sizes, windows, size_class = self.axes.sizes, self.windows, self.builder.size_class
+        sliding = {a: w for a, w in windows.items() if isinstance(w, Sliding) and not w.is_identity}
+        if sliding and all(w.is_unpadded and w.dilation == 1 for w in sliding.values()):
+            are_global = functools.reduce(
+                lambda a, b: a & b, (w.inputs == w.taps for w in sliding.values())
+            )
+            if size_class(are_global):
+                sizes.update({axis: each.taps for axis, each in sliding.items()})
+                windows.update({axis: adaptive(each.taps, 1) for axis, each in sliding.items()})
+        last = next((axis for axis in reversed(self.nest) if not same(sizes[axis], 1)), None)
+        is_plain = last and (last not in windows or windows[last].is_identity)
+        if last and is_plain and size_class(sizes[last] == 1):
+            sizes[last] = 1
+            if last in windows:
+                windows[last] = identity(1)

@@ -189,7 +189,8 @@ def test_a_new_family_has_post_ops_and_quantization(rng):
 
 
 def test_a_new_family_can_be_prepared_and_explained(rng):
-    assert "Difference" in str(pn.explain(diff, x := sample(rng, (5, 38))))
+    x = sample(rng, (5, 38))
+    assert "Difference" in str(pn.explain(diff, x))
     op = pn.prepare(diff, x)
     with pages.threads(1), pages.no_compiling():
         for shape in [(1, 2), (9, 3), (300, 2000)]:

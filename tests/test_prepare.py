@@ -1,5 +1,6 @@
 """`prepare`, and that an input's sizes neither compile kernels nor need many plans."""
 
+import contextlib
 import functools
 import inspect
 import math
@@ -14,10 +15,12 @@ from primnorm._call import execution as calls
 from primnorm._call.operation import Operation
 from primnorm._call.program_cache import program_cache
 from primnorm._call.public import described
-from tests.safety.calls import FAMILIES, OVERLAPPING, make
+from primnorm._runtime import jit
+from tests.safety import pages
+from tests.safety.calls import FAMILIES, OVERLAPPING, RECIPES, Call, input_sizes, make
 from tests.safety.isolation import isolated
 from tests.safety.test_threads import in_threads
-from tests.support import BF16, F32, I8, U8, assert_refused, assert_same_bits, sample
+from tests.support import BF16, F32, I8, U8, assert_refused, assert_same_bits, sample, slow_but_for
 
 # Shapes have None for what an input varies. Each call gets arrays that nothing reads.
 SIZES = [1, 1, 2, 3, 5, 7, 8, 14, 31, 33, 64, 100, 256, 700, 3000, 70_000, 5_000_000]
@@ -169,15 +172,13 @@ def test_every_size_class_can_be_planned_with_an_operand():
 
 
 def compiles_after_prepare():
-    from numba.core import event
-
     rng = np.random.default_rng(0)
     op = pn.prepare(pn.max_pool, ones(1, 16, 20, 20), **OVERLAPPING)
-    with event.install_recorder("numba:compile") as recorder:
+    with mock.patch.object(jit, "_save", wraps=jit._save) as compiles:
         for shape in [(1, 16, 1, 1), (9, 16, 7, 7), (2, 16, 500, 333)]:
             x = sample(rng, shape)
             assert_same_bits(op(x), pn.max_pool(x, **OVERLAPPING))
-    return len(recorder.buffer)
+    return compiles.call_count
 
 
 @pytest.mark.slow
@@ -185,14 +186,54 @@ def test_nothing_compiles_afterwards(tmp_path):
     assert isolated(compiles_after_prepare, PRIMNORM_CACHE_DIR=tmp_path) == 0
 
 
-@pytest.mark.parametrize("recipe", FAMILIES)
+def planned(call):
+    operation, arrays = described(call.function, **call.keywords())
+    return operation, operation.usable(arrays)
+
+
+@pytest.mark.parametrize("machine", [None, "64 cores"])
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_no_input_size_of_any_call_compiles_after_prepare(rng, recipe, machine):
+    with pages.planning_for(machine) if machine else contextlib.nullcontext():
+        operation, arrays = planned(make(recipe))
+        prepared = set().union(*map(specs_of, operation.plans_for_any_size(arrays)))
+        for _ in range(25):
+            sizes = {name: int(rng.choice(SIZES[:-4])) for name in input_sizes(recipe)}
+            if sizes.get("m") == 1 and recipe in ("photo_avg_pool", "small_planes_max_pool"):
+                continue  # no window fits
+            operation, arrays = planned(make(recipe, **sizes))
+            assert specs_of(operation.plan(arrays)) <= prepared, sizes
+
+
+SHORT_LAST_AXIS = {
+    "dynamic_quantize": lambda x: Call("dynamic_quantize", {"x": x, "axis": (0, 2)}),
+    "max_pool": lambda x: Call("max_pool", {"x": x, "kernel": 2, "axes": 0}),
+    "apply": lambda x: Call("apply", {"x": x, "operand": x[0, 0]}),
+    "moments": lambda x: Call("moments", {"x": x, "axis": (0, 1)}),
+}
+
+
+@pytest.mark.parametrize("name", SHORT_LAST_AXIS)
+def test_a_short_last_axis_is_an_input_size_too(name):
+    for example in (50, 3):
+        operation, arrays = planned(SHORT_LAST_AXIS[name](ones(4, 64, example)))
+        prepared = set().union(*map(specs_of, operation.plans_for_any_size(arrays)))
+        for last in (1, 2, 3, 4, 7, 8, 16, 20, 32, 50):
+            assert set(SHORT_LAST_AXIS[name](ones(4, 64, last)).specs()) <= prepared, last
+
+
+def test_unusual_normalized_lengths_share_few_kernels():
+    lengths = [n for n in range(2, 1000) if n % 16]
+    assert len({spec for n in lengths for spec in make("rms_norm", 3, n).specs()}) <= 2
+
+
+@pytest.mark.parametrize("recipe", slow_but_for(FAMILIES, filter(input_sizes, RECIPES)))
 def test_a_hundred_sizes_need_few_plans(recipe):
     program_cache.shrink_to(0)
     with mock.patch.object(Operation, "plan", autospec=True, side_effect=Operation.plan) as plan:
-        for m in range(40, 140):
-            make(recipe, m, 40).run()
-    # In a blocked layout, the reorder's recipe varies the channels.
-    assert 0 < plan.call_count <= (100 if recipe == "reorder" else 6)
+        for size in range(40, 140):
+            make(recipe, **{"m": 8, "n": 40, input_sizes(recipe)[0]: size}).run()
+    assert 0 < plan.call_count <= 8
 
 
 @pytest.mark.parametrize("recipe", ["layer_norm_backward", "batch_norm", "reorder"])

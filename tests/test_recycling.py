@@ -88,7 +88,9 @@ def test_a_failed_allocation_frees_the_pool_and_is_tried_again():
 
     with mock.patch.object(recycling, "_Block", side_effect=only_without_idle_memory) as allocate:
         assert (result(2, 8 * SIZE) == 2).all()
-    assert allocate.call_count == 2
+    assert (
+        allocate.call_count == 3
+    )  # the repeated call, and then in Python before and after freeing
 
 
 def test_threads_never_get_the_same_memory():

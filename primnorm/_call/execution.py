@@ -33,6 +33,7 @@ def execute(operation: Operation, arrays: Arrays) -> Any:
     try:
         outputs = _enter(operation.programs, arrays, True)
     except MemoryError:  # nothing has been written
+        free_idle_memory()
         outputs = False
     if type(outputs) is ndarray:
         return outputs

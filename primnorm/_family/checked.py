@@ -74,11 +74,11 @@ class CheckedCall:
         return {names[axis]: self.axes.sizes[names[axis]] for axis in self.order}
 
     def fix_colours(self) -> None:
-        """For a last axis that kernels keep apart. With 2 to 4 elements, vectors span pixels."""
+        """For a last axis that kernels keep apart. With up to 4 elements, vectors span pixels."""
         if len(self.order) < 2 or self.x.is_empty:
             return
         last, size = list(self.nest.items())[-1]
-        for count in () if is_fixed(size) else range(2, tuning.MOST_COLOURS + 1):
+        for count in () if is_fixed(size) else range(1, tuning.MOST_COLOURS + 1):
             if self.builder.size_class(size == count):
                 self.axes.sizes[last] = count
                 return

@@ -4,8 +4,7 @@ Numba's own `cache=True` mixes up closures, misses edits to helpers and crashes 
 Here a function is known by a hash of everything that shapes its code. The hash names both its
 cache file and its symbol, so that code from different processes never collides.
 
-Numba's private API is used here, in `lowering`, `cpu` and `interrupts`, in `_simd/bridge.py` and in
-`_njit/linking.py`. A test holds the package to that list.
+Only `_runtime`, `_simd` and `_njit` use Numba's internals, which `lint-imports` enforces.
 """
 
 from __future__ import annotations

@@ -305,3 +305,18 @@ def threaded(recipe):
     call = make(recipe, 150, 1000)
     assert max(value_of(phase.threads) for phase in call.plan().phases) > 1
     return call
+
+
+# The recipes in which a model fixes one of the two sizes: as channels, a normalized length or the
+# size of a result. In all others an input may vary both.
+_MODEL_FIXES = {
+    "m": "instance_norm instance_norm_backward signal_max_pool block_max_pool reorder pack_weights",
+    "n": """layer_norm layer_norm_backward add_layer_norm rms_norm rms_norm_backward add_rms_norm
+        dynamic_rms_norm batch_norm batch_norm_backward blocked_int8_batch_norm group_norm_backward
+        avg_pool min_pool indexed_max_pool max_pool_backward taps_max_pool_backward unblock
+        small_planes_max_pool adaptive_avg_pool pack_weights""",
+}
+
+
+def input_sizes(recipe):
+    return [size for size, recipes in _MODEL_FIXES.items() if recipe not in recipes.split()]

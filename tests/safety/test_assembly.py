@@ -10,7 +10,7 @@ from llvmlite import binding
 
 import primnorm as pn
 from primnorm import dispatch
-from primnorm._call import linking as recipes
+from primnorm._call import linking
 from primnorm._call.linking import assembly
 from primnorm._runtime import cpu, jit
 from tests.safety.calls import EVERY_KERNEL, KERNELS, make
@@ -46,6 +46,9 @@ ARM = {
 # Their vectors are as long as one pixel's channels, or one row of a table of bytes.
 NARROW = {"SpreadGradients", "StoreExtrema"}
 ANY_VECTOR = r"(%[xyz]mm|v\d+\.)"
+SCALAR_ARITHMETIC = (
+    r"^\s*(v?(add|sub|mul|div|max|fn?m(add|sub)\d+)s[sd]\s|f(add|sub|mul|div)\s+[sd]\d)"
+)
 AVX2 = "+avx,+avx2,+fma,+f16c,+sse4.1"
 AVX512 = AVX2 + ",+avx512f,+avx512bw,+avx512vl,+avx512dq,-prefer-256-bit"
 
@@ -71,7 +74,7 @@ def aarch64_assembly():
     machine = binding.Target.from_triple(triple).create_target_machine(features="+neon", opt=3)
     with mock.patch.object(cpu, "features", lambda: frozenset({"neon"})):
         for name, spec in one_spec_of_each_kernel().items():
-            compiled = jit._compile("retargeted", spec.kernel.build(spec), 1, jit.NATIVE)
+            compiled = jit._compile("retargeted", spec.kernel.build(spec), {})
             source = compiled.library.get_llvm_str()
             assert "llvm.x86" not in source
             module = binding.parse_assembly(source)
@@ -81,12 +84,14 @@ def aarch64_assembly():
 
 
 def without_vectors(listings, instructions, register):
+    """The kernels that do not have more full-width instructions than scalar ones on floats."""
     assert set(listings) == KERNELS
 
     def has_vectors(name):
         instruction = instructions.get(name, instructions["arithmetic"])
         operand = ANY_VECTOR if name in NARROW else register
-        return re.search(rf"^\s*{instruction}\s.*{operand}", listings[name], re.M)
+        packed = re.findall(rf"^\s*{instruction}\s.*{operand}", listings[name], re.M)
+        return len(packed) > len(re.findall(SCALAR_ARITHMETIC, listings[name], re.M))
 
     return [name for name in listings if not has_vectors(name)]
 
@@ -117,7 +122,7 @@ def test_aarch64():
 
 def average_of_three_registers():
     x = np.zeros((2, 10, 10, 3 * dispatch.target().register // 4), np.float32)
-    with mock.patch.object(recipes, "compile_kernel", wraps=recipes.compile_kernel) as compiles:
+    with mock.patch.object(linking, "compile_kernel", wraps=linking.compile_kernel) as compiles:
         pn.avg_pool(x, 5, layout="nhwc")
     specs = {call.args[0].name: call.args[0] for call in compiles.call_args_list}
     return specs["PoolAcross"].row.unrolled_width, x.shape[-1], assembly(specs["PoolAcross"])

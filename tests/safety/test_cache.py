@@ -27,7 +27,7 @@ CASTS = ["cast_float32_to_float8_e4m3fn", "cast_float64_to_bfloat16"]
 
 def compiles(*recipes):
     """Check some calls, and count the functions that had to be compiled for them."""
-    with mock.patch.object(jit, "_compile", wraps=jit._compile) as compile_:
+    with mock.patch.object(jit, "_save", wraps=jit._save) as compile_:
         for recipe in recipes:
             make(recipe).check()
     return compile_.call_count
@@ -117,8 +117,8 @@ def test_an_upgraded_package_does_not_load_old_code(folder, tmp_path, file, addi
     with (package / file).open("a") as source:
         source.write(addition)
     path = os.pathsep.join(map(str, [package.parent, *ROOTS]))
-    # The kernel, the loop that calls it, and the entry of every call.
-    assert compiles_with(folder, CASTS[:1], PYTHONPATH=path) == 3 * is_stale
+    # The kernel, and the runtime's code.
+    assert compiles_with(folder, CASTS[:1], PYTHONPATH=path) == 2 * is_stale
 
 
 def test_a_package_in_a_zip_does_not_load_old_code(folder, tmp_path):

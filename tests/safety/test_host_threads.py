@@ -113,7 +113,7 @@ def test_each_runtimes_way_to_forbid_polling(name, value, is_passive):
 
 
 def test_polling_shortens_while_it_fails_and_recovers_at_once():
-    next_poll = numba.njit(lambda *arguments: workers._next_poll(*arguments))
+    next_poll = workers._next_poll  # which is plain Python too
     poll = longest = workers.LONGEST_POLL
     for _ in range(20):
         poll = next_poll(poll, 2 * longest, longest)

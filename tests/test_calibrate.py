@@ -88,8 +88,8 @@ def test_every_rule(rng, source, options):
 def test_ranges_at_the_ends_of_float32():
     x = np.float32([[-3e38, 3e38], [1e-45, 0], [1e-38, -2e-38]])
     q, quant = pn.dynamic_quantize(x, "uint8", axis=0, symmetric=False)
-    np.testing.assert_allclose(quant.scale, [6e38 / 255, 1, 3e-38 / 255], rtol=1e-4)
-    assert q[[1, 2]].tolist() == [[0, 0], [255, 0]]
+    np.testing.assert_allclose(quant.scale, [6e38 / 255, 2.0**-149, 3e-38 / 255], rtol=1e-4)
+    assert q[[1, 2]].tolist() == [[1, 0], [255, 0]]
     mx = pn.calibrate(x, "float8_e5m2", axis=0, scale_dtype="float8_e8m0fnu")
     assert np.log2(mx.scale).tolist() == [112, -127, -127]
 

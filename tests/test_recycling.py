@@ -113,7 +113,9 @@ def memory_and_threads_after_a_rest():
     before, threads = resident_bytes(), psutil.Process().num_threads()
     pn.cast(x, np.float32)
     held, deadline = resident_bytes() - before, time.monotonic() + 60
-    while psutil.Process().num_threads() > threads and time.monotonic() < deadline:
+    while (
+        recycling._sweeper or psutil.Process().num_threads() > threads
+    ) and time.monotonic() < deadline:
         time.sleep(0.1)
     return held >> 20, (resident_bytes() - before) >> 20, psutil.Process().num_threads() - threads
 

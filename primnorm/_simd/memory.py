@@ -233,10 +233,10 @@ def _masked_load(address: Any, element: Format, lanes: int, count: Vector) -> Ve
     return Vector(call(name, kind, _typed(address, kind), I32(1), mask.value, zeros.value), element)
 
 
-def opaque(number: Vector) -> Vector:
-    """The same integer, of which LLVM knows nothing."""
+def opaque(number: Vector, is_pinned: bool = False) -> Vector:
+    """The same integer, of which LLVM knows nothing. If it `is_pinned`, it is computed here."""
     kind = ir.FunctionType(ir_type(INT64), [ir_type(INT64)])
-    return Vector(builder().asm(kind, "", "=r,0", [number.value], side_effect=False), INT64)
+    return Vector(builder().asm(kind, "", "=r,0", [number.value], side_effect=is_pinned), INT64)
 
 
 def _stream_piece(address: Any, piece: Vector) -> None:

@@ -108,7 +108,7 @@ class Pointer(Traced):
         if place is None or self.operand.access not in ("dense", "any"):
             return
         size = self.operand.stored.size * self.spec.row.channels
-        with when(self.is_prefetched, likely=False):
+        with when(self.is_prefetched):
             wanted = advance(self.address, (at.start * size >> parts.bit_length() - 1) + ahead)
             offset = (memory.as_number(wanted) - argument(place)).view(UINT64)
             offset = minimum(offset, argument(place + 1).view(UINT64)).view(INT64)

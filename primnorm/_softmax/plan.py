@@ -45,7 +45,7 @@ def plan_forward(
         )
         # A result that streams must not be fetched.
         y = epilogue.y
-        own_result = y.but(prefetches=planner.is_far & (y.streams == 0), streams=None, is_hint=True)
+        own_result = y.but(prefetches=planner.is_beyond_l2 & (y.streams == 0), streams=None, is_hint=True)
         kernel = SoftmaxRows(
             logits=logits,
             is_log=is_log,
@@ -138,7 +138,9 @@ class _Planner:
         self._arithmetic, self._long = epilogue.y.in_registers, long_formulas(epilogue.post_ops)
         self.read_bytes = sum(view.stored.size for view in inputs)
         moved = volume(nest) * (self.read_bytes + epilogue.y.stored.size)
-        self.is_far = tuning.is_far(self._target, moved)
+        self._is_far = tuning.is_far(self._target, moved)
+        # Exponentials leave memory idle, so for rows even a prefetch from L3 pays.
+        self.is_beyond_l2 = moved > self._target.l2
         self._work = moved + volume(nest) * tuning.EXP_WORK
         inner = list(nest)[list(nest).index(axis) + 1 :]
         if inner and builder.size_class(volume(nest, inner) == 1):
@@ -154,7 +156,7 @@ class _Planner:
     def next_group(self, group: Size) -> tuple[View, ...]:
         rows = dict.fromkeys(list(self._kept)[-1:], group)
         return tuple(
-            view.at(rows).but(prefetches=self.is_far, is_hint=True) for view in self._inputs
+            view.at(rows).but(prefetches=self.is_beyond_l2, is_hint=True) for view in self._inputs
         )
 
     def add_rows(self, kernel: Kernel) -> None:
@@ -175,7 +177,7 @@ class _Planner:
     def _next_tile(self, part: int | None) -> NextTile:
         if part is None:
             return NextTile()
-        return self._schedule.next_tile(self._inputs, part, 2, self.is_far)
+        return self._schedule.next_tile(self._inputs, part, 2, self._is_far)
 
     def add_fold(
         self, fold: Fold, totals: Callable[[Folded], FoldTotals], part: int | None = None

@@ -109,7 +109,8 @@ def reduce_present(kind, x, table, skip_nan=False, p=None):
     if kind in ("avg", "sum"):
         return total if kind == "sum" else total / count
     if kind == "lp":
-        y = (abs(values) ** p).sum(axis=-1, where=present) ** (1 / p)
+        top = abs(values).max(axis=-1, where=present & np.isfinite(values), initial=1e-300)
+        y = top * (abs(values / top[..., None]) ** p).sum(axis=-1, where=present) ** (1 / p)
     else:
         initial = np.inf if kind == "min" else -np.inf
         y = getattr(values, kind)(axis=-1, where=present, initial=initial)

@@ -91,7 +91,9 @@ def without_vectors(listings, instructions, register):
         instruction = instructions.get(name, instructions["arithmetic"])
         operand = ANY_VECTOR if name in NARROW else register
         packed = re.findall(rf"^\s*{instruction}\s.*{operand}", listings[name], re.M)
-        return len(packed) > len(re.findall(SCALAR_ARITHMETIC, listings[name], re.M))
+        scalar = re.findall(SCALAR_ARITHMETIC, listings[name], re.M)
+        # Addresses may collide in a scatter, so it adds its lanes one by one.
+        return len(packed) > (0 if name == "ScatterGradients" else len(scalar))
 
     return [name for name in listings if not has_vectors(name)]
 

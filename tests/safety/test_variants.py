@@ -50,8 +50,9 @@ def sweep_every_kernel():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("isa", dispatch.VARIANTS)
-def test_each_variant(isa):
+@pytest.mark.parametrize("isa", [isa for isa in dispatch.VARIANTS if isa != dispatch.target().isa])
+def test_each_other_variant(isa):
+    """`test_memory.py` sweeps this machine's own."""
     config, kernels = isolated(sweep_every_kernel, PRIMNORM_ISA=isa)
     assert (config["isa"], kernels) == (isa, sorted(KERNELS))
 

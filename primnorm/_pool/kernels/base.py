@@ -23,10 +23,11 @@ from primnorm._simd.formats import (
     Format,
     signed,
 )
+from primnorm._simd.memory import opaque
 from primnorm._simd.pointer import Pointer
-from primnorm._simd.shuffles import tree
+from primnorm._simd.shuffles import split, tree
 from primnorm._simd.spans import Body, Span, over_row, overlapping, whole
-from primnorm._simd.spec import Kernel, Operand, Parameter, Record
+from primnorm._simd.spec import CACHE_LINE, Kernel, Operand, Parameter, Record
 from primnorm._simd.vector import (
     Vector,
     any_true,
@@ -34,6 +35,7 @@ from primnorm._simd.vector import (
     constant,
     either_is_nan,
     fma,
+    iota,
     minimum,
     where,
 )
@@ -244,11 +246,19 @@ class PoolKernel(Kernel):
             self._doubt_if(is_doubtful)
 
     def _is_doubtful(self, at: Span, total: Vector) -> Vector:
-        is_sound = abs(total) < math.inf
-        if self.reducer.least_sound_sum:
-            is_lost = (total > 0) & (total < self.reducer.least_sound_sum)
-            is_sound = ~is_lost & (total != math.inf)
-        return any_true(at.keep(where(is_sound, constant(0, total.element), 1)) != 0)
+        """Register by register and before the store, so that no odd vector crosses a branch."""
+        lanes = math.gcd(total.lanes, CACHE_LINE // total.element.size)
+        parts = split(total, lanes)
+        if at.left is not None:
+            real = (at.count * (total.lanes // at.width)).astype(INT32)
+            numbers = iota(INT32, lanes)
+            parts = [where(numbers < real - n * lanes, each, 0) for n, each in enumerate(parts)]
+        if least := self.reducer.least_sound_sum:
+            tests = [(each > 0) & (each < least) | (each == math.inf) for each in parts]
+        else:  # a sum keeps what is not finite
+            tests = [~(abs(tree(operator.add, parts)) < math.inf)]
+        is_doubtful = any_true(tree(operator.or_, tests))
+        return opaque(is_doubtful.astype(INT64), is_pinned=True) != 0  # type: ignore[no-any-return]
 
     def _doubt_if(self, is_doubtful: Vector) -> None:
         with when(is_doubtful, likely=False):

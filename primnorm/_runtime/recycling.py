@@ -25,6 +25,7 @@ from primnorm._runtime.threads import serial
 SMALLEST_RECYCLED = 256 << 10  # bytes; `malloc` itself reuses what is smaller
 SWEEP_SECONDS = 4  # a block is forgotten at the second sweep after it was last lent
 _MOST_BLOCKS = 64  # which a search goes through
+_LARGEST_ROOMY = 32 << 20  # bytes of a result whose block may be rounded up to a power of two
 _SLACK = 1.125  # a block that is no larger than this beside its result counts as a fit
 
 # A block may serve a much smaller result only where the pages beyond that can be handed back.
@@ -62,7 +63,9 @@ def take_memory(size: int) -> NDArray[np.uint8]:
         return np.empty(size, _BYTE)
     block = _idle_block(size)
     if block is None:
-        step = 1 << size.bit_length() - 4  # results of nearby sizes can then share it
+        # Results of nearby sizes can then share it. It is roomier where they are seen to die.
+        is_roomy = _CAN_DISCARD and size < _LARGEST_ROOMY and idle_bytes()
+        step = 1 << size.bit_length() - (0 if is_roomy else 4)
         _make_room(capacity := min(size + -size % step, keep_bytes()))
         block = _Block(capacity, _BYTE)
     if size > block.touched:

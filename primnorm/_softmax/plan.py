@@ -45,7 +45,9 @@ def plan_forward(
         )
         # A result that streams must not be fetched.
         y = epilogue.y
-        own_result = y.but(prefetches=planner.is_beyond_l2 & (y.streams == 0), streams=None, is_hint=True)
+        own_result = y.but(
+            prefetches=planner.is_beyond_l2 & (y.streams == 0), streams=None, is_hint=True
+        )
         kernel = SoftmaxRows(
             logits=logits,
             is_log=is_log,

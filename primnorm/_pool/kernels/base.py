@@ -26,7 +26,7 @@ from primnorm._simd.formats import (
 from primnorm._simd.memory import opaque
 from primnorm._simd.pointer import Pointer
 from primnorm._simd.shuffles import split, tree
-from primnorm._simd.spans import Body, Span, over_row, overlapping, whole
+from primnorm._simd.spans import Body, Span, over_row, overlapping, span, whole
 from primnorm._simd.spec import CACHE_LINE, Kernel, Operand, Parameter, Record
 from primnorm._simd.vector import (
     Vector,
@@ -286,7 +286,21 @@ class PoolKernel(Kernel):
             )
         if unrolled > width:
             return over_row(row, length, state, body, may_repeat=1)
-        return carry(0, length, width, state, lambda i, s: body(overlapping(i, length, width), s))
+        if state:
+            return carry(
+                0, length, width, state, lambda i, s: body(overlapping(i, length, width), s)
+            )
+        with when(length >= width):
+            carry(
+                0,
+                length,
+                width,
+                (),
+                lambda i, _: body(whole(minimum(i, length - width), width), ()),
+            )
+        with when(length < width):
+            body(span(0, length, width), ())
+        return ()
 
     def deliver_row(self, partial_at: Callable[[Span], Partial]) -> None:
         def step(at: Span, _: State) -> State:

@@ -15,7 +15,6 @@ MOST_STEPS = 32
 _FLOAT32 = np.dtype(np.float32)
 
 
-@keyed
 class StepKind(NamedTuple):
     """What a plan may know of a step. Its constants go into the plan, never into a kernel."""
 
@@ -50,7 +49,7 @@ class Step:
             constants = () if operands else tuple(arguments.values())
         signs = tuple(math.copysign(1, constant) for constant in constants)
         self._kind = StepKind(formula or name, constants, len(operands), signs)
-        self._key_parts = self._kind, *operands
+        self._key_parts = self._kind.formula, *constants, *operands
 
     def _with(self, operands: tuple[Any, ...]) -> Step:
         """The same step on other operands. Models make these in every layer, so it is quick."""
@@ -61,7 +60,8 @@ class Step:
                 break
         step = object.__new__(Step)
         step._name, step._arguments, step._kind = self._name, self._arguments, self._kind
-        step._operands, step._key_parts = operands, (self._kind, *operands)
+        step._operands = operands
+        step._key_parts = self._key_parts[: 1 + len(self._kind.constants)] + operands
         return step
 
     @property

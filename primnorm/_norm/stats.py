@@ -202,8 +202,9 @@ class Stats:
 
 def trusted_stats(mean: Array | None, var: Array, count: Any, fixed: bool) -> Stats:
     """Skips the checks, for float64 arrays that a kernel made."""
-    stats = Stats.__new__(Stats)
-    stats.mean, stats.var, stats.count, stats.fixed = mean, var, count, fixed
+    stats = object.__new__(Stats)
+    stats.mean, stats.var = mean, var
+    stats.count, stats.fixed = count, fixed
     return stats
 
 

@@ -22,6 +22,8 @@ from numba.core import ir as numba_ir
 
 WORD = ir.IntType(64)
 
+_MOST_INLINED_BLOCKS = 3
+
 _ARITHMETIC = {"add": "add", "sub": "sub", "mul": "mul", "and": "and_", "or": "or_", "xor": "xor"}
 _ARITHMETIC |= {"lshift": "shl", "rshift": "ashr"}
 _COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
@@ -76,10 +78,11 @@ def lower(module: ir.Module, function: Callable[..., Any], suffix: str) -> ir.Fu
         kind = ir.FunctionType(WORD, [WORD] * function.__code__.co_argcount)
         target = ir.Function(module, kind, name)
         target.linkage = "internal"
-        for attribute in ("noinline", "optsize"):  # or LLVM would take three times as long
-            target.attributes.add(attribute)
         identity = bytecode.FunctionIdentity.from_function(function)
         untyped = interpreter.Interpreter(identity).interpret(bytecode.ByteCode(identity))
+        target.attributes.add("optsize")
+        if len(untyped.blocks) > _MOST_INLINED_BLOCKS:  # or LLVM would take three times as long
+            target.attributes.add("noinline")
         _Lowering(target, untyped.blocks, suffix).run()
     return module.globals[name]
 

@@ -12,11 +12,11 @@ T = TypeVar("T", bound=type)
 
 KEY_PARTS = "_key_parts"
 
-# Beside these: arrays, None, bools, ints, strings, tuples, types and dtypes.
+# Beside these: arrays, None, bools, ints, floats, strings, tuples, types and dtypes.
 WAYS: dict[type, int] = {
     list: LIST,
     frozenset: IDENTITY,
-    **dict.fromkeys((float, np.float32, np.float64), FLOAT),
+    **dict.fromkeys((np.float32, np.float64), FLOAT),
     **dict.fromkeys((np.int8, np.uint8, np.int32, np.int64), INTEGER),
 }
 

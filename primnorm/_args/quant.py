@@ -95,9 +95,10 @@ class Quant:
         quant._axis, quant._block_size, quant._known_kind = axis, block_size, None
         quant._scale = quant._public_scale = scale
         quant._zero_point = _ZERO if zero_point is None else zero_point
-        scale.setflags(write=False)
+        # Read-only. With the keyword that the stubs ask for, this takes three times as long.
+        scale.setflags(False)  # type: ignore[call-arg]
         if zero_point is not None:
-            zero_point.setflags(write=False)
+            zero_point.setflags(False)  # type: ignore[call-arg]
         return quant
 
     @property

@@ -54,6 +54,7 @@ def host_address() -> int:
         serial=permanent_address(serial),
         lent_team=permanent_address(lent_team),
         int_type=id(int),
+        float_type=id(float),
         str_type=id(str),
         tuple_type=id(tuple),
         type_type=id(type),

@@ -119,19 +119,16 @@ class _Forward(Operation):
         return None
 
     def finish(self, outputs: tuple[Any, ...], arrays: Arrays) -> Any:
-        count, is_dynamic = len(self.written), self.is_dynamic
-        if not self.return_stats:
-            results = outputs[:count]
-        else:
-            first = count + is_dynamic
+        if len(outputs) == 6 and self.return_stats and outputs[5] is None:  # nothing else to do
+            y, mean, var, elements, is_given, _ = outputs
+            return y, trusted_stats(mean, var, elements, is_given == 1)
+        count = len(self.written)
+        results, first = outputs[:count], count + self.is_dynamic
+        if self.return_stats:
             mean, var, elements, is_given, channels = outputs[first : first + 5]
-            if channels is not None:
-                mean, var = _without_padding(mean, channels), _without_padding(var, channels)
-            stats = trusted_stats(mean, var, elements, is_given == 1)
-            if count == 1 and not is_dynamic:
-                return outputs[0], stats
-            results = *outputs[:count], stats
-        if is_dynamic:
+            mean, var = _without_padding(mean, channels), _without_padding(var, channels)
+            results += (trusted_stats(mean, var, elements, is_given == 1),)
+        if self.is_dynamic:
             axis = _kept_axes(self.kind.axis, outputs[0].ndim)
             results += (Quant._computed(outputs[count], None, axis, None),)
         return results if len(results) > 1 else results[0]

@@ -86,9 +86,9 @@ class _Calibrating(_Ranging):
         return stored
 
     def finish(self, outputs: tuple[Any, ...], arrays: Arrays) -> Any:
-        scale, zero_point = outputs[self.quantizes :][:2]
-        quant = Quant._computed(scale, zero_point, self.axis, self.block_size)
-        return (outputs[0], quant) if self.quantizes else quant
+        if self.quantizes:
+            return outputs[0], Quant._computed(outputs[1], outputs[2], self.axis, self.block_size)
+        return Quant._computed(outputs[0], outputs[1], self.axis, self.block_size)
 
 
 def _zero_point_format(target: Format) -> Format:

@@ -100,6 +100,7 @@ class Host(NamedTuple):
     serial: int  # the context variable
     lent_team: int  # and another
     int_type: int
+    float_type: int
     str_type: int
     tuple_type: int
     type_type: int

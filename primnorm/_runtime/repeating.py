@@ -63,6 +63,8 @@ def _way_for(address: int, kind: int) -> int:
         return TUPLE
     if (kind == host.type_type) | (abi.object_type(kind) == host.dtype_type):
         return IDENTITY
+    if kind == host.float_type:
+        return FLOAT
     way = native.dict_item(host.ways, kind)
     return native.as_integer(way) if way else 0  # type: ignore[no-any-return]
 

@@ -78,10 +78,11 @@ class _Forward(Operation):
         call.make_result(self.dtype, in_place=True, is_quantized=self.is_dynamic)
         x, total = call.x, self._sum_array(builder, call.x)
         source = call.of_data(call.source(FLOAT64))
-        # Dequantized to float32, a large mean would lose the spread; unless the scale can wait.
+        # Dequantized to float32, a large mean would lose the spread. That needs float64, unless
+        # the scale can be applied to the statistics in place of the data.
         is_positive = not fusion.src or fusion.src.is_positive
-        can_wait = not source.scale or (is_positive and call.is_per_statistic(source.scale))
-        if not can_wait or (total and total.format.is_wide):
+        skips_scaling = not source.scale or (is_positive and call.is_per_statistic(source.scale))
+        if not skips_scaling or (total and total.format.is_wide):
             call.arithmetic = FLOAT64
         arithmetic = call.arithmetic
         loaded, residual = arithmetic, None

@@ -95,7 +95,7 @@ class Quant:
         quant._axis, quant._block_size, quant._known_kind = axis, block_size, None
         quant._scale = quant._public_scale = scale
         quant._zero_point = _ZERO if zero_point is None else zero_point
-        # Read-only. With the keyword that the stubs ask for, this takes three times as long.
+        # Read-only. The keyword that the stubs ask for is slow to parse.
         scale.setflags(False)  # type: ignore[call-arg]
         if zero_point is not None:
             zero_point.setflags(False)  # type: ignore[call-arg]

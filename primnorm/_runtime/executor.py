@@ -46,8 +46,8 @@ def run_share(
 ) -> int:
     """After its own share, the thread steals work from up to so many `victims`.
 
-    The `program` is this thread's own copy. With several shares, the `claims` must start at 0.
-    Returns the sum of the kernels' tallies.
+    The `program` is written to, so each worker brings a copy of the caller's. With several shares,
+    the `claims` must start at 0. Returns the sum of the kernels' tallies.
     """
     address = program + phase_offset
     phase = phase_at(address)

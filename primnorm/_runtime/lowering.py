@@ -1,4 +1,4 @@
-"""Turns the runtime's Python functions into LLVM IR, in a tenth of the time that `njit` takes.
+"""Turns the runtime's Python functions into LLVM IR, much sooner than `njit` would.
 
 These functions know one type, the 64-bit *word*, which also serves for addresses and conditions. So
 they need none of Numba's type inference and passes, only its reading of bytecode. They may use:
@@ -81,7 +81,7 @@ def lower(module: ir.Module, function: Callable[..., Any], suffix: str) -> ir.Fu
         identity = bytecode.FunctionIdentity.from_function(function)
         untyped = interpreter.Interpreter(identity).interpret(bytecode.ByteCode(identity))
         target.attributes.add("optsize")
-        if len(untyped.blocks) > _MOST_INLINED_BLOCKS:  # or LLVM would take three times as long
+        if len(untyped.blocks) > _MOST_INLINED_BLOCKS:  # inlining these slows the compilation
             target.attributes.add("noinline")
         _Lowering(target, untyped.blocks, suffix).run()
     return module.globals[name]

@@ -81,7 +81,7 @@ def _add(address: int, value: int) -> bool:
         return (number != -1 or not native.pending_error()) and _write(address, kind, number)
     if way == FLOAT:
         return _write(address, kind, native.float_bits(value))
-    if way == STRING:  # two with the same 64 bits are as unlikely as two kernels with one digest
+    if way == STRING:  # known by its hash alone: two strings share one with a chance of 2**-64
         return _write(address, kind, native.hash_of(value))
     if way == IDENTITY:
         _collect(address, value)

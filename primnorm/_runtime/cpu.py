@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
 from primnorm._runtime import openmp
@@ -33,7 +34,8 @@ class Caches(NamedTuple):
 @functools.cache
 def compile_target() -> tuple[str, str, str]:
     """The triple, CPU name and feature string that Numba compiles for."""
-    triple, name, flags = uninterrupted(lambda: cpu_target.target_context.codegen().magic_tuple())
+    ask = global_compiler_lock(lambda: cpu_target.target_context.codegen().magic_tuple())
+    triple, name, flags = uninterrupted(ask)
     return triple, name, flags
 
 

@@ -22,7 +22,7 @@ import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from importlib.resources.abc import Traversable
 from types import FunctionType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import llvmlite.binding
 import numba
@@ -64,13 +64,20 @@ if hasattr(os, "register_at_fork"):  # a child that inherited a held lock would 
     )
 
 
-class Compiled(NamedTuple):
-    library: Any  # owns the machine code
-    key: str  # in the disk cache
-    symbols: dict[str, str]  # by the functions' names
+class Compiled:
+    """Made under the compiler lock, on our own thread. No later use of it calls LLVM.
+
+    llvmlite has a lock of its own, which an interrupt or a fork would leave held for good.
+    """
+
+    def __init__(self, library: Any, key: str, symbols: dict[str, str]) -> None:
+        self.library = library  # owns the machine code
+        self.key = key  # in the disk cache
+        self.symbols = symbols  # by the functions' names
+        self._addresses = {name: library.get_pointer_to_function(s) for name, s in symbols.items()}
 
     def address(self, name: str = "kernel") -> int:
-        return int(self.library.get_pointer_to_function(self.symbols[name]))
+        return int(self._addresses[name])
 
     def without_gil(self, function: Callable[..., Any]) -> Callable[..., int]:
         """One of the runtime's functions of words, for Python."""
@@ -113,10 +120,22 @@ def runtime_code(*of_words: Any, of_objects: Sequence[Any] = ()) -> Compiled:
                 exported[function.__name__], lowered.linkage = lowered, ""
         # `add_ir_module` would first optimize each function on its own, to no avail.
         library._final_module.link_in(llvmlite.binding.parse_assembly(str(module)))
+        if llvmlite.binding.llvm_version_info >= (20,):  # before that, llvmlite lacks the passes
+            library._optimize_final_module = functools.partial(_optimize_lightly, library)
         library.finalize()
         return Compiled(library, key, {name: each.name for name, each in exported.items()})
 
     return _cached(tuple(each.__name__ for each in (*of_words, *of_objects)), {}, compile_)
+
+
+def _optimize_lightly(library: Any) -> None:
+    """Numba's two whole pipelines take a tenth of a second more, and make this code no faster."""
+    passes = llvmlite.binding.create_new_module_pass_manager()
+    passes.add_always_inliner_pass()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_instruction_combine_pass()
+    passes.run(library._final_module, library.codegen._pass_builder())
 
 
 def _cached(spec: Hashable, options: Any, compile_: Callable[[str], Compiled]) -> Compiled:

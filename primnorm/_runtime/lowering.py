@@ -63,6 +63,12 @@ class _Counter(NamedTuple):
     stop: Any
 
 
+class _Interpreter(interpreter.Interpreter):  # type: ignore[misc]
+    def post_process(self, _: Any, untyped: Any) -> Any:
+        """Numba's rewrites serve lists, dicts and `with`, and would take a third of its time."""
+        return untyped
+
+
 def as_word(builder: Any, value: Any) -> Any:
     if not isinstance(value, ir.Value):
         return WORD(int(value))
@@ -79,10 +85,10 @@ def lower(module: ir.Module, function: Callable[..., Any], suffix: str) -> ir.Fu
         target = ir.Function(module, kind, name)
         target.linkage = "internal"
         identity = bytecode.FunctionIdentity.from_function(function)
-        untyped = interpreter.Interpreter(identity).interpret(bytecode.ByteCode(identity))
+        untyped = _Interpreter(identity).interpret(bytecode.ByteCode(identity))
         target.attributes.add("optsize")
-        if len(untyped.blocks) > _MOST_INLINED_BLOCKS:  # inlining these slows the compilation
-            target.attributes.add("noinline")
+        is_long = len(untyped.blocks) > _MOST_INLINED_BLOCKS  # inlining these slows the compilation
+        target.attributes.add("noinline" if is_long else "alwaysinline")
         _Lowering(target, untyped.blocks, suffix).run()
     return module.globals[name]
 

@@ -1,6 +1,7 @@
 """A call leaves the process as it found it, and works in one that is limited or interrupted."""
 
 import contextlib
+import gc
 import io
 import logging
 import multiprocessing
@@ -9,15 +10,18 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from unittest import mock
 
 import numba
 import psutil
 import pytest
 import threadpoolctl
+from llvmlite.binding.ffi import register_lock_callback
 
 import primnorm as pn
 from primnorm._runtime import threads
+from primnorm._runtime.jit import compiler_lock
 from tests.safety.calls import make, threaded
 from tests.safety.isolation import isolated, linux_only, needs_fork, needs_signals
 from tests.safety.test_processes import in_child
@@ -195,6 +199,27 @@ def interrupt_the_table_of_ufuncs():
 @needs_signals
 def test_an_interrupt_while_numba_fills_its_tables(tmp_path):
     assert isolated(interrupt_the_table_of_ufuncs, PRIMNORM_CACHE_DIR=tmp_path) == 1
+
+
+def callers_of_llvm():
+    """Those that a fork does not wait for, or that an interrupt can reach."""
+    unguarded = set()
+
+    def note():
+        if threading.current_thread() is threading.main_thread() or not compiler_lock.is_locked():
+            unguarded.add("".join(traceback.format_stack(limit=8)))
+
+    register_lock_callback(note, lambda: None)
+    threaded_call()
+    make("transpose_float32").check()
+    gc.collect()
+    return sorted(unguarded)
+
+
+def test_llvm_is_only_called_on_our_thread_and_under_the_compiler_lock(tmp_path):
+    """llvmlite's own lock would otherwise stay held, and the next compile would hang."""
+    for _ in ("compiled", "loaded"):
+        assert isolated(callers_of_llvm, PRIMNORM_CACHE_DIR=tmp_path) == []
 
 
 def interrupt_calls():

@@ -6,6 +6,8 @@ import importlib.metadata
 import os
 import platform
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from bench.race import onednn
@@ -26,6 +28,17 @@ _CARRIERS = {"xnnpack": "ai-edge-litert", "xla": "jaxlib"}  # the packages that 
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@contextmanager
+def one_core() -> Iterator[None]:
+    """Processes that start meanwhile all get the same single core."""
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {max(cores)})
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, cores)
 
 
 def hardware() -> str:

@@ -8,6 +8,8 @@ speedup: the fastest peer's time over ours. A peer that writes into a given buff
 our `out=` call; PyTorch and XLA allocate, and meet our allocating call, primnorm_new.
 roof: a plain copy's time over ours, where the data is far larger than the cache.
 
+plain_c is a hand-written C loop for each kind of work, on one thread: see --one-core.
+
 A peer that is not installed is left out. ONEDNN_LIB names oneDNN's libdnnl.so.
 """
 
@@ -16,39 +18,49 @@ from __future__ import annotations
 import json
 import re
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
+from bench import machine
 from bench.cli import new_parser
-from bench.race import contenders, random_workloads, workload
+from bench.race import contenders, random_workloads, resizing, workload
 from bench.race.printed import race_table
 
 
 def main() -> int:
     parser = new_parser(__doc__, turns=5)
     parser.add_argument("pattern", nargs="?", default="", help="race the lines matching this regex")
-    parser.add_argument(
-        "--table", default="workloads", help="workloads, further, images, or a file"
-    )
+    parser.add_argument("--table", help="workloads, further, images, one_core, or a file")
     parser.add_argument("--random", type=int, metavar="SEED", help="draw workloads, for a table")
     parser.add_argument("--count", type=int, default=random_workloads.COUNT, help="%(default)s")
-    parser.add_argument("--peers", default=",".join(contenders.PEERS), help="%(default)s")
+    parser.add_argument("--peers", help=f"some of {','.join(contenders.RIVALS)}")
     parser.add_argument("--peers-only", action="store_true")
+    parser.add_argument(
+        "--one-core", action="store_true", help="on one core; by default, one_core against plain_c"
+    )
+    parser.add_argument("--resize", type=int, metavar="SEED", help="draw other sizes for plain_c")
     parser.add_argument("--gap", type=float, default=0.0, help="ms of other work between calls")
     parser.add_argument("--json", type=Path, help="also write the rows here")
     args = parser.parse_args()
-    if not set(peers := args.peers.split(",")) <= set(contenders.PEERS):
-        parser.error(f"--peers takes some of {','.join(contenders.PEERS)}")
-    tables = workload.TABLES | {"images": workload.IMAGES}
+    usual_peers = [contenders.PLAIN_C] if args.one_core else contenders.PEERS
+    peers = args.peers.split(",") if args.peers else usual_peers
+    if not set(peers) <= set(contenders.RIVALS):
+        parser.error(f"--peers takes some of {','.join(contenders.RIVALS)}")
+    tables = workload.TABLES | {"images": workload.IMAGES, "one_core": workload.ONE_CORE}
+    wanted = args.table or ("one_core" if args.one_core else "workloads")
     if args.random is not None:
         name = random_workloads.title(args.random)
         lines = random_workloads.draw(args.random, args.count)
-    elif (table := tables.get(args.table, Path(args.table))).is_file():
+    elif (table := tables.get(wanted, Path(wanted))).is_file():
         name, lines = table.stem, workload.read(table)
     else:
-        parser.error(f"no table {args.table!r}")
+        parser.error(f"no table {wanted!r}")
+    if args.resize is not None:
+        lines = resizing.resized(lines, args.resize)
     if not (lines := [line for line in lines if re.search(args.pattern, line)]):
         parser.error(f"no workload matches {args.pattern!r}")
-    results = race_table(name, lines, args.turns, args.peers_only, args.gap / 1e3, peers)
+    with machine.one_core() if args.one_core else nullcontext():
+        results = race_table(name, lines, args.turns, args.peers_only, args.gap / 1e3, peers)
     if args.json:
         args.json.write_text(json.dumps(results, indent=1))
     return int(any(row["faults"] for row in results["rows"]))

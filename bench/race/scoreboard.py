@@ -8,7 +8,7 @@ from functools import partial
 from typing import NotRequired, TypedDict
 
 from bench import machine, timing
-from bench.race.contenders import PEERS
+from bench.race.contenders import RIVALS
 from bench.race.worker import Outcome, Worker, WorkerError
 from bench.race.workload import BEYOND_CACHE, FAMILIES, Workload
 
@@ -48,8 +48,8 @@ def race(line: str, field: Mapping[str, Worker], turns: int, gap: float = 0.0) -
     entered = [name for name in field if name != "copy" or w.bytes_moved() >= BEYOND_CACHE]
     outcomes, faults = _enter(line, {name: field[name] for name in entered})
     seconds = {name: field[name].turn(gap) for name in outcomes}
-    best = min((time for name, time in seconds.items() if name in PEERS), default=0.0)
-    close = [name for name, time in seconds.items() if name not in PEERS or time < HOPELESS * best]
+    best = min((time for name, time in seconds.items() if name in RIVALS), default=0.0)
+    close = [name for name, time in seconds.items() if name not in RIVALS or time < HOPELESS * best]
     seconds |= timing.interleave({name: partial(field[name].turn, gap) for name in close}, turns)
     us = {name: time * 1e6 for name, time in seconds.items()}
     row: Row = {"workload": line, "us": us, "speedups": _speedups(w, us), "faults": faults}
@@ -80,7 +80,7 @@ def _enter(line: str, field: Mapping[str, Worker]) -> tuple[dict[str, Outcome], 
         try:
             outcomes[name] = worker.enter(line)
         except (NotImplementedError, WorkerError) as error:
-            if name not in PEERS or isinstance(error, WorkerError):
+            if name not in RIVALS or isinstance(error, WorkerError):
                 faults.append(f"{name}: {error}")
     samples = [(name, o.sample) for name, o in outcomes.items() if o.sample is not None]
     for name, sample in samples[1:]:
@@ -92,7 +92,7 @@ def _enter(line: str, field: Mapping[str, Worker]) -> tuple[dict[str, Outcome], 
 
 def _speedups(w: Workload, us: Mapping[str, float]) -> dict[str, float]:
     """Like against like: a peer that allocates its result meets our allocating call."""
-    rival = dict.fromkeys(PEERS, "primnorm") | {"xla": "primnorm_new"}
+    rival = dict.fromkeys(RIVALS, "primnorm") | {"xla": "primnorm_new"}
     if w.op != "reorder":
         rival["torch"] = "primnorm_new"
     return {peer: us[peer] / us[ours] for peer, ours in rival.items() if {peer, ours} <= us.keys()}

@@ -18,6 +18,7 @@ BEYOND_CACHE = 100e6  # bytes moved
 FAMILIES = "norm", "softmax", "pool", "reorder"
 TABLES = {name: Path(__file__).with_name(f"{name}.txt") for name in ("workloads", "further")}
 IMAGES = Path(__file__).with_name("images.txt")  # raced against OpenCV
+ONE_CORE = Path(__file__).with_name("one_core.txt")  # raced against plain C
 
 
 def read(path: Path, pattern: str = "") -> list[str]:

@@ -10,6 +10,8 @@ import ctypes.util
 import importlib
 import importlib.util
 import os
+import platform
+import shutil
 from collections.abc import Iterable
 
 from bench.race.job import Job
@@ -23,10 +25,12 @@ _MODULES = {
     "opencv": ("cv2",),
 }
 PEERS = ("onednn", "onnxruntime", "torch", "xnnpack", "openvino", "xla", "opencv")
+PLAIN_C = "plain_c"  # a yardstick for one core, raced only on request
+RIVALS = (*PEERS, PLAIN_C)
 
 # contender: (module, function)
 _MAKERS = {
-    **{name: (f"with_{name}", "job") for name in (*PEERS, "numpy", "copy", "primnorm")},
+    **{name: (f"with_{name}", "job") for name in (*RIVALS, "numpy", "copy", "primnorm")},
     "primnorm_new": ("with_primnorm", "allocating_job"),
     "primnorm_slowed": ("with_primnorm", "slowed_job"),
 }
@@ -46,4 +50,6 @@ def installed(peers: Iterable[str] = PEERS) -> list[str]:
 def _is_installed(peer: str) -> bool:
     if peer == "onednn":
         return bool(os.environ.get("ONEDNN_LIB") or ctypes.util.find_library("dnnl"))
+    if peer == PLAIN_C:
+        return platform.machine() == "x86_64" and bool(shutil.which("gcc"))
     return all(map(importlib.util.find_spec, _MODULES.get(peer, [peer])))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-from primnorm._apply.kernels import ApplyGradient, OperandGradient
+from primnorm._apply.kernels import ApplyGradient, Gradients, OperandGradient
 from primnorm._args import scales
 from primnorm._args.coerce import as_stored
 from primnorm._call.operation import Operation, shared
@@ -15,10 +15,11 @@ from primnorm._family.reduction.kernels.folds import Accumulator, StoreResult
 from primnorm._family.reduction.schedule import Schedule
 from primnorm._fusion.arguments import Fusion, check_differentiable, with_gradients
 from primnorm._fusion.elementwise import Apply, NextTile
-from primnorm._fusion.epilogue import Epilogue, long_formulas
+from primnorm._fusion.epilogue import long_formulas
 from primnorm._plan import tuning
 from primnorm._plan.arrays import ArrayInfo
 from primnorm._plan.builder import Arrays, Builder
+from primnorm._plan.views import View
 from primnorm._simd.formats import FLOAT64
 
 
@@ -55,50 +56,48 @@ class _Backward(Operation):
         call = CheckedCall(builder, ["x", "dy"], self.fusion)
         call.fix_colours()
         call.make_gradient(self.dtype)
-        epilogue, gradients, stored = call.epilogue(picks=True), [], {}
-        for name in self.fusion.operand_names if self.operand_grads else ():
-            if builder.arrays[name].shape == call.axes.shape:
-                gradients.append(builder.allocate(call.axes.shape, call.dtype, call.order))
-                stored[name] = gradients[-1].view(call.axes.names)
-            else:  # first, since dx may overwrite an input
-                gradients.append(self._summed_gradient(builder, call, epilogue, name))
-        if not call.y.is_empty:
-            kernel = ApplyGradient(
-                dy=call.data("dy"),
-                x=call.data("x"),
-                post_ops=with_gradients(epilogue, self.fusion, stored).post_ops,
-                y=epilogue.y,
-            )
-            call.add_pass(kernel, epilogue)
-        call.finish(*gradients)
+        names = self.fusion.operand_names if self.operand_grads else ()
+        results = {name: self._new_gradient(call, name) for name in names}
+        if not call.y.is_empty:  # a plan without kernels gives zeros
+            views = {name: array.view(call.axes.names) for name, array in results.items()}
+            self._add_passes(call, views)
+        call.finish(*results.values())
 
-    def _summed_gradient(
-        self, builder: Builder, call: CheckedCall, epilogue: Epilogue, name: str
-    ) -> ArrayInfo:
-        """Over the axes along which the operand is broadcast."""
-        shape, names = builder.arrays[name].shape, call.axes.names
-        first = len(names) - len(shape)
+    def _new_gradient(self, call: CheckedCall, name: str) -> ArrayInfo:
+        shape = call.builder.arrays[name].shape
+        first = len(call.axes.names) - len(shape)
         order = [axis - first for axis in call.order if axis >= first]
-        gradient = builder.allocate(shape, call.dtype, order)
-        if call.y.is_empty:  # a plan without kernels gives zeros
-            return gradient
-        y, x, (step, place) = gradient.view(names), call.data("x"), self.fusion.operand_places[name]
+        return call.builder.allocate(shape, call.dtype, order)
+
+    def _add_passes(self, call: CheckedCall, targets: dict[str, View]) -> None:
+        """One for each broadcast operand. Only the last stores dx, which may overwrite an input."""
+        epilogue, arrays = call.epilogue(picks=True), call.builder.arrays
+        stored = {name: y for name, y in targets.items() if arrays[name].shape == call.axes.shape}
+        summed = [name for name in targets if name not in stored]
+        reading = Gradients(
+            dy=call.data("dy"), x=call.data("x"), post_ops=epilogue.post_ops, y=None
+        )
+        post_ops = with_gradients(epilogue, self.fusion, stored).post_ops
+        storing = replace(reading, post_ops=post_ops, y=epilogue.y)
+        if not summed:
+            call.add_pass(ApplyGradient(gradients=storing), epilogue)
+        storing = replace(storing, y=epilogue.y.but(streams=None))  # a fold goes by columns
+        for name in summed:
+            self._add_sum(call, storing if name == summed[-1] else reading, name, targets[name])
+
+    def _add_sum(self, call: CheckedCall, gradients: Gradients, name: str, y: View) -> None:
+        """Over the axes along which the operand is broadcast."""
+        builder, x, (step, place) = call.builder, gradients.x, self.fusion.operand_places[name]
         cells = {axis: size for axis, size in call.nest.items() if y.varies_along(axis)}
         fold = OperandGradient(
-            accumulators=(Accumulator("sum", FLOAT64),),
-            dy=call.data("dy"),
-            x=x,
-            post_ops=epilogue.post_ops,
-            step=step,
-            place=place,
+            accumulators=(Accumulator("sum", FLOAT64),), gradients=gradients, step=step, place=place
         )
         builder.reuse_scratch()
         schedule = Schedule(builder, call.nest, cells, 2 * x.stored.size)
-        unroll = tuning.unroll_with(builder.target, long_formulas(epilogue.post_ops))
+        unroll = tuning.unroll_with(builder.target, long_formulas(gradients.post_ops))
         unroll = min(unroll, tuning.GRADIENT_UNROLL)
         add_fold(schedule, fold, x, cells, lambda f: StoreResult(folded=f, y=y), NextTile(), unroll)
         schedule.close()
-        return gradient
 
     def finish(self, outputs: tuple[Any, ...], arrays: Arrays) -> Any:
         dx, *gradients = outputs[: 1 + len(self.fusion.operand_names)]

@@ -55,6 +55,8 @@ class Elementwise(Kernel):
 
 @inline
 def _compute_row(p: Elementwise) -> None:
+    p = p.settled()
+
     def step(at: Span) -> None:
         if at.left is None:
             p.next_tile.prefetch(at)

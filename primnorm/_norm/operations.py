@@ -120,6 +120,8 @@ class _Forward(Operation):
         return None
 
     def finish(self, outputs: tuple[Any, ...], arrays: Arrays) -> Any:
+        if not (self.return_stats or self.is_dynamic or len(self.written) > 1):
+            return outputs[0]
         if len(outputs) == 6 and self.return_stats and outputs[5] is None:  # nothing else to do
             y, mean, var, elements, is_given, _ = outputs
             return y, trusted_stats(mean, var, elements, is_given == 1)
@@ -292,9 +294,13 @@ class _Backward(Operation):
         return with_gradients(call.epilogue(), self.fusion, views), list(gradients.values())
 
     def finish(self, outputs: tuple[Any, ...], arrays: Arrays) -> Any:
-        dx, dweight, dbias, channels, *rest = outputs
-        grads = Grads(dx, _without_padding(dweight, channels), _without_padding(dbias, channels))
-        return (grads, rest[: len(self.fusion.operand_names)]) if self.operand_grads else grads
+        gradients, channels = outputs[:3], outputs[3]
+        if channels is not None:
+            gradients = outputs[0], *(_without_padding(each, channels) for each in outputs[1:3])
+        grads = tuple.__new__(Grads, gradients)  # quicker than `Grads(...)`
+        if not self.operand_grads:
+            return grads
+        return grads, list(outputs[4 : 4 + len(self.fusion.operand_names)])
 
 
 class _BackwardInto(_Backward):

@@ -7,6 +7,7 @@ per channel, for then the coefficients include them. For contiguous rows, one ke
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -16,21 +17,22 @@ from primnorm._family.reduction.stages import add_totals, by_rows
 from primnorm._fusion.elementwise import Elementwise, NextTile
 from primnorm._fusion.epilogue import Source, long_formulas
 from primnorm._norm.kernels.elementwise import AddResidual, Normalize
-from primnorm._norm.kernels.moments import Statistic, Tables
+from primnorm._norm.kernels.moments import Statistic
 from primnorm._norm.kernels.row_groups import STRETCH, RowKernel, WritingRowKernel
 from primnorm._norm.kernels.rows import NormalizeRows, RowStatistics
+from primnorm._norm.kernels.tables import Tables
 from primnorm._norm.kernels.terms import MomentTerms, Terms
 from primnorm._norm.kernels.totals import Statistics
-from primnorm._norm.kernels.values import Affine, Coefficients, Forward, Unquantized
+from primnorm._norm.kernels.values import Affine, Centering, Coefficients, Forward, Unquantized
 from primnorm._norm.problem import NormProblem
 from primnorm._norm.reduction import Partials, Sums
 from primnorm._plan import tuning
 from primnorm._plan.builder import Builder
-from primnorm._plan.sizes import ceil_div, maximum, minimum
+from primnorm._plan.sizes import Size, ceil_div, maximum, minimum
 from primnorm._plan.stage import make_stage, with_known_end
 from primnorm._plan.tiles import cut, tile_sizes_for
 from primnorm._plan.views import Nest, View, innermost, map_views, merged, prefetching, volume
-from primnorm._simd.formats import FLOAT64
+from primnorm._simd.formats import FLOAT64, INT64
 
 T = TypeVar("T")
 
@@ -78,6 +80,7 @@ class NormPlanner:
         )
         self.unroll = tuning.unroll_with(self.target, long_formulas(problem.post_ops))
         self._fetched_parts = 0  # of the next tile, before the last pass
+        self._cell_strides: Mapping[str, Size] | None = None  # one object, to share registers
 
     def _arrange_axes(self) -> None:
         """Merge the axes, and decide which have cells of their own."""
@@ -123,16 +126,24 @@ class NormPlanner:
         lane, size = self.problem.channel_blocks[-1], self.problem.members["member"]
         return map_views(tables, lambda view: view.split(lane, "group", "member", size))
 
-    def cell_tables(self, count: int) -> list[View]:
-        tables = [self.schedule.table(self.cells, self.problem.arithmetic) for _ in range(count)]
-        strides = self.regrouped(tables[0]).strides
-        return [table.but(strides=strides) for table in tables]
+    def cell_table(self) -> View:
+        table = self.schedule.table(self.cells, self.problem.arithmetic)
+        self._cell_strides = self._cell_strides or self.regrouped(table).strides
+        return table.but(strides=self._cell_strides)
 
-    def new_coefficients(self, more: int = 0) -> tuple[Coefficients, list[View]]:
-        """And `more` tables like them."""
-        center, scale, bias, *rest = self.cell_tables(3 + self.has_unit + more)
-        unit = rest.pop() if self.has_unit else None
-        return Coefficients(unit=unit, center=center, scale=scale, bias=bias), rest
+    def new_centering(self) -> Centering:
+        return Centering(
+            unit=self.cell_table() if self.has_unit else None, center=self.cell_table()
+        )
+
+    def new_coefficients(self, spares_ordinary: bool) -> Coefficients:
+        """If it `spares_ordinary` cells, their x is not centered."""
+        return Coefficients(
+            centering=self.new_centering(),
+            scale=self.cell_table(),
+            bias=self.cell_table(),
+            has_extremes=self.builder.table({}, INT64, zeroed=True) if spares_ordinary else None,
+        )
 
     def statistic(self) -> Statistic:
         problem = self.problem
@@ -253,7 +264,7 @@ class NormPlanner:
             )
             self.schedule.close()
             return
-        coefficients, _ = self.new_coefficients()
+        coefficients = self.new_coefficients(spares_ordinary=True)
         self.add_statistics(Tables(coefficients=coefficients, per_channel=self.per_channel))
         forward = Forward(source=self.source, coefficients=coefficients, affine=self.per_element)
         if problem.scale_rule:  # in cache, computing the result twice is quicker than storing it

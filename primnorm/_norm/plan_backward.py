@@ -13,8 +13,9 @@ from primnorm._family.reduction.schedule import Schedule
 from primnorm._family.reduction.stages import add_totals, at_chunk
 from primnorm._fusion.elementwise import NextTile
 from primnorm._norm.kernels.elementwise import InputGradient
-from primnorm._norm.kernels.moments import Standardization, Tables
+from primnorm._norm.kernels.moments import Standardization
 from primnorm._norm.kernels.rows import RowGradients
+from primnorm._norm.kernels.tables import Tables
 from primnorm._norm.kernels.terms import GradientTerms, ParameterTerms
 from primnorm._norm.kernels.totals import GradientCoefficients, ParameterGradients
 from primnorm._norm.kernels.values import Affine, Downstream, Forward, Upstream
@@ -52,7 +53,11 @@ class _BackwardPlanner(NormPlanner):
         self.schedule = schedule = self._backward_schedule(has_rows)
         is_kept = bool(gradients.dweight) and problem.is_per_channel  # for after all tiles
         has_through = not (has_rows or gradients.are_statistics_fixed)
-        coefficients, (dy_scale, *through) = self.new_coefficients(more=3 if has_through else 1)
+        # Post-ops must cut where the forward's did. The gradients always need x centered.
+        repeats_forward = bool(problem.post_ops)
+        coefficients = self.new_coefficients(spares_ordinary=repeats_forward)
+        centering = self.new_centering() if repeats_forward else None
+        dy_scale, *through = (self.cell_table() for _ in range(3 if has_through else 1))
         slope, intercept = (schedule.table(self.statistics, FLOAT64, is_kept) for _ in range(2))
         standardization = Standardization(
             slope=slope, intercept=intercept, rstd=schedule.table(self.statistics, FLOAT64)
@@ -61,13 +66,18 @@ class _BackwardPlanner(NormPlanner):
             Tables(
                 coefficients=coefficients,
                 per_channel=self.per_channel,
+                centering=centering,
                 dy_scale=dy_scale,
                 standardization=standardization,
             )
         )
         forward = Forward(source=self.source, coefficients=coefficients, affine=self.per_element)
         upstream = Upstream(
-            forward=forward, dy=gradients.dy, post_ops=self.dx.post_ops, is_real=self.dx.is_real
+            forward=forward,
+            dy=gradients.dy,
+            post_ops=self.dx.post_ops,
+            is_real=self.dx.is_real,
+            centering=centering,
         )
         downstream = Downstream(
             y=self.dx.y.but(streams=self.streams), dy_scale=dy_scale, addend=gradients.addend

@@ -53,7 +53,8 @@ def make_stage(
     invocations = invocations or Loops.over_invocations()
     if others := {axis: 1 for axis in nest if axis not in levels and axis != channel_axis}:
         kernel = cut(nest, others, invocations).of(kernel)
-    layout = _ArgsLayout([nest[axis] if axis else 1 for axis in levels], levels, channel_axis, row)
+    hoisting = None if kernel.hoisting_level is None else levels[kernel.hoisting_level]
+    layout = _ArgsLayout(nest, levels, channel_axis, hoisting, row)
     spec = KernelSpec(layout.of_record(kernel), row)
     return Stage(spec, tuple(layout.args), invocations.total, tuple(views_in(kernel)))
 
@@ -75,9 +76,15 @@ class _ArgsLayout:
     """Gives each operand and parameter of a record its places among the args."""
 
     def __init__(
-        self, sizes: list[Size], levels: Sequence[str | None], channel: str | None, row: RowShape
+        self,
+        nest: Nest,
+        levels: Sequence[str | None],
+        channel: str | None,
+        hoisting: str | None,
+        row: RowShape,
     ) -> None:
-        self.args, self._length = list(sizes), sizes[-1]
+        self.args = [nest[axis] if axis else 1 for axis in levels]
+        self._length, self._hoisting = self.args[-1], hoisting
         self._levels, self._channel, self._row = levels, channel, row
         self._stride_places: dict[int, int] = {}
 
@@ -116,6 +123,7 @@ class _ArgsLayout:
             view.in_registers,
             access,
             view.slack,
+            is_hoisted=self._hoisting is not None and not view.varies_along(self._hoisting),
             address=self._add(view.address),
             strides=self._stride_places.get(id(view.strides)),
             stream_mask=None if view.streams is None else self._add(self._stream_mask(view)),

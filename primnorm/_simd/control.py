@@ -27,13 +27,27 @@ def choose(
     with builder().if_else(condition.value, likely=likely or None) as branches:
         for branch, side in zip(branches, (usual, otherwise), strict=True):
             with branch:
-                sides.append((side(), builder().block))
-    if (first := sides[0][0]) is None:
-        return None
-    merged = builder().phi(first.value.type)
-    for vector, block in sides:
-        merged.add_incoming(vector.value, block)
-    return Vector(merged, first.element)
+                result = side()
+                sides.append(([] if result is None else pieces(result), builder().block))
+    (first, _), merged = sides[0], []
+    for number, piece in enumerate(first):
+        merged.append(Vector(builder().phi(piece.value.type), piece.element))
+        for own, block in sides:
+            merged[-1].value.add_incoming(own[number].value, block)
+    return concatenate(merged) if merged else None
+
+
+def no_instruction(kind: Any, constraints: str, operands: list[Any], is_pinned: bool) -> Any:
+    """Empty assembly, which LLVM cannot see through. Loads may still leave a loop that has it."""
+    assembly = builder().asm(kind, "", constraints, operands, side_effect=is_pinned)
+    set.update(assembly.attributes, ("nounwind", "willreturn"))  # llvmlite lacks the second
+    return assembly
+
+
+def unspeculated(rare: Callable[[], Vector]) -> Vector:
+    """For a side of `choose` that is so short that LLVM would rather compute it than branch."""
+    no_instruction(ir.FunctionType(ir.VoidType(), []), "", [], is_pinned=True)
+    return rare()
 
 
 def when(condition: Vector, likely: bool | None = None) -> Any:
@@ -61,7 +75,7 @@ def loop(count: Any) -> Iterator[Vector]:
 
 
 def carry(
-    start: Any, stop: Any, step: int, state: State, body: Callable[[Vector, State], State]
+    start: Any, stop: Any, step: Any, state: State, body: Callable[[Vector, State], State]
 ) -> State:
     """Loop over a range at run time. `body` gets the index and the state, and returns the next."""
     places = [[cgutils.alloca_once_value(builder(), p.value) for p in pieces(v)] for v in state]
@@ -82,7 +96,11 @@ def carry(
     return current()
 
 
-def repeat(start: Any, stop: Any, step: int, body: Callable[[Vector], Any]) -> None:
+def update_if(condition: Vector, state: State, update: Callable[[State], State]) -> State:
+    return carry(0, index(condition), 1, state, lambda _, state: update(state))
+
+
+def repeat(start: Any, stop: Any, step: Any, body: Callable[[Vector], Any]) -> None:
     """`carry`, without a state."""
 
     def stateless(i: Vector, _: State) -> State:

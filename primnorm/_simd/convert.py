@@ -6,9 +6,10 @@ import math
 import operator
 
 import numpy as np
+from llvmlite import ir
 
 from primnorm import dispatch
-from primnorm._simd.control import choose
+from primnorm._simd.control import choose, no_instruction, unspeculated
 from primnorm._simd.formats import (
     BFLOAT16,
     FLOAT8_E5M2,
@@ -30,10 +31,14 @@ from primnorm._simd.shuffles import concatenate, pieces, split, tree
 from primnorm._simd.vector import (
     I32,
     Vector,
+    any_true,
     call,
     clamp,
+    constant,
     copysign,
     count_true,
+    either_is_nan,
+    from_lanes,
     intrinsic,
     ir_type,
     maximum,
@@ -44,6 +49,7 @@ from primnorm.dispatch import Capability
 
 _INFINITY = 0x7F800000  # float32's bits
 _NANS_AND_SUBNORMALS = 0b1010_0001  # for vfpclassps
+_CURRENT_ROUNDING = 4
 
 
 def raw_type(stored: Format) -> Format:
@@ -51,6 +57,11 @@ def raw_type(stored: Format) -> Format:
     if stored.swapped or stored.kind == "bool" or (stored.is_float and stored.bits < 32):
         return unsigned(stored.bits)
     return stored.in_registers
+
+
+def piece_to_load(stored: Format, lanes: int) -> int:
+    """How many of these lanes `decode` wants from one load."""
+    return 8 if stored == BFLOAT16 and _is_avx2() and lanes % 8 == 0 else lanes
 
 
 def decode(raw: Vector, stored: Format) -> Vector:
@@ -65,7 +76,7 @@ def decode(raw: Vector, stored: Format) -> Vector:
     if not stored.is_float or stored.bits >= 32:
         return raw
     if stored == BFLOAT16:
-        return (raw.astype(INT32) << 16).view(FLOAT32)
+        return _decode_bfloat16(raw)
     if stored.specials == "exponent":
         power = (raw.astype(INT32) << 23).view(FLOAT32)
         return where(power == math.inf, math.nan, maximum(power, stored.limits[0]))
@@ -139,6 +150,27 @@ def _converts_halves() -> bool:
     return dispatch.has(Capability.HALVES)
 
 
+def _is_avx2() -> bool:
+    """Its shuffles are cheap only within each half of a register, which LLVM makes little of."""
+    return dispatch.target().isa == "avx2"
+
+
+def _decode_bfloat16(raw: Vector) -> Vector:
+    if not _is_avx2() or not raw.lanes or raw.lanes % 8:
+        return (raw.astype(INT32) << 16).view(FLOAT32)
+    # A load that fills both halves of a register is free, and leaves one shuffle of bytes.
+    # If LLVM saw the picks, it would go back to widening and shifting.
+    picks = [byte for lane in range(8) for byte in (0x80, 0x80, 2 * lane, 2 * lane + 1)]
+    mask = from_lanes([constant(pick, UINT8) for pick in picks])
+    kind = ir.FunctionType(mask.value.type, [mask.value.type])
+    hidden = no_instruction(kind, "=x,0", [mask.value], is_pinned=False)
+    parts = [
+        call("llvm.x86.avx2.pshuf.b", hidden.type, part.view(UINT8).tile(32).value, hidden)
+        for part in split(raw, 8)
+    ]
+    return concatenate([Vector(part, UINT8).view(FLOAT32) for part in parts])
+
+
 def _decode_as_half(raw: Vector, stored: Format) -> Vector:
     """For a format whose exponents fit in float16's."""
     if stored == FLOAT16:
@@ -170,9 +202,26 @@ def _decode_small_float(raw: Vector, stored: Format) -> Vector:
     return where(code == 0x80, math.nan, value) if stored.specials == "fnuz" else value
 
 
+def _registers(value: Vector) -> list[Vector]:
+    lanes = dispatch.target().register // value.element.size
+    return split(value, lanes) if value.lanes and value.lanes % lanes == 0 else [value]
+
+
+def _with_nan_as(replacement: float, value: Vector) -> Vector:
+    """One comparison looks at two registers, so finding no NaN is cheaper than replacing it."""
+
+    def replaced() -> Vector:
+        return where(value == value, value, replacement)
+
+    if len(parts := _registers(value)) % 2:
+        return replaced()
+    is_nan = tree(operator.or_, list(map(either_is_nan, parts[::2], parts[1::2])))
+    return choose(~any_true(is_nan), lambda: value, lambda: unspeculated(replaced))  # type: ignore[no-any-return]
+
+
 def _encode_bfloat16(value: Vector) -> Vector:
     def by_formula(value: Vector) -> Vector:
-        bits = where(value == value, value, math.nan).bits  # a full payload would carry
+        bits = _with_nan_as(math.nan, value).bits  # a full payload would carry
         return (bits + 0x7FFF + (bits >> 16 & 1) >> 16).astype(UINT16)
 
     def by_instruction(value: Vector) -> Vector:
@@ -245,6 +294,9 @@ def _integer_to_float(value: Vector, stored: Format) -> Vector:
 
 def _fit(value: Vector, stored: Format) -> Vector:
     """Clamp integers to another integer type."""
+    is_byte = stored.bits == 8 and not stored.spare_bits
+    if is_byte and value.element == INT32 and value.lanes and value.lanes % 32 == 0 and _is_avx2():
+        return concatenate([_packed_to_bytes(part, stored) for part in split(value, 32)])
     (low, high), (own_low, own_high) = stored.limits, value.element.limits
     if low > own_low:
         value = maximum(value, low)
@@ -254,24 +306,49 @@ def _fit(value: Vector, stored: Format) -> Vector:
     return fitted & (1 << stored.code_bits) - 1 if stored.spare_bits else fitted
 
 
+def _packed_to_bytes(value: Vector, stored: Format) -> Vector:
+    """Four registers of int32. Each pack mixes their halves, and one shuffle sorts all that out."""
+    a, b, c, d = (part.value for part in split(value, 8))
+    shorts = [call("llvm.x86.avx2.packssdw", ir_type(INT16, 16), *two) for two in ((a, b), (c, d))]
+    name = "packsswb" if stored.kind == "signed" else "packuswb"
+    mixed = Vector(call(f"llvm.x86.avx2.{name}", ir_type(UINT8, 32), *shorts), UINT8)
+    return mixed.view(INT32).shuffle([0, 4, 1, 5, 2, 6, 3, 7]).view(stored.in_registers)
+
+
 def _small_integers(value: Vector, is_shifted: bool) -> Vector:
-    """Round to int32. What lies beyond 17 bits need only stay beyond them."""
+    """Round to int32, with 0 for NaN. What lies beyond 17 bits need only stay beyond them."""
     if value.element == FLOAT32 and dispatch.has(Capability.AVX) and value.lanes % 8 == 0:
-        # Too negative gives the lowest int32, which would wrap around if it were shifted.
-        bounded = clamp(value, -(2.0**17), 2.0**17) if is_shifted else minimum(value, 2.0**17)
-        name, kind = "llvm.x86.avx.cvt.ps2dq.256", ir_type(INT32, 8)
-        return concatenate([Vector(call(name, kind, p.value), INT32) for p in split(bounded, 8)])
+
+        def bounded() -> Vector:
+            return _converted(clamp(where(value == value, value, 0), -(2.0**17), 2.0**17))
+
+        # NaN, and whatever is out of range, gives the lowest int32. Nothing may wrap if shifted.
+        rounded = _converted(minimum(2.0**17, value) if is_shifted else value)
+        is_doubtful = any_true(tree(minimum, _registers(rounded)) < -(1 << 30))
+        return choose(~is_doubtful, lambda: rounded, lambda: unspeculated(bounded))  # type: ignore[no-any-return]
     # Adding 1.5 * 2**mantissa rounds, and leaves the integer in the sum's last bits.
     shifter = value.element.dtype.type(1.5 * 2.0**value.element.mantissa)
-    shifted = clamp(value, -(2.0**17), 2.0**17) + float(shifter)
+    shifted = clamp(_with_nan_as(0, value), -(2.0**17), 2.0**17) + float(shifter)
     return (shifted.bits - int(shifter.view(f"i{shifter.itemsize}"))).astype(INT32)
 
 
+def _converted(value: Vector) -> Vector:
+    """float32 to int32, by AVX's instruction."""
+    if dispatch.has(Capability.BYTE_MASKS) and value.lanes % 16 == 0:
+        name, kind = "llvm.x86.avx512.mask.cvtps2dq.512", ir_type(INT32, 16)
+        rest = kind(None), ir_type(INT16)(-1), I32(_CURRENT_ROUNDING)
+        parts = [call(name, kind, part.value, *rest) for part in split(value, 16)]
+    else:
+        name, kind = "llvm.x86.avx.cvt.ps2dq.256", ir_type(INT32, 8)
+        parts = [call(name, kind, part.value) for part in split(value, 8)]
+    return concatenate([Vector(part, INT32) for part in parts])
+
+
 def _round_to_integer(value: Vector, stored: Format, zero_point: Vector | None) -> Vector:
-    value = where(value == value, value, 0)
     if stored.bits <= 16:
         rounded = _small_integers(value, zero_point is not None)
         return _fit(rounded if zero_point is None else rounded + zero_point.astype(INT32), stored)
+    value = where(value == value, value, 0)
     value = rint(value).astype(FLOAT64)
     if stored.bits == 32:
         value = value if zero_point is None else value + zero_point.astype(FLOAT64)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,11 +18,20 @@ from primnorm._simd.spec import KernelSpec, OperandSpec, ParameterSpec, Record
 from primnorm._simd.vector import Traced, Vector, index, natural
 
 
+def _operands_in(value: Any) -> Iterator[OperandSpec]:
+    if isinstance(value, OperandSpec):
+        yield value
+    elif isinstance(value, Record) or type(value) is tuple:
+        for item in vars(value).values() if isinstance(value, Record) else value:
+            yield from _operands_in(item)
+
+
 @dataclass
 class Cursor(Traced):
     spec: KernelSpec
     indices: tuple[Vector, ...] = ()
     path: tuple[str | int, ...] = ()  # from the kernel's record to a nested one
+    pointers: tuple[Pointer, ...] = ()  # see `settled`
 
     @property
     def sizes(self) -> tuple[Vector, ...]:
@@ -31,7 +41,25 @@ class Cursor(Traced):
     def __getitem__(self, position: Any) -> Cursor:
         """The place with these indices on the first levels, and 0 on the others."""
         indices = position if isinstance(position, tuple) else (position,)
-        return replace(self, indices=tuple(map(index, indices)))
+        return replace(self, indices=tuple(map(index, indices)), pointers=())
+
+    def not_unrolled(self) -> Cursor:
+        """The same place, for a second copy of some loops that takes one vector at a time."""
+        row = self.spec.row._replace(unrolled_width=self.spec.row.width)
+        return replace(self, spec=KernelSpec(self.spec.kernel, row), pointers=())
+
+    def settled(self) -> Cursor:
+        """For the loops over a row: its addresses and its constant values are worked out here."""
+        operands = _operands_in(self.spec.kernel)
+        return replace(self, pointers=tuple(self._pointer(each).holding() for each in operands))
+
+    def _pointer(self, operand: OperandSpec) -> Pointer:
+        if self.pointers:
+            return next(each for each in self.pointers if each.operand == operand)
+        pointer = Pointer(self.spec, operand, memory.as_address(argument(operand.address)))
+        for level, count in enumerate(self.indices):
+            pointer = pointer.moved(level, count)
+        return pointer
 
     def __getattr__(self, name: str) -> Any:
         record = self.spec.kernel
@@ -48,10 +76,7 @@ class Cursor(Traced):
         if isinstance(value, ParameterSpec):
             return argument(value.place)
         if isinstance(value, OperandSpec):
-            pointer = Pointer(self.spec, value, memory.as_address(argument(value.address)))
-            for level, count in enumerate(self.indices):
-                pointer = pointer.moved(level, count)
-            return pointer
+            return self._pointer(value)
         if isinstance(value, Record):
             return replace(self, path=path)
         if type(value) is tuple:

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 
 from primnorm._simd.formats import FLOAT32, FLOAT64, INT32
+from primnorm._simd.memory import kept_constant
 from primnorm._simd.vector import Vector, clamp, copysign, fma, maximum, minimum, where
 
 # ln 2 in two parts; the first is short, so that its product with an exponent is exact.
@@ -25,8 +26,8 @@ _EXP2 = (1, 0.693146978, 0.240222421, 0.0555073374, 0.00967151265, 0.00132647271
 
 def polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
     """Lowest power first."""
-    result = fma(x, coefficients[-1], coefficients[-2])
-    for coefficient in reversed(coefficients[:-2]):
+    *lower, result = (kept_constant(each, x) for each in coefficients)
+    for coefficient in reversed(lower):
         result = fma(result, x, coefficient)
     return result
 
@@ -60,10 +61,11 @@ def exp_of_negative(x: Vector) -> Vector:
     """
     if x.element != FLOAT32:
         return exp_roughly_ranged(x)
-    x = maximum(-FLOAT32.bias * math.log(2), x)
-    shifter = 1.5 * 2**FLOAT32.mantissa + FLOAT32.bias  # adding it leaves a biased exponent
-    shifted = fma(x, math.log2(math.e), shifter)
-    fraction = fma(x, math.log2(math.e), shifter - shifted)
+    x = maximum(kept_constant(-FLOAT32.bias * math.log(2), x), x)
+    # Adding the shifter leaves a biased exponent.
+    shifter = kept_constant(1.5 * 2**FLOAT32.mantissa + FLOAT32.bias, x)
+    shifted = fma(x, per_doubling := kept_constant(math.log2(math.e), x), shifter)
+    fraction = fma(x, per_doubling, shifter - shifted)
     return polynomial(fraction, _EXP2) * (shifted.bits << FLOAT32.mantissa).view(FLOAT32)
 
 

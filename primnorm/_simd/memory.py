@@ -10,7 +10,15 @@ from typing import Any
 from llvmlite import ir
 
 from primnorm import dispatch
-from primnorm._simd.control import BYTE_POINTER, advance, choose, loop, stack_buffer, when
+from primnorm._simd.control import (
+    BYTE_POINTER,
+    advance,
+    choose,
+    loop,
+    no_instruction,
+    stack_buffer,
+    when,
+)
 from primnorm._simd.formats import INT32, INT64, UINT8, Format, signed
 from primnorm._simd.shuffles import concatenate
 from primnorm._simd.vector import (
@@ -38,6 +46,11 @@ def load(address: Any, element: Format, lanes: int = 0, unchanging: bool = False
     if unchanging:
         value.set_metadata("invariant.load", builder().module.add_metadata([]))
     return Vector(value, element)
+
+
+def load_in_pieces(address: Any, element: Format, lanes: int, piece: int) -> Vector:
+    starts = range(0, lanes, piece)
+    return concatenate([load(advance(address, i * element.size), element, piece) for i in starts])
 
 
 def store(address: Any, vector: Vector) -> None:
@@ -121,7 +134,7 @@ def store_or_stream(address: Any, parts: Parts, misfit: Vector) -> None:
         choose(is_aligned, lambda: streamed(4, 4), lambda: streamed(2, 4))
 
     is_wide = dispatch.has(Capability.AVX) and size >= 32
-    choose(misfit, plainly, streamed_widely if is_wide else lambda: streamed(2, 2), likely=False)
+    choose(misfit, plainly, streamed_widely if is_wide else lambda: streamed(2, 2))
 
 
 def stream_first(address: Any, parts: Parts, length: Vector) -> None:
@@ -199,6 +212,21 @@ def pin(vector: Vector) -> Any:
     return buffer
 
 
+def kept_constant(number: float, like: Vector) -> Vector:
+    """For a long formula: a constant that stays in a register, or else on the stack.
+
+    LLVM would fetch one that it knows anew for each use, by two instructions.
+    """
+    lanes = math.gcd(like.lanes, dispatch.target().register // like.element.size)
+    if not like.lanes or lanes < 2:
+        return constant(number, like.element, like.lanes)
+    kept = vars(builder().function).setdefault("kept_constants", {})
+    if (key := (float(number).hex(), like.element, lanes)) not in kept:
+        with builder().goto_entry_block():
+            kept[key] = load(pin(constant(number, like.element, lanes)), like.element, lanes)
+    return kept[key].tile(like.lanes)  # type: ignore[no-any-return]
+
+
 def spill(*parts: Vector) -> Any:
     buffer = stack_buffer(sum(map(_size, parts)))
     store_all(buffer, parts)
@@ -236,7 +264,7 @@ def _masked_load(address: Any, element: Format, lanes: int, count: Vector) -> Ve
 def opaque(number: Vector, is_pinned: bool = False) -> Vector:
     """The same integer, of which LLVM knows nothing. If it `is_pinned`, it is computed here."""
     kind = ir.FunctionType(ir_type(INT64), [ir_type(INT64)])
-    return Vector(builder().asm(kind, "", "=r,0", [number.value], side_effect=is_pinned), INT64)
+    return Vector(no_instruction(kind, "=r,0", [number.value], is_pinned), INT64)
 
 
 def _stream_piece(address: Any, piece: Vector) -> None:

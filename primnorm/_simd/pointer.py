@@ -8,8 +8,8 @@ from typing import Any
 
 from primnorm._simd import memory
 from primnorm._simd.control import advance, choose, stack_buffer, when
-from primnorm._simd.convert import decode, encode, raw_type
-from primnorm._simd.formats import INT64, UINT64, Format
+from primnorm._simd.convert import decode, encode, piece_to_load, raw_type
+from primnorm._simd.formats import INT64, MASK, UINT64, Format
 from primnorm._simd.shuffles import pieces
 from primnorm._simd.spans import Span
 from primnorm._simd.spec import CACHE_LINE, LONGEST_PREFETCH, KernelSpec, OperandSpec
@@ -17,6 +17,8 @@ from primnorm._simd.vector import Traced, Vector, builder, constant, from_lanes,
 
 # A number to the kernel that gets it, and a `Vector` without lanes to an inline function.
 Scalar = Any
+
+MOST_SINGLE_LANES = 8  # of a strided vector, up to which each is loaded or stored on its own
 
 
 def argument(place: int) -> Vector:
@@ -37,6 +39,7 @@ class Pointer(Traced):
     spec: KernelSpec
     operand: OperandSpec
     address: Any
+    held: Vector | None = None  # its bits, if they are the same for all vectors and loaded already
 
     @property
     def stored(self) -> Format:
@@ -48,18 +51,28 @@ class Pointer(Traced):
 
     def but(self, **changes: Any) -> Pointer:
         """The same place, with other knowledge of the operand."""
-        return replace(self, operand=self.operand._replace(**changes))
+        return replace(self, operand=self.operand._replace(**changes), held=None)
+
+    def holding(self) -> Pointer:
+        """LLVM would leave the load of a constant in a loop that has branches."""
+        is_constant = self.operand.access in ("uniform", "repeated")
+        return replace(self, held=self._load_constant(unchanging=True)) if is_constant else self
 
     @property
     def scalar(self) -> Scalar:
         """The one element here, which the kernel must not write."""
-        value = self._converted(memory.load(self.address, self._raw, unchanging=True))
+        is_held = self.held is not None and not self.held.lanes
+        value = self._converted(
+            self.held if is_held else memory.load(self.address, self._raw, unchanging=True)
+        )  # type: ignore[arg-type]
         return value if value.is_float else index(value)
 
     def stride(self, level: int) -> Vector:
         """In bytes. The level after the last is that of a pixel's channels."""
         if level == self.spec.kernel.levels - 1 and self.operand.access == "dense":
             return index(self.stored.size * self.spec.row.channels)
+        if level == self.spec.kernel.hoisting_level and self.operand.is_hoisted:
+            return index(0)
         return index(0) if self.operand.strides is None else argument(self.operand.strides + level)
 
     def moved(self, level: int, count: Any) -> Pointer:
@@ -67,7 +80,7 @@ class Pointer(Traced):
 
     def __add__(self, offset: Any) -> Pointer:
         """Move by bytes."""
-        return replace(self, address=advance(self.address, offset))
+        return replace(self, address=advance(self.address, offset), held=None)
 
     def __getitem__(self, at: Span) -> Vector:
         return self._converted(self.load_raw(at))
@@ -86,7 +99,7 @@ class Pointer(Traced):
         here = memory.as_number(advance(self.address, at.start * self._packed_strides[0]))
         place = at.branch(lambda: here, lambda: memory.as_number(memory.spill(self.load_raw(at))))
         # Unless the place is hidden, LLVM moves later loads back into the two sides.
-        return replace(self, address=memory.as_address(memory.opaque(place)))
+        return replace(self, address=memory.as_address(memory.opaque(place)), held=None)
 
     def gather(self, elements: Vector, group: int = 1) -> Vector:
         """The elements at these distances from here. Each `group` of them is consecutive."""
@@ -97,7 +110,8 @@ class Pointer(Traced):
 
     @property
     def is_prefetched(self) -> Vector:
-        return argument(self.operand.prefetch_range + 1) != 0  # type: ignore[operator, no-any-return]
+        place = self.operand.prefetch_range
+        return constant(0, MASK) if place is None else argument(place + 1) != 0
 
     def prefetch(self, at: Span, ahead: Any = 0, parts: int = 1) -> None:
         """Ask for what lies `ahead` bytes beyond these lanes, or for 1 in `parts` of as much.
@@ -108,8 +122,9 @@ class Pointer(Traced):
         if place is None or self.operand.access not in ("dense", "any"):
             return
         size = self.operand.stored.size * self.spec.row.channels
-        with when(self.is_prefetched):
-            wanted = advance(self.address, (at.start * size >> parts.bit_length() - 1) + ahead)
+        with when(self.is_prefetched, likely=False):  # memory hides a jump, and a cache does not
+            first = memory.opaque(at.start, is_pinned=True)  # or the loop would step an address
+            wanted = advance(self.address, (first * size >> parts.bit_length() - 1) + ahead)
             offset = (memory.as_number(wanted) - argument(place)).view(UINT64)
             offset = minimum(offset, argument(place + 1).view(UINT64)).view(INT64)
             start = memory.as_address(argument(place) + offset)
@@ -120,8 +135,9 @@ class Pointer(Traced):
         """The lanes' bits; those that do not exist are unspecified."""
         access, channels = self.operand.access, self.spec.row.channels
         if access in ("uniform", "repeated"):
-            lanes = channels if access == "repeated" else 0
-            return memory.load(self.address, self._raw, lanes, unchanging).tile(at.width * channels)
+            is_held = unchanging and self.held is not None
+            raw: Any = self.held if is_held else self._load_constant(unchanging)
+            return raw.tile(at.width * channels)  # type: ignore[no-any-return]
         if access != "any":
             return self._load_dense(at) if access == "dense" else self._load_strided(at)
 
@@ -168,6 +184,10 @@ class Pointer(Traced):
     def _converted(self, raw: Vector) -> Vector:
         return decode(raw, self.operand.stored).astype(self.operand.loaded)
 
+    def _load_constant(self, unchanging: bool) -> Vector:
+        lanes = self.spec.row.channels if self.operand.access == "repeated" else 0
+        return memory.load(self.address, self._raw, lanes, unchanging)
+
     def _load_dense(self, at: Span) -> Vector:
         channels = self.spec.row.channels
         address, lanes = (
@@ -177,7 +197,9 @@ class Pointer(Traced):
         if self.operand.slack != "none":
             return memory.load(address, self._raw, lanes)
         return at.branch(  # type: ignore[no-any-return]
-            lambda: memory.load(address, self._raw, lanes),
+            lambda: memory.load_in_pieces(
+                address, self._raw, lanes, piece_to_load(self.stored, lanes)
+            ),
             lambda: memory.load_first(address, self._raw, lanes, at.left * channels),
         )
 
@@ -194,7 +216,8 @@ class Pointer(Traced):
 
     def _goes_lane_by_lane(self, at: Span) -> bool:
         """That is more code than a loop through the stack, but spares a stall."""
-        return self.operand.access == "strided" and self.spec.row.channels == 1 and at.width <= 8
+        is_narrow = self.spec.row.channels == 1 and at.width <= MOST_SINGLE_LANES
+        return is_narrow and self.operand.access == "strided"
 
     def _lane_addresses(self, at: Span) -> list[Any]:
         """Lanes that do not exist get the address of the last that does."""

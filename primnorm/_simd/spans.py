@@ -6,10 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from primnorm._simd.control import State, carry, choose
+from primnorm._simd.control import State, carry, choose, update_if
 from primnorm._simd.memory import first_lanes
 from primnorm._simd.spec import RowShape
-from primnorm._simd.vector import Traced, Vector, index, maximum, minimum, where
+from primnorm._simd.vector import Traced, Vector, any_true, index, minimum, where
 
 
 @dataclass
@@ -38,6 +38,12 @@ class Span(Traced):
 
         return self.branch(lambda: value, masked)  # type: ignore[no-any-return]
 
+    def any(self, mask: Vector) -> Vector:
+        """Whether it holds in a lane that exists."""
+        if self.left is not None:
+            mask &= first_lanes(mask.lanes, self.count * (mask.lanes // self.width))
+        return any_true(mask)
+
     def scaled(self, factor: int) -> Span:
         """The same place in a row that is `factor` times as long."""
         left = None if self.left is None else self.left * factor
@@ -60,8 +66,9 @@ def overlapping(start: Any, stop: Any, width: int, may_repeat: Any = None) -> Sp
 
     With `may_repeat`, only if that is not 0.
     """
-    moved = maximum(minimum(index(start), stop - width), 0)
-    return span(moved if may_repeat is None else where(may_repeat != 0, moved, start), stop, width)
+    fits = index(stop) >= width
+    last = where(fits if may_repeat is None else fits & (may_repeat != 0), stop - width, stop)
+    return span(minimum(index(start), last), stop, width)
 
 
 def unrolled_part(row: RowShape, length: Vector) -> Vector:
@@ -72,18 +79,19 @@ def unrolled_part(row: RowShape, length: Vector) -> Vector:
 
 
 def over_tail(
-    row: RowShape, length: Vector, state: State, body: Body, in_pairs: bool = False
+    row: RowShape, length: Vector, state: State, body: Body, widens: bool = False
 ) -> State:
     """Run `body` on the vectors after a row's unrolled part; if they are known, without a loop.
 
-    `in_pairs` is for a body that takes any width.
+    It `widens` them for a body that takes any width, since narrowing packs several at once.
     """
     start, width = unrolled_part(row, length), row.width
     if (tail := row.length or row.tail) is not None:
         offset = 0
         while offset < tail:
-            is_pair = in_pairs and offset + 2 * width <= tail
-            taken = 2 * width if is_pair else width  # narrowing packs two vectors at once
+            taken = max(row.unrolled_width, 2 * width) if widens else width
+            while taken > width and offset + taken > tail:
+                taken = taken // (2 * width) * width
             is_whole = offset + taken <= tail
             state = body(
                 whole(start + offset, taken) if is_whole else span(offset, tail, width), state
@@ -91,10 +99,12 @@ def over_tail(
             offset += taken
         return state
 
-    def step(i: Vector, state: State) -> State:
-        return body(span(i, length, width), state)
-
-    return carry(start, length, width, state, step)
+    # The partial vector stays out of the loop, so that its mask is the same for all rows.
+    stop = length // width * width
+    if row.unrolled_width > width:
+        state = carry(start, stop, width, state, lambda i, state: body(whole(i, width), state))
+    last = Span(stop, length - stop, width)
+    return update_if(stop < length, state, lambda state: body(last, state))
 
 
 def over_unrolled(row: RowShape, start: Any, stop: Vector, state: State, body: Body) -> State:
@@ -107,21 +117,28 @@ def over_unrolled(row: RowShape, start: Any, stop: Vector, state: State, body: B
 
 def over_row(row: RowShape, length: Vector, state: State, body: Body, may_repeat: Any) -> State:
     """Run `body` on every vector of a row. If `may_repeat` is not 0, the last may overlap."""
-    unrolled, may_repeat = row.unrolled_width, index(may_repeat)
+    width, unrolled, may_repeat = row.width, row.unrolled_width, index(may_repeat)
     if row.length is not None or row.tail is not None:
         state = over_unrolled(row, 0, unrolled_part(row, length), state, body)
-        return over_tail(row, length, state, body, in_pairs=True)
+        return over_tail(row, length, state, body, widens=True)
     # One more unrolled vector is quicker than several narrow ones.
     stop = unrolled_part(row, length)
-    stop = where((may_repeat != 0) & (stop > 0) & (length - stop > row.width), length, stop)
+    most_left = width if unrolled > width else 0
+    stop = where((may_repeat != 0) & (stop > 0) & (length - stop > most_left), length, stop)
 
     def unrolled_step(i: Vector, state: State) -> State:
         return body(whole(minimum(i, length - unrolled), unrolled), state)
 
-    def last_step(i: Vector, state: State) -> State:
-        return body(overlapping(i, length, row.width, may_repeat), state)
+    def narrow_step(i: Vector, state: State) -> State:
+        return body(whole(minimum(i, length - width), width), state)
 
-    return carry(stop, length, row.width, carry(0, stop, unrolled, state, unrolled_step), last_step)
+    state = carry(0, stop, unrolled, state, unrolled_step)
+    whole_part = length // width * width
+    end = where((may_repeat != 0) & (length >= width), length, whole_part)
+    if unrolled > width:
+        state = carry(stop, end, width, state, narrow_step)
+    last = Span(whole_part, length - whole_part, width)
+    return update_if(end < length, state, lambda state: body(last, state))
 
 
 def each_vector(

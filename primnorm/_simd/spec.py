@@ -72,6 +72,8 @@ class Record:
         @property
         def indices(self) -> tuple[Any, ...]: ...
         def __getitem__(self, indices: Any) -> Self: ...
+        def not_unrolled(self) -> Self: ...
+        def settled(self) -> Self: ...
 
 
 class Kernel(Record):
@@ -81,6 +83,8 @@ class Kernel(Record):
     """
 
     levels: ClassVar[int]
+    # Along this level, it is compiled for which operands are constant, so their loads can leave it.
+    hoisting_level: ClassVar[int | None] = None
 
     @property
     def fastmath(self) -> frozenset[str]:
@@ -97,6 +101,7 @@ class OperandSpec(NamedTuple):
     loaded: Format  # what a load converts to
     access: Access
     slack: Slack
+    is_hoisted: bool  # it is constant along the kernel's `hoisting_level`
     # Places among the args.
     address: int
     strides: int | None  # bytes for each level, then between channels; None if all are 0

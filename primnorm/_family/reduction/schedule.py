@@ -60,7 +60,9 @@ class Schedule:
     def _tile_sizes(self, kept: Collection[str], fewest: Size) -> dict[str, Size]:
         target, nest, axes = self.builder.target, self.nest, list(self.nest)
         size = volume(nest, (axis for axis in nest if axis not in kept)) * self._read_bytes
-        wanted = minimum(tuning.tile_bytes(target, volume(nest) * self._read_bytes), target.l1)
+        # From afar, small tiles keep memory busy. In cache they would only cost kernel calls.
+        wanted = tuning.tile_bytes(target, volume(nest) * self._read_bytes)
+        wanted = where(self.is_far, minimum(wanted, target.l1), wanted)
         wanted = maximum(wanted, minimum(fewest * size, tuning.cache_per_core(target) // 2))
         tile_sizes, is_whole = {}, True
         for position, axis in reversed(list(enumerate(axes))):

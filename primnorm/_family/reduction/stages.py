@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
+from primnorm._family.reduction.kernels.totals import Totals
 from primnorm._family.reduction.schedule import Schedule
 from primnorm._fusion.elementwise import NextTile
 from primnorm._plan import tuning
@@ -32,6 +34,7 @@ from primnorm._plan.views import (
     volume,
 )
 from primnorm._simd.formats import FLOAT64
+from primnorm._simd.pointer import MOST_SINGLE_LANES
 from primnorm._simd.spec import Kernel, Record, RowShape
 
 T = TypeVar("T")
@@ -122,6 +125,8 @@ class Reduction:
             lanes = length if length % row.width == 0 else 1 << (length - 1).bit_length()
             row = row._replace(unrolled_width=max(lanes, row.width))
             row = row._replace(length=with_known_end(row, length).length)
+        elif is_fixed(length) and length * 4 <= tuning.SHORTEST_PIECE:  # no tile cuts it
+            row = _dividing(row, length)
         if is_fixed(length) and length <= tuning.MOST_COLUMNS:
             row = row._replace(tail=None if length % row.unrolled_width else 0)
         return [*innermost(kept[:-1], 1), *innermost(self._reduced, 1), kept[-1]], row
@@ -169,9 +174,18 @@ class Reduction:
         return tile_sizes
 
 
+def _dividing(row: RowShape, length: int) -> RowShape:
+    """Unrolled a little more or less, if that leaves a row no partial vector."""
+    unroll = row.unrolled_width // row.width
+    for count in (unroll, unroll + 1, *range(unroll - 1, 1, -1)):
+        if length % (count * row.width) == 0:
+            return row._replace(unrolled_width=count * row.width)
+    return row
+
+
 def add_totals(
     schedule: Schedule,
-    kernel: Kernel,
+    kernel: Totals,
     kept: Nest,
     members: Nest,
     chunks: Size,
@@ -200,6 +214,9 @@ def add_totals(
     plane, last = innermost(list(nest), 2)
     levels = [plane, CHUNKS, *innermost(list(inside), 2), last]
     row = tuning.row_shape(target, FLOAT64.size, unroll=tuning.STATISTICS_UNROLL)
+    if members:  # their tables are strided, which only narrow vectors reach without a stall
+        row = row._replace(unrolled_width=min(row.unrolled_width, MOST_SINGLE_LANES))
+    kernel = replace(kernel, has_members=bool(members))
     stage = make_stage(kernel, {**nest, CHUNKS: chunks, **inside}, levels, row)
     if is_last:
         schedule.builder.add_phase([stage], moved, own_tiles.total)  # type: ignore[union-attr]

@@ -1,18 +1,25 @@
-"""From sums to the mean and variance, and from those to coefficients. All of it is in float64."""
+"""From sums to the mean and variance, and from those to coefficients.
+
+All of it is in float64, except for the coefficients of ordinary cells.
+"""
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import NamedTuple
 
 from primnorm._norm.kernels.terms import Sums
-from primnorm._norm.kernels.values import Affine, Coefficients
+from primnorm._norm.kernels.values import Affine
 from primnorm._simd.formats import FLOAT32, FLOAT64, Format
 from primnorm._simd.spans import Span
 from primnorm._simd.spec import Operand, Parameter, Record
 from primnorm._simd.vector import Vector, constant, fma, maximum, minimum, sqrt, where
 
 _EXPONENT_BITS, _EXPONENT_OF_ONE = 0x7FF << 52, 1023 << 52
+
+# In deviations. Without centering, such a mean adds at most 1e-6 of the weight to a float32 error.
+_LARGEST_ORDINARY_MEAN = 8
 
 
 class Moments(NamedTuple):
@@ -29,6 +36,32 @@ class Scaling(NamedTuple):
     slope: Vector  # with the intercept, it takes centered x to x̂
     intercept: Vector
     rstd: Vector  # 1/σ
+
+
+class PlainScaling(NamedTuple):
+    """x̂ is `(x - mean) * slope`, in the arithmetic's type."""
+
+    mean: Vector
+    slope: Vector
+    is_ordinary: Vector
+
+    def coefficients(self, at: Span, affine: Affine) -> tuple[Vector, Vector, Vector]:
+        """A scale and a bias for x as it is, and the lanes for which they will do."""
+        element, scale, is_ordinary = self.slope.element, self.slope, self.is_ordinary
+        if affine.weight is None:
+            is_ordinary &= _is_normal(scale)
+        else:
+            weight = affine.weight[at]
+            scale *= weight.astype(element)
+            is_ordinary &= _is_normal(minimum(abs(weight.astype(element)), abs(scale))) | (
+                weight == 0
+            )
+        bias = fma(-self.mean, scale, 0 if affine.bias is None else affine.bias[at].astype(element))
+        return (
+            scale,
+            bias,
+            is_ordinary & (abs(bias) < _limit(element)),
+        )  # so the scale is finite too
 
 
 def zeros(at: Span) -> Vector:
@@ -68,6 +101,22 @@ class Statistic(Record):
         remainder = origin - mean + shift if self.arithmetic == FLOAT64 else zeros(at)
         return Moments(mean, remainder, variance)
 
+    def plain_scaling(self, at: Span, moments: Moments) -> PlainScaling:
+        mean, variance, eps = (
+            value.astype(self.arithmetic)
+            for value in (moments.mean, moments.variance, self.eps.scalar)
+        )
+        slope, real_mean = 1 / sqrt(variance + eps), mean
+        factors = [variance + eps]
+        if self.source_scale is not None:
+            scale = self.source_scale[at].astype(self.arithmetic)
+            slope, real_mean = slope * scale, mean * scale
+            factors += [scale, slope]
+        # Constant data has to give exactly the bias, so without a spread only a mean of 0 will do.
+        is_near = real_mean * real_mean < variance * _LARGEST_ORDINARY_MEAN**2
+        has_all_digits = _is_normal(functools.reduce(minimum, factors))
+        return PlainScaling(mean, slope, has_all_digits & (is_near | (moments.mean == 0)))
+
     def scaling(self, at: Span, moments: Moments) -> Scaling:
         mean, remainder, variance = moments
         rstd = 1 / sqrt(variance + self.eps.scalar)
@@ -91,7 +140,12 @@ def _limit(arithmetic: Format) -> float:
     return 2.0 ** (120 if arithmetic == FLOAT32 else 1000)
 
 
-def _with_weight_in_unit(scaling: Scaling, weight: Vector, arithmetic: Format) -> Scaling:
+def _is_normal(value: Vector) -> Vector:
+    """Of what is not negative: whether it is well above the subnormals."""
+    return value > 1 / _limit(value.element)  # type: ignore[no-any-return]
+
+
+def with_weight_in_unit(scaling: Scaling, weight: Vector, arithmetic: Format) -> Scaling:
     """Moves a power of two from the weight to the unit, which changes no ordinary result.
 
     Then neither an x̂ that a small weight brings back into range overflows, nor a huge weight.
@@ -131,30 +185,3 @@ class Standardization(Record):
         of_variance = sums[1] * factor
         of_mean = sums[0] * factor if is_centered else zeros(at)
         return of_variance * self.slope[at], fma(of_variance, self.intercept[at], of_mean)
-
-
-class Tables(Record):
-    """Where a scaling goes. The last two are for a backward pass."""
-
-    coefficients: Coefficients
-    per_channel: Affine  # which the coefficients are to include
-    dy_scale: Operand | None = None
-    standardization: Standardization | None = None
-
-    def store_for_statistic(self, at: Span, scaling: Scaling) -> None:
-        if (own := self.standardization) is not None and own.rstd is not None:
-            own.slope[at], own.intercept[at] = scaling.slope, scaling.intercept
-            own.rstd[at] = scaling.rstd
-
-    def store_for_channel(self, at: Span, scaling: Scaling) -> None:
-        coefficients, affine = self.coefficients, self.per_channel
-        if coefficients.unit is not None:
-            if affine.weight is not None and self.standardization is None:
-                scaling = _with_weight_in_unit(scaling, affine.weight[at], coefficients.unit.stored)
-            coefficients.unit[at] = scaling.unit
-        coefficients.center[at] = scaling.center
-        coefficients.scale[at] = affine.weighted(at, scaling.slope)
-        bias = affine.weighted(at, scaling.intercept)
-        coefficients.bias[at] = bias if affine.bias is None else bias + affine.bias[at]
-        if self.dy_scale is not None:
-            self.dy_scale[at] = affine.weighted(at, scaling.rstd)

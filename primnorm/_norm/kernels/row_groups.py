@@ -7,8 +7,8 @@ writes does so some rows later, which hides the wait for the square roots.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from primnorm._fusion.elementwise import NextTile
 from primnorm._norm.kernels.terms import (
@@ -22,25 +22,37 @@ from primnorm._norm.kernels.terms import (
     widened,
 )
 from primnorm._simd.bridge import inline, opener
-from primnorm._simd.control import carry, choose, loop, when
-from primnorm._simd.formats import FLOAT64
+from primnorm._simd.control import carry, choose, loop, repeat, when
+from primnorm._simd.formats import FLOAT64, INT64
 from primnorm._simd.ring import Ring
 from primnorm._simd.shuffles import fold_each, fold_sum
 from primnorm._simd.spans import Span, each_vector, over_unrolled, span, unrolled_part, whole
 from primnorm._simd.spec import IF_OUT_OF_PLACE, Function, Kernel, KernelSpec, Parameter
-from primnorm._simd.vector import Traced, Vector, constant, index, minimum
+from primnorm._simd.vector import Vector, constant, index, minimum
 
 STRETCH = 64  # unrolled vectors, after which the sums of a long row move to float64
 
 
-@dataclass
-class Group(Traced):
+class Results(NamedTuple):
+    """What `conclude` gives to `write`."""
+
+    rings: tuple[Ring, ...]  # up to four values for each row
+    has_extremes: Ring  # a word that is 0 while all rows are ordinary
+
+    def keep(self, row: Vector, values: Sequence[Vector]) -> None:
+        _keep(self.rings, row, values)
+
+    def of(self, row: Vector) -> tuple[Vector, ...]:
+        return *(ring[row].lane(0) for ring in self.rings), self.has_extremes[0].lane(0)
+
+
+class Group(NamedTuple):
     """What is kept of the latest rows."""
 
     pivots: Ring
     lanes: tuple[Ring, ...]  # the two sums, before their lanes are folded
     totals: tuple[Ring, ...]  # and after; until then, those of a long row's whole stretches
-    results: tuple[Ring, ...]  # what `conclude` gives to `write`
+    results: Results
 
 
 class RowKernel(Kernel):
@@ -62,8 +74,8 @@ class RowKernel(Kernel):
     def end_plane(self) -> None:
         """After all rows are written."""
 
-    def conclude(self, at: Span, pivots: Vector, sums: Sums) -> tuple[Vector, ...]:
-        """For a group, from its first row. Returns up to four values that `write` needs."""
+    def conclude(self, at: Span, pivots: Vector, sums: Sums, results: Results) -> None:
+        """For a group, from its first row."""
         raise NotImplementedError
 
     def write(self, at: Span, results: tuple[Vector, ...]) -> None:
@@ -75,21 +87,10 @@ class RowKernel(Kernel):
 
     @staticmethod
     def build(spec: KernelSpec) -> Function:
-        open_args, lag, group_size = opener(spec), spec.kernel.lag or 0, spec.kernel.group
+        open_args = opener(spec)
 
         def kernel(address: int) -> int:
-            args = open_args()
-            planes, rows, _ = args.sizes
-            group = _new_group(args)
-            for plane in range(planes):
-                for row in range(rows + lag):
-                    if row < rows:
-                        _sum_row(args[plane, row], group)
-                        if row % group_size == group_size - 1 or row == rows - 1:
-                            _conclude_group(args[plane, row - row % group_size], group)
-                    if row >= lag:
-                        _write_row(args[plane, row - lag], group)
-                _end_plane(args[plane])
+            _over_planes(open_args())
             return 0
 
         return kernel
@@ -113,19 +114,43 @@ class WritingRowKernel(RowKernel):
 
 
 @inline
+def _over_planes(p: RowKernel) -> None:
+    (planes, rows, _), group, lag = p.sizes, _new_group(p), p.lag or 0
+
+    def sum_and_write(plane: Vector, row: Vector) -> None:
+        with when(row < rows, likely=True):
+            _sum_row(p[plane, row], group)
+        if lag:
+            with when(row >= lag, likely=True):
+                _write_row(p[plane, row - lag], group)
+
+    def over_group(plane: Vector, top: Vector) -> None:
+        repeat(top, minimum(top + p.group, rows + lag), 1, lambda row: sum_and_write(plane, row))
+        with when(top < rows, likely=True):
+            _conclude_group(p[plane, top], group)
+        if p.lag == 0:
+            _write_row(p[plane, top], group)
+
+    with loop(planes) as plane:
+        repeat(0, rows + lag, p.group, lambda top: over_group(plane, top))
+        p[plane].end_plane()
+
+
 def _new_group(p: RowKernel) -> Group:
     arithmetic = p.terms.arithmetic
     return Group(
         pivots=Ring.of(p.group, arithmetic),
         lanes=tuple(Ring.of(p.group, arithmetic, p.spec.row.width) for _ in range(2)),
         totals=tuple(Ring.of(p.group, FLOAT64) for _ in range(2)),
-        results=tuple(Ring.of(4 * p.group, arithmetic) for _ in range(0 if p.lag is None else 4)),
+        results=Results(
+            tuple(Ring.of(4 * p.group, arithmetic) for _ in range(4)), Ring.of(1, INT64)
+        ),
     )
 
 
-def _keep(rings: tuple[Ring, ...], row: Any, values: tuple[Vector, ...]) -> None:
+def _keep(rings: tuple[Ring, ...], row: Any, values: Sequence[Vector]) -> None:
     for ring, value in zip(rings, values, strict=False):
-        ring[row] = value
+        ring[row] = value.astype(ring.element)
 
 
 def _pivot(terms: Any) -> Vector:
@@ -140,9 +165,9 @@ def _pivot(terms: Any) -> Vector:
     )
 
 
-@inline
 def _sum_row(p: RowKernel, group: Group) -> None:
     (_, row), shape, length = p.indices, p.spec.row, p.sizes[-1]
+    p = p.settled()
     p.begin_row(row)
     group.pivots[row] = pivot = _pivot(p.terms)
     few = no_sums(pivot, shape.width)
@@ -171,7 +196,6 @@ def _sum_row(p: RowKernel, group: Group) -> None:
     _keep(group.lanes, row, joined(many, p.terms.add_tail(few, pivot)))
 
 
-@inline
 def _conclude_group(p: RowKernel, group: Group) -> None:
     (_, top), (_, rows, length) = p.indices, p.sizes
     at = span(0, rows - top, p.group)
@@ -183,13 +207,14 @@ def _conclude_group(p: RowKernel, group: Group) -> None:
         sums[0] = constant(0, FLOAT64, p.group)
     _keep(group.totals, 0, sums)
     if p.terms.may_redo:
-        with when(is_doubtful(p.terms, sums, length, at)), loop(minimum(rows - top, p.group)) as i:
+        with (
+            when(is_doubtful(p.terms, sums, length, at), likely=False),
+            loop(minimum(rows - top, p.group)) as i,
+        ):
             _redo_if_doubtful(p[p.indices[0], top + i], group)
     pivots = group.pivots.all if p.terms.has_pivot else constant(0, p.terms.arithmetic, p.group)
-    results = p.conclude(
-        at, pivots, (sums[0] if has_no_total else group.totals[0].all, group.totals[1].all)
-    )
-    _keep(group.results, top, tuple(value.astype(p.terms.arithmetic) for value in results))
+    totals = sums[0] if has_no_total else group.totals[0].all, group.totals[1].all
+    p.conclude(at, pivots, totals, group.results)
 
 
 def _redo_if_doubtful(p: RowKernel, group: Group) -> None:
@@ -209,11 +234,8 @@ def _redo_if_doubtful(p: RowKernel, group: Group) -> None:
         _keep(group.totals, row, folded(exact, 1))
 
 
-@inline
 def _write_row(p: Any, group: Group) -> None:
-    if p.lag is None:
-        return
-    results = tuple(ring[p.indices[1]].lane(0) for ring in group.results)
+    p, results = p.settled(), group.results.of(p.indices[1])
 
     def step(at: Span) -> None:
         if at.left is None:
@@ -221,8 +243,3 @@ def _write_row(p: Any, group: Group) -> None:
         p.write(at, results)
 
     each_vector(p.spec.row, p.sizes[-1], step, p.may_repeat)
-
-
-@inline
-def _end_plane(p: RowKernel) -> None:
-    p.end_plane()

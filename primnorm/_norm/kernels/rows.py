@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 from primnorm._fusion.epilogue import Epilogue
-from primnorm._norm.kernels.moments import Scaling, Standardization, Statistic, Tables, averaged
-from primnorm._norm.kernels.row_groups import RowKernel, WritingRowKernel
+from primnorm._norm.kernels.moments import Moments, Standardization, Statistic, averaged
+from primnorm._norm.kernels.row_groups import Results, RowKernel, WritingRowKernel
+from primnorm._norm.kernels.tables import Tables
 from primnorm._norm.kernels.terms import RUN, GradientTerms, MomentTerms, PartialSums, Sums, widened
-from primnorm._norm.kernels.values import Affine, CoefficientValues, Downstream
+from primnorm._norm.kernels.values import Affine, Downstream, centered, centered_if
 from primnorm._simd.control import repeat, when
 from primnorm._simd.spans import Span, whole
 from primnorm._simd.spec import EXACT, Operand
-from primnorm._simd.vector import Vector, constant
+from primnorm._simd.vector import Vector, constant, fma, index, where
 
 
-def _scaling(statistic: Statistic, at: Span, pivots: Vector, sums: Sums) -> Scaling:
+def _moments(statistic: Statistic, at: Span, pivots: Vector, sums: Sums) -> Moments:
     shift, mean_square = (averaged(each, statistic.count) for each in sums)
-    moments = statistic.moments(at, widened(pivots), shift, mean_square - shift * shift)
-    return statistic.scaling(at, moments)
+    return statistic.moments(at, widened(pivots), shift, mean_square - shift * shift)
 
 
 class NormalizeRows(WritingRowKernel):
@@ -31,18 +31,30 @@ class NormalizeRows(WritingRowKernel):
     def fastmath(self) -> frozenset[str]:
         return EXACT  # `RowStatistics` must find the same bits for a backward pass
 
-    def conclude(self, at: Span, pivots: Vector, sums: Sums) -> tuple[Vector, ...]:
-        scaling = _scaling(self.statistic, at, pivots, sums)
-        return scaling.unit, scaling.center, scaling.slope, scaling.intercept
+    def conclude(self, at: Span, pivots: Vector, sums: Sums, results: Results) -> None:
+        moments = _moments(self.statistic, at, pivots, sums)
+        plain = self.statistic.plain_scaling(at, moments)
+        scale, bias, is_ordinary = plain.coefficients(at, Affine())
+        one, nothing = (constant(number, scale.element, at.width) for number in (1, -0.0))
+        results.keep(self.indices[1], ordinary := (scale, bias, one, nothing))
+        with when(at.any(~is_ordinary), likely=False):
+            unit, center, slope, intercept, _ = self.statistic.scaling(at, moments)
+            careful = (each.astype(scale.element) for each in (slope, intercept, unit, center))
+            results.keep(
+                self.indices[1],
+                [where(is_ordinary, *pair) for pair in zip(ordinary, careful, strict=True)],
+            )
+            results.has_extremes[0] = index(1)
 
     def write(self, at: Span, results: tuple[Vector, ...]) -> None:
-        unit, center, scale, bias = results
+        scale, bias, unit, center, has_extremes = results
         if not self.terms.is_centered:  # there is nothing to add
             center = bias = constant(-0.0, scale.element)
-        values = CoefficientValues(unit if self.statistic.has_unit else None, center, scale, bias)
-        self.epilogue.finish(
-            at, self.affine.apply(at, values.normalized(self.terms.source.load(at)))
-        )
+        stored, own_unit = self.terms.source.load(at), unit if self.statistic.has_unit else None
+        x = stored
+        if self.terms.is_centered or own_unit is not None:
+            x = centered_if(has_extremes, stored, lambda: centered(stored, own_unit, center))
+        self.epilogue.finish(at, self.affine.apply(at, fma(x, scale, bias)))
 
 
 class RowStatistics(RowKernel):
@@ -56,11 +68,9 @@ class RowStatistics(RowKernel):
     def fastmath(self) -> frozenset[str]:
         return EXACT  # as `NormalizeRows` is
 
-    def conclude(self, at: Span, pivots: Vector, sums: Sums) -> tuple[Vector, ...]:
-        scaling = _scaling(self.statistic, at, pivots, sums)
-        self.tables.store_for_statistic(at, scaling)
-        self.tables.store_for_channel(at, scaling)
-        return ()
+    def conclude(self, at: Span, pivots: Vector, sums: Sums, results: Results) -> None:
+        moments = _moments(self.statistic, at, pivots, sums)
+        self.tables.fill(at, self.statistic, moments, lambda state, step: step(self, state))
 
 
 class RowSums(RowKernel):
@@ -72,10 +82,9 @@ class RowSums(RowKernel):
     def fastmath(self) -> frozenset[str]:
         return self.terms.fastmath
 
-    def conclude(self, at: Span, pivots: Vector, sums: Sums) -> tuple[Vector, ...]:
+    def conclude(self, at: Span, pivots: Vector, sums: Sums, results: Results) -> None:
         self.partials.begin(at, pivots, self.sizes[-1])
         self.partials.deposit(at, sums)
-        return ()
 
 
 class RowGradients(WritingRowKernel):
@@ -91,9 +100,10 @@ class RowGradients(WritingRowKernel):
     def fastmath(self) -> frozenset[str]:
         return self.terms.fastmath
 
-    def conclude(self, at: Span, pivots: Vector, sums: Sums) -> tuple[Vector, ...]:
-        sums = self.standardization.of_normalized(at, sums)
-        return self.standardization.through_statistics(at, sums, self.sizes[-1], self.is_centered)
+    def conclude(self, at: Span, pivots: Vector, sums: Sums, results: Results) -> None:
+        sums, length = self.standardization.of_normalized(at, sums), self.sizes[-1]
+        through = self.standardization.through_statistics(at, sums, length, self.is_centered)
+        results.keep(self.indices[1], through)
 
     def write(self, at: Span, results: tuple[Vector, ...]) -> None:
         self.downstream.store(at, self.terms.upstream, results[:2])

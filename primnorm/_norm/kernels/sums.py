@@ -18,16 +18,17 @@ from primnorm._norm.kernels.terms import (
     widened,
 )
 from primnorm._simd.bridge import inline, opener
-from primnorm._simd.control import carry, repeat, when
+from primnorm._simd.control import carry, repeat, update_if, when
+from primnorm._simd.formats import INT64
+from primnorm._simd.memory import opaque
+from primnorm._simd.ring import Ring
 from primnorm._simd.shuffles import tree
-from primnorm._simd.spans import Span, span, unrolled_part, whole
+from primnorm._simd.spans import Span, over_unrolled, span, unrolled_part, whole
 from primnorm._simd.spec import Function, Kernel, KernelSpec
-from primnorm._simd.vector import Vector, constant, index, minimum, where
+from primnorm._simd.vector import Vector, clamp, constant, index, minimum, where
 
 _SAMPLES = 8  # elements whose mean is the pivot
 _LOOKAHEAD = 512  # bytes
-
-Place = tuple[Vector, Vector]  # a row and a column
 
 
 class _Sums(Kernel):
@@ -47,35 +48,52 @@ class SumsAlong(_Sums):
 
     @staticmethod
     def build(spec: KernelSpec) -> Function:
-        open_args, width = opener(spec), spec.row.unrolled_width
-        lanes, unrolled_lanes = spec.row.width * spec.row.channels, width * spec.row.channels
-        stretch = RUN * width
+        open_args = opener(spec)
 
         def kernel(address: int) -> int:
             args = open_args()
-            cells, segments, length = args.sizes
-            for cell in range(cells):
-                pivot = _pivot_along(args[cell])
-                total = no_sums(widened(pivot), lanes)
-                many, few, pending = no_sums(pivot, unrolled_lanes), no_sums(pivot, lanes), 0
-                for segment in range(segments):
-                    p = args[cell, segment]
-                    for start in range(0, length, stretch):
-                        stop = minimum(start + stretch, length)
-                        for i in range(start, _unrolled_until(p, stop), width):
-                            _prefetch_next_tile(p, whole(i, width))
-                            many = _add(many, p, whole(i, width), pivot)
-                        if stop == length:
-                            few = _add_tail(few, p, pivot)
-                        pending += stop - start + 3 * width
-                        if 2 * pending >= stretch or (segment == segments - 1 and stop == length):
-                            total = add_widened(total, joined(many, few))
-                            many, few = no_sums(pivot, unrolled_lanes), no_sums(pivot, lanes)
-                            pending = 0
-                _finish_cell(args[cell], total, pivot)
+            batch = _segments_per_run(args)
+            for cell in range(args.sizes[0]):
+                _sum_cell(args[cell], batch)
             return 0
 
         return kernel
+
+
+@inline
+def _segments_per_run(p: SumsAlong) -> Vector:
+    width = p.spec.row.unrolled_width
+    return RUN * width // clamp(p.sizes[2], width, RUN * width)  # type: ignore[no-any-return]
+
+
+@inline
+def _sum_cell(p: SumsAlong, batch: Vector) -> None:
+    """A run takes a stretch of each of a `batch` of segments, and then moves to float64."""
+    (cell,), (_, segments, length), row = p.indices, p.sizes, p.spec.row
+    pivot, stretch, lanes = _pivot_along(p), RUN * row.unrolled_width, row.width * row.channels
+
+    def add_stretch(start: Vector, total: Sums) -> Sums:
+        stop = minimum(start + stretch, unrolled_part(row, length))
+        is_last = length <= start + stretch
+
+        def add_segment(segment: Vector, sums: Sums) -> Sums:
+            here = p[cell, segment].settled()
+
+            def add(at: Span, many: Sums) -> Sums:
+                here.next_tile.prefetch(at)
+                return here.terms.add(many, at, pivot)
+
+            many = over_unrolled(row, start, stop, sums[:2], add)
+            return many + update_if(is_last, sums[2:], lambda few: here.terms.add_tail(few, pivot))
+
+        def add_run(first: Vector, total: Sums) -> Sums:
+            sums = no_sums(pivot, row.unrolled_width * row.channels) + no_sums(pivot, lanes)
+            sums = carry(first, minimum(first + batch, segments), 1, sums, add_segment)
+            return add_widened(total, joined(sums[:2], sums[2:]))
+
+        return carry(0, segments, batch, total, add_run)
+
+    _finish_cell(p, carry(0, length, stretch, no_sums(widened(pivot), lanes), add_stretch), pivot)
 
 
 def _pivot(terms: Any, samples: list[tuple[Any, Span]]) -> Vector:
@@ -85,35 +103,12 @@ def _pivot(terms: Any, samples: list[tuple[Any, Span]]) -> Vector:
     return tree(Vector.__add__, [terms[p].source.load(at) * (1 / _SAMPLES) for p, at in samples])
 
 
-@inline
 def _pivot_along(p: SumsAlong) -> Vector:
     (cell,), (_, segments, length) = p.indices, p.sizes
     places = [(segments * k // _SAMPLES, length * k // _SAMPLES) for k in range(_SAMPLES)]
     return _pivot(p.terms, [((cell, segment), whole(i, 1)) for segment, i in places])
 
 
-@inline
-def _unrolled_until(p: SumsAlong, stop: Vector) -> Any:
-    return minimum(stop, unrolled_part(p.spec.row, p.sizes[-1]))
-
-
-@inline
-def _prefetch_next_tile(p: SumsAlong, at: Span) -> None:
-    """Apart from `_add`, so that no sums are joined into one odd vector across its branch."""
-    p.next_tile.prefetch(at)
-
-
-@inline
-def _add(sums: Sums, p: SumsAlong, at: Span, pivot: Vector) -> Sums:
-    return p.terms.add(sums, at, pivot)
-
-
-@inline
-def _add_tail(sums: Sums, p: SumsAlong, pivot: Vector) -> Sums:
-    return p.terms.add_tail(sums, pivot)
-
-
-@inline
 def _finish_cell(p: SumsAlong, total: Sums, pivot: Vector) -> None:
     (cell,), (_, segments, length), row = p.indices, p.sizes, p.spec.row
     at, sums = whole(0, 1), folded(total, row.channels)
@@ -140,26 +135,18 @@ def _finish_cell(p: SumsAlong, total: Sums, pivot: Vector) -> None:
 class SumsAcross(_Sums):
     """Its levels are (planes, rows, cells). It sums over the rows."""
 
+    hoisting_level = 1
+
     @staticmethod
     def build(spec: KernelSpec) -> Function:
-        open_args, width = opener(spec), spec.row.unrolled_width
+        open_args = opener(spec)
 
         def kernel(address: int) -> int:
             args = open_args()
-            planes, rows, cells = args.sizes
+            planes, rows, _ = args.sizes
             for plane in range(planes):
-                for top in range(
-                    0, rows, RUN
-                ):  # a few rows at a time, to walk memory nearly in order
-                    fetched = top + RUN, 0
-                    for i in range(0, cells, width):
-                        at = _columns(args, i)
-                        pivot = _pivot_across(args[plane], at, top)
-                        sums = no_sums(pivot, width)
-                        for row in range(top, minimum(top + RUN, rows)):
-                            fetched = _prefetch(args[plane, row], at, fetched)
-                            sums = _add_row(sums, args[plane, row], at, pivot)
-                        _deposit(args[plane], at, sums, top)
+                for top in range(0, rows, RUN):  # a few at a time, to walk memory nearly in order
+                    _sum_run(args[plane], top)
                 _redo_doubtful_columns(args[plane])
             return 0
 
@@ -167,6 +154,28 @@ class SumsAcross(_Sums):
 
 
 @inline
+def _sum_run(p: SumsAcross, top: Vector) -> None:
+    (plane,), (_, rows, cells), width = p.indices, p.sizes, p.spec.row.unrolled_width
+    fetched = Ring.of(2, INT64)  # a row and a column
+    fetched[0] = top + RUN
+    operands = *p.next_tile.operands, *p.terms.inputs
+    is_fetching = tree(Vector.__or__, [each.is_prefetched for each in operands])
+
+    def sum_columns(start: Vector) -> None:
+        at = _columns(p, start)
+        pivot = _pivot_across(p, at, top)
+
+        def add(row: Vector, sums: Sums) -> Sums:
+            with when(is_fetching, likely=False):  # hidden, the row takes no registers elsewhere
+                _prefetch(p[plane, opaque(row, is_pinned=True)], at, fetched)
+            return _add_row(sums, p[plane, row], at, pivot)
+
+        sums = carry(top, minimum(top + RUN, rows), 1, no_sums(pivot, width), add)
+        p.partials.deposit(at, sums, adds=top > 0)
+
+    repeat(0, cells, width, sum_columns)
+
+
 def _columns(p: SumsAcross, start: Vector) -> Span:
     width = p.spec.row.unrolled_width
     if p.spec.row.length is not None:  # one vector has them all
@@ -181,7 +190,6 @@ def _stored_pivot(p: SumsAcross, at: Span) -> Vector:
     return pivot
 
 
-@inline
 def _pivot_across(p: SumsAcross, at: Span, top: Vector) -> Vector:
     (plane,), rows = p.indices, p.sizes[1]
     with when(top == 0):
@@ -190,27 +198,21 @@ def _pivot_across(p: SumsAcross, at: Span, top: Vector) -> Vector:
     return _stored_pivot(p, at)
 
 
-@inline
 def _add_row(sums: Sums, p: SumsAcross, at: Span, pivot: Vector) -> Sums:
     return p.terms.add(sums, at, pivot, folds_lanes=False)
 
 
-@inline
-def _deposit(p: SumsAcross, at: Span, sums: Sums, top: Vector) -> None:
-    p.partials.deposit(at, sums, adds=top > 0)
-
-
-@inline
-def _prefetch(p: SumsAcross, at: Span, place: Any) -> Place:
+def _prefetch(p: SumsAcross, at: Span, place: Ring) -> None:
     """Fetch the next rows in memory order; or if there are none, what follows in this one."""
     p.next_tile.prefetch(at)
-    (plane, own_row), (_, rows, cells), (row, column) = p.indices, p.sizes, map(index, place)
+    (plane, own_row), (_, rows, cells) = p.indices, p.sizes
+    row, column = place[0].lane(0), place[1].lane(0)
     is_flat = rows <= RUN
     for pointer in p.terms[plane, where(is_flat, own_row, row)].inputs:
         ahead = at.start + _LOOKAHEAD // pointer.stored.size
         pointer.prefetch(whole(where(is_flat, ahead, column), at.width))
     is_through = column + at.width >= cells
-    return where(is_through, row + 1, row), where(is_through, 0, column + at.width)
+    place[0], place[1] = where(is_through, row + 1, row), where(is_through, 0, column + at.width)
 
 
 @inline

@@ -17,11 +17,12 @@ from primnorm._simd.pointer import Pointer
 from primnorm._simd.shuffles import concatenate, fold_sum, pieces
 from primnorm._simd.spans import Span, over_tail
 from primnorm._simd.spec import CONTRACT, Operand, Parameter, Record
-from primnorm._simd.vector import Vector, constant, count_true, fma, where
+from primnorm._simd.vector import Vector, constant, fma, where
 
 Sums = tuple[Vector, ...]  # two
 
 RUN = 32  # terms that one lane adds before they move to float64
+_LONGEST_CHAIN = 4  # additions that each wait for the last; in a longer row, two sums take turns
 
 _LARGEST_SOUND_SUM, _SMALLEST_SOUND_SQUARE = 1e38, 1e-30  # within float32's range, with a margin
 
@@ -58,11 +59,14 @@ class Terms(Record):
 
     def add_tail(self, sums: Sums, pivot: Vector) -> Sums:
         """Apart at first, so that one row's additions need not wait for another's."""
-        own = no_sums(pivot, sums[0].lanes)
-        own = over_tail(
-            self.spec.row, self.sizes[-1], own, lambda at, own: self.add(own, at, pivot)
-        )
-        return sums[0] + own[0], sums[1] + own[1]
+        row, own = self.spec.row, no_sums(pivot, sums[0].lanes)
+        chains = 2 if (row.length or 0) > _LONGEST_CHAIN * row.width else 1
+
+        def add_in_turn(at: Span, own: Sums) -> Sums:
+            return own[2:] + self.add(own[:2], at, pivot)
+
+        own = over_tail(row, self.sizes[-1], own * chains, add_in_turn)
+        return sum(own[::2], sums[0]), sum(own[1::2], sums[1])
 
 
 def _summable(value: Vector, at: Span, pivot: Vector, folds_lanes: bool) -> Vector:
@@ -156,7 +160,7 @@ class GradientTerms(_BackwardTerms):
         forward, g = self.upstream.forward, self.upstream.gradient(at).astype(pivot.element)
         u, centered = (
             _summable(value, at, pivot, folds_lanes)
-            for value in (forward.affine.weighted(at, g), forward.centered(at))
+            for value in (forward.affine.weighted(at, g), self.upstream.centered(at))
         )
         is_redone = pivot.element != self.arithmetic
         if self.recent_dbias is not None and self.recent_dweight is not None and not is_redone:
@@ -189,8 +193,7 @@ class PartialSums(Record):
 
 
 def is_doubtful(terms: Terms, sums: Sums, count: Vector, at: Span) -> Vector:
-    sound = terms.are_sound(sums, count)
-    return count_true(at.keep(where(sound, constant(0, FLOAT64), 1)) != 0) != 0
+    return at.any(~terms.are_sound(sums, count))
 
 
 @inline

@@ -6,9 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 from primnorm._family.reduction.kernels.totals import Totals
-from primnorm._norm.kernels.moments import Standardization, Statistic, Tables, averaged, zeros
+from primnorm._norm.kernels.moments import Standardization, Statistic, averaged, zeros
+from primnorm._norm.kernels.tables import Tables
 from primnorm._norm.kernels.terms import PartialSums, Sums
 from primnorm._norm.kernels.values import Affine
+from primnorm._simd.control import State
 from primnorm._simd.spans import Span
 from primnorm._simd.spec import EXACT, Operand, Parameter
 from primnorm._simd.vector import Vector, fma
@@ -29,9 +31,7 @@ class Statistics(Totals):
     def compute(self, at: Span) -> None:
         moments = self.statistic.moments(at, *self._merged(at))
         if self.tables is not None:
-            scaling = self.statistic.scaling(at, moments)
-            self.tables.store_for_statistic(at, scaling)
-            self.for_members(lambda p: p.tables.store_for_channel(at, scaling))
+            self.tables.fill(at, self.statistic, moments, self.over_members)
 
     def _merged(self, at: Span) -> tuple[Vector, Vector, Vector]:
         """A value near the mean, the mean's distance from it, and the variance.
@@ -94,10 +94,11 @@ class GradientCoefficients(_GradientTotals):
             at, self.totals(at), self.count, self.is_centered
         )
 
-        def store(p: GradientCoefficients) -> None:
+        def store(p: GradientCoefficients, _: State) -> State:
             p.scale[at], p.bias[at] = scale, bias
+            return ()
 
-        self.for_members(store)
+        self.over_members((), store)
 
 
 class ParameterGradients(_GradientTotals):

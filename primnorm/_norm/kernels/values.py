@@ -4,40 +4,50 @@ The statistics reach them as coefficients. `centered` is `(x - mean) * unit`, wh
 power of two near 1/σ, so that nothing overflows however large or small `x` is; formats of small
 range need none. A scale and a bias finish the normalization, with the part of the mean that did not
 fit the arithmetic's type. Where the norm's own weight and bias are per channel, those include them.
+
+An *ordinary* cell, whose mean is within a few deviations of 0, needs only that scale and bias.
+Its unit is 1 and its center -0, so it has the same bits whether or not a kernel skips them.
 """
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Callable
 
 from primnorm._fusion.epilogue import PostOp, Source, after, gradient_before, store
+from primnorm._simd.control import choose, unspeculated
 from primnorm._simd.spans import Span
 from primnorm._simd.spec import Operand, Record
 from primnorm._simd.vector import Vector, fma
 
 
-class CoefficientValues(NamedTuple):
-    unit: Vector | None
-    center: Vector
-    scale: Vector
-    bias: Vector
+def centered(x: Vector, unit: Vector | None, center: Vector) -> Vector:
+    return x + center if unit is None else fma(x, unit, center)
 
-    def centered(self, x: Vector) -> Vector:
-        return x + self.center if self.unit is None else fma(x, self.unit, self.center)
 
-    def normalized(self, x: Vector) -> Vector:
-        return fma(self.centered(x), self.scale, self.bias)
+def centered_if(has_extremes: Vector | None, x: Vector, center: Callable[[], Vector]) -> Vector:
+    if has_extremes is None:
+        return center()
+    return choose(has_extremes == 0, lambda: x, lambda: unspeculated(center))  # type: ignore[no-any-return]
+
+
+class Centering(Record):
+    unit: Operand | None
+    center: Operand
+
+    def apply(self, at: Span, x: Vector) -> Vector:
+        return centered(x, None if self.unit is None else self.unit[at], self.center[at])
 
 
 class Coefficients(Record):
-    unit: Operand | None
-    center: Operand
+    centering: Centering
     scale: Operand
     bias: Operand
+    has_extremes: Operand | None = None  # a word that is 0 while all cells are ordinary
 
-    def load(self, at: Span) -> CoefficientValues:
-        unit = None if self.unit is None else self.unit[at]
-        return CoefficientValues(unit, self.center[at], self.scale[at], self.bias[at])
+    def apply(self, at: Span, x: Vector) -> Vector:
+        has_extremes = None if self.has_extremes is None else self.has_extremes.scalar
+        x = centered_if(has_extremes, x, lambda: self.centering.apply(at, x))
+        return fma(x, self.scale[at], self.bias[at])
 
 
 class Affine(Record):
@@ -62,11 +72,8 @@ class Forward(Record):
     coefficients: Coefficients
     affine: Affine
 
-    def centered(self, at: Span) -> Vector:
-        return self.coefficients.load(at).centered(self.source.load(at))
-
     def normalized(self, at: Span) -> Vector:
-        return self.coefficients.load(at).normalized(self.source.load(at))
+        return self.coefficients.apply(at, self.source.load(at))
 
     def result(self, at: Span) -> Vector:
         return self.affine.apply(at, self.normalized(at))
@@ -89,6 +96,11 @@ class Upstream(Record):
     dy: Operand
     post_ops: tuple[PostOp, ...]
     is_real: Operand | None = None
+    centering: Centering | None = None  # if the forward's leaves ordinary cells as they are
+
+    def centered(self, at: Span) -> Vector:
+        centering = self.centering or self.forward.coefficients.centering
+        return centering.apply(at, self.forward.source.load(at))  # type: ignore[no-any-return]
 
     def gradient(self, at: Span, stores_operands: bool = False) -> Vector:
         """That of the result before its post-ops. Recomputing it gives the forward's own mask."""
@@ -110,7 +122,7 @@ class Downstream(Record):
         g = upstream.gradient(at, stores_operands=True)
         scale = upstream.forward.affine.weighted(at, self.dy_scale[at])  # g * weight may overflow
         if through_statistics:
-            dx = fma(g, scale, fma(upstream.forward.centered(at), *through_statistics))
+            dx = fma(g, scale, fma(upstream.centered(at), *through_statistics))
         else:
             dx = g * scale
         store(self.y, at, dx if self.addend is None else dx + self.addend[at], upstream.is_real)

@@ -14,7 +14,7 @@ from primnorm._fusion.elementwise import NextTile
 from primnorm._fusion.epilogue import Epilogue
 from primnorm._simd import functions as fn
 from primnorm._simd.bridge import inline, opener
-from primnorm._simd.control import State, carry, choose, repeat
+from primnorm._simd.control import State, carry, choose, loop, repeat
 from primnorm._simd.formats import FLOAT64, Format
 from primnorm._simd.ring import Ring
 from primnorm._simd.shuffles import Combine, fold, fold_each, fold_sum
@@ -28,11 +28,12 @@ from primnorm._simd.spec import (
     Operand,
     Parameter,
 )
-from primnorm._simd.vector import Vector, any_true, constant, maximum, minimum
+from primnorm._simd.vector import Vector, any_true, constant, index, maximum, minimum
 from primnorm._softmax.kernels.values import Gradient, Logits, normalizer, usable_top
 
 LARGEST_GROUP = 8  # rows
 _STRETCH = 32  # unrolled vectors, after which a sum moves to float64
+_SHORT_ROW = 8  # vectors
 
 
 class _Rows(Kernel):
@@ -50,7 +51,7 @@ class _Rows(Kernel):
     def each_row(self, count: Vector, action: Callable[[Any, Vector], None]) -> None:
         """`action` gets this record at a row, and the row's place in the group."""
         plane, first = self.indices
-        repeat(0, count, 1, lambda i: action(self[plane, first + i], i))
+        repeat(0, count, 1, lambda i: action(self[plane, first + i].settled(), i))
 
     def folded(
         self,
@@ -73,7 +74,6 @@ class _Rows(Kernel):
         unrolled = unrolled_part(row, length)
 
         def add(at: Span, sums: State) -> State:
-            at = whole(at.start, at.width) if is_padded else at
             return (sums[0] + at.keep(term(at)),)
 
         def sum_of(start: Vector, stop: Vector) -> Vector:
@@ -87,8 +87,17 @@ class _Rows(Kernel):
             (total,) = carry(0, last, stretch, (constant(0, FLOAT64, width),), add_stretch)
             return total.astype(element) + rest
 
-        last = unrolled // stretch * stretch
-        (rest,) = over_tail(row, length, (sum_of(last, unrolled),), add)
+        is_short = row.unrolled_width == width
+        last = index(0) if is_short else unrolled // stretch * stretch
+        rest = sum_of(last, unrolled)
+        if not is_padded:
+            (rest,) = over_tail(row, length, (rest,), add)
+        elif not is_short:
+            (rest,) = carry(
+                unrolled, length, width, (rest,), lambda i, sums: add(whole(i, width), sums)
+            )
+        if is_short:
+            return rest
         return choose(last == 0, lambda: rest, with_stretches)  # type: ignore[no-any-return]
 
     def write(self, count: Vector, per_row: Vector, value: Callable[..., Vector]) -> None:
@@ -111,21 +120,23 @@ class _Rows(Kernel):
         open_args = opener(spec)
 
         def kernel(address: int) -> int:
-            args = open_args()
-            planes, rows, _ = args.sizes
-            for plane in range(planes):
-                first = 0
-                while first < rows:
-                    _compute(args[plane, first], minimum(args.group, rows - first))
-                    first += args.group
+            _over_planes(open_args())
             return 0
 
         return kernel
 
 
 @inline
-def _compute(p: _Rows, count: Vector) -> None:
-    p.compute(count)
+def _over_planes(p: _Rows) -> None:
+    """Short rows get loops of their own, since starting the unrolled ones would double their cost."""
+    planes, rows, length = p.sizes
+
+    def over_groups(p: _Rows) -> None:
+        with loop(planes) as plane:
+            repeat(0, rows, p.group, lambda i: p[plane, i].compute(minimum(p.group, rows - i)))
+
+    is_short = length <= _SHORT_ROW * p.spec.row.width
+    choose(is_short, lambda: over_groups(p.not_unrolled()), lambda: over_groups(p), likely=False)
 
 
 def _by_row(lanes: Vector) -> Ring:

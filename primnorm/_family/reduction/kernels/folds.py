@@ -16,8 +16,6 @@ from primnorm._simd.spans import Span, over_tail, over_unrolled, span, unrolled_
 from primnorm._simd.spec import EXACT, Function, Kernel, KernelSpec, Operand, Record
 from primnorm._simd.vector import Vector, constant, maximum, minimum, where
 
-_ROWS_AT_ONCE = 16  # across memory: so few that it is walked nearly in order
-
 
 class Accumulator(NamedTuple):
     """A plain maximum or minimum may lose a NaN."""
@@ -42,9 +40,14 @@ class Accumulator(NamedTuple):
 
 
 class Fold(Record):
-    """A subclass gives a term for each accumulator."""
+    """A subclass gives a term for each accumulator. It is asked once for each element."""
 
     accumulators: tuple[Accumulator, ...]
+
+    @property
+    def rows_at_once(self) -> int:
+        """Across memory: so few that it is walked nearly in order."""
+        return 16
 
     def terms(self, at: Span) -> State:
         raise NotImplementedError
@@ -155,12 +158,13 @@ class FoldAcross(_Folding):
     @staticmethod
     def build(spec: KernelSpec) -> Function:
         open_args, width = opener(spec), spec.row.unrolled_width
+        rows_at_once = spec.kernel.fold.rows_at_once
 
         def kernel(address: int) -> int:
             args = open_args()
             planes, rows, cells = args.sizes
             for plane in range(planes):
-                for top in range(0, rows, _ROWS_AT_ONCE):
+                for top in range(0, rows, rows_at_once):
                     for start in range(0, cells, width):
                         _fold_rows(args[plane], top, start)
             return 0
@@ -181,7 +185,7 @@ def _fold_rows(p: FoldAcross, top: Vector, start: Vector) -> None:
         return choose(top > 0, lambda: table.reload(at), lambda: each.empty(width))
 
     state = tuple(map(so_far, p.partials, p.fold.accumulators))
-    state = carry(top, minimum(top + _ROWS_AT_ONCE, rows), 1, state, add_row)
+    state = carry(top, minimum(top + p.fold.rows_at_once, rows), 1, state, add_row)
     for table, value in zip(p.partials, state, strict=True):
         table[at] = value
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from primnorm._simd.bridge import inline, opener
-from primnorm._simd.control import State, carry, loop
+from primnorm._simd.control import State, carry
 from primnorm._simd.spans import Span, span
 from primnorm._simd.spec import Function, Kernel, KernelSpec
 from primnorm._simd.vector import Vector
@@ -19,24 +19,36 @@ from primnorm._simd.vector import Vector
 class Totals(Kernel):
     levels = 5
 
+    has_members: bool = True
+
     def compute(self, at: Span) -> None:
         """For one vector of results."""
         raise NotImplementedError
 
     def added_up(self, sums: State, term: Callable[[Any], State], over_members: bool = True) -> Any:
         """`term` gets this record at each chunk and member."""
-        (plane,), (_, chunks, outer, inner, _) = self.indices, self.sizes
 
-        def over(counts: list[Vector], place: tuple[Vector, ...], sums: State) -> State:
-            if not counts:
-                return tuple(map(Vector.__add__, sums, term(self[plane, *place])))
-            return carry(0, counts[0], 1, sums, lambda i, sums: over(counts[1:], (*place, i), sums))
+        def add(p: Any, sums: State) -> State:
+            return tuple(map(Vector.__add__, sums, term(p)))
 
-        return over([chunks, outer, inner] if over_members else [chunks], (), sums)
+        def add_chunk(chunk: Vector, sums: State) -> State:
+            if over_members:
+                return self.over_members(sums, add, chunk)
+            return add(self[self.indices[0], chunk], sums)
 
-    def for_members(self, action: Callable[[Any], None]) -> None:
-        with loop(self.sizes[2]) as outer, loop(self.sizes[3]) as inner:
-            action(self[self.indices[0], 0, outer, inner])
+        return carry(0, self.sizes[1], 1, sums, add_chunk)
+
+    def over_members(
+        self, state: State, step: Callable[[Any, State], State], chunk: Any = 0
+    ) -> State:
+        plane, (_, _, outer, inner, _) = self.indices[0], self.sizes
+        if not self.has_members:
+            return step(self[plane, chunk], state)
+
+        def over_inner(i: Vector, state: State) -> State:
+            return carry(0, inner, 1, state, lambda j, state: step(self[plane, chunk, i, j], state))
+
+        return carry(0, outer, 1, state, over_inner)
 
     @staticmethod
     def build(spec: KernelSpec) -> Function:

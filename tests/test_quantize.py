@@ -89,6 +89,43 @@ def test_quantizing_is_a_true_float32_division(scale):
     assert_same(pn.quantize(x, scale), quantize(x, I8, scale, 0, F32))
 
 
+EXTREME_SCALES = [2.0**-149, 3e-42, 2.0**-128, 5e-39, 2.0**-126, 2.0**126, 1.1 * 2.0**126, 3.4e38]
+EXTREME_VALUES = [0.0, -0.0, 1e-45, -1e-40, 1e-38, 3.4e38, -3.4e38, np.inf, -np.inf, np.nan]
+
+
+@np.errstate(all="ignore")
+def hard_to_round(rng, scale):
+    """Values near a tie and extreme ones: first each among ordinary values, then all together."""
+    scale = np.float32(scale or 1)
+    ties = ((np.arange(-258, 258) + 0.5) * scale).astype(F32)
+    near = (ties.view(I32) + np.arange(-3, 4, dtype=I32)[:, None]).view(F32)
+    shifter = 1.5 * 2.0**23  # quotients around it are where rounding by addition breaks down
+    large = np.outer(
+        [2.0**21, 2.0**22, shifter, 2 * shifter, 2.0**31], np.arange(-8, 9) / 2**23 + 1
+    )
+    hard = np.concatenate([near, large * scale, -large * scale, EXTREME_VALUES], None).astype(F32)
+    ordinary = (rng.uniform(-140, 140, (len(hard), 71)) * scale).astype(F32)
+    ordinary[np.arange(len(hard)), rng.integers(64, size=len(hard))] = hard
+    return np.concatenate([ordinary, hard], None)
+
+
+@pytest.mark.parametrize(("dtype", "zero_point"), [(I8, 0), (U8, 255), (U8, 1), ("int4", -3)])
+def test_reciprocals_round_as_the_division_does(rng, dtype, zero_point):
+    for scale in [0.5, -0.3, *rng.uniform(1, 2, 6), *EXTREME_SCALES, 0.0]:
+        x, scale = hard_to_round(rng, scale), float(np.float32(scale))
+        got = pn.quantize(x, scale, zero_point, dtype=dtype)
+        assert_same(got, quantize(x, dtype, scale, zero_point, F32))
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_each_row_or_column_has_its_own_ties(rng, axis):
+    scales = np.float32([0.1, *EXTREME_SCALES, 0, -0.7, 0.25, *rng.uniform(1, 2, 7)])
+    x = np.stack([hard_to_round(rng, scale)[::5] for scale in scales], axis)
+    zero_points = sample(rng, len(scales), I8)
+    expected = quantize(x, I8, *(np.expand_dims(a, 1 - axis) for a in (scales, zero_points)), F32)
+    assert_same(pn.quantize(x, scales, zero_points, axis=axis), expected)
+
+
 def test_the_zero_point_is_added_after_rounding():
     x = np.float32([0.5, 1.5, 2.5, -0.5, -1.5])
     assert_same(pn.quantize(x, 1.0, np.uint8(3)), np.uint8([3, 5, 5, 3, 1]))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from primnorm._fusion import quotients
 from primnorm._fusion.custom import formula_of
 from primnorm._simd.convert import decode, difference, encode
 from primnorm._simd.formats import Format
@@ -70,19 +71,31 @@ class Epilogue(Record):
         if self.has_arithmetic:
             t = t.astype(self.y.loaded)
         t = after(self.post_ops, at, t)
+        zero_point = None if self.zero_point is None else self.zero_point[at]
+        if self.scale is not None and self.through is not None:
+            q = decode(self.quantize(at, t, self.through, True, zero_point), self.through)
+            real = self.scale.loaded
+            t = q.astype(real) if zero_point is None else difference(q, zero_point, real)
+            raw = encode(t * self.scale[at], self.y.stored, self.saturate)
+        else:
+            raw = self.quantize(at, t, self.y.stored, self.saturate, zero_point)
+        _store_raw(self.y, at, raw, self.is_real)
+
+    def quantize(
+        self, at: Span, t: Vector, stored: Format, saturate: bool, zero_point: Vector | None
+    ) -> Vector:
+        """The bits that stand for `t`."""
         if self.scale is not None:
-            t = unless_scale_is_zero(self, at, t.astype(self.scale.loaded) / self.scale[at])
+            t = t.astype(self.scale.loaded)
+            if self.scale_adjust is None and quotients.suits(at, t, self.scale, stored):
+                rounded = quotients.rounded(at, t, self.scale, self.has_zero_scale, zero_point)
+                return encode(rounded, stored)
+            t = unless_scale_is_zero(self, at, t / self.scale[at])
         if self.reciprocal is not None:
             t *= self.reciprocal[at]
         if self.scale_adjust is not None:
             t *= self.scale_adjust[at]
-        zero_point = None if self.zero_point is None else self.zero_point[at]
-        if self.scale is not None and self.through is not None:
-            q = decode(encode(t, self.through, True, zero_point), self.through)
-            t = q.astype(t.element) if zero_point is None else difference(q, zero_point, t.element)
-            t, zero_point = t * self.scale[at], None
-        raw = encode(t, self.y.stored, self.saturate, zero_point)
-        _store_raw(self.y, at, raw, self.is_real)
+        return encode(t, stored, saturate, zero_point)
 
 
 def after(post_ops: tuple[PostOp, ...], at: Span, t: Vector) -> Vector:

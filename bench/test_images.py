@@ -1,4 +1,4 @@
-"""Pooling of photos and volumes, beside scikit-image and SciPy. Both sides allocate."""
+"""Photos and volumes, beside scikit-image, SciPy and simpler calls. Both sides allocate."""
 
 from functools import partial
 
@@ -54,3 +54,17 @@ def test_skipping_nan(pool, window, target):
     plain = partial(getattr(pn, pool), x, *window, layout="hw")
     ratio = target.speedup(plain, partial(plain, skip_nan=True))
     target.at_most(2, ratio, f"{pool}{window} with skip_nan over the plain call")
+
+
+@pytest.mark.parametrize("size", [(224, 224), (1080, 1920)], ids=str)
+def test_a_bgr_photo_becomes_planes_as_quickly_as_an_rgb_one(size, target):
+    photo = np.random.default_rng(0).integers(256, size=(*size, 3), dtype=np.uint8)
+    mean, deviation = np.float32([[124, 116, 104], [58, 57, 57]])[..., None, None]
+    steps = [pn.post.sub(mean), pn.post.mul(1 / deviation)]
+    rgb, bgr = (
+        partial(pn.reorder, x, "hwc", "chw", post_ops=steps, dtype=np.float32)
+        for x in (photo, photo[..., ::-1])
+    )
+    expected = (photo[..., ::-1].transpose(2, 0, 1) - mean) * (1 / deviation)
+    np.testing.assert_array_equal(bgr(), expected)
+    target.at_most(1.3, target.speedup(rgb, bgr, 9), f"BGR over RGB to normalized planes, {size}")

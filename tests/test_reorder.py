@@ -1,11 +1,15 @@
 """`Layout`, `reorder` and `transpose`: where each element goes."""
 
+import contextlib
+import itertools
+
 import numpy as np
 import pytest
 
 import primnorm as pn
 from tests.reference.layouts import letters_of, padded_shape, to_layout
-from tests.reference.narrowing import narrow
+from tests.reference.narrowing import narrow, quantize
+from tests.safety import pages
 from tests.support import (
     BF16,
     E4M3,
@@ -209,3 +213,62 @@ def test_saturate_applies_to_a_pure_layout_change():
     x = np.array([[np.inf, 1], [np.nan, -np.inf]], F16)
     expected = np.array([[largest, np.nan], [1, -largest]], F16)
     assert_same(pn.reorder(x, "ab", "ba", saturate=True), expected)
+
+
+@pytest.mark.parametrize("dtype", ONE_OF_EACH_SIZE)
+def test_every_way_of_transposing_stays_within_its_arrays(rng, dtype):
+    sides = [2, 3, 4, 5, 8, 9, 15, 16, 17, 31, 32, 33, 48, 49, 64, 65]
+    for rows, columns in itertools.product(sides, sides):
+        x, fence = random_bits(rng, (2, rows, columns), dtype), pages.Fence(rng.integers(2))
+        expected = x.transpose(0, 2, 1)
+        out = fence(np.zeros_like(expected))
+        assert_same_bits(pn.transpose(fence(x), (0, 2, 1), out=out), expected)
+        assert fence.is_intact()
+
+
+@pytest.mark.parametrize("dtype", ONE_OF_EACH_SIZE)
+@pytest.mark.parametrize("block", [4, 8, 16, 64])
+def test_padding_is_zero_in_every_way_of_transposing(rng, block, dtype):
+    for channels, pixels in itertools.product([1, 3, block + 2], [3, 7, 16, 20, 49, 200]):
+        logical = random_bits(rng, (2, channels, pixels), dtype)
+        check_round_trip(logical, "ncw", "ncw", f"nCw{block}c")
+
+
+@pytest.mark.parametrize("src", ["oiw", "wio"])
+def test_weights_are_quantized_and_packed_for_any_number_of_taps(rng, src):
+    for outputs, taps in itertools.product([16, 32, 48, 80], [1, 4, 5, 9, 15, 16, 17]):
+        w = sample(rng, (outputs, 32, taps))
+        x = pages.Fence(at_end=True)(to_layout(w, "oiw", src))
+        got = pn.reorder(x, src, "OIw4i16o4i", dst_quant=pn.Quant(0.05), dtype=I8)
+        assert_same(got, to_layout(quantize(w, I8, 0.05, 0, F32), "oiw", "OIw4i16o4i"))
+
+
+def channels_reversed(array, tag, is_reversed):
+    """The same values between protected pages, perhaps with the channels backwards in memory."""
+    axes = (tag.index("c"),) if is_reversed else ()
+    return np.flip(pages.Fence(at_end=True)(np.flip(array, axes)), axes)
+
+
+@pytest.mark.parametrize("machine", [None, "64 larger cores"])
+@pytest.mark.parametrize(
+    ("src_dtype", "dst_dtype", "has_post_op"), [(U8, U8, False), (U8, F32, True), (F32, U8, True)]
+)
+def test_reversed_channels(rng, src_dtype, dst_dtype, has_post_op, machine):
+    layouts = [("hwc", "chw"), ("chw", "hwc"), ("hwc", "hwc"), ("hwc", "whc")]
+    shapes = [(2, 5, 3), (37, 61, 2), (67, 71, 3), (40, 33, 4), (9, 11, 5)]
+    with pages.planning_for(machine) if machine else contextlib.nullcontext():
+        for (src, dst), shape in itertools.product(layouts, shapes):
+            image, factors = sample(rng, shape, src_dtype), sample(rng, (1, 1, shape[-1]))
+            steps = [pn.post.mul(to_layout(factors, "hwc", dst))] if has_post_op else []
+            expected = to_layout(narrow(image * factors if steps else image, dst_dtype), "hwc", dst)
+            for reverses_x, reverses_out in [(True, False), (False, True), (True, True)]:
+                print(src, dst, shape, reverses_x, reverses_out)
+                x = channels_reversed(to_layout(image, "hwc", src), src, reverses_x)
+                out = channels_reversed(np.full_like(expected, 5), dst, reverses_out)
+                assert_same(pn.reorder(x, src, dst, post_ops=steps, out=out), expected)
+
+
+def test_channels_are_reversed_in_place(rng):
+    photo = sample(rng, (40, 50, 3), U8)
+    expected = photo[..., ::-1].copy()
+    assert_same(pn.reorder(photo[..., ::-1], out=photo), expected)

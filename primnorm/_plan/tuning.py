@@ -197,6 +197,7 @@ COPY_LOOKAHEAD = 2048
 ENOUGH_FOR_A_SIDE = 64  # elements along a side of a transposition, which repay its tables
 ALIASING = 1024  # rows a multiple of this apart fight over a few sets of the cache
 SHORT_READ_ROW, STREAMED_ROW = 1024, 256  # that a streaming tile reads, and writes, in a row
+CACHED_ROW = 1024  # that a transposing tile in cache writes in a row
 SHORTEST_TILE_RUN = 16  # elements
 SHORT_SCALED_RUN, REPEATED_SCALES = 32, 2048  # elements: fewer scales are repeated to so many
 PIECES_PER_PHASE = 24  # whose args stay in L1

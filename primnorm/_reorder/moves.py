@@ -24,11 +24,15 @@ from primnorm._reorder.stages import (
     contiguous_axis,
     convert_stage,
     copying,
+    flipped,
     next_tile,
+    reversal_stages,
     transposition_stages,
     with_ends,
 )
 from primnorm._simd.spec import CACHE_LINE
+
+_LOOPS_IN_TARGET_ORDER = 3
 
 
 def memory_order(nest: Nest, view: View) -> dict[str, Size]:
@@ -58,7 +62,10 @@ class Move:
         self.target_order, self.source_order = list(nest), list(memory_order(nest, self.x))
 
     def stages(self) -> list[Stage]:
+        self._turn_forwards()
         x, y = self.x, self.y
+        if self._has_reversed_pixels():
+            return self._through_planes()
         if self.source_order == self.target_order:
             return [self._in_order()]
         self.streams = bool(self.streams)
@@ -69,6 +76,9 @@ class Move:
         run = self.nest[inner] * max(x.stored.size, y.stored.size)
         has_runs = inner == self.source_order[-1] and run >= tuning.LONGEST_GROUP
         if has_runs or not contiguous_axis(self.nest, x, x.stored.size):
+            # The outer loops follow the source, so that its lines are read in turn.
+            inside = self.target_order[-_LOOPS_IN_TARGET_ORDER:]
+            tile = tile.in_order([*(a for a in self.source_order if a not in inside), *inside])
             return [self._convert(tile.of(self.conversion), tile, True, self._next(tile))]
         return self._transposed(tile)
 
@@ -85,6 +95,45 @@ class Move:
             return self._streamed(padding)
         tile = self._cut({a: size for a, size in self._tile_sizes().items() if a != padding.axis})
         return transposition_stages(self.builder, tile.of(x), tile.of(y), tile, padding=padding)
+
+    def _turn_forwards(self) -> None:
+        """Walk each side's innermost axis upwards in memory, unless the other side needs it so."""
+        ends = (self.x, self.source_order), (self.y, self.target_order)
+        for axis in dict.fromkeys(order[-1] for _, order in ends if order):
+            if all(_descends(view, axis) for view, order in ends if order[-1] == axis):
+                turned = flipped(self.conversion, axis, self.nest[axis])
+                x = _with_known_strides(turned.source.x, self.nest, self.source_order)
+                y = _with_known_strides(turned.epilogue.y, self.nest, self.target_order)
+                self.conversion = with_ends(turned, x, y)
+        self.x, self.y = self.conversion.source.x, self.conversion.epilogue.y
+
+    def _has_reversed_pixels(self) -> bool:
+        """Whether both sides keep a few channels together, in opposite orders, as RGB and BGR."""
+        if len(self.nest) < 2 or (inner := self.target_order[-1]) != self.source_order[-1]:
+            return False
+        if self.conversion.beta or not any(_descends(end, inner) for end in (self.x, self.y)):
+            return False
+        return self.builder.size_class(self.nest[inner] <= tuning.MOST_COLOURS)
+
+    def _through_planes(self) -> list[Stage]:
+        """Reverse the pixels of a tile on their way to or from scratch, where they are forwards."""
+        builder, inner = self.builder, self.target_order[-1]
+        is_source = _descends(self.x, inner)
+        repeated = self._with_repeated_scales(self.y if is_source else self.x)
+        if repeated:
+            conversion, tile = repeated
+        else:
+            conversion = (tile := self._cut(self._tile_sizes())).of(self.conversion)
+        x, y = conversion.source.x, conversion.epilogue.y
+        if self.problem.is_pure and not self.streams:
+            return reversal_stages(builder, x, y, tile, inner)
+        end = x if is_source else y
+        forwards = builder.scratch(tile.largest, end.stored).but(loaded=end.loaded)
+        if is_source:
+            last = self._convert(with_ends(conversion, x=forwards), tile, True, self._next(tile))
+            return [*reversal_stages(builder, x, forwards, tile, inner), last]
+        first = self._convert(with_ends(conversion, y=forwards), tile, False)
+        return [first, *reversal_stages(builder, forwards, y, tile, inner)]
 
     def _cut(self, tile_sizes: Nest, order: list[str] | None = None) -> Tile:
         """By default tiles follow each other in the target; or beyond the cache, in the source."""
@@ -104,9 +153,10 @@ class Move:
     def _in_order(self) -> Stage:
         if self.is_tiny:
             return convert_stage(self.builder, self.conversion, self.nest)
-        if repeated := self._with_repeated_scales():
+        if repeated := self._with_repeated_scales(self.x, self.y):
             return self._convert(*repeated, is_last=True)
-        return convert_stage(self.builder, self.conversion, self.nest, self.tiles, self.streams)
+        tiles = self.tiles if self.target.cores > 1 else None  # they only serve to share the work
+        return convert_stage(self.builder, self.conversion, self.nest, tiles, self.streams)
 
     def _transposed(self, tile: Tile) -> list[Stage]:
         conversion, stages, builder = tile.of(self.conversion), [], self.builder
@@ -188,20 +238,20 @@ class Move:
         nest, itemsize = self.nest, max(self.x.stored.size, self.y.stored.size)
         if self.is_tiny:
             return {}
+        is_crossed = self.source_order[-1] != self.target_order[-1]
         is_cramped = not self.streams and _aliases(self.y, self.source_order[-1], nest)
         budget = self.target.l1 // 2 if is_cramped else 2 * self.target.l1
-        is_lopsided = self.streams and self.source_order[-1] != self.target_order[-1]
-        streamed = max(2 * tuning.SHORTEST_TILE_RUN, tuning.STREAMED_ROW // self.y.stored.size)
+        is_lopsided, row = self.streams and is_crossed, tuning.STREAMED_ROW
 
         # In cache too, long pieces of the source repay their prefetching; bytes need squarer tiles.
         moved = self.y if self.problem.narrows else self.x
-        is_crossed = self.source_order[-1] != self.target_order[-1]
-        if is_crossed and not is_cramped and moved.stored.size >= SMALLEST_STREAMED:
-            is_lopsided, budget = True, budget if self.streams else 2 * budget
+        if not (self.streams or is_cramped) and moved.stored.size >= SMALLEST_STREAMED:
+            is_lopsided, budget, row = is_crossed, 2 * budget, tuning.CACHED_ROW
+        written_run = max(2 * tuning.SHORTEST_TILE_RUN, row // self.y.stored.size)
 
         def with_runs_of(length: Size) -> dict[str, Size]:
             read = _tile_of_run(nest, self.source_order, length)
-            written = _tile_of_run(nest, self.target_order, streamed if is_lopsided else length)
+            written = _tile_of_run(nest, self.target_order, written_run if is_lopsided else length)
             return {axis: maximum(read[axis], written[axis]) for axis in nest}
 
         # Search the powers of two for the shortest runs with which a tile fills half the budget.
@@ -211,8 +261,11 @@ class Move:
             length *= where(fits, factor, 1)
         return with_runs_of(2 * length)
 
-    def _with_repeated_scales(self) -> tuple[Convert, Tile] | None:
-        """Repeat scales that vary along a few channels, which would keep the runs short."""
+    def _with_repeated_scales(self, *direct: View) -> tuple[Convert, Tile] | None:
+        """Repeat scales that vary along a few channels, which would keep the runs short.
+
+        The ends that are `direct`, and do not go by way of scratch, have to be dense.
+        """
         if len(self.nest) < 2:
             return None
         *others, outer, inner = self.nest
@@ -224,7 +277,7 @@ class Move:
             v not in self.problem.arrays or not same(v.stride(inner), v.stored.size) for v in scales
         ):
             return None
-        is_dense = all(same(v.stride(outer), v.stride(inner) * self.nest[inner]) for v in ends)
+        is_dense = all(same(v.stride(outer), v.stride(inner) * self.nest[inner]) for v in direct)
         if not (is_dense and self.nest[inner] < tuning.SHORT_SCALED_RUN):
             return None
         channels = int(self.nest[inner])
@@ -257,6 +310,21 @@ def _tile_of_run(nest: Nest, order: list[str], length: Size) -> dict[str, Size]:
     return tile
 
 
+def _descends(view: View, axis: str) -> bool:
+    stride = view.stride(axis)
+    return not same(abs(stride), stride) and bool(stride < 0)  # a dense array needs no guard
+
+
+def _with_known_strides(view: View, nest: Nest, order: list[str]) -> View:
+    """Guard which of the inner strides are those of a dense array, so that their loops merge."""
+    strides, spanned = dict(view.strides), view.stored.size
+    for axis in reversed(order):
+        if view.stride(axis) != spanned:
+            break
+        strides[axis], spanned = spanned, spanned * nest[axis]
+    return view.but(strides=strides)
+
+
 def _aliases(view: View, axis: str, nest: Nest) -> bool:
-    """Whether more of its rows fall on one set of L1 than that has ways."""
-    return bool((view.stride(axis) % tuning.ALIASING == 0) & (nest[axis] > tuning.CACHE_WAYS))
+    """Whether its rows all fall on one set of L1, and are more than that has ways."""
+    return bool((view.stride(axis) % tuning.PAGE == 0) & (nest[axis] > tuning.CACHE_WAYS))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -18,8 +18,10 @@ from primnorm._plan.views import Nest, View, innermost, map_views, merged, volum
 from primnorm._reorder.kernels.convert import Convert
 from primnorm._reorder.kernels.index_table import IndexTable
 from primnorm._reorder.kernels.lookahead import Lookahead
-from primnorm._reorder.kernels.transpose import Transpose
+from primnorm._reorder.kernels.transpose import MOST_INTERLEAVED, PACKED_RUN, Transpose
 from primnorm._simd.formats import INT64, UINT8, Format, unsigned
+
+T = TypeVar("T")
 
 _ENDLESS = 1 << 60
 _ONCE = 0  # the key of a stage that each thread runs for its first tile only
@@ -34,6 +36,17 @@ class Padding(NamedTuple):
 
 def raw(view: View) -> View:
     return view.but(stored=unsigned(view.stored.bits), loaded=None, slack="none")
+
+
+def flipped(operands: T, axis: str, size: Size) -> T:
+    """A view, or all views in a record, with an axis that runs the other way."""
+
+    def flip(view: View) -> View:
+        if not view.varies_along(axis):
+            return view
+        return view.at({axis: size - 1}).but(strides={**view.strides, axis: -view.stride(axis)})
+
+    return map_views(operands, flip)
 
 
 def _any_strides(view: View) -> View:
@@ -169,6 +182,14 @@ def _is_packed(tile: Tile, side: list[str], across: list[str], view: View) -> Si
     return is_packed
 
 
+def _packed_part(tile: Tile, columns: list[str], rows: list[str]) -> list[str]:
+    """The axes of the columns along which the target has to be packed, to be interleaved."""
+    if len(columns) < 2 or not is_fixed(run := tile.largest[columns[-1]]):
+        return columns
+    goes_by_runs = run % PACKED_RUN == 0 and volume(tile.largest, rows) >= MOST_INTERLEAVED
+    return columns[-1:] if goes_by_runs else columns
+
+
 def transposition_stages(
     builder: Builder,
     x: View,
@@ -207,7 +228,9 @@ def transposition_stages(
         rows_alias=bool(rows) and x.stride(rows[-1]) % (2 * tuning.ALIASING) == 0,
         streams=streams,
         source_is_packed=not padding and _is_packed(tile, rows, columns, x),
-        target_is_packed=_is_packed(tile, columns, rows, y),
+        target_is_packed=_is_packed(tile, _packed_part(tile, columns, rows), rows, y),
+        is_padded=padding is not None,
+        may_overread=x.slack != "none",
         lookahead=lookahead or _lookahead(x),
     )
     nest = {**others, "column": volume(tile.sizes, columns), "row": volume(tile.sizes, rows)}
@@ -218,6 +241,17 @@ def transposition_stages(
     ]
     stage = make_stage(kernel, nest, levels, tuning.row_shape(builder.target, size))
     return [fill_columns, fill_rows, stage]
+
+
+def reversal_stages(builder: Builder, x: View, y: View, tile: Tile, channel: str) -> list[Stage]:
+    """Move one tile whose pixels are reversed on one side, by way of a plane for each channel."""
+    planes = builder.scratch({channel: 0} | tile.largest, x.stored)
+    builder.plan.companions += transposition_companions(builder, x)
+    stages = []
+    for pair, end in (((x, planes), x), ((planes, y), y)):
+        ends = flipped(pair, channel, tile.largest[channel]) if end.stride(channel) < 0 else pair
+        stages += transposition_stages(builder, *ends, tile)
+    return stages
 
 
 def transposition_companions(builder: Builder, view: View) -> list[Stage]:

@@ -83,22 +83,26 @@ def every(value: Vector, step: int, start: int = 0, channels: int = 1) -> Vector
     return value.shuffle([group * channels + lane for group in groups for lane in range(channels)])
 
 
-def transpose_squares(rows: Sequence[Vector]) -> list[Vector]:
-    """Transpose the square blocks that stand side by side in `rows`.
+def zip_rows(rows: Sequence[Vector], block: int) -> list[Vector]:
+    """Interleave 2**n rows within each block of lanes: row k gets the k-th part of the outcome.
 
     Each round zips the first half of the rows with the second. With blocks of 16 bytes, a zip is
     one unpack instruction.
     """
-    side, lanes = len(rows), rows[0].lanes
-    half = side // 2
+    lanes, middle, half = rows[0].lanes, len(rows) // 2, block // 2
 
     def zipped(offset: int) -> list[int]:
-        firsts = (block + offset + i for block in range(0, lanes, side) for i in range(half))
+        firsts = (start + offset + i for start in range(0, lanes, block) for i in range(half))
         return [lane for first in firsts for lane in (first, first + lanes)]
 
-    for _ in range(side.bit_length() - 1):
-        pairs = zip(rows[:half], rows[half:], strict=True)
+    for _ in range(len(rows).bit_length() - 1):
+        pairs = zip(rows[:middle], rows[middle:], strict=True)
         rows = [
             upper.shuffle(zipped(offset), lower) for upper, lower in pairs for offset in (0, half)
         ]
     return list(rows)
+
+
+def transpose_squares(rows: Sequence[Vector]) -> list[Vector]:
+    """Transpose the square blocks that stand side by side in `rows`."""
+    return zip_rows(rows, len(rows))

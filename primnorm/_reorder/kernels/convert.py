@@ -14,7 +14,7 @@ from typing import Any
 from primnorm._fusion.epilogue import Epilogue, Source, real_value
 from primnorm._reorder.kernels.lookahead import Lookahead, Place
 from primnorm._simd.bridge import inline, opener
-from primnorm._simd.control import State, carry, repeat, when
+from primnorm._simd.control import State, carry, loop, repeat, when
 from primnorm._simd.spans import Span, overlapping, span, unrolled_part, whole
 from primnorm._simd.spec import (
     EXACT,
@@ -31,9 +31,9 @@ _FEWEST_HALVED_LANES = 16  # so that a block of eight channels needs no mask
 
 
 class Convert(Kernel):
-    """Its levels are (planes, rows, length)."""
+    """Its levels are (volumes, planes, rows, length)."""
 
-    levels = 3
+    levels = 4
 
     source: Source
     epilogue: Epilogue
@@ -64,9 +64,14 @@ class Convert(Kernel):
 
 @inline
 def _convert_all(p: Convert) -> None:
+    with loop(p.sizes[0]) as volume:
+        _convert_volume(p[volume])
+
+
+def _convert_volume(p: Convert) -> None:
     """The first of its loops that suits the rows."""
     assert p.lookahead
-    length, width, is_open = p.sizes[2], p.spec.row.width, index(0) == 0
+    length, width, is_open = p.sizes[-1], p.spec.row.width, index(0) == 0
     in_cache = p.lookahead.row_bytes == 0
     may_overlap, cached = in_cache & (p.may_repeat != 0), _dense(p, streams=False)
     loops: list[tuple[Any, Convert, Callable[[Convert], None]]] = [
@@ -87,28 +92,28 @@ def _convert_all(p: Convert) -> None:
 
 
 def _each_row(p: Convert, state: State, body: Callable[[Convert, Any], State]) -> None:
-    planes, rows, _ = p.sizes
+    (_, planes, rows, _), (volume,) = p.sizes, p.indices
 
     def plane_by_rows(plane: Vector, state: State) -> State:
-        return carry(0, rows, 1, state, lambda row, state: body(p[plane, row], state))
+        return carry(0, rows, 1, state, lambda row, state: body(p[volume, plane, row], state))
 
     carry(0, planes, 1, state, plane_by_rows)
 
 
 def _strided_row(p: Convert) -> None:
-    length, width = p.sizes[2], p.spec.row.width
+    length, width = p.sizes[-1], p.spec.row.width
     repeat(0, length, width, lambda i: p.convert(span(i, length, width)))
 
 
 def _short_row(p: Convert) -> None:
-    length, half = p.sizes[2], p.spec.row.width // 2
+    length, half = p.sizes[-1], p.spec.row.width // 2
     p.convert(whole(0, half))
     with when(length > half):
         p.convert(whole(length - half, half))
 
 
 def _overlapping_row(p: Convert) -> None:
-    length, shape = p.sizes[2], p.spec.row
+    length, shape = p.sizes[-1], p.spec.row
     unrolled, width = unrolled_part(shape, length), shape.width
     repeat(0, unrolled, shape.unrolled_width, lambda i: p.convert(whole(i, shape.unrolled_width)))
     repeat(unrolled, length, width, lambda i: p.convert(whole(minimum(i, length - width), width)))
@@ -116,7 +121,7 @@ def _overlapping_row(p: Convert) -> None:
 
 def _any_row(first: Convert, p: Convert, place: Place) -> State:
     """It prefetches from a `place` beyond the `first` row, and returns the next."""
-    length, shape = p.sizes[2], p.spec.row
+    length, shape = p.sizes[-1], p.spec.row
     unrolled, in_vectors = unrolled_part(shape, length), length // shape.width * shape.width
 
     def step(width: int, start: Vector, place: Any) -> State:

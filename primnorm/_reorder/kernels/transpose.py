@@ -6,24 +6,36 @@ move back to overlap their neighbours, so none is partial.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from primnorm._reorder.kernels.index_table import MISSING
 from primnorm._reorder.kernels.lookahead import Lookahead
 from primnorm._simd.bridge import inline, opener
-from primnorm._simd.control import loop, when
+from primnorm._simd.control import choose, loop, when
 from primnorm._simd.formats import INT64
-from primnorm._simd.memory import as_number, copy_short
+from primnorm._simd.memory import as_number, copy_short, prefetch
 from primnorm._simd.pointer import Pointer
 from primnorm._simd.ring import Ring
-from primnorm._simd.shuffles import HALF_LINE, concatenate, every, interleave, transpose_squares
+from primnorm._simd.shuffles import (
+    HALF_LINE,
+    concatenate,
+    every,
+    interleave,
+    split,
+    transpose_squares,
+    zip_rows,
+)
 from primnorm._simd.spans import whole
 from primnorm._simd.spec import CACHE_LINE, Function, Kernel, KernelSpec, Operand, Parameter
-from primnorm._simd.vector import Vector, index, minimum, where
+from primnorm._simd.vector import Vector, index, maximum, minimum, where
 
 SMALLEST_STREAMED = 4  # bytes; with smaller elements there are no registers for whole lines
+PACKED_RUN = 16  # columns
 _SHORT_ROW_LINES = 3
+MOST_INTERLEAVED = 4
+_TARGET_LOOKAHEAD = 2 * CACHE_LINE
 
 
 class Transpose(Kernel):
@@ -39,7 +51,9 @@ class Transpose(Kernel):
     group_bytes: Parameter  # if more than an element's, as for a pixel, groups move whole
     streams: Parameter  # whether to write whole cache lines around the cache. Rows must be such
     source_is_packed: Parameter  # its rows follow each other without gaps
-    target_is_packed: Parameter
+    target_is_packed: Parameter  # its columns do; with 4 rows or more, within each `PACKED_RUN`
+    is_padded: Parameter  # whether any row is `MISSING`
+    may_overread: Parameter  # whether a register may be loaded from any element of `x`
     rows_alias: Parameter  # whether a line of each of many rows would evict the others
     lookahead: Lookahead
 
@@ -61,48 +75,94 @@ class Transpose(Kernel):
 class _Way(NamedTuple):
     """A way to cover a plane with register tiles, which suits it if it is no smaller than one."""
 
-    move: Callable[[Transpose, Vector, Vector, _Way], None]
+    move: Callable[[_Plane, Vector, Vector], None]
     columns: int
     rows: int
     only_if: Vector | bool = True
     goes_down: bool = False  # first, and then across
-    prefetches: bool = False
+    prefetches: bool = False  # the next tile of the source
     streams: bool = False
+    overreads: bool = False  # if it may, so that it suits fewer columns too
+
+    @property
+    def takes_padding(self) -> bool:
+        """Going down, each tile would have to test all its rows anew."""
+        return self.streams or not self.goes_down
 
 
 def _ways(p: Transpose) -> Iterator[_Way]:
     """The best first."""
     size, lanes = p.x.stored.size, p.spec.row.width
     _, _, columns, rows = p.sizes
-    side = HALF_LINE // size
+    side, line = HALF_LINE // size, CACHE_LINE // size
     broad = max(side, 8)  # enough columns to repay finding the rows
     in_cache = p.lookahead.row_bytes == 0
     yield _Way(_move_group, 1, 1, p.group_bytes > size)
     if size >= SMALLEST_STREAMED:
-        streamed = _Way(_transpose_tile, side, CACHE_LINE // size, p.streams != 0, streams=True)
+        streamed = _Way(_transpose_tile, side, line, p.streams != 0, streams=True)
         yield streamed._replace(
-            only_if=streamed.only_if & (p.lookahead.row_bytes > 0), goes_down=True, prefetches=True
+            only_if=streamed.only_if & ~in_cache, goes_down=True, prefetches=True
         )
         yield streamed
-    for few in (2, 3, 4):
+    for few in range(2, MOST_INTERLEAVED + 1):
         if few < side or few < 4:
             yield _Way(_deinterleave, few, lanes, (p.source_is_packed != 0) & (columns == few))
-        yield _Way(_interleave, lanes, few, (p.target_is_packed != 0) & (rows == few))
+        width = min(lanes, 2 * PACKED_RUN) if few == MOST_INTERLEAVED else lanes
+        yield _Way(_interleave, width, few, (p.target_is_packed != 0) & (rows == few))
     if size >= SMALLEST_STREAMED:
+        if (half := lanes // 2) > MOST_INTERLEAVED:
+            yield _Way(_interleave, lanes, half, (p.target_is_packed != 0) & (rows == half))
         # Whole lines of one side, so that none has to wait in L1 for its other half.
-        line = CACHE_LINE // size
         are_short = (columns <= _SHORT_ROW_LINES * line) & (rows > columns)
-        yield _Way(_transpose_tile, line, lanes, are_short & in_cache, goes_down=True)
-        fill_lines = ((rows & line - 1) == 0) | (rows >= _SHORT_ROW_LINES * line)
-        yield _Way(_transpose_tile, side, line, fill_lines & (p.rows_alias == 0) & in_cache)
-    if side < broad:
-        # Going down, a line that two tiles share is still at hand for the second.
-        are_ragged = ((rows & lanes - 1) != 0) & (rows < 4 * lanes)
-        yield _Way(_transpose_tile, side, lanes, (columns < broad) | are_ragged, goes_down=True)
-    yield _Way(_transpose_tile, broad, lanes, prefetches=True)
-    # Smaller squares, so that few shapes are left to move element by element.
+        suits = are_short | (_splits_lines(p) & (rows > 2 * line))
+        yield _Way(_transpose_tile, line, lanes, suits & in_cache, goes_down=True)
+        if lanes < line:
+            fill_lines = ((rows & line - 1) == 0) | (rows >= _SHORT_ROW_LINES * line)
+            yield _Way(_transpose_tile, side, line, fill_lines & (p.rows_alias == 0) & in_cache)
+    yield _Way(_transpose_tile, broad, lanes, prefetches=True, overreads=side == broad)
+    # Smaller tiles, so that few shapes are left to move element by element.
+    if (fewer := min(2 * side, 16)) < lanes or (fewer == lanes and side < broad):
+        yield _Way(_transpose_tile, side, fewer)
     for square in sorted({min(side, 8), min(side, 4), 1}, reverse=True):
         yield _Way(_transpose_tile, square, square)
+
+
+def _splits_lines(p: Transpose) -> Vector:
+    """Whether columns start within a cache line. The table has room for a second entry."""
+    second = (p.column_offsets + INT64.size).scalar
+    return ((as_number(p.y.address) | second) & CACHE_LINE - 1) != 0  # type: ignore[no-any-return]
+
+
+def _side_of_squares(p: Transpose) -> int:
+    """Words cross a whole register in one shuffle, which beats loading it in four pieces."""
+    size = p.x.stored.size
+    side = HALF_LINE // size
+    return max(side, p.spec.row.width // 2) if size >= SMALLEST_STREAMED else side
+
+
+class _Plane:
+    """Finds the rows and columns of one plane, for one way."""
+
+    def __init__(self, p: Transpose, way: _Way) -> None:
+        self.way, self.side = way, min(way.columns, way.rows, _side_of_squares(p))
+        self.columns, self.rows = p.sizes[2:]
+        self.x, self.y = p.x, p.y if way.streams else p.y.but(stream_mask=None)
+        self.group_bytes, self.splits_lines = p.group_bytes, _splits_lines(p)
+        self._row_offsets, self._column_offsets = p.row_offsets, p.column_offsets
+        self._to_zeros = as_number(p.zeros.address) - as_number(self.x.address)
+
+    def sources(self, column: Vector | int, row: Vector | int, count: int) -> Iterator[Pointer]:
+        """Rows from this one on, at a column."""
+        x, offsets = self.x + column * self.x.stored.size, self._row_offsets + row * INT64.size
+        for k in range(count):
+            offset = (offsets + k * INT64.size).scalar
+            if self.way.takes_padding:
+                offset = where(offset == MISSING, self._to_zeros, offset)
+            yield x + offset
+
+    def target(self, column: Vector | int) -> Pointer:
+        target: Pointer = self.y + (self._column_offsets + column * INT64.size).scalar
+        return target
 
 
 @inline
@@ -112,16 +172,29 @@ def _first_place() -> Ring:
 
 @inline
 def _transpose_plane(p: Transpose, prefetched: Ring) -> None:
-    is_open = index(0) == 0
-    for way in _ways(p):
-        suits = (p.sizes[2] >= way.columns) & (p.sizes[3] >= way.rows) & way.only_if
-        with when(is_open & suits):
-            _sweep(p, way, prefetched)
-        is_open &= ~suits
+    _first_that_suits(p, list(_ways(p)), prefetched)
+
+
+def _first_that_suits(p: Transpose, ways: Sequence[_Way], prefetched: Ring) -> None:
+    way, *others = ways
+    if not others:
+        _sweep(p, way, prefetched)
+        return
+    _, _, columns, rows = p.sizes
+    fewest = where(p.may_overread != 0, index(MOST_INTERLEAVED + 1), way.columns)
+    suits = (columns >= (fewest if way.overreads else way.columns)) & (rows >= way.rows)
+    choose(
+        suits & way.only_if & (way.takes_padding or p.is_padded == 0),
+        lambda: _sweep(p, way, prefetched),
+        lambda: _first_that_suits(p, others, prefetched),
+        likely=False,
+    )
 
 
 def _sweep(p: Transpose, way: _Way, prefetched: Ring) -> None:
-    sides = [(p.sizes[3], way.rows), (p.sizes[2], way.columns)]
+    plane = _Plane(p, way)
+    columns = maximum(plane.columns, way.columns) if way.overreads else plane.columns
+    sides = [(plane.rows, way.rows), (columns, way.columns)]
     (first, first_step), (second, second_step) = sides[::-1] if way.goes_down else sides
     with loop((first + first_step - 1) // first_step) as i:
         outer = minimum(i * first_step, first - first_step)
@@ -133,45 +206,54 @@ def _sweep(p: Transpose, way: _Way, prefetched: Ring) -> None:
                     size = way.columns * way.rows * p.x.stored.size
                     prefetched[0], prefetched[1] = p.lookahead.prefetch(place, size)
             column, row = (outer, inner) if way.goes_down else (inner, outer)
-            way.move(p, column, row, way)
+            way.move(plane, column, row)
 
 
-def _source(p: Transpose, row: Vector | int) -> Pointer:
-    offset = (p.row_offsets + row * INT64.size).scalar
-    to_zeros = as_number(p.zeros.address) - as_number(p.x.address)
-    source: Pointer = p.x + where(offset == MISSING, to_zeros, offset)
-    return source
+def _load(source: Pointer, start: int, lanes: int) -> Vector:
+    return (source + start * source.stored.size).load_raw(whole(0, lanes))
 
 
-def _target(p: Transpose, column: Vector | int, way: _Way) -> Pointer:
-    target: Pointer = p.y + (p.column_offsets + column * INT64.size).scalar
-    return target if way.streams else target.but(stream_mask=None)
-
-
-def _transpose_tile(p: Transpose, column: Vector, row: Vector, way: _Way) -> None:
-    """Rows that are a square's side apart share a register, so no shuffle crosses its halves."""
-    sources = [_source(p, row + k) for k in range(way.rows)]
-    side = min(way.columns, HALF_LINE // p.x.stored.size)
+def _transpose_tile(plane: _Plane, column: Vector, row: Vector) -> None:
+    """Rows that are a square's side apart share a register, so no shuffle leaves its square."""
+    way, side, size = plane.way, plane.side, plane.x.stored.size
+    sources = list(plane.sources(column, row, way.rows))
+    if way.goes_down and not way.streams:
+        with when(plane.splits_lines):  # such stores wait for one line after the other
+            ahead = minimum(row * size + _TARGET_LOOKAHEAD, (plane.rows - 1) * size)
+            for k in range(way.columns):
+                prefetch((plane.target(column + k) + ahead).address)
     for left in range(0, way.columns, side):
-        pieces = [source.load_raw(whole(column + left, side)) for source in sources]
+        pieces = [_load(source, left, side) for source in sources]
         lines = transpose_squares([concatenate(pieces[k::side]) for k in range(side)])
-        for k, line in enumerate(lines):
-            _target(p, column + left + k, way).store_raw(whole(row, way.rows), line)
+        for k, line in enumerate(lines, left):
+            may_lack = way.overreads and k > MOST_INTERLEAVED
+            with when(plane.columns > k, likely=True) if may_lack else contextlib.nullcontext():
+                plane.target(column + k).store_raw(whole(row, way.rows), line)
 
 
-def _deinterleave(p: Transpose, _: Vector, row: Vector, way: _Way) -> None:
-    packed = p.x.load_raw(whole(row, way.rows).scaled(way.columns))
-    for k in range(way.columns):
-        _target(p, k, way).store_raw(whole(row, way.rows), every(packed, way.columns, k))
+def _deinterleave(plane: _Plane, _: Vector, row: Vector) -> None:
+    at, few = whole(row, plane.way.rows), plane.way.columns
+    packed = plane.x.load_raw(at.scaled(few))
+    for k in range(few):
+        plane.target(k).store_raw(at, every(packed, few, k))
 
 
-def _interleave(p: Transpose, column: Vector, _: Vector, way: _Way) -> None:
-    at = whole(column, way.columns)
-    lines = [_source(p, k).load_raw(at) for k in range(way.rows)]
-    p.y.but(stream_mask=None).store_raw(at.scaled(way.rows), interleave(lines))
+def _interleave(plane: _Plane, column: Vector, _: Vector) -> None:
+    columns, few = plane.way.columns, plane.way.rows
+    lines = [_load(source, 0, columns) for source in plane.sources(column, 0, few)]
+    if few < MOST_INTERLEAVED:
+        plane.y.store_raw(whole(column, columns).scaled(few), interleave(lines))
+        return
+    run = min(columns, PACKED_RUN)
+    is_small = plane.x.stored.size < SMALLEST_STREAMED
+    block = min(columns, HALF_LINE // plane.x.stored.size) if is_small else columns
+    zipped = [split(line, block) for line in zip_rows(lines, block)]
+    packed = concatenate([part for parts in zip(*zipped, strict=True) for part in parts])
+    for k, part in enumerate(split(packed, run * few)):
+        plane.target(column + k * run).store_raw(whole(0, run * few), part)
 
 
-def _move_group(p: Transpose, column: Vector, row: Vector, way: _Way) -> None:
-    size = p.group_bytes
-    target, source = _target(p, column, way) + row * size, _source(p, row) + column * size
-    copy_short(target.address, source.address, size)
+def _move_group(plane: _Plane, column: Vector, row: Vector) -> None:
+    size, (source,) = plane.group_bytes, plane.sources(0, row, 1)
+    target = plane.target(column) + row * size
+    copy_short(target.address, (source + column * size).address, size)

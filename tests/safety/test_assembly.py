@@ -24,6 +24,7 @@ X86 = {
     "PoolRuns": r"v?pmaxsw",  # of float16, as integers
     "PoolScan": r"v?paddw",  # bytes are summed as integers
     "PoolBlocks": r"v?paddw",
+    "CheckTaps": r"v?pmaxub",
     "Transpose": r"v?(p?unpck|shufp|perm)\w+",
     "UnpackBits": r"v?(p?and|psrl|pternlog)\w*",
     "PackBits": r"v?(p?or|p?and|psll|pternlog)\w*",
@@ -35,7 +36,8 @@ ARM = {
     "arithmetic": r"f(add|sub|mul|div|max|maxnm|ml[as]|cmg[te])",
     "PoolRuns": r"smax",
     "PoolScan": r"uaddw",
-    "PoolBlocks": r"uaddl",
+    "PoolBlocks": r"(uaddlp?|usra)",
+    "CheckTaps": r"umax",
     "Transpose": r"(zip|uzp|trn)[12]",
     "UnpackBits": r"(and|ushr)",
     "PackBits": r"(orr|shl|sli|and)",
@@ -44,7 +46,7 @@ ARM = {
     "PoolCopy": r"(ld[rp1]|st[rp1])",
 }
 # Their vectors are as long as one pixel's channels, or one row of a table of bytes.
-NARROW = {"SpreadGradients", "StoreExtrema"}
+NARROW = {"BlockGradients", "StoreExtrema"}
 ANY_VECTOR = r"(%[xyz]mm|v\d+\.)"
 SCALAR_ARITHMETIC = (
     r"^\s*(v?(add|sub|mul|div|max|fn?m(add|sub)\d+)s[sd]\s|f(add|sub|mul|div)\s+[sd]\d)"

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import primnorm as pn
+from primnorm._plan import tuning
 from tests.reference import pool
 from tests.reference.narrowing import widen
 from tests.support import (
@@ -78,19 +79,49 @@ def test_random_geometry(rng, kind, tag, stride):
         ((3, 4, 50), "nwc", {"kernel": (4,), "stride": 3, "padding": 2, "dilation": 2}),
         ((2, 24, 9, 8), "nhwc", {"kernel": (2, 3), "stride": (1, 4), "ceil_mode": True}),
         ((1, 8, 5, 6, 7), "ndhwc", {"kernel": 2, "stride": 1, "padding": "same"}),
+        ((2, 7, 9, 12), "nhwc", {"kernel": 3, "stride": 2, "padding": ((2, 0), (0, 2))}),
+        ((1, 37, 11, 10), "nhwc", {"kernel": (1, 2), "stride": 4}),
     ],
     ids=str,
 )
-def test_few_channels_spread_whole_vectors(rng, shape, tag, geometry):
+def test_small_windows_go_by_blocks(rng, shape, tag, geometry):
     case = PoolCase("max", shape, tag, **geometry)
     check_every_source_of_maxima(rng, case)
-    x = case.place(sample(rng, shape))
-    y, taps = pn.max_pool(x, **geometry, layout=tag, return_taps=True)
-    options = {**geometry, "layout": tag, "taps": taps}
-    assert "SpreadGradients" in str(pn.explain(pn.max_pool_backward, y, x.shape, **options))
-    taps.flat[-1] = 8
-    with pytest.raises(ValueError, match="taps"):
-        pn.max_pool_backward(y, x.shape, **options)
+    y, x = case.place(sample(rng, case.result_shape)), case.place(sample(rng, shape))
+    assert "BlockGradients" in str(pn.explain(pn.max_pool_backward, y, x, **geometry, layout=tag))
+
+
+def test_blocks_at_every_distance_from_an_edge(rng):
+    """A gradient that is not finite shows any window that is taken for its neighbour."""
+    for height, width in [(1, 1), (2, 5), (3, 3), (4, 2), (5, 6), (8, 7)]:
+        case = PoolCase("max", (2, 5, height, width), "nhwc", **OVERLAPPING)
+        dy = sample(rng, case.result_shape)
+        dy.flat[rng.integers(dy.size, size=4)] = np.inf
+        x = sample(rng, case.shape)
+        exact = pool.max_pool_backward(widen(dy), x.shape, pool.max_pool(x, case.table).indices)
+        np.testing.assert_allclose(case.backward(dy, x), exact, atol=1e-5)
+
+
+def test_blocks_in_tiles_that_find_their_own_maxima(rng, monkeypatch):
+    monkeypatch.setattr(tuning, "most_argmax_bytes", lambda _: 0)
+    case = PoolCase("max", (2, 6, 150, 611), "nhwc", kernel=3, stride=2, padding=((2, 1), (1, 0)))
+    dy, x = sample(rng, case.result_shape), np.round(sample(rng, case.shape))
+    check_backward(case, dy, x)
+    options = case.keywords(**case.geometry)
+    (_,) = pn.explain(pn.max_pool_backward, case.place(dy), case.place(x), **options)._plan.phases
+
+
+@pytest.mark.parametrize("kernel", [3, 5])
+def test_one_bad_tap_anywhere_is_refused(rng, kernel):
+    x, window = sample(rng, (2, 9, 11, 19)), {"kernel": kernel, "stride": 2, "layout": "nhwc"}
+    y, taps = pn.max_pool(x, **window, return_taps=True)
+    taps[...] = kernel**2 - 1
+    pn.max_pool_backward(y, x.shape, **window, taps=taps)
+    for place in (0, *rng.integers(taps.size, size=20), -1):
+        bad = taps.copy()
+        bad.flat[place] = rng.choice([kernel**2, 255])
+        with pytest.raises(ValueError, match="taps must be from 0"):
+            pn.max_pool_backward(y, x.shape, **window, taps=bad)
 
 
 @pytest.mark.parametrize(("shape", "tag", "geometry"), LARGE, ids=str)

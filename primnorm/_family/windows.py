@@ -145,6 +145,12 @@ class Sliding(Windows):
         taps = ceil_div(self.taps, self.stride // common)
         return Covers(self.outputs, self.inputs, taps, self.dilation // common, self)
 
+    def blocks(self) -> Sliding:
+        """For each block of `stride` inputs from a window's start, the windows that reach it."""
+        first, last = self.before // self.stride, (self.before + self.inputs - 1) // self.stride
+        earlier, after = (self.span - 1) // self.stride, last + 1 - self.outputs
+        return Sliding(self.outputs, last + 1 - first, earlier + 1, 1, 1, earlier - first, after)
+
     def uniform_divisor(self) -> Size | None:
         is_whole = not self.may_overhang and (self.counts_padding or self.is_unpadded)
         return self.taps if is_whole else None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -101,11 +100,6 @@ class _Forward(Operation):
         return outputs[:2] if self.argmax_kind else outputs[0]
 
 
-def _check_taps(taps: Array, positions: int) -> None:
-    if taps.max() >= positions:
-        raise _out_of_range("taps", positions)
-
-
 def _out_of_range(name: str, positions: int) -> ValueError:
     return ValueError(f"{name} must be from 0 to {positions - 1}; some are not")
 
@@ -178,10 +172,7 @@ class _Backward(Operation):
                 positions = math.prod(each.inputs for each in call.windows.values())
             if given == "indices" and builder.is_exploring:
                 plan_max_backward(builder, problem, anywhere=True)
-            if not plan_max_backward(builder, problem, self.anywhere) and given:
-                builder.check_values(
-                    builder.originals[given], functools.partial(_check_taps, positions=positions)
-                )
+            plan_max_backward(builder, problem, self.anywhere)
         # A second attempt needs the inputs as they were read, which may be copies.
         inputs = map(builder.originals.get, self.names) if given == "indices" else ()
         call.finish(TALLY, expected_tally, positions, *inputs)

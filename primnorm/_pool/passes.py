@@ -13,7 +13,6 @@ from primnorm._plan.sizes import Size, is_fixed, maximum, minimum
 from primnorm._pool.grid import Axes
 from primnorm._pool.kernels.across import PoolAcross
 from primnorm._pool.kernels.along import (
-    PoolBlocks,
     PoolCopy,
     PoolGathered,
     PoolRadix,
@@ -21,6 +20,8 @@ from primnorm._pool.kernels.along import (
     PoolSliding,
 )
 from primnorm._pool.kernels.base import PoolKernel
+from primnorm._pool.kernels.blocks import PoolBlocks
+from primnorm._pool.kernels.running import PoolRunning
 from primnorm._pool.kernels.scan import PoolScan
 from primnorm._pool.long_windows import bands_of, radix_depth
 from primnorm.dispatch import Target
@@ -32,7 +33,12 @@ class Pass(NamedTuple):
 
 
 def choose_passes(
-    builder: Builder, axes: Axes, size: int, is_dense: bool, has_argmax: bool
+    builder: Builder,
+    axes: Axes,
+    size: int,
+    is_dense: bool,
+    has_argmax: bool,
+    may_subtract: bool = False,
 ) -> list[Pass]:
     """`is_dense` says whether the source's rows are contiguous; `size` is the accumulator's."""
     pooled = [axis for axis, each in axes.windows.items() if not each.is_identity]
@@ -46,6 +52,8 @@ def choose_passes(
     if is_dense and not has_argmax and _are_small_blocks(axes):
         return [Pass(PoolBlocks, tuple(pooled))]
     if _takes_sweeps(builder, row):
+        if is_dense and may_subtract and _can_run(axes, pooled):
+            return [Pass(PoolRunning, tuple(pooled))]
         return [*(outer or copy), Pass(PoolRadix, (axes.row,))]
     if _slides(row):
         return [*(outer or copy), Pass(PoolSliding, (axes.row,))]
@@ -69,6 +77,13 @@ def _takes_sweeps(builder: Builder, row: Windows) -> bool:
         return False
     is_mostly_real = row.taps <= 4 * row.inputs  # or the sweeps would go through padding
     return builder.size_class((row.taps <= tuning.LONGEST_SLIDING_SPAN) | is_mostly_real)
+
+
+def _can_run(axes: Axes, pooled: Sequence[str]) -> bool:
+    if len(pooled) != 2 or pooled != list(axes.windows)[-2:]:
+        return False
+    down, along = (axes.windows[axis] for axis in pooled)
+    return _overlap_much(down, 2) and along.advance <= tuning.LONGEST_SLIDING_STRIDE
 
 
 def _slides(row: Windows) -> bool:

@@ -16,6 +16,7 @@ from primnorm._plan.sizes import (
     TILE,
     Size,
     ceil_div,
+    even_tile,
     is_fixed,
     maximum,
     minimum,
@@ -28,11 +29,14 @@ from primnorm._plan.views import View, map_views, volume
 from primnorm._pool.grid import Axes, Grid
 from primnorm._pool.kernels.along import PoolCopy, PoolRuns
 from primnorm._pool.kernels.base import Division
+from primnorm._pool.kernels.running import PoolRunning
 from primnorm._pool.kernels.scan import PoolScan
 from primnorm._pool.long_windows import bands_of
 from primnorm._pool.passes import Pass, choose_passes
 from primnorm._pool.stages import Ending, Method, Partials, TileStages
 from primnorm._reorder.stages import transposition_companions, transposition_stages
+
+_RUNNING_OVERLAPS = 16  # as `tuning.TILE_OVERLAPS`, where the cores still get a tile each
 
 
 def add_phases(
@@ -99,7 +103,8 @@ class _Phase:
     ) -> None:
         x, axes = source.values, self.axes
         is_dense = axes.has_dense_rows(x) or bool(source_divided_by or source.scaling)
-        passes = choose_passes(self.builder, axes, self.size, is_dense, bool(self.method.numbering))
+        has_argmax, may_subtract = bool(self.method.numbering), self.method.may_subtract
+        passes = choose_passes(self.builder, axes, self.size, is_dense, has_argmax, may_subtract)
         is_plain = not (source.argmax or source.scaling or source.count)
         moved, chunks = axes.volume * (max(x.stored.size, self.size) + 2), None
         if is_plain and self._wants_planes_in_lanes(passes, x, ending):
@@ -107,6 +112,8 @@ class _Phase:
         else:
             if passes[0].kernel is PoolScan and is_plain and not source_divided_by:
                 grid, chunks = self._scanned_grid(passes[0].axes[0], moved)
+            elif passes[0].kernel is PoolRunning:
+                grid = self._running_grid(passes[0].axes[0])
             else:
                 grid = self._grid(passes)
             source = Partials(*grid.inputs.of((x, source.argmax, source.scaling, source.count)))
@@ -124,6 +131,15 @@ class _Phase:
         else:
             budget *= 2
         sizes = axes.tile_sizes(self.target, budget // self.size)
+        return Grid.of(self.builder, axes, sizes, self.tiles)
+
+    def _running_grid(self, axis: str) -> Grid:
+        """Its two rows of sums should stay in L1. Each tile sums its first windows from nothing."""
+        axes, windows = self.axes, self.axes.windows[axis]
+        sizes = axes.tile_sizes(self.target, self.target.l1 // (3 * self.size))
+        share = ceil_div(windows.outputs, self.target.cores)
+        tall = minimum(_RUNNING_OVERLAPS * windows.overlap, share)
+        sizes[axis] = even_tile(windows.outputs, maximum(sizes[axis], tall))
         return Grid.of(self.builder, axes, sizes, self.tiles)
 
     def _scanned_grid(self, axis: str, moved: Size) -> tuple[Grid, Size]:

@@ -144,6 +144,19 @@ def _division(arithmetic: Format | None, divisor: Size, has_factors: bool = Fals
     return Division(arithmetic=arithmetic, divisor=divisor, is_power_of_two=is_power_of_two)
 
 
+def _integer_division(x: Format, accumulator: Format, divisor: Size, has_factors: bool) -> Division:
+    """For a mean of integers that is one too."""
+    if has_factors or not is_fixed(divisor):
+        return Division(arithmetic=INT32, divisor=divisor)
+    if accumulator == INT16:
+        return Division(arithmetic=INT16 if x.limits[0] else UINT16, known_divisor=divisor)
+    # With an odd divisor, a quotient is at least 1 / (2 * divisor) from a tie.
+    is_small = divisor * max(map(abs, x.limits)) < _EXACT_FLOAT32_QUOTIENT
+    return Division(
+        arithmetic=INT32, divisor=divisor, is_far_from_ties=is_small and divisor % 2 == 1
+    )
+
+
 def _float_accumulator(builder: Builder, axes: Axes, x: View, arithmetic: Format) -> Format:
     if arithmetic == FLOAT64:
         return FLOAT64
@@ -185,9 +198,9 @@ def _accumulating(
         )
     division = _division(quotient, constant, bool(divided_by))
     if accumulator in (INT16, INT32) and _is_integer_mean(problem):
-        division = Division(arithmetic=INT32, divisor=constant)
-        if accumulator == INT16 and is_fixed(constant) and not divided_by:
-            division = Division(arithmetic=INT16 if x.limits[0] else UINT16, known_divisor=constant)
+        division = _integer_division(x, accumulator, constant, bool(divided_by))
+        if problem.epilogue and problem.epilogue.y.stored == x and x.is_integer:
+            delivery = replace(delivery, fits=x.in_registers)
     division = replace(
         division, prescale=prescale, scale=source.scale, zero_point=source.zero_point
     )

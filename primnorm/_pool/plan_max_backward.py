@@ -1,9 +1,8 @@
 """Plans for max pooling's backward pass.
 
-Each thread owns a tile of dx. It zeroes that tile, in scratch unless dx itself will do, and adds
-the gradients of all windows that touch it. No two threads write one element, so there are no
-atomics. With few channels, a window adds whole vectors to all of its taps; otherwise gradients are
-added lane by lane. With many channels and small windows, each element of dx gathers them instead.
+Each thread owns a tile of dx, so there are no atomics. With several channels, each element of dx
+gathers the gradients of its windows: block by block if they are small, or else by tables. Otherwise
+the tile is zeroed, in scratch unless dx itself will do, and gradients are added lane by lane.
 """
 
 from __future__ import annotations
@@ -24,8 +23,9 @@ from primnorm._plan.views import View, innermost, merged, views_in, volume
 from primnorm._pool.grid import Axes, Grid
 from primnorm._pool.kernels.across import GatherGradients
 from primnorm._pool.kernels.base import Delivery
+from primnorm._pool.kernels.block_gradients import BlockAxis, BlockGradients
+from primnorm._pool.kernels.check_taps import CheckTaps
 from primnorm._pool.kernels.scatter import ScatterAxis, ScatterGradients, Zero
-from primnorm._pool.kernels.spread import SpreadAxis, SpreadGradients
 from primnorm._pool.passes import Pass, choose_passes
 from primnorm._pool.plan import plan_forward
 from primnorm._pool.problem import Numbering, PoolProblem
@@ -38,20 +38,25 @@ from primnorm._simd.spec import RowShape
 
 _EXACT_IN_FLOAT32 = 1 << 20  # coordinates, with bits to spare for their division
 _ANYWHERE_TILE_ELEMENTS = 1 << 22  # each tile then reads all of its plane's dy
+_FEWEST_BLOCK_CHANNELS = 4  # with fewer, scattering whole vectors of dy is quicker
+_MOST_BLOCK_TAPS = 16  # of a window, and pixels of a block; more would not stay in registers
 
 
-def plan_max_backward(builder: Builder, problem: PoolProblem, anywhere: bool) -> bool:
+def plan_max_backward(builder: Builder, problem: PoolProblem, anywhere: bool) -> None:
     """With `anywhere`, an index may point outside its own window.
 
-    Returns whether the kernels tally the argmax, which tells of those out of range.
+    The kernels' tally tells of an argmax that is out of range.
     """
     planner = _MaxBackward(builder, problem)
     argmax = problem.argmax or planner.argmax_in_advance()
-    if argmax and not planner.can_spread(argmax) and planner.can_gather(argmax):
+    if planner.can_go_by_blocks(argmax):
+        planner.check_given_taps()
+        planner.by_blocks(argmax)
+    elif argmax and planner.can_gather(argmax):
+        planner.check_given_taps()
         planner.gather(argmax)
-        return False
-    planner.scatter(argmax, anywhere)
-    return not (argmax and planner.can_spread(argmax))
+    else:
+        planner.scatter(argmax, anywhere)
 
 
 class _GatherStages(TileStages):
@@ -119,26 +124,81 @@ class _MaxBackward:
         plan_forward(self.builder, forward)
         return table
 
+    def check_given_taps(self) -> None:
+        if (taps := self.problem.argmax) is None:
+            return
+        nest, tiles = self.axes.outputs, Loops.over_tiles()
+        kernel = CheckTaps(taps=taps, last=self.numbering.positions - 1)
+        stage = elementwise_stage(self.target, kernel, nest, 1, tiles=tiles, is_general=True)
+        self.builder.add_phase([stage], volume(nest), tiles.total)
+
+    def _has_byte_taps(self, argmax: View | None) -> bool:
+        """For sliding windows, and channels that a model fixes."""
+        stored, windows = argmax.stored if argmax else self._argmax_format, self.axes.windows
+        if self.numbering.is_in_input or stored != UINT8 or self.is_real:
+            return False
+        is_sliding = all(isinstance(each, Sliding) for each in windows.values())
+        return is_sliding and is_fixed(self.axes.channels)
+
     def can_gather(self, argmax: View) -> bool:
         """Whether vectors of channels do better to ask their windows for gradients."""
-        windows, channels = self.axes.windows.values(), self.axes.channels
-        if self.numbering.is_in_input or argmax.stored != UINT8 or self.is_real:
+        if not self._has_byte_taps(argmax):
             return False
-        if not (is_fixed(channels) and all(isinstance(each, Sliding) for each in windows)):
-            return False
-        asked = math.prod(each.taps / each.advance for each in windows)
-        has_many = channels > tuning.lanes(self.target, 4)
+        asked = math.prod(each.taps / each.advance for each in self.axes.windows.values())
+        has_many = self.axes.channels > tuning.lanes(self.target, 4)
         return bool(has_many and asked <= tuning.MOST_GATHERED_WINDOWS)
 
-    def can_spread(self, argmax: View) -> bool:
-        """Whether a pixel is a few whole vectors, and a window few enough taps to unroll."""
-        windows, channels = self.axes.windows.values(), self.axes.channels
-        if self.numbering.is_in_input or argmax.stored != UINT8 or self.is_real:
+    def can_go_by_blocks(self, argmax: View | None) -> bool:
+        """Whether a pixel fills a small vector, and windows and blocks can be unrolled."""
+        if not self._has_byte_taps(argmax) or self.axes.channels < _FEWEST_BLOCK_CHANNELS:
             return False
-        if not (is_fixed(channels) and all(isinstance(each, Sliding) for each in windows)):
-            return False
-        is_small = len(windows) <= 3 and self.numbering.positions <= tuning.MOST_SPREAD_TAPS
-        return bool(is_small and channels % 4 == 0 and channels <= tuning.MOST_SPREAD_CHANNELS)
+        pixels = math.prod(each.advance for each in self.axes.windows.values())
+        return bool(max(pixels, self.numbering.positions) <= _MOST_BLOCK_TAPS)
+
+    def by_blocks(self, argmax: View | None) -> None:
+        windows: Any = self.axes.windows
+        axes = replace(self.axes, windows={axis: each.blocks() for axis, each in windows.items()})
+        pixels = math.prod(each.stride for each in windows.values())
+        elements = tuning.tile_bytes(self.target, 4 * self.axes.volume) // (2 * pixels)
+        sizes, tiles = axes.tile_sizes(self.target, elements) | axes.channel, Loops.over_tiles()
+        self.builder.reuse_scratch()
+        grid, stages = Grid.of(self.builder, axes, sizes, tiles), list[Stage]()
+        dy = grid.inputs.of(self.dy).but(loaded=self.problem.arithmetic)
+        argmax = grid.inputs.of(argmax) if argmax else self._find_argmax(grid, stages)
+        dx = self.dx.at({a: start for a, start in grid.outputs.starts.items() if a not in windows})
+
+        def block_axis(axis: str, each: Sliding) -> BlockAxis:
+            first = grid.outputs.starts.get(axis, 0) + each.before // each.stride
+            return BlockAxis(
+                taps=each.taps,
+                stride=each.stride,
+                dilation=each.dilation,
+                unit=self.numbering.units.get(axis, 0),
+                first_window=first - grid.inputs.starts.get(axis, 0),
+                windows=grid.inputs.sizes[axis],
+                first_pixel=first * each.stride - each.before,
+                pixels=each.inputs,
+                dy_pitch=dy.stride(axis),
+                argmax_pitch=argmax.stride(axis),
+                dx_pitch=dx.stride(axis),
+            )
+
+        def unpooled(view: View) -> View:
+            return view.but(strides={a: n for a, n in view.strides.items() if a not in windows})
+
+        kernel = BlockGradients(
+            dy=unpooled(dy),
+            argmax=unpooled(argmax).but(loaded=INT32),
+            axes=tuple(block_axis(*each) for each in windows.items()),
+            dx=unpooled(dx).but(streams=self.streams),
+            has_dense_rows=all(map(axes.has_dense_rows, (dy, argmax, dx))),
+        )
+        nest = grid.outputs.sizes
+        width = min(1 << axes.channels.bit_length() - 1, tuning.lanes(self.target, 4))
+        row = RowShape(width, width, length=axes.channels)
+        levels = [*grid.levels(nest, list(windows), 3), *axes.channel]
+        stages.append(make_stage(kernel, nest, levels, row))
+        self.builder.add_phase(stages, self.moved, tiles.total)
 
     def gather(self, argmax: View) -> None:
         covers: Any = {axis: each.covers() for axis, each in self.axes.windows.items()}  # type: ignore[attr-defined]
@@ -182,10 +242,7 @@ class _MaxBackward:
         sums = scratch.but(address=dx.address) if is_direct else scratch
         zero = Zero(y=sums.but(slack="none", access="dense"))
         stages.append(elementwise_stage(self.target, zero, nest, wide.size, is_general=True))
-        if self.can_spread(argmax):
-            stages.append(self._spreading(grid, argmax, sums))
-        else:
-            stages += self._scattering(grid, argmax, sums, anywhere)
+        stages += self._scattering(grid, argmax, sums, anywhere)
         (builder.plan.companions if is_direct else stages).append(copy)
         builder.add_phase(stages, self.moved, tiles.total)
 
@@ -205,33 +262,6 @@ class _MaxBackward:
         ending = Ending(Delivery(epilogue=None, argmax=argmax))
         stages += TileStages(forward, method, passes).stages(Partials(forward.inputs.of(x)), ending)
         return argmax
-
-    def _spreading(self, grid: Grid, argmax: View, sums: View) -> Stage:
-        windows: Any = self.axes.windows
-        axes = (
-            SpreadAxis(
-                taps=each.taps,
-                stride=each.stride,
-                dilation=each.dilation,
-                unit=self.numbering.units.get(axis, 0),
-                offset=grid.inputs.starts.get(axis, 0) * each.stride
-                - (each.before + grid.outputs.starts.get(axis, 0)),
-                size=grid.outputs.sizes[axis],
-                pitch=sums.stride(axis),
-            )
-            for axis, each in windows.items()
-        )
-        unpooled = {axis: stride for axis, stride in sums.strides.items() if axis not in windows}
-        kernel = SpreadGradients(
-            dy=grid.inputs.of(self.dy).but(loaded=sums.stored),
-            argmax=argmax.but(loaded=INT32),
-            axes=tuple(axes),
-            sums=sums.but(strides=unpooled, slack="none"),
-        )
-        nest, channels = grid.inputs.sizes, self.axes.channels
-        width = math.gcd(channels, tuning.lanes(self.target, 4))
-        levels = [*grid.levels(nest, list(windows), 3), *self.axes.channel]
-        return make_stage(kernel, nest, levels, RowShape(width, width, 1, length=channels))
 
     def _scattering(self, grid: Grid, argmax: View, sums: View, anywhere: bool) -> list[Stage]:
         """Tables say where each gradient's window is, so the loops over dy can all merge."""

@@ -18,7 +18,6 @@ from primnorm._plan.views import Nest, View, map_views, merged, views_in
 from primnorm._pool.grid import Grid
 from primnorm._pool.kernels.across import LevelWindows, PoolAcross, Unrolling
 from primnorm._pool.kernels.along import (
-    PoolBlocks,
     PoolCopy,
     PoolGathered,
     PoolRadix,
@@ -26,14 +25,16 @@ from primnorm._pool.kernels.along import (
     PoolSliding,
 )
 from primnorm._pool.kernels.base import Delivery
+from primnorm._pool.kernels.blocks import PoolBlocks
+from primnorm._pool.kernels.running import PoolRunning, RunningAxis
 from primnorm._pool.kernels.scan import PoolScan
 from primnorm._pool.long_windows import bands_of, sparsest_power
 from primnorm._pool.passes import Pass
 from primnorm._pool.problem import Numbering
 from primnorm._pool.reducers import Reducer
 from primnorm._pool.tables import AxisTables
-from primnorm._simd.formats import INT64, Format
-from primnorm._simd.spec import RowShape
+from primnorm._simd.formats import INT16, INT32, INT64, Format
+from primnorm._simd.spec import CACHE_LINE, RowShape
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,11 @@ class Method:
         if self.numbering:
             return self.accumulator, self.numbering.format
         return (self.accumulator,) * (1 + self.counts)
+
+    @property
+    def may_subtract(self) -> bool:
+        """Whether it sums exactly, and in a type that is quick to."""
+        return not self.reducer.beats and self.accumulator in (INT16, INT32)
 
     def partials(self, new: Callable[[Format], View]) -> Partials:
         """In new memory."""
@@ -152,6 +158,8 @@ class TileStages:
             return self._blocks(fields, nest, unroll)
         if this.kernel is PoolScan:
             return self._scan(this, fields, nest, unroll)
+        if this.kernel is PoolRunning:
+            return self._running(this, fields, nest, unroll)
         if issubclass(this.kernel, PoolSliding):
             return self._sliding(this, fields, nest, unroll)
         return self._tabled(this, fields, nest, unroll)
@@ -159,7 +167,8 @@ class TileStages:
     def _last_unroll(self, delivery: Delivery) -> int:
         post_ops = delivery.epilogue.post_ops if delivery.epilogue else ()
         unroll = tuning.unroll_with(self.target, long_formulas(post_ops))
-        if delivery.division or post_ops:  # which widen small integers to floats
+        stays_short = delivery.division and delivery.division.known_divisor
+        if (delivery.division and not stays_short) or post_ops:  # small integers become floats
             unroll = max(1, unroll * min(4, self.method.accumulator.size) // 4)
         return unroll
 
@@ -381,18 +390,17 @@ class TileStages:
             strides={**x.strides, **{a: x.stride(a) * taps[a] for a in outer}},
             prefetches=self._is_far(x) & take_turns,
         )
-        return self._along(
-            PoolBlocks(**fields, stride=taps[row], row_offsets=offsets, lookahead=tuning.PAGE),
-            nest,
-            unroll // 2,
-        )
+        kernel = PoolBlocks(**fields, stride=taps[row], row_offsets=offsets, lookahead=tuning.PAGE)
+        # Bytes are summed before they are widened, which leaves registers for a line of results.
+        halves_bytes = self.method.may_subtract and x.stored.size == 1 and taps[row] == 2
+        is_narrow = halves_bytes and self.target.register < CACHE_LINE
+        return self._along(kernel, nest, unroll if is_narrow else unroll // 2)
 
     def _placed(self, axis: str) -> dict[str, Size]:
         """Where the tile's sliding windows lie on its inputs."""
         windows, inputs = self.axes.windows[axis], self.grid.inputs
         return {
             "taps": windows.taps,
-            "weight": self.weight(axis),
             "start": self.grid.reach(axis, windows)[0] - inputs.starts.get(axis, 0),
             "extent": inputs.sizes[axis],
         }
@@ -400,24 +408,40 @@ class TileStages:
     def _sliding(self, this: Pass, fields: dict[str, Any], nest: Nest, unroll: int) -> Stage:
         axis, row = self.axes.row, self._sliding_row
         fields |= self._placed(axis) | {
+            "weight": self.weight(axis),
             "stride": row.stride,
             "dilation": row.dilation,
             "unrolled_taps": row.taps if row.taps <= tuning.MOST_UNROLLED_ROW_TAPS else None,
         }
         if this.kernel is PoolRadix:
-            left, right = self._margins()
-            overshoot = self._row_shape(unroll, self.axes.channels).unrolled_width
-            pixels = left + self.grid.inputs.largest[axis] + right + overshoot
-            rows = (
-                self.grid.builder.scratch({axis: pixels, **self.axes.channel}, f)
-                for f in self.method.formats
-            )
             fields |= {
                 "sparsest": sparsest_power(row.taps),
                 "gathers": row.stride > tuning.LONGEST_SLIDING_STRIDE,
-                "work": tuple(each.at({axis: left}) for each in rows),
+                "work": tuple(self._work_row(stored, unroll) for stored in self.method.formats),
             }
         return self._along(this.kernel(**fields), nest, unroll // row.stride)
+
+    def _work_row(self, stored: Format, unroll: int) -> View:
+        """With the margins of sliding windows, and room for a sweep to overshoot them."""
+        axis, shape = self.axes.row, self._row_shape(unroll, self.axes.channels)
+        left, right = (margin + shape.unrolled_width for margin in self._margins())
+        nest = {axis: left + self.grid.inputs.largest[axis] + right, **self.axes.channel}
+        return self.grid.builder.scratch(nest, stored).at({axis: left})
+
+    def _running(self, this: Pass, fields: dict[str, Any], nest: Nest, unroll: int) -> Stage:
+        down, along = (
+            RunningAxis(stride=self.axes.windows[axis].advance, **self._placed(axis))
+            for axis in this.axes
+        )
+        if self.axes.channels % 3 == 0:  # an even number of registers narrows best
+            unroll += unroll // 2
+        columns, prefixes, zeros = (
+            self._work_row(self.method.accumulator, unroll) for _ in range(3)
+        )
+        kernel = PoolRunning(
+            **fields, down=down, along=along, columns=columns, prefixes=prefixes, zeros=zeros
+        )
+        return self._along(kernel, nest, unroll // along.stride)
 
     def _scan(self, this: Pass, fields: dict[str, Any], nest: Nest, unroll: int) -> Stage:
         (axis,), grid, formats = this.axes, self.grid, self.method.formats
@@ -440,6 +464,7 @@ class TileStages:
         kernel = PoolScan(
             **fields,
             **self._placed(axis),
+            weight=self.weight(axis),
             stride=windows.advance,
             band=bands.outputs,
             lookahead=tuning.SCAN_LOOKAHEAD,

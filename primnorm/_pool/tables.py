@@ -71,6 +71,7 @@ class AxisTables:
             else value
             for name, value in self._fields.items()
         }
+        has_only_sizes = isinstance(windows, Sliding) and not {"first", "position"} & set(columns)
         kernel = WindowTable(
             **bounds._asdict(),
             dilation=windows.dilation,
@@ -78,6 +79,7 @@ class AxisTables:
             padded_length=windows.inputs + after - self.low,
             repeats=self._repeats,
             transposition=self._transposition(),
+            whole_size=windows.taps if has_only_sizes else None,
             **columns,
         )
         row = tuning.row_shape(grid.builder.target, FLOAT64.size, unroll=1)

@@ -32,6 +32,7 @@ from tests.support import (
 )
 
 OVERLAPPING = {"kernel": 3, "stride": 2, "padding": 1}
+BOX_FILTER = {"stride": 1, "padding": "same", "dtype": U8}
 
 
 def subclasses(kind):
@@ -136,6 +137,8 @@ def pool_call(rng, name, shape, tag=None, types=F32, extra=(), **options):
     arrays["x"] = sample(rng, shape, types)
     if "indices" in extra:
         arrays["indices"] = pool.max_pool(arrays["x"], case.table).indices
+    if "taps" in extra:
+        arrays["taps"] = pool.max_pool(arrays["x"], case.table).taps.astype(U8)
     if "dy" in keys:
         options.pop("output_size", None)
     return _laid_out(name, case, arrays, **options)
@@ -220,17 +223,20 @@ OTHER_KERNELS = {
     ),
     "instance_norm_backward": lambda r, m, n: norm_call(r, "instance_norm_backward", (2, m, n)),
     "taps_max_pool_backward": lambda r, m, n: pool_call(
-        r, "max_pool_backward", (1, n + 16, m, 4), "nhwc", **OVERLAPPING
+        r, "max_pool_backward", (1, n + 16, m, 4), "nhwc", kernel=5, stride=2, padding=2
     ),
     "few_channels_max_pool_backward": lambda r, m, n: pool_call(
-        r, "max_pool_backward", (1, 12, m, n), "nhwc", **OVERLAPPING
+        r, "max_pool_backward", (1, 12, m, n), "nhwc", extra=["taps"], **OVERLAPPING
     ),
     "signal_max_pool": lambda r, m, n: pool_call(
         r, "max_pool", (1, m, n + 2), kernel=(3,), stride=1
     ),
     "global_max_pool": partial(_planes, "adaptive_max_pool", types=F16, output_size=1),
     "long_avg_pool": lambda r, m, n: pool_call(
-        r, "avg_pool", (1, 1, m, n), "hw", U8, kernel=(7, 13), stride=1, padding="same", dtype=U8
+        r, "avg_pool", (1, 1, m, 2, n), "dhw", U8, kernel=(7, 1, 13), **BOX_FILTER
+    ),
+    "box_avg_pool": lambda r, m, n: pool_call(
+        r, "avg_pool", (1, 3, m, n), "hwc", U8, kernel=(11, 13), **BOX_FILTER
     ),
     "moments_skipping_nan": partial(_matrix, "moments", axis=1, skip_nan=True),
     "softmax": partial(_softmax, "softmax", mask=bool, scale=0.5),

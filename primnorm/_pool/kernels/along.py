@@ -23,7 +23,7 @@ _ROW = 3  # the level of the vectors
 Load = Callable[[Pointer, Any], Vector]  # from a row, so many pixels after the windows' starts
 
 
-class _RowByRow(PoolKernel):
+class RowByRow(PoolKernel):
     levels = 4
 
     def begin_rows(self) -> None:
@@ -50,23 +50,23 @@ class _RowByRow(PoolKernel):
 
 
 @inline
-def _begin_rows(p: _RowByRow) -> None:
+def _begin_rows(p: RowByRow) -> None:
     p.begin_rows()
 
 
 @inline
-def _pool_row(p: _RowByRow) -> None:
+def _pool_row(p: RowByRow) -> None:
     p.pool_row()
 
 
-class PoolCopy(_RowByRow):
+class PoolCopy(RowByRow):
     """Windows of one element. It brings rows into scratch, or only delivers them."""
 
     def pool_row(self) -> None:
         self.deliver_row(lambda at: self.take(lambda x: x[at], 0))
 
 
-class PoolSliding(_RowByRow):
+class PoolSliding(RowByRow):
     """Regular windows with a small stride: pool at every position, and keep every stride-th.
 
     The source is scratch, with room around each row for padding, which this kernel fills.
@@ -176,40 +176,7 @@ class PoolRadix(PoolSliding):
         return tuple(every(part, stride, 0, channels) for part in partial)
 
 
-class PoolBlocks(_RowByRow):
-    """Small windows side by side, all axes in one pass."""
-
-    stride: int
-    row_offsets: tuple[Parameter, ...]  # the bytes to each row of a window
-    lookahead: int  # bytes
-
-    def pool_row(self) -> None:
-        self.deliver_row(self._windows)
-
-    def _windows(self, at: Span) -> Partial:
-        source, rows = at.scaled(self.stride), len(self.row_offsets)
-        if rows > 1:  # later rows, in the order that they lie in memory
-            self.x.prefetch(source.scaled(rows), self.lookahead)
-        partial, channels = self.combine(*self._rows(source)), self.spec.row.channels
-        for factor in (2, 2) if self.stride == 4 else (self.stride,):
-            taps = [
-                tuple(every(part, factor, k, channels) for part in partial) for k in range(factor)
-            ]
-            partial = self.combine(*taps)
-        return partial
-
-    def _rows(self, at: Span) -> list[Partial]:
-        rows, channels = [self.x + offset for offset in self.row_offsets], self.spec.row.channels
-        if channels & channels - 1:
-            # LLVM takes such a vector past a branch lane by lane, so all branches come first.
-            rows, at = [row.padded(at) for row in rows], whole(0, at.width)
-        return [self._row(row, at) for row in rows]
-
-    def _row(self, row: Pointer, at: Span) -> Partial:
-        return self.take(lambda _: row[at], 0)
-
-
-class _TabledRow(_RowByRow):
+class _TabledRow(RowByRow):
     first: Operand  # where each window's real elements start
     count: Operand
     weight: Parameter  # what each tap adds to a position

@@ -64,6 +64,7 @@ class Division(Record):
     arithmetic: Format | None  # an integer type gives the exact quotient, and None that of 128 bits
     divisor: Parameter = None
     known_divisor: int | None = None  # for 16 bits, in place of `divisor`
+    is_far_from_ties: bool = False  # every quotient, so that float32's error changes no rounding
     is_power_of_two: bool = False  # the divisor, which has no factors
     factors: tuple[Operand, ...] = ()  # of the divisor, that vary along an axis
     prescale: Parameter = None  # as in `PoolKernel`
@@ -79,6 +80,8 @@ class Division(Record):
         value = value.astype(self.arithmetic)
         if self.known_divisor:
             return _short_quotient(value, self.known_divisor)
+        if self.is_far_from_ties:
+            return _nearest(value, self.divisor)
         if not self.arithmetic.is_float:
             return _small_quotient(
                 value, tree(operator.mul, [self.divisor.astype(INT32), *factors])
@@ -109,12 +112,18 @@ def _short_quotient(total: Vector, divisor: int) -> Vector:
     return (quotient - offset // divisor).view(INT16)
 
 
-def _small_quotient(total: Vector, divisor: Vector) -> Vector:
-    """Round to even a quotient of up to 20 bits: guess it in float32, and correct the guess."""
+def _nearest(dividend: Vector, divisor: Vector) -> Vector:
+    """The integer nearest to a quotient of up to 20 bits, as float32 computes that."""
     shifter = constant(1.5 * 2**FLOAT32.mantissa, FLOAT32)  # adding it rounds
-    guess = fma(total.astype(FLOAT32), 1 / divisor.astype(FLOAT32), shifter).bits - shifter.bits
-    twice_rest, limit = 2 * (total - guess * divisor), divisor - (guess & 1)
-    return where(twice_rest > limit, guess + 1, where(twice_rest < -limit, guess - 1, guess))
+    return fma(dividend.astype(FLOAT32), 1 / divisor.astype(FLOAT32), shifter).bits - shifter.bits  # type: ignore[no-any-return]
+
+
+def _small_quotient(total: Vector, divisor: Vector) -> Vector:
+    """Round to even a quotient of up to 20 bits. A guess at a half less is right or 1 too low."""
+    lowered = total - (divisor >> 1)
+    guess = _nearest(lowered, divisor)
+    wins_tie = guess & (~divisor & 1)
+    return where(lowered + wins_tie > guess * divisor, guess + 1, guess)
 
 
 def _exact_quotient(total: Vector, divisor: Vector) -> Vector:
@@ -140,6 +149,7 @@ class Delivery(Record):
     is_real: Operand | None = None  # as in `Epilogue`, for the argmax
     key_nans: int | None = None  # if the values are keys: what has been subtracted from them
     division: Division | None = None
+    fits: Format | None = None  # an integer type that holds every quotient, so none is clamped
     finalizes: bool = False
     doubt: Operand | None = None  # to set if a sum has left the range of its type
 
@@ -233,6 +243,8 @@ class PoolKernel(Kernel):
             value = where(partial[1] == 0, math.nan, value)
         if delivery.division is not None:
             value = delivery.division.apply(at, value)
+        if delivery.fits is not None:
+            value = value.astype(delivery.fits)
         if delivery.finalizes and self.reducer.finalize:
             value = self.reducer.finalize(value)
         if delivery.argmax is not None:

@@ -8,11 +8,14 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from primnorm._simd.bridge import inline, opener
+from primnorm._simd.control import repeat
 from primnorm._simd.convert import rint
 from primnorm._simd.formats import FLOAT64
 from primnorm._simd.spans import Span, whole
 from primnorm._simd.spec import EXACT, Function, Kernel, KernelSpec, Operand, Parameter, Record
-from primnorm._simd.vector import Vector, iota, maximum, minimum, where
+from primnorm._simd.vector import Vector, index, iota, maximum, minimum, where
+
+_RUN = 32  # entries of whole windows that are stored at once: whole vectors in every variant
 
 
 class Transposition(Record):
@@ -47,6 +50,7 @@ class WindowTable(Kernel):
     padded_length: Parameter
     repeats: Parameter  # of each entry, for a pixel's channels
     transposition: Transposition | None
+    whole_size: Parameter = None  # for sliding windows, if all columns are of their sizes
     # The columns.
     first: Operand | None = None
     count: Operand | None = None
@@ -63,12 +67,11 @@ class WindowTable(Kernel):
 
     @staticmethod
     def build(spec: KernelSpec) -> Function:
-        open_args, width = opener(spec), spec.row.width
+        open_args = opener(spec)
 
         def kernel(address: int) -> int:
             args = open_args()
-            for i in range(0, args.sizes[0], width):
-                _tabulate(args, whole(i, width))
+            _fill(args)
             return 0
 
         return kernel
@@ -108,6 +111,29 @@ def _window(p: WindowTable, output: Vector) -> _Window:
 
 
 @inline
+def _fill(p: WindowTable) -> None:
+    """If only sizes are asked for, whole windows have theirs without a calculation."""
+    width, entries = p.spec.row.width, p.sizes[0]
+    start = count = index(0)
+    if p.whole_size is not None:
+        first = maximum(p.rate - 1 - p.start, 0) // p.rate
+        end = maximum(p.length - p.stop + p.rate, 0) // p.rate
+        start = first * p.repeats + (width - 1) & -width
+        count = maximum(minimum(end * p.repeats, entries) - start, 0) & -_RUN
+
+        def fill_run(i: Vector) -> None:
+            for table in (p.divisor, p.real_count):
+                if table is not None:
+                    table.store_raw(whole(i, _RUN), p.whole_size.astype(table.stored).tile(_RUN))
+
+        repeat(start, start + count, _RUN, fill_run)
+
+    def tabulate(i: Vector) -> None:
+        _tabulate(p, whole(where(i < start, i, i + count), width))
+
+    repeat(0, entries - count, width, tabulate)
+
+
 def _tabulate(p: WindowTable, at: Span) -> None:
     window = _window(p, _floor_divide(iota(FLOAT64, at.width) + at.start, p.repeats))
     columns = (

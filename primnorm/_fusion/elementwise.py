@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from primnorm._fusion.epilogue import Epilogue, Source
 from primnorm._simd.bridge import inline, opener
+from primnorm._simd.pointer import when_prefetching
 from primnorm._simd.spans import Span, each_vector
 from primnorm._simd.spec import (
     EXACT,
@@ -23,8 +24,10 @@ class NextTile(Record):
     operands: tuple[Operand, ...] = ()
 
     def prefetch(self, at: Span) -> None:
-        for operand in self.operands:
-            operand.prefetch(at)
+        if self.operands:
+            with when_prefetching(self.operands):
+                for operand in self.for_rare_branch().operands:
+                    operand.prefetch(at)
 
 
 class Elementwise(Kernel):

@@ -43,6 +43,10 @@ class Cursor(Traced):
         indices = position if isinstance(position, tuple) else (position,)
         return replace(self, indices=tuple(map(index, indices)), pointers=())
 
+    def for_rare_branch(self) -> Cursor:
+        """The same place, hidden, so that no address that follows from it is worked out earlier."""
+        return self[tuple(memory.opaque(each, is_pinned=True) for each in self.indices)]
+
     def not_unrolled(self) -> Cursor:
         """The same place, for a second copy of some loops that takes one vector at a time."""
         row = self.spec.row._replace(unrolled_width=self.spec.row.width)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -34,6 +35,12 @@ def argument(place: int) -> Vector:
     return loaded[place]
 
 
+def when_prefetching(pointers: Sequence[Pointer]) -> Any:
+    """One branch around several prefetches, and the work of finding their addresses."""
+    is_on = functools.reduce(Vector.__or__, [p.is_prefetched for p in pointers], constant(0, MASK))
+    return when(is_on, likely=False)
+
+
 @dataclass
 class Pointer(Traced):
     spec: KernelSpec
@@ -55,16 +62,20 @@ class Pointer(Traced):
 
     def holding(self) -> Pointer:
         """LLVM would leave the load of a constant in a loop that has branches."""
-        is_constant = self.operand.access in ("uniform", "repeated")
-        return replace(self, held=self._load_constant(unchanging=True)) if is_constant else self
+        if self.operand.access not in ("uniform", "repeated"):
+            return self
+        raw = self._load_constant(unchanging=True)
+        return replace(self, held=raw if raw.lanes else raw.tile(self.spec.row.width))
 
     @property
     def scalar(self) -> Scalar:
         """The one element here, which the kernel must not write."""
-        is_held = self.held is not None and not self.held.lanes
-        value = self._converted(
-            self.held if is_held else memory.load(self.address, self._raw, unchanging=True)
-        )  # type: ignore[arg-type]
+        raw = (
+            memory.load(self.address, self._raw, unchanging=True)
+            if self.held is None
+            else self.held.lane(0)
+        )
+        value = self._converted(raw)
         return value if value.is_float else index(value)
 
     def stride(self, level: int) -> Vector:

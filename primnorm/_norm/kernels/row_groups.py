@@ -24,6 +24,7 @@ from primnorm._norm.kernels.terms import (
 from primnorm._simd.bridge import inline, opener
 from primnorm._simd.control import carry, choose, loop, repeat, when
 from primnorm._simd.formats import FLOAT64, INT64
+from primnorm._simd.pointer import when_prefetching
 from primnorm._simd.ring import Ring
 from primnorm._simd.shuffles import fold_each, fold_sum
 from primnorm._simd.spans import Span, each_vector, over_unrolled, span, unrolled_part, whole
@@ -108,9 +109,10 @@ class WritingRowKernel(RowKernel):
 
     def prefetch(self, at: Span, is_writing: bool) -> None:
         """Each of the two passes fetches half of a later row, which keeps memory busy."""
-        for pointer in self.terms.inputs:
-            later = pointer.moved(1, self.rows_ahead + (self.lag if is_writing else 0))
-            later.prefetch(at, self.sizes[2] * pointer.stored.size >> 1 if is_writing else 0, 2)
+        with when_prefetching(self.terms.inputs):
+            for pointer in self.terms.for_rare_branch().inputs:
+                later = pointer.moved(1, self.rows_ahead + (self.lag if is_writing else 0))
+                later.prefetch(at, self.sizes[2] * pointer.stored.size >> 1 if is_writing else 0, 2)
 
 
 @inline

@@ -20,7 +20,7 @@ from primnorm._norm.kernels.terms import (
 from primnorm._simd.bridge import inline, opener
 from primnorm._simd.control import carry, repeat, update_if, when
 from primnorm._simd.formats import INT64
-from primnorm._simd.memory import opaque
+from primnorm._simd.pointer import when_prefetching
 from primnorm._simd.ring import Ring
 from primnorm._simd.shuffles import tree
 from primnorm._simd.spans import Span, over_unrolled, span, unrolled_part, whole
@@ -158,16 +158,14 @@ def _sum_run(p: SumsAcross, top: Vector) -> None:
     (plane,), (_, rows, cells), width = p.indices, p.sizes, p.spec.row.unrolled_width
     fetched = Ring.of(2, INT64)  # a row and a column
     fetched[0] = top + RUN
-    operands = *p.next_tile.operands, *p.terms.inputs
-    is_fetching = tree(Vector.__or__, [each.is_prefetched for each in operands])
 
     def sum_columns(start: Vector) -> None:
         at = _columns(p, start)
         pivot = _pivot_across(p, at, top)
 
         def add(row: Vector, sums: Sums) -> Sums:
-            with when(is_fetching, likely=False):  # hidden, the row takes no registers elsewhere
-                _prefetch(p[plane, opaque(row, is_pinned=True)], at, fetched)
+            with when_prefetching((*p.next_tile.operands, *p.terms.inputs)):
+                _prefetch(p[plane, row].for_rare_branch(), at, fetched)
             return _add_row(sums, p[plane, row], at, pivot)
 
         sums = carry(top, minimum(top + RUN, rows), 1, no_sums(pivot, width), add)

@@ -24,9 +24,7 @@ def centered(x: Vector, unit: Vector | None, center: Vector) -> Vector:
     return x + center if unit is None else fma(x, unit, center)
 
 
-def centered_if(has_extremes: Vector | None, x: Vector, center: Callable[[], Vector]) -> Vector:
-    if has_extremes is None:
-        return center()
+def centered_if(has_extremes: Vector, x: Vector, center: Callable[[], Vector]) -> Vector:
     return choose(has_extremes == 0, lambda: x, lambda: unspeculated(center))  # type: ignore[no-any-return]
 
 
@@ -45,8 +43,11 @@ class Coefficients(Record):
     has_extremes: Operand | None = None  # a word that is 0 while all cells are ordinary
 
     def apply(self, at: Span, x: Vector) -> Vector:
-        has_extremes = None if self.has_extremes is None else self.has_extremes.scalar
-        x = centered_if(has_extremes, x, lambda: self.centering.apply(at, x))
+        if self.has_extremes is None:
+            return fma(self.centering.apply(at, x), self.scale[at], self.bias[at])
+        x = centered_if(
+            self.has_extremes.scalar, x, lambda: self.centering.for_rare_branch().apply(at, x)
+        )
         return fma(x, self.scale[at], self.bias[at])
 
 

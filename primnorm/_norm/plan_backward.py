@@ -19,7 +19,7 @@ from primnorm._norm.kernels.tables import Tables
 from primnorm._norm.kernels.terms import GradientTerms, ParameterTerms
 from primnorm._norm.kernels.totals import GradientCoefficients, ParameterGradients
 from primnorm._norm.kernels.values import Affine, Downstream, Forward, Upstream
-from primnorm._norm.plan import NormPlanner
+from primnorm._norm.plan import NormPlanner, in_float64
 from primnorm._norm.problem import NormProblem
 from primnorm._norm.reduction import Partials, Sums, accumulators
 from primnorm._plan import tuning
@@ -57,7 +57,8 @@ class _BackwardPlanner(NormPlanner):
         repeats_forward = bool(problem.post_ops)
         coefficients = self.new_coefficients(spares_ordinary=repeats_forward)
         centering = self.new_centering() if repeats_forward else None
-        dy_scale, *through = (self.cell_table() for _ in range(3 if has_through else 1))
+        dy_scale = self.cell_table()
+        through = self.new_coefficients(spares_ordinary=True) if has_through else None
         slope, intercept = (schedule.table(self.statistics, FLOAT64, is_kept) for _ in range(2))
         standardization = Standardization(
             slope=slope, intercept=intercept, rstd=schedule.table(self.statistics, FLOAT64)
@@ -93,15 +94,15 @@ class _BackwardPlanner(NormPlanner):
         if has_through or is_kept:
             terms = GradientTerms(upstream=only_read)
             partials = self.add_sums(terms, self.cells, self.gradient_unroll, True, is_kept)
-        if has_through:
+        if through:
             kernel = GradientCoefficients(
                 partials=partials.tables,
                 standardization=standardization,
                 per_channel=Affine(weight=self.per_channel.weight),
                 count=problem.count,
                 is_centered=problem.is_centered,
-                scale=through[0],
-                bias=through[1],
+                centering=in_float64(centering or coefficients.centering),
+                through=through,
             )
             add_totals(schedule, kernel, self.statistics, self.members, partials.chunks)
         if self.sums_parameters:
@@ -109,7 +110,7 @@ class _BackwardPlanner(NormPlanner):
         self.add_last_pass(
             InputGradient(
                 upstream=upstream,
-                through_statistics=tuple(through),
+                through_statistics=through,
                 downstream=downstream,
             )
         )

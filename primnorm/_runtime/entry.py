@@ -109,10 +109,15 @@ def _new_array(program: int, address: int) -> int:
 
 def _may_be_negative(array: int, nbytes: int) -> bool:
     """For contiguous float32: whether any sign bit is set."""
-    values, bits = native.c_ints(abi.array_data(array)), 0
-    for number in range(nbytes >> 2):
-        bits |= values[number]
-    return bits < 0
+    address, bits = abi.array_data(array), 0
+    end = address + nbytes
+    while address + 32 <= end:
+        pairs = words(address)
+        bits |= pairs[0] | pairs[1] | pairs[2] | pairs[3]
+        address += 32
+    for number in range((end - address) >> 2):
+        bits |= native.c_ints(address)[number]
+    return (bits | bits << 32) < 0
 
 
 def _make_output(program: int, address: int, arrays: int) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from primnorm._fusion.elementwise import Elementwise
 from primnorm._fusion.epilogue import Epilogue, Source, fastmath_with, store
-from primnorm._norm.kernels.values import Downstream, Forward, Upstream
+from primnorm._norm.kernels.values import Coefficients, Downstream, Forward, Upstream
 from primnorm._simd.spans import Span
 from primnorm._simd.spec import EXACT, Operand
 
@@ -23,7 +23,7 @@ class Normalize(Elementwise):
 
 class InputGradient(Elementwise):
     upstream: Upstream
-    through_statistics: tuple[Operand, ...]  # a scale and a bias, unless they are constants
+    through_statistics: Coefficients | None  # None if they are fixed
     downstream: Downstream
 
     @property
@@ -31,9 +31,8 @@ class InputGradient(Elementwise):
         return fastmath_with(self.upstream.post_ops)
 
     def compute(self, at: Span) -> None:
-        self.downstream.store(
-            at, self.upstream, tuple(each[at] for each in self.through_statistics)
-        )
+        through, x = self.through_statistics, self.upstream.forward.source.load(at)
+        self.downstream.store(at, self.upstream, through and through.apply(at, x))
 
 
 class AddResidual(Elementwise):

@@ -145,6 +145,20 @@ def _is_normal(value: Vector) -> Vector:
     return value > 1 / _limit(value.element)  # type: ignore[no-any-return]
 
 
+def without_centering(
+    unit: Vector, center: Vector, scale: Vector, bias: Vector, slope: Vector, arithmetic: Format
+) -> tuple[Vector, ...]:
+    """Equivalent coefficients that leave x as it is in the ordinary lanes; and then those lanes."""
+    plain = 1, -0.0, scale * unit, fma(center, scale, bias)
+    limit, size = _limit(arithmetic), abs(plain[2])
+    is_near = abs(center * slope) < _LARGEST_ORDINARY_MEAN
+    fits = ((size > 1 / limit) | (scale == 0)) & (maximum(size, abs(plain[3])) < limit)
+    careful = unit, center, scale, bias
+    return *(
+        where(is_near & fits, *pair) for pair in zip(plain, careful, strict=True)
+    ), is_near & fits
+
+
 def with_weight_in_unit(scaling: Scaling, weight: Vector, arithmetic: Format) -> Scaling:
     """Moves a power of two from the weight to the unit, which changes no ordinary result.
 

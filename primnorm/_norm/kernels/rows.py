@@ -106,7 +106,8 @@ class RowGradients(WritingRowKernel):
         results.keep(self.indices[1], through)
 
     def write(self, at: Span, results: tuple[Vector, ...]) -> None:
-        self.downstream.store(at, self.terms.upstream, results[:2])
+        upstream, (scale, bias, *_) = self.terms.upstream, results
+        self.downstream.store(at, upstream, fma(upstream.centered(at), scale, bias))
 
     def begin_row(self, row: Vector) -> None:
         if self.parameter_sums:

@@ -46,7 +46,7 @@ class Tables(Record):
 
         def store(p: Any, _: State) -> State:
             if spares_ordinary:
-                _store_centering(p.tables.centering, at, scaling.unit, scaling.center)
+                p.tables.centering.store(at, scaling.unit, scaling.center)
             else:
                 p.tables.store_careful(at, scaling)
             p.tables.dy_scale[at] = p.tables.per_channel.weighted(at, scaling.rstd)
@@ -63,7 +63,7 @@ class Tables(Record):
         def store_ordinary(p: Any, state: State) -> State:
             scale, bias, is_ordinary = plain.coefficients(at, p.tables.per_channel)
             has_extremes, coefficients = state[0] | at.any(~is_ordinary), p.tables.coefficients
-            _store_centering(coefficients.centering, at, one, nothing)
+            coefficients.centering.store(at, one, nothing)
             coefficients.scale[at], coefficients.bias[at] = scale, bias
             return (has_extremes,)
 
@@ -96,9 +96,3 @@ class Tables(Record):
             if table is not None:
                 value = value.astype(table.stored)
                 table[at] = value if unless is None else where(unless, table.reload(at), value)
-
-
-def _store_centering(tables: Centering, at: Span, unit: Vector, center: Vector) -> None:
-    tables.center[at] = center
-    if tables.unit is not None:
-        tables.unit[at] = unit

@@ -6,14 +6,20 @@ from collections.abc import Callable
 from typing import Any
 
 from primnorm._family.reduction.kernels.totals import Totals
-from primnorm._norm.kernels.moments import Standardization, Statistic, averaged, zeros
+from primnorm._norm.kernels.moments import (
+    Standardization,
+    Statistic,
+    averaged,
+    without_centering,
+    zeros,
+)
 from primnorm._norm.kernels.tables import Tables
 from primnorm._norm.kernels.terms import PartialSums, Sums
-from primnorm._norm.kernels.values import Affine
-from primnorm._simd.control import State
-from primnorm._simd.spans import Span
+from primnorm._norm.kernels.values import Affine, Centering, Coefficients
+from primnorm._simd.control import State, when
+from primnorm._simd.spans import Span, whole
 from primnorm._simd.spec import EXACT, Operand, Parameter
-from primnorm._simd.vector import Vector, fma
+from primnorm._simd.vector import Vector, fma, index
 
 
 class Statistics(Totals):
@@ -81,12 +87,12 @@ class _GradientTotals(Totals):
 
 
 class GradientCoefficients(_GradientTotals):
-    """The scale and bias of the part of dx that flows through the statistics."""
+    """The coefficients of the part of dx that flows through the statistics."""
 
     count: Parameter
     is_centered: bool
-    scale: Operand
-    bias: Operand
+    centering: Centering  # that the sums had
+    through: Coefficients
 
     def compute(self, at: Span) -> None:
         assert self.standardization is not None
@@ -94,8 +100,16 @@ class GradientCoefficients(_GradientTotals):
             at, self.totals(at), self.count, self.is_centered
         )
 
-        def store(p: GradientCoefficients, _: State) -> State:
-            p.scale[at], p.bias[at] = scale, bias
+        slope = self.standardization.slope[at]
+
+        def store(p: Any, _: State) -> State:
+            unit, center = p.centering.unit, p.centering.center[at]
+            careful = (zeros(at) + 1 if unit is None else unit[at]), center, scale, bias
+            *values, is_ordinary = without_centering(*careful, slope, p.through.scale.stored)
+            p.through.centering.store(at, *values[:2])
+            p.through.scale[at], p.through.bias[at] = values[2:]
+            with when(at.any(~is_ordinary), likely=False):
+                p.through.has_extremes[whole(0, 1)] = index(1)
             return ()
 
         self.over_members((), store)

@@ -35,6 +35,11 @@ class Centering(Record):
     def apply(self, at: Span, x: Vector) -> Vector:
         return centered(x, None if self.unit is None else self.unit[at], self.center[at])
 
+    def store(self, at: Span, unit: Vector, center: Vector) -> None:
+        self.center[at] = center
+        if self.unit is not None:
+            self.unit[at] = unit
+
 
 class Coefficients(Record):
     centering: Centering
@@ -118,12 +123,9 @@ class Downstream(Record):
     dy_scale: Operand
     addend: Operand | None
 
-    def store(self, at: Span, upstream: Upstream, through_statistics: tuple[Vector, ...]) -> None:
-        """The last is a scale and a bias for centered x, or nothing if statistics are constants."""
+    def store(self, at: Span, upstream: Upstream, through_statistics: Vector | None) -> None:
+        """The last is the part of dx that flows through the statistics, unless they are fixed."""
         g = upstream.gradient(at, stores_operands=True)
         scale = upstream.forward.affine.weighted(at, self.dy_scale[at])  # g * weight may overflow
-        if through_statistics:
-            dx = fma(g, scale, fma(upstream.centered(at), *through_statistics))
-        else:
-            dx = g * scale
+        dx = g * scale if through_statistics is None else fma(g, scale, through_statistics)
         store(self.y, at, dx if self.addend is None else dx + self.addend[at], upstream.is_real)

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
+from primnorm import dispatch
 from primnorm._fusion.epilogue import Epilogue, Source
 from primnorm._simd.bridge import inline, opener
+from primnorm._simd.control import choose, loop, repeat
 from primnorm._simd.pointer import when_prefetching
-from primnorm._simd.spans import Span, each_vector
+from primnorm._simd.spans import Span, each_vector, whole
 from primnorm._simd.spec import (
+    CACHE_LINE,
     EXACT,
     IF_OUT_OF_PLACE,
     Function,
@@ -15,7 +21,12 @@ from primnorm._simd.spec import (
     Operand,
     Parameter,
     Record,
+    RowShape,
 )
+from primnorm._simd.vector import minimum
+
+_SHORT_ROW = 16  # steps
+_CHEAP_UNROLL = 4  # a kernel that is unrolled less has long formulas, which hide a row's start
 
 
 class NextTile(Record):
@@ -46,20 +57,45 @@ class Elementwise(Kernel):
         open_args = opener(spec)
 
         def kernel(address: int) -> int:
-            args = open_args()
-            planes, rows, _ = args.sizes
-            for plane in range(planes):
-                for row in range(rows):
-                    _compute_row(args[plane, row])
+            _over_planes(open_args())
             return 0
 
         return kernel
 
 
 @inline
-def _compute_row(p: Elementwise) -> None:
-    p = p.settled()
+def _over_planes(p: Elementwise) -> None:
+    (planes, rows, length), shape = p.sizes, p.spec.row
 
+    def each_row(p: Elementwise, compute_row: Callable[[Any], None]) -> None:
+        with loop(planes) as plane, loop(rows) as row:
+            compute_row(p[plane, row].settled())
+
+    is_known = shape.length is not None or shape.tail is not None
+    if is_known or shape.unrolled_width < _CHEAP_UNROLL * shape.width:
+        each_row(p, _compute_row)
+        return
+    is_short = (length >= _short_step(shape)) & (length <= _SHORT_ROW * _short_step(shape))
+    choose(
+        is_short & (p.may_repeat != 0) & p.is_in_cache,
+        lambda: each_row(p.in_cache(), _compute_short_row),
+        lambda: each_row(p, _compute_row),
+        likely=False,
+    )
+
+
+def _short_step(row: RowShape) -> int:
+    """Two registers, unless one fills a cache line."""
+    return row.width * min(2, CACHE_LINE // dispatch.target().register)
+
+
+def _compute_short_row(p: Elementwise) -> None:
+    """Choosing among the loops of `_compute_row` would take as long as such a row's work."""
+    width, length = _short_step(p.spec.row), p.sizes[-1]
+    repeat(0, length, width, lambda i: p.compute(whole(minimum(i, length - width), width)))
+
+
+def _compute_row(p: Elementwise) -> None:
     def step(at: Span) -> None:
         if at.left is None:
             p.next_tile.prefetch(at)

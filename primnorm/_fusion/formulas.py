@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from primnorm._simd import functions as fn
 from primnorm._simd.convert import decode, encode, rint
 from primnorm._simd.formats import FLOAT64, FORMATS, Format
+from primnorm._simd.memory import kept_constant
 from primnorm._simd.vector import Vector, clamp, constant, fma, maximum, minimum, sqrt, where
 
 
@@ -105,7 +106,8 @@ def _power_gradient(g: Vector, t: Vector, alpha: Vector, exponent: Vector, sign:
 
 
 FORMULAS = {
-    "relu": Formula(lambda t: maximum(0, t), lambda g, t: where(t <= 0, 0, g)),
+    # Of a 0 that it knows, LLVM would make a comparison and a mask.
+    "relu": Formula(lambda t: maximum(kept_constant(0, t), t), lambda g, t: where(t <= 0, 0, g)),
     "leaky_relu": Formula(
         lambda t, slope: where(t > 0, t, t * slope), lambda g, t, slope: where(t > 0, g, g * slope)
     ),

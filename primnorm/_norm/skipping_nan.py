@@ -50,7 +50,7 @@ class _PresentMoments(Operation):
             nest = merged(problem.nest, views, problem.kept.__contains__)
             kept = {axis: size for axis, size in nest.items() if axis in problem.kept}
             schedule = Schedule(builder, nest, kept, x.format.size)
-            fields = {"origin": origin, "mean": mean, "var": var, "count": count}
+            fields: Any = {"origin": origin, "mean": mean, "var": var, "count": count}
             add_fold(
                 schedule,
                 fold,

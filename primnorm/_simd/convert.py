@@ -152,7 +152,7 @@ def _converts_halves() -> bool:
 
 def _is_avx2() -> bool:
     """Its shuffles are cheap only within each half of a register, which LLVM makes little of."""
-    return dispatch.target().isa == "avx2"
+    return dispatch.has(Capability.BYTE_PAIRS) and not dispatch.has(Capability.BYTE_MASKS)
 
 
 def _decode_bfloat16(raw: Vector) -> Vector:

@@ -13,9 +13,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from primnorm._simd import memory
+from primnorm._simd.formats import MASK
 from primnorm._simd.pointer import Pointer, argument
-from primnorm._simd.spec import KernelSpec, OperandSpec, ParameterSpec, Record
-from primnorm._simd.vector import Traced, Vector, index, natural
+from primnorm._simd.spec import NEVER_STREAM, KernelSpec, OperandSpec, ParameterSpec, Record
+from primnorm._simd.vector import Traced, Vector, constant, index, natural
 
 
 def _operands_in(value: Any) -> Iterator[OperandSpec]:
@@ -32,6 +33,7 @@ class Cursor(Traced):
     indices: tuple[Vector, ...] = ()
     path: tuple[str | int, ...] = ()  # from the kernel's record to a nested one
     pointers: tuple[Pointer, ...] = ()  # see `settled`
+    is_near: bool = False  # see `in_cache`
 
     @property
     def sizes(self) -> tuple[Vector, ...]:
@@ -42,6 +44,20 @@ class Cursor(Traced):
         """The place with these indices on the first levels, and 0 on the others."""
         indices = position if isinstance(position, tuple) else (position,)
         return replace(self, indices=tuple(map(index, indices)), pointers=())
+
+    @property
+    def is_in_cache(self) -> Vector:
+        """Whether this invocation neither prefetches nor streams."""
+        holds = constant(1, MASK)
+        for each in _operands_in(self.spec.kernel):
+            holds &= ~self._pointer(each).is_prefetched
+            if each.stream_mask is not None:
+                holds &= argument(each.stream_mask) == NEVER_STREAM
+        return holds
+
+    def in_cache(self) -> Cursor:
+        """The same place, for a second copy of some loops that has no code for those two."""
+        return replace(self, is_near=True, pointers=())
 
     def for_rare_branch(self) -> Cursor:
         """The same place, hidden, so that no address that follows from it is worked out earlier."""
@@ -58,6 +74,8 @@ class Cursor(Traced):
         return replace(self, pointers=tuple(self._pointer(each).holding() for each in operands))
 
     def _pointer(self, operand: OperandSpec) -> Pointer:
+        if self.is_near:
+            operand = operand._replace(stream_mask=None, prefetch_range=None)
         if self.pointers:
             return next(each for each in self.pointers if each.operand == operand)
         pointer = Pointer(self.spec, operand, memory.as_address(argument(operand.address)))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -37,7 +38,7 @@ def argument(place: int) -> Vector:
 
 def when_prefetching(pointers: Sequence[Pointer]) -> Any:
     """One branch around several prefetches, and the work of finding their addresses."""
-    is_on = functools.reduce(Vector.__or__, [p.is_prefetched for p in pointers], constant(0, MASK))
+    is_on = functools.reduce(operator.or_, [p.is_prefetched for p in pointers], constant(0, MASK))
     return when(is_on, likely=False)
 
 

@@ -32,7 +32,7 @@ class InputGradient(Elementwise):
 
     def compute(self, at: Span) -> None:
         through, x = self.through_statistics, self.upstream.forward.source.load(at)
-        self.downstream.store(at, self.upstream, through and through.apply(at, x))
+        self.downstream.store(at, self.upstream, through.apply(at, x) if through else None)
 
 
 class AddResidual(Elementwise):

@@ -11,7 +11,6 @@ import math
 
 from primnorm._fusion.epilogue import Source, fastmath_with
 from primnorm._norm.kernels.values import Upstream
-from primnorm._simd.bridge import inline
 from primnorm._simd.formats import FLOAT32, FLOAT64, Format
 from primnorm._simd.pointer import Pointer
 from primnorm._simd.shuffles import concatenate, fold_sum, pieces
@@ -196,23 +195,19 @@ def is_doubtful(terms: Terms, sums: Sums, count: Vector, at: Span) -> Vector:
     return at.any(~terms.are_sound(sums, count))
 
 
-@inline
 def no_sums(pivot: Vector, lanes: int) -> Sums:
     """Only -0 changes nothing that it is added to, and so costs no instruction."""
     return constant(-0.0, pivot.element, lanes), constant(-0.0, pivot.element, lanes)
 
 
-@inline
 def widened(value: Vector) -> Vector:
     return value.astype(FLOAT64)
 
 
-@inline
 def joined(many: Sums, few: Sums) -> Sums:
     return fold_sum(many[0], few[0].lanes) + few[0], fold_sum(many[1], few[1].lanes) + few[1]
 
 
-@inline
 def add_widened(total: Sums, sums: Sums) -> Sums:
     return total[0] + widened(sums[0]), total[1] + widened(sums[1])
 

@@ -128,7 +128,7 @@ class _Rows(Kernel):
 
 @inline
 def _over_planes(p: _Rows) -> None:
-    """Short rows get loops of their own, since starting the unrolled ones would double their cost."""
+    """Short rows get loops of their own, since they would not repay starting the unrolled ones."""
     planes, rows, length = p.sizes
 
     def over_groups(p: _Rows) -> None:

@@ -63,6 +63,21 @@ def test_allocating_a_large_result(line, workers, target):
     )
 
 
+def test_a_bias_gradient_comes_with_the_backward_pass(target):
+    dy, u = np.random.default_rng(0).standard_normal((2, 2048, 512), np.float32)
+    steps = [pn.post.add(u[0].copy()), "gelu"]
+
+    def together():
+        return pn.apply_backward(dy, u, steps, return_operand_grads=True)[1][0]
+
+    def apart():
+        return pn.apply_backward(dy, u, steps).sum(0)
+
+    np.testing.assert_allclose(together(), apart(), atol=1e-3)
+    ratio = target.speedup(apart, together, turns=9)
+    target.at_most(1.3, ratio, "bias and GELU backward: with the bias gradient over NumPy's sum")
+
+
 def time_ratio(target, ours, theirs, names):
     """Of two statements that are too short to time one by one."""
     np.testing.assert_allclose(eval(ours, names), eval(theirs, names), atol=1e-5)

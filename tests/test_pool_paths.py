@@ -53,7 +53,7 @@ def test_the_maximum_of_narrow_pictures(rng, kernel):
     [
         (U8, 1, (1, 1), U8),
         (U8, 3, (1, 1), U8),
-        (I8, 4, (3, 2), I8),
+        (I8, 4, (2, 2), I8),
         pytest.param(U8, 2, (2, 3), F32, marks=slow),
         pytest.param(I16, 1, (1, 1), I16, marks=slow),
         pytest.param(U16, 5, (1, 1), U16, marks=slow),
@@ -61,11 +61,13 @@ def test_the_maximum_of_narrow_pictures(rng, kernel):
     ],
 )
 def test_running_sums(rng, dtype, channels, stride, result):
+    """Sums of uint8 take 32 bits, all of 16, and 15."""
+    kernels = [(16, 17), (16, 16), (4, 7)]
     for counted in (True, False):
-        for kernel in [(11, 13), (12, 14), (6, 12)][: 3 if channels == 1 else 2 - counted]:
+        for kernel in kernels[: None if channels == 1 else 1]:
             padding = tuple(tuple(rng.integers(0, k, 2).tolist()) for k in kernel)
             window = {"kernel": kernel, "stride": stride, "padding": padding}
-            for size in [(12, 14), (13, 64), (41, 83)]:
+            for size in [(16, 17), (17, 64), (41, 83)]:
                 shape = 2, channels, *size
                 case = PoolCase("avg", shape, "nhwc", **window, count_include_pad=counted)
                 case.check(x := with_extremes(rng, shape, dtype), dtype=result)
@@ -88,7 +90,7 @@ def test_running_sums_in_tiles_and_with_prefixes_that_wrap(rng, dtype, kernel):
 
 
 @pytest.mark.parametrize("dtype", [U8, I8])
-@pytest.mark.parametrize("taps", [129, 130, 16383, 16384, 16447, 16449, 32767, 32769])
+@pytest.mark.parametrize("taps", [255, 256, 257, 258, 16383, 16384, 16447, 16449, 32767, 32769])
 def test_means_beside_every_tie(dtype, taps):
     """Up to 2**22 for the largest sum, an odd divisor only takes a multiplication."""
     low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
@@ -99,6 +101,35 @@ def test_means_beside_every_tie(dtype, taps):
     rounds_up = 2 * above + bases % 2 > taps
     y = pn.avg_pool(x, taps, layout="wc", dtype=dtype)
     assert_same(y[0], (bases + rounds_up).astype(dtype))
+
+
+@pytest.mark.parametrize("size", [(8, 8), (5, 13), (32, 32), (25, 41), (1, 1057)], ids=str)
+@pytest.mark.parametrize("is_adaptive", [False, True])
+def test_long_sums_of_float32_keep_small_terms(rng, size, is_adaptive):
+    """After a large first term, each that is added to it rounds down by nearly half a step."""
+    geometry = {"output_size": 1} if is_adaptive else {"kernel": size}
+    case = PoolCase("avg", (1, 80, *size), "nhwc", **geometry)
+    x = np.full(case.shape, 0.99 * 2.0**-24, F32)
+    x[:, :40, 0, 0], x[:, 40:] = 1, sample(rng, x[:, 40:].shape)
+    case.check(x)
+
+
+def test_unmerged_long_windows_of_float32_keep_small_terms():
+    for size in [(9, 9), (33, 32), (34, 32), (3, 70)]:
+        case = PoolCase("avg", (1, 80, 2 * size[0], 2 * size[1]), "nhwc", output_size=2)
+        x = np.full(case.shape, 0.99 * 2.0**-24, F32)
+        x[..., :: size[0], :: size[1]] = 1
+        case.check(x)
+
+
+@pytest.mark.parametrize("channels", [320, 1281, 2050])
+def test_global_pools_in_tiles_of_any_number_of_channels(rng, channels):
+    for side in (2, 7, 9, 13, 30):
+        case = PoolCase("avg", (2, channels, side, side), "nhwc", output_size=1)
+        case.check(sample(rng, case.shape))
+    pages.check_between_pages(
+        pool_call(rng, "adaptive_avg_pool", (1, channels, 9, 9), "nhwc", output_size=1)
+    )
 
 
 @pytest.mark.parametrize(("channels", "stride", "dilation"), [(1, 1, 1), (3, 2, 1), (1, 3, 2)])

@@ -28,6 +28,13 @@ from primnorm.dispatch import Target
 
 T = TypeVar("T")
 
+_GLOBAL_TILE_BYTES = 256 << 10  # about the least that is worth another thread
+
+
+def direct_tile_bytes(target: Target, total: Size) -> Size:
+    """For a single pass. Long tiles lose least at their edges, and one core shares with nobody."""
+    return target.l2 if target.cores == 1 else 2 * tuning.tile_bytes(target, total)
+
 
 @dataclass(frozen=True)
 class Axes:
@@ -112,6 +119,13 @@ class Axes:
             self.channels, round_up(even_tile(self.channels, about), tuning.FEWEST_TILE_CHANNELS)
         )
 
+    def _global_channel_tile(self, target: Target, usual: int, pixels: Size) -> Size:
+        """A multiple of the usual, which its kernel can take: no element is needed again in L1."""
+        if usual == self.channels:
+            return usual
+        fitting = min(target.l2 // 4, _GLOBAL_TILE_BYTES) // (4 * pixels)
+        return minimum(round_up(even_tile(self.channels, fitting), usual), self.channels)
+
     def tile_sizes(
         self, target: Target, elements: Size, bands: Mapping[str, int] | None = None
     ) -> dict[str, Size]:
@@ -120,8 +134,11 @@ class Axes:
         Along an axis with `bands`, tiles share no work, and are a multiple of that many outputs.
         """
         channels = self.channel_tile(target)
+        advance = math.prod(each.advance for each in self.windows.values())
+        if all(each.is_global for each in self.windows.values()) and is_fixed(self.channels):
+            channels = self._global_channel_tile(target, channels, advance)
         tiles = dict.fromkeys(self.planes, 1) | dict.fromkeys(self.channel, channels)
-        taken = math.prod(each.advance for each in self.windows.values()) * channels
+        taken = advance * channels
         for axis, each in reversed(list(self.windows.items())):
             is_row = (
                 axis == self.row and is_fixed(channels) and channels < tuning.FEWEST_TILE_CHANNELS

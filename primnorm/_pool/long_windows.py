@@ -1,12 +1,14 @@
-"""How `PoolScan` and `PoolRadix` take long windows apart."""
+"""How `PoolScan`, `PoolRadix` and `PoolAcross` take long windows apart."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from primnorm._family.windows import Windows
 from primnorm._plan import tuning
+from primnorm._plan.sizes import Size, ceil_div, is_fixed, minimum
 
 
 class Bands(NamedTuple):
@@ -36,6 +38,20 @@ def bands_of(windows: Windows) -> Bands:
 
     most = min(taps // stride, max(tuning.LONGEST_BAND, 3 * math.isqrt(taps) // (2 * stride)))
     return min(map(having, range(most // 2 + 1, most + 1)), key=lambda bands: bands.cost)
+
+
+def run_of(windows: Sequence[Windows]) -> int | None:
+    """The taps along the last axis that `PoolAcross` sums on their own, if windows may be long."""
+    taps = math.prod(each.taps for each in windows)
+    return None if is_fixed(taps) and taps <= tuning.FLOAT32_DEPTH else tuning.FLOAT32_DEPTH // 2
+
+
+def across_depth(windows: Sequence[Windows]) -> Size:
+    """The most additions that one value goes through."""
+    *outer, last = (each.taps for each in windows)
+    if (run := run_of(windows)) is None:
+        return math.prod(outer) * last
+    return minimum(last, run) + math.prod(outer) * ceil_div(last, run) - 1
 
 
 def sparsest_power(taps: int) -> int:

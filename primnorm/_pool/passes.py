@@ -23,8 +23,11 @@ from primnorm._pool.kernels.base import PoolKernel
 from primnorm._pool.kernels.blocks import PoolBlocks
 from primnorm._pool.kernels.running import PoolRunning
 from primnorm._pool.kernels.scan import PoolScan
-from primnorm._pool.long_windows import bands_of, radix_depth
+from primnorm._pool.long_windows import across_depth, bands_of, radix_depth
 from primnorm.dispatch import Target
+
+_FEWEST_RUNNING_TAPS = 7  # along a row, from which prefix sums are quicker than all taps
+_FEWEST_RUNNING_WINDOWS = 4  # that hold each element, on each axis
 
 
 class Pass(NamedTuple):
@@ -51,9 +54,9 @@ def choose_passes(
     )
     if is_dense and not has_argmax and _are_small_blocks(axes):
         return [Pass(PoolBlocks, tuple(pooled))]
+    if is_dense and may_subtract and _can_run(axes, pooled):
+        return [Pass(PoolRunning, tuple(pooled))]
     if _takes_sweeps(builder, row):
-        if is_dense and may_subtract and _can_run(axes, pooled):
-            return [Pass(PoolRunning, tuple(pooled))]
         return [*(outer or copy), Pass(PoolRadix, (axes.row,))]
     if _slides(row):
         return [*(outer or copy), Pass(PoolSliding, (axes.row,))]
@@ -83,7 +86,8 @@ def _can_run(axes: Axes, pooled: Sequence[str]) -> bool:
     if len(pooled) != 2 or pooled != list(axes.windows)[-2:]:
         return False
     down, along = (axes.windows[axis] for axis in pooled)
-    return _overlap_much(down, 2) and along.advance <= tuning.LONGEST_SLIDING_STRIDE
+    overlap = all(_overlap_much(each, _FEWEST_RUNNING_WINDOWS) for each in (down, along))
+    return overlap and along.taps >= _FEWEST_RUNNING_TAPS and _slides(along)
 
 
 def _slides(row: Windows) -> bool:
@@ -137,6 +141,8 @@ def summed_in_a_row(target: Target, axes: Axes, passes: Sequence[Pass]) -> Size:
         taps = math.prod(axes.windows[axis].taps for axis in pooled)
         if kernel is PoolRuns:
             taps = taps // tuning.row_shape(target, 4, axes.channels).unrolled_width + folds
+        elif kernel is PoolAcross:
+            taps = across_depth([axes.windows[axis] for axis in pooled])
         elif kernel is PoolScan:
             taps = bands_of(axes.windows[pooled[0]]).depth
         elif kernel is PoolRadix:

@@ -26,7 +26,7 @@ from primnorm._plan.sizes import (
 from primnorm._plan.stage import Stage, elementwise_stage
 from primnorm._plan.tiles import Loops, Tile, cut
 from primnorm._plan.views import View, map_views, volume
-from primnorm._pool.grid import Axes, Grid
+from primnorm._pool.grid import Axes, Grid, direct_tile_bytes
 from primnorm._pool.kernels.along import PoolCopy, PoolRuns
 from primnorm._pool.kernels.base import Division
 from primnorm._pool.kernels.running import PoolRunning
@@ -123,13 +123,11 @@ class _Phase:
 
     def _grid(self, passes: list[Pass]) -> Grid:
         axes = self.axes
-        budget = tuning.tile_bytes(self.target, axes.volume * self.size)
-        # Scratch, which holds what the first pass leaves, should stay in L1.
-        # Without any, long tiles lose least at their edges.
-        if len(passes) > 1:
+        if len(passes) > 1:  # scratch, which holds what the first pass leaves, should stay in L1
+            budget = tuning.tile_bytes(self.target, axes.volume * self.size)
             budget = minimum(budget, self.target.l1 * min(2, _shrinking(axes, passes[0])))
         else:
-            budget *= 2
+            budget = direct_tile_bytes(self.target, axes.volume * self.size)
         sizes = axes.tile_sizes(self.target, budget // self.size)
         return Grid.of(self.builder, axes, sizes, self.tiles)
 
@@ -196,9 +194,8 @@ class _Phase:
         ):
             return False
         lanes, area = tuning.lanes(self.target, 4), axes.volume // volume(axes.planes)
-        is_short = row.outputs < (
-            lanes if len(passes) == 1 and isinstance(row, Sliding) else 2 * lanes
-        )
+        is_direct = len(passes) == 1 and passes[0].kernel is not PoolRunning
+        is_short = row.outputs < (lanes if is_direct and isinstance(row, Sliding) else 2 * lanes)
         has_planes = list(axes.planes.values())[-1] >= tuning.FEWEST_PLANES_IN_LANES
         return self.builder.size_class(
             is_short & has_planes & (area <= tuning.LARGEST_PLANE_IN_LANES)

@@ -18,11 +18,22 @@ from primnorm._pool.passes import choose_passes, summed_in_a_row
 from primnorm._pool.phases import add_phases
 from primnorm._pool.problem import Numbering, PoolProblem
 from primnorm._pool.stages import Ending, Method, Partials
-from primnorm._simd.formats import FLOAT32, FLOAT64, INT16, INT32, INT128, UINT16, Format, signed
+from primnorm._simd.formats import (
+    FLOAT32,
+    FLOAT64,
+    INT16,
+    INT32,
+    INT128,
+    UINT8,
+    UINT16,
+    Format,
+    signed,
+)
 
 # How often huge floats are halved, so that the sum of a short or of any window stays finite.
 _SHORT_PRESCALE, _LONG_PRESCALES = 6, {FLOAT32: 20, FLOAT64: 48}
 _EXACT_FLOAT32_QUOTIENT, _EXACT_FLOAT64_QUOTIENT = 1 << 22, 1 << 52  # sums with a bit to spare
+_LARGEST_UINT16_SUM = 256 * 255  # of bytes, with room to round its mean
 
 
 def plan_forward(builder: Builder, problem: PoolProblem) -> None:
@@ -148,7 +159,7 @@ def _integer_division(x: Format, accumulator: Format, divisor: Size, has_factors
     """For a mean of integers that is one too."""
     if has_factors or not is_fixed(divisor):
         return Division(arithmetic=INT32, divisor=divisor)
-    if accumulator == INT16:
+    if accumulator.bits == 16:
         return Division(arithmetic=INT16 if x.limits[0] else UINT16, known_divisor=divisor)
     # With an odd divisor, a quotient is at least 1 / (2 * divisor) from a tie.
     is_small = divisor * max(map(abs, x.limits)) < _EXACT_FLOAT32_QUOTIENT
@@ -197,7 +208,7 @@ def _accumulating(
             builder, problem, taps * max(map(abs, x.limits)), constant
         )
     division = _division(quotient, constant, bool(divided_by))
-    if accumulator in (INT16, INT32) and _is_integer_mean(problem):
+    if accumulator in (INT16, UINT16, INT32) and _is_integer_mean(problem):
         division = _integer_division(x, accumulator, constant, bool(divided_by))
         if problem.epilogue and problem.epilogue.y.stored == x and x.is_integer:
             delivery = replace(delivery, fits=x.in_registers)
@@ -229,6 +240,8 @@ def _integer_types(
     """For sums up to `largest` and their quotients, such that both are exact."""
     if is_fixed(largest) and largest <= INT16.limits[1]:
         accumulator = INT16
+    elif is_fixed(largest) and largest <= _LARGEST_UINT16_SUM and problem.source.x.stored == UINT8:
+        accumulator = UINT16
     elif builder.size_class(
         largest < (INT32.limits[1] if is_fixed(largest) else _EXACT_FLOAT32_QUOTIENT)
     ):

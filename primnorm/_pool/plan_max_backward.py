@@ -20,7 +20,7 @@ from primnorm._plan.sizes import Size, is_fixed, maximum, minimum, same
 from primnorm._plan.stage import Stage, elementwise_stage, make_stage
 from primnorm._plan.tiles import Loops
 from primnorm._plan.views import View, innermost, merged, views_in, volume
-from primnorm._pool.grid import Axes, Grid
+from primnorm._pool.grid import Axes, Grid, direct_tile_bytes
 from primnorm._pool.kernels.across import GatherGradients
 from primnorm._pool.kernels.base import Delivery
 from primnorm._pool.kernels.block_gradients import BlockAxis, BlockGradients
@@ -159,7 +159,7 @@ class _MaxBackward:
         windows: Any = self.axes.windows
         axes = replace(self.axes, windows={axis: each.blocks() for axis, each in windows.items()})
         pixels = math.prod(each.stride for each in windows.values())
-        elements = tuning.tile_bytes(self.target, 4 * self.axes.volume) // (2 * pixels)
+        elements = direct_tile_bytes(self.target, 4 * self.axes.volume) // (4 * pixels)
         sizes, tiles = axes.tile_sizes(self.target, elements) | axes.channel, Loops.over_tiles()
         self.builder.reuse_scratch()
         grid, stages = Grid.of(self.builder, axes, sizes, tiles), list[Stage]()

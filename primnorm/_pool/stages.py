@@ -14,7 +14,7 @@ from primnorm._fusion.epilogue import Epilogue, Source, long_formulas
 from primnorm._plan import tuning
 from primnorm._plan.sizes import Size, ceil_div, is_fixed, maximum, round_up, same, where
 from primnorm._plan.stage import Stage, make_stage, with_known_end
-from primnorm._plan.views import Nest, View, map_views, merged, views_in
+from primnorm._plan.views import Nest, View, dense_strides, map_views, merged, views_in, volume
 from primnorm._pool.grid import Grid
 from primnorm._pool.kernels.across import LevelWindows, PoolAcross, Unrolling
 from primnorm._pool.kernels.along import (
@@ -28,13 +28,17 @@ from primnorm._pool.kernels.base import Delivery
 from primnorm._pool.kernels.blocks import PoolBlocks
 from primnorm._pool.kernels.running import PoolRunning, RunningAxis
 from primnorm._pool.kernels.scan import PoolScan
-from primnorm._pool.long_windows import bands_of, sparsest_power
+from primnorm._pool.long_windows import bands_of, run_of, sparsest_power
 from primnorm._pool.passes import Pass
 from primnorm._pool.problem import Numbering
 from primnorm._pool.reducers import Reducer
 from primnorm._pool.tables import AxisTables
-from primnorm._simd.formats import INT16, INT32, INT64, Format
+from primnorm._simd.formats import FLOAT32, INT16, INT32, INT64, UINT16, Format
 from primnorm._simd.spec import CACHE_LINE, RowShape
+
+# Bytes. A load waits for a recent store to the same place in another page, so a row that a sweep
+# writes starts a little earlier in its page than the one that it reads.
+_ROW_STAGGER = 256
 
 
 @dataclass(frozen=True)
@@ -60,7 +64,12 @@ class Method:
     @property
     def may_subtract(self) -> bool:
         """Whether it sums exactly, and in a type that is quick to."""
-        return not self.reducer.beats and self.accumulator in (INT16, INT32)
+        return not self.reducer.beats and self.accumulator in (INT16, UINT16, INT32)
+
+    @property
+    def needs_short_chains(self) -> bool:
+        """Whether a long chain of its additions would lose too much."""
+        return not self.reducer.beats and self.accumulator == FLOAT32
 
     def partials(self, new: Callable[[Format], View]) -> Partials:
         """In new memory."""
@@ -266,6 +275,8 @@ class TileStages:
         if axis not in self.axes.channel or self._has_few_channels or not is_fixed(channels):
             return row
         longest = self.grid.outputs.largest[axis or ""]
+        if not is_fixed(longest):
+            longest = self.axes.channel_tile(self.target)  # it is a multiple of that
         shortest = (channels - 1) % longest + 1
         if shortest < row.width:
             return row._replace(unrolled_width=row.width) if longest == shortest else row
@@ -312,6 +323,9 @@ class TileStages:
                 for axis, windows in zip(levels[1:4], pooled, strict=True)
             ),  # type: ignore[call-arg]
             unrolling=unrolling,
+            run=run_of([each for each in pooled if each])
+            if self.method.needs_short_chains
+            else None,
             lookahead=self._tap_lookahead(x, this.axes[-1])
             if unrolling and unrolling.prefetched
             else None,
@@ -379,6 +393,10 @@ class TileStages:
             kernel, nest, levels, self._row_shape(unroll, self.axes.channels), channel
         )
 
+    def _for_narrowing(self, unroll: int) -> int:
+        """Registers are narrowed in pairs, so colours take six of them in place of four."""
+        return unroll + unroll // 2 if self.axes.channels % 3 == 0 else unroll
+
     def _blocks(self, fields: dict[str, Any], nest: Nest, unroll: int) -> Stage:
         x, (*outer, row) = fields["x"], self.axes.windows
         taps = {axis: each.taps for axis, each in self.axes.windows.items()}
@@ -394,7 +412,7 @@ class TileStages:
         # Bytes are summed before they are widened, which leaves registers for a line of results.
         halves_bytes = self.method.may_subtract and x.stored.size == 1 and taps[row] == 2
         is_narrow = halves_bytes and self.target.register < CACHE_LINE
-        return self._along(kernel, nest, unroll if is_narrow else unroll // 2)
+        return self._along(kernel, nest, self._for_narrowing(unroll) if is_narrow else unroll // 2)
 
     def _placed(self, axis: str) -> dict[str, Size]:
         """Where the tile's sliding windows lie on its inputs."""
@@ -417,27 +435,31 @@ class TileStages:
             fields |= {
                 "sparsest": sparsest_power(row.taps),
                 "gathers": row.stride > tuning.LONGEST_SLIDING_STRIDE,
-                "work": tuple(self._work_row(stored, unroll) for stored in self.method.formats),
+                "work": tuple(
+                    self._work_rows(stored, unroll, 1)[0] for stored in self.method.formats
+                ),
             }
         return self._along(this.kernel(**fields), nest, unroll // row.stride)
 
-    def _work_row(self, stored: Format, unroll: int) -> View:
+    def _work_rows(self, stored: Format, unroll: int, count: int) -> list[View]:
         """With the margins of sliding windows, and room for a sweep to overshoot them."""
         axis, shape = self.axes.row, self._row_shape(unroll, self.axes.channels)
         left, right = (margin + shape.unrolled_width for margin in self._margins())
         nest = {axis: left + self.grid.inputs.largest[axis] + right, **self.axes.channel}
-        return self.grid.builder.scratch(nest, stored).at({axis: left})
+        pitch = volume(nest) * stored.size
+        if count > 1:
+            pitch = round_up(pitch + _ROW_STAGGER, tuning.PAGE) - _ROW_STAGGER
+        rows = self.grid.builder.scratch({axis: count * pitch // stored.size}, stored)
+        first = rows.but(strides=dense_strides(nest, stored.size)).at({axis: left})
+        return [first.but(address=first.address + number * pitch) for number in range(count)]
 
     def _running(self, this: Pass, fields: dict[str, Any], nest: Nest, unroll: int) -> Stage:
         down, along = (
             RunningAxis(stride=self.axes.windows[axis].advance, **self._placed(axis))
             for axis in this.axes
         )
-        if self.axes.channels % 3 == 0:  # an even number of registers narrows best
-            unroll += unroll // 2
-        columns, prefixes, zeros = (
-            self._work_row(self.method.accumulator, unroll) for _ in range(3)
-        )
+        unroll = self._for_narrowing(unroll)
+        columns, prefixes, zeros = self._work_rows(self.method.accumulator, unroll, 3)
         kernel = PoolRunning(
             **fields, down=down, along=along, columns=columns, prefixes=prefixes, zeros=zeros
         )

@@ -236,7 +236,7 @@ OTHER_KERNELS = {
         r, "avg_pool", (1, 1, m, 2, n), "dhw", U8, kernel=(7, 1, 13), **BOX_FILTER
     ),
     "box_avg_pool": lambda r, m, n: pool_call(
-        r, "avg_pool", (1, 3, m, n), "hwc", U8, kernel=(11, 13), **BOX_FILTER
+        r, "avg_pool", (1, 3, m, n), "hwc", U8, kernel=(17, 19), **BOX_FILTER
     ),
     "moments_skipping_nan": partial(_matrix, "moments", axis=1, skip_nan=True),
     "softmax": partial(_softmax, "softmax", mask=bool, scale=0.5),

@@ -57,6 +57,7 @@ class PoolAcross(PoolKernel):
     windows: tuple[LevelWindows | None, ...]  # for the spatial levels that are pooled
     unrolling: Unrolling | None = None
     lookahead: Parameter = None  # bytes to the window that is prefetched
+    run: int | None = None  # taps that are summed on their own, so that rounding errors stay small
 
     def at_tap(self, operand: Pointer, window: Window, tap: Tap) -> Pointer:
         """`operand` is one of this record's, and at the window's corner."""
@@ -139,9 +140,19 @@ def _pool_any(p: PoolAcross, window: Window, watch: State) -> State:
             return p.combine(partial, p.tap(window, at, tap))
         if p.windows[len(tap)] is None:
             return over_taps(at, (*tap, 0), partial)
-        return carry(
-            0, window.counts[len(tap)], 1, partial, lambda k, own: over_taps(at, (*tap, k), own)
-        )
+        count, run = window.counts[len(tap)], p.run
+
+        def add(k: Vector, own: Partial) -> Partial:
+            return over_taps(at, (*tap, k), own)
+
+        if run is None or any(p.windows[len(tap) + 1 :]):
+            return carry(0, count, 1, partial, add)
+
+        def add_run(start: Vector, own: Partial) -> Partial:
+            stop = minimum(start + run, count)
+            return p.combine(own, carry(start, stop, 1, p.identity(at.width), add))
+
+        return carry(0, count, run, partial, add_run)
 
     def step(at: Span, watch: State) -> State:
         p.deliver(at, partial := over_taps(at, (), p.identity(at.width)))

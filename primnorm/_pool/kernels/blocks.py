@@ -75,26 +75,28 @@ class PoolBlocks(RowByRow):
         return is_sum and 2 * channels <= HALF_LINE <= at.width * channels
 
     def _pair_sums(self, rows: list[Pointer], at: Span) -> Vector:
-        """Of neighbouring pixels, over all rows. Bytes are shuffled only within pieces of 16."""
+        """Of neighbouring pixels, over all rows. Each 16 bytes of a register hold whole pairs."""
         channels = self.spec.row.channels
         size, used = at.width * channels, HALF_LINE - HALF_LINE % (2 * channels)
-        starts = range(0, size, used)
-        places = [min(start, size - HALF_LINE) for start in starts]  # within the span
         order = sorted(range(used), key=lambda byte: (byte // (2 * channels), byte % channels))
         order += order[: HALF_LINE - used]
-        picks = [
-            HALF_LINE * number + start - place + byte
-            for number, (start, place) in enumerate(zip(starts, places, strict=True))
-            for byte in order
-        ]
+        lanes = self.spec.row.width * channels
+        register = min(2 * (lanes & -lanes), 1 << size.bit_length() - 1)
+        pieces = range(register // HALF_LINE)
 
-        def load(row: Pointer) -> Vector:
+        def of_register(row: Pointer, start: int) -> Vector:
+            place = min(start, size - register)  # within the span
+            raw = memory.load((row + (at.start * channels + place)).address, row.stored, register)
+            picks = [start - place + used * piece + byte for piece in pieces for byte in order]
+            return pair_sums(raw.shuffle([min(pick, register - 1) for pick in picks]))
+
+        def of_row(row: Pointer) -> Vector:
             if used == HALF_LINE:
-                return row.load_raw(at)
-            pieces = (row + (at.start * channels + place) for place in places)
-            return concatenate([memory.load(p.address, row.stored, HALF_LINE) for p in pieces])
+                picks = [start + byte for start in range(0, size, used) for byte in order]
+                return pair_sums(row.load_raw(at).shuffle(picks))
+            return concatenate([of_register(row, i) for i in range(0, size, used * len(pieces))])
 
-        sums = tree(operator.add, [pair_sums(load(row).shuffle(picks)) for row in rows])
+        sums = tree(operator.add, [of_row(row) for row in rows])
         units = sums.view(INT16 if used % 4 else INT32)  # wider ones are quicker to shuffle
         kept = [i for i in range(units.lanes) if i * units.element.size % HALF_LINE < used]
-        return units.shuffle(kept).view(INT16)
+        return units.shuffle(kept).view(INT16).part(0, size // 2)

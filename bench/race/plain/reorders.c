@@ -28,12 +28,16 @@ void quantize(Job *j) { quantize_run(j->x, j->y, j->n, divisor(j->spare[0])); }
 void to_halves(Job *j) {
     float *x = j->x;
     __m128i *y = j->y;
-    UNROLLED for (long i = 0, n = j->n / 8; i < n; i++) y[i] = _mm256_cvtps_ph(load(x + 8 * i), 0);
+    long n = j->n / 8;
+    for (; n >= 4; n -= 4, x += 32, y += 4) EACH(k, 4) y[k] = _mm256_cvtps_ph(load(x + 8 * k), 0);
+    for (; n--; x += 8) *y++ = _mm256_cvtps_ph(load(x), 0);
 }
 void from_halves(Job *j) {
     __m128i *x = j->x;
     float *y = j->y;
-    UNROLLED for (long i = 0, n = j->n / 8; i < n; i++) store(y + 8 * i, _mm256_cvtph_ps(x[i]));
+    long n = j->n / 8;
+    for (; n >= 4; n -= 4, x += 4, y += 32) EACH(k, 4) store(y + 8 * k, _mm256_cvtph_ps(x[k]));
+    for (; n--; y += 8) store(y, _mm256_cvtph_ps(*x++));
 }
 
 INLINE void square(float *x, long from, float *y, long to) {

@@ -88,8 +88,7 @@ class Epilogue(Record):
         if self.scale is not None:
             t = t.astype(self.scale.loaded)
             if self.scale_adjust is None and quotients.suits(at, t, self.scale, stored):
-                rounded = quotients.rounded(at, t, self.scale, self.has_zero_scale, zero_point)
-                return encode(rounded, stored)
+                return quotients.encoded(at, t, self.scale, self.has_zero_scale, stored, zero_point)
             t = unless_scale_is_zero(self, at, t / self.scale[at])
         if self.reciprocal is not None:
             t *= self.reciprocal[at]

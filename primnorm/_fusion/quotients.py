@@ -12,9 +12,10 @@ import operator
 import numpy as np
 
 from primnorm._simd.control import choose
+from primnorm._simd.convert import encode
 from primnorm._simd.formats import FLOAT32, INT32, Format
 from primnorm._simd.pointer import Pointer
-from primnorm._simd.shuffles import fold
+from primnorm._simd.shuffles import can_pack_to_bytes, fold, packed_to_bytes
 from primnorm._simd.spans import Span
 from primnorm._simd.vector import Vector, any_true, clamp, fma, where
 
@@ -29,14 +30,20 @@ def suits(at: Span, t: Vector, scale: Pointer, stored: Format) -> bool:
     """Quotients of more than a byte are near a tie too often."""
     if not (stored.is_integer and stored.bits == 8 and t.element == FLOAT32):
         return False
-    is_plain_vector = at.left is None and t.lanes.bit_count() == 1
-    return is_plain_vector and scale.operand.access in ("uniform", "any")
+    # The few single vectors at the end of a row would not repay their compiling.
+    is_unrolled = at.left is None and at.width > scale.spec.row.width
+    return is_unrolled and t.lanes.bit_count() == 1 and scale.operand.access in ("uniform", "any")
 
 
-def rounded(
-    at: Span, t: Vector, scale: Pointer, may_be_zero: bool, zero_point: Vector | None
+def encoded(
+    at: Span,
+    t: Vector,
+    scale: Pointer,
+    may_be_zero: bool,
+    stored: Format,
+    zero_point: Vector | None,
 ) -> Vector:
-    """In int32, with the zero point added. What lies beyond a byte only stays beyond it."""
+    """The bits that stand for `t`."""
     divisor = scale.scalar
     inverse = where(abs(divisor) <= _LARGEST_SCALE, 1 / divisor, math.nan)
     brackets = inverse * (1 - _MARGIN), inverse * (1 + _MARGIN)
@@ -48,7 +55,7 @@ def rounded(
 
     def multiplied() -> Vector:
         low, high = (fma(t, each, _SHIFTER) for each in brackets)
-        gaps = fold((low - high).bits, min(t.lanes, scale.spec.row.width), operator.or_)
+        gaps = fold((low - high).bits, scale.spec.row.width * scale.spec.row.channels, operator.or_)
         return choose(~any_true(gaps != 0), lambda: low, lambda: divided(divisor))  # type: ignore[no-any-return]
 
     if scale.operand.access == "uniform":
@@ -57,4 +64,7 @@ def rounded(
         is_uniform = scale.stride(scale.spec.kernel.levels - 1) == 0
         shifted = choose(is_uniform, multiplied, lambda: divided(scale[at]), likely=False)
     origin = _SHIFTER_BITS if zero_point is None else _SHIFTER_BITS - zero_point.astype(INT32)
-    return shifted.bits - origin  # type: ignore[no-any-return]
+    integers = shifted.bits - origin
+    if not stored.spare_bits and can_pack_to_bytes(integers):
+        return packed_to_bytes(integers, stored)
+    return encode(integers, stored)

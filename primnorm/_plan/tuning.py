@@ -38,13 +38,20 @@ def _least_share(target: Target) -> int:
 
 
 def is_beyond_cache(target: Target, moved: Size) -> Size:
-    """Whether the result would leave the cache anyway, so that its stores should stream."""
-    return moved > 2 * target.l3 * max(1, target.cores // target.l3_cores) // 3
+    """Whether the result would leave the cache anyway, so that its stores should stream.
+
+    With the read that follows, streaming too early takes half as long again; too late, a sixth.
+    """
+    return moved > _last_level(target)
 
 
 def is_far(target: Target, moved: Size) -> Size:
     """Whether to prefetch. In cache that only costs instructions."""
-    return is_beyond_cache(target, 2 * moved)
+    return moved > _last_level(target) // 3
+
+
+def _last_level(target: Target) -> int:
+    return target.l3 * max(1, target.cores // target.l3_cores)
 
 
 def cache_per_core(target: Target) -> int:
@@ -193,6 +200,7 @@ def most_argmax_bytes(input_bytes: Size) -> Size:
 
 LONGEST_GROUP = 32  # a run under this that both sides share moves as one element
 LONGEST_ZEROS = 1024  # elements in a row of zeros, which stays in L1
+WIDEST_COPY = 32  # a cache feeds no wider register, and those slow a Skylake's clock by a quarter
 COPY_LOOKAHEAD = 2048
 ENOUGH_FOR_A_SIDE = 64  # elements along a side of a transposition, which repay its tables
 ALIASING = 1024  # rows a multiple of this apart fight over a few sets of the cache

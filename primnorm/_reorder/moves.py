@@ -24,6 +24,7 @@ from primnorm._reorder.stages import (
     contiguous_axis,
     convert_stage,
     copying,
+    descends,
     flipped,
     next_tile,
     reversal_stages,
@@ -100,7 +101,7 @@ class Move:
         """Walk each side's innermost axis upwards in memory, unless the other side needs it so."""
         ends = (self.x, self.source_order), (self.y, self.target_order)
         for axis in dict.fromkeys(order[-1] for _, order in ends if order):
-            if all(_descends(view, axis) for view, order in ends if order[-1] == axis):
+            if all(descends(view, axis) for view, order in ends if order[-1] == axis):
                 turned = flipped(self.conversion, axis, self.nest[axis])
                 x = _with_known_strides(turned.source.x, self.nest, self.source_order)
                 y = _with_known_strides(turned.epilogue.y, self.nest, self.target_order)
@@ -111,14 +112,14 @@ class Move:
         """Whether both sides keep a few channels together, in opposite orders, as RGB and BGR."""
         if len(self.nest) < 2 or (inner := self.target_order[-1]) != self.source_order[-1]:
             return False
-        if self.conversion.beta or not any(_descends(end, inner) for end in (self.x, self.y)):
+        if self.conversion.beta or not any(descends(end, inner) for end in (self.x, self.y)):
             return False
         return self.builder.size_class(self.nest[inner] <= tuning.MOST_COLOURS)
 
     def _through_planes(self) -> list[Stage]:
         """Reverse the pixels of a tile on their way to or from scratch, where they are forwards."""
         builder, inner = self.builder, self.target_order[-1]
-        is_source = _descends(self.x, inner)
+        is_source = descends(self.x, inner)
         repeated = self._with_repeated_scales(self.y if is_source else self.x)
         if repeated:
             conversion, tile = repeated
@@ -308,11 +309,6 @@ def _tile_of_run(nest: Nest, order: list[str], length: Size) -> dict[str, Size]:
         tile[axis] = where(nest[axis] < 2 * length, nest[axis], length)
         length = ceil_div(length, nest[axis])
     return tile
-
-
-def _descends(view: View, axis: str) -> bool:
-    stride = view.stride(axis)
-    return not same(abs(stride), stride) and bool(stride < 0)  # a dense array needs no guard
 
 
 def _with_known_strides(view: View, nest: Nest, order: list[str]) -> View:

@@ -11,10 +11,10 @@ import numpy as np
 from primnorm._fusion.epilogue import Epilogue, Source, long_formulas
 from primnorm._plan import tuning
 from primnorm._plan.builder import Builder
-from primnorm._plan.sizes import Size, is_fixed, same, where
+from primnorm._plan.sizes import Size, is_fixed, minimum, same, where
 from primnorm._plan.stage import Stage, elementwise_stage, make_stage
 from primnorm._plan.tiles import Loops, Tile, uncut
-from primnorm._plan.views import Nest, View, innermost, map_views, merged, volume
+from primnorm._plan.views import Nest, View, innermost, map_views, merged, views_in, volume
 from primnorm._reorder.kernels.convert import Convert
 from primnorm._reorder.kernels.index_table import IndexTable
 from primnorm._reorder.kernels.lookahead import Lookahead
@@ -36,6 +36,11 @@ class Padding(NamedTuple):
 
 def raw(view: View) -> View:
     return view.but(stored=unsigned(view.stored.bits), loaded=None, slack="none")
+
+
+def descends(view: View, axis: str) -> bool:
+    stride = view.stride(axis)
+    return not same(abs(stride), stride) and bool(stride < 0)  # a dense array needs no guard
 
 
 def flipped(operands: T, axis: str, size: Size) -> T:
@@ -85,6 +90,11 @@ def copying(x: View, y: View) -> Convert:
     return Convert(source=Source(x=raw(x)), epilogue=Epilogue(y=raw(y)))
 
 
+def _is_copy(conversion: Convert) -> bool:
+    x, y, *others = views_in(conversion)
+    return not others and x.stored == y.stored and not conversion.epilogue.has_arithmetic
+
+
 def with_ends(conversion: Convert, x: View | None = None, y: View | None = None) -> Convert:
     source = replace(conversion.source, x=x or conversion.source.x)
     epilogue = replace(conversion.epilogue, y=y or conversion.epilogue.y)
@@ -108,13 +118,14 @@ def convert_stage(
     if lookahead is None:  # a little further along `x`, wherever that is then
         lookahead = _lookahead(x, tuning.COPY_LOOKAHEAD, where(streams, _ENDLESS, 0))
         lookahead = replace(lookahead, start=lookahead.start.but(strides=x.strides))
-    conversion = replace(
-        conversion,
-        lookahead=replace(lookahead, start=_any_strides(lookahead.start)),
-    )
+    target, is_copy = builder.target, _is_copy(conversion)
+    if is_copy:
+        target = target._replace(register=min(target.register, tuning.WIDEST_COPY))
+    lookahead = replace(lookahead, start=_any_strides(lookahead.start))
+    conversion = replace(conversion, lookahead=lookahead, by_registers=is_copy)
     size = max(x.in_registers.size, y.in_registers.size)
-    unroll = tuning.unroll_with(builder.target, long_formulas(conversion.epilogue.post_ops))
-    return elementwise_stage(builder.target, conversion, nest, size, unroll, tiles, is_general=True)
+    unroll = tuning.unroll_with(target, long_formulas(conversion.epilogue.post_ops))
+    return elementwise_stage(target, conversion, nest, size, unroll, tiles, is_general=True)
 
 
 def zeros_stage(builder: Builder, y: View, nest: Nest, tiles: Loops | None = None) -> Stage:
@@ -190,6 +201,14 @@ def _packed_part(tile: Tile, columns: list[str], rows: list[str]) -> list[str]:
     return columns[-1:] if goes_by_runs else columns
 
 
+def _tabled(tile: Tile, side: list[str], across: list[str], is_packed: Size, lanes: int) -> Nest:
+    """The offsets of one side that are read. Packed pixels need none once they fill a register."""
+    nest, channels = {axis: tile.largest[axis] for axis in side}, volume(tile.largest, across)
+    if len(side) == 1 and is_packed & (channels > 1) & (channels < MOST_INTERLEAVED):
+        return {side[0]: minimum(nest[side[0]], lanes)}
+    return nest
+
+
 def transposition_stages(
     builder: Builder,
     x: View,
@@ -207,13 +226,14 @@ def transposition_stages(
         if axis in tile.starts or group >= tuning.LONGEST_GROUP:  # plain runs after all
             return [convert_stage(builder, copying(x, y), tile.sizes)]
     columns, rows = _sides(tile, x, y, group, shared)
-    column_offsets, fill_columns = index_table(
-        builder, {axis: tile.largest[axis] for axis in columns}, y.strides, INT64, _ENDLESS
-    )
+    source_is_packed = not (padding or shared) and _is_packed(tile, rows, columns, x)
+    target_is_packed = not shared and _is_packed(tile, _packed_part(tile, columns, rows), rows, y)
+    shape = tuning.row_shape(builder.target, size)
+    tabled = _tabled(tile, columns, rows, target_is_packed, shape.width)
+    column_offsets, fill_columns = index_table(builder, tabled, y.strides, INT64, _ENDLESS)
+    tabled = _tabled(tile, rows, columns, source_is_packed, shape.width)
     real_rows = padding.real if padding else _ENDLESS
-    row_offsets, fill_rows = index_table(
-        builder, {axis: tile.largest[axis] for axis in rows}, x.strides, INT64, real_rows
-    )
+    row_offsets, fill_rows = index_table(builder, tabled, x.strides, INT64, real_rows)
     zeros = (
         builder.table({"column": volume(tile.largest, columns)}, x.stored, True) if padding else x
     )
@@ -227,8 +247,9 @@ def transposition_stages(
         group_bytes=group,
         rows_alias=bool(rows) and x.stride(rows[-1]) % (2 * tuning.ALIASING) == 0,
         streams=streams,
-        source_is_packed=not padding and _is_packed(tile, rows, columns, x),
-        target_is_packed=_is_packed(tile, _packed_part(tile, columns, rows), rows, y),
+        source_is_packed=source_is_packed,
+        target_is_packed=target_is_packed,
+        columns_ascend=not any(descends(y, axis) for axis in columns),
         is_padded=padding is not None,
         may_overread=x.slack != "none",
         lookahead=lookahead or _lookahead(x),
@@ -239,7 +260,7 @@ def transposition_stages(
         "column",
         "row",
     ]
-    stage = make_stage(kernel, nest, levels, tuning.row_shape(builder.target, size))
+    stage = make_stage(kernel, nest, levels, shape)
     return [fill_columns, fill_rows, stage]
 
 
@@ -249,7 +270,7 @@ def reversal_stages(builder: Builder, x: View, y: View, tile: Tile, channel: str
     builder.plan.companions += transposition_companions(builder, x)
     stages = []
     for pair, end in (((x, planes), x), ((planes, y), y)):
-        ends = flipped(pair, channel, tile.largest[channel]) if end.stride(channel) < 0 else pair
+        ends = flipped(pair, channel, tile.largest[channel]) if descends(end, channel) else pair
         stages += transposition_stages(builder, *ends, tile)
     return stages
 

@@ -40,6 +40,7 @@ class Convert(Kernel):
     beta: Operand | None = None  # times the old result, which is added
     may_repeat: Parameter = IF_OUT_OF_PLACE  # whether a row's last vector may overlap another
     lookahead: Lookahead | None = None
+    by_registers: bool = False  # or LLVM would join narrow registers into the CPU's widest
 
     @property
     def fastmath(self) -> frozenset[str]:
@@ -61,6 +62,11 @@ class Convert(Kernel):
             value += self.beta[at] * real_value(result.y, at, result.scale, result.zero_point)
         result.finish(at, value)
 
+    def convert_unrolled(self, start: Vector | int, width: int) -> None:
+        step = self.spec.row.width if self.by_registers else width
+        for offset in range(0, width, step):
+            self.convert(whole(start + offset, step))
+
 
 @inline
 def _convert_all(p: Convert) -> None:
@@ -78,7 +84,7 @@ def _convert_volume(p: Convert) -> None:
         (~(p.source.x.is_dense & p.epilogue.y.is_dense), p, _strided_row),
         # Blocks of channels.
         (in_cache & (length == width), cached, lambda row: row.convert(whole(0, width))),
-        (in_cache & (length == 2 * width), cached, lambda row: row.convert(whole(0, 2 * width))),
+        (in_cache & (length == 2 * width), cached, lambda row: row.convert_unrolled(0, 2 * width)),
         (may_overlap & (length >= width), cached, _overlapping_row),
     ]
     if width >= _FEWEST_HALVED_LANES:
@@ -95,7 +101,9 @@ def _each_row(p: Convert, state: State, body: Callable[[Convert, Any], State]) -
     (_, planes, rows, _), (volume,) = p.sizes, p.indices
 
     def plane_by_rows(plane: Vector, state: State) -> State:
-        return carry(0, rows, 1, state, lambda row, state: body(p[volume, plane, row], state))
+        return carry(
+            0, rows, 1, state, lambda row, state: body(p[volume, plane, row].settled(), state)
+        )
 
     carry(0, planes, 1, state, plane_by_rows)
 
@@ -115,7 +123,7 @@ def _short_row(p: Convert) -> None:
 def _overlapping_row(p: Convert) -> None:
     length, shape = p.sizes[-1], p.spec.row
     unrolled, width = unrolled_part(shape, length), shape.width
-    repeat(0, unrolled, shape.unrolled_width, lambda i: p.convert(whole(i, shape.unrolled_width)))
+    repeat(0, unrolled, shape.unrolled_width, lambda i: p.convert_unrolled(i, shape.unrolled_width))
     repeat(unrolled, length, width, lambda i: p.convert(whole(minimum(i, length - width), width)))
 
 

@@ -15,7 +15,7 @@ from primnorm._reorder.kernels.lookahead import Lookahead
 from primnorm._simd.bridge import inline, opener
 from primnorm._simd.control import choose, loop, when
 from primnorm._simd.formats import INT64
-from primnorm._simd.memory import as_number, copy_short, prefetch
+from primnorm._simd.memory import as_number, copy_short, load, prefetch
 from primnorm._simd.pointer import Pointer
 from primnorm._simd.ring import Ring
 from primnorm._simd.shuffles import (
@@ -32,9 +32,10 @@ from primnorm._simd.spec import CACHE_LINE, Function, Kernel, KernelSpec, Operan
 from primnorm._simd.vector import Vector, index, maximum, minimum, where
 
 SMALLEST_STREAMED = 4  # bytes; with smaller elements there are no registers for whole lines
+MOST_INTERLEAVED = 4  # rows or columns, as of a pixel's colours
 PACKED_RUN = 16  # columns
 _SHORT_ROW_LINES = 3
-MOST_INTERLEAVED = 4
+_MOST_KEPT_ROWS = 16  # whose addresses a loop across the columns keeps
 _TARGET_LOOKAHEAD = 2 * CACHE_LINE
 
 
@@ -55,6 +56,7 @@ class Transpose(Kernel):
     is_padded: Parameter  # whether any row is `MISSING`
     may_overread: Parameter  # whether a register may be loaded from any element of `x`
     rows_alias: Parameter  # whether a line of each of many rows would evict the others
+    columns_ascend: Parameter  # whether the last one is the highest in `y`
     lookahead: Lookahead
 
     @staticmethod
@@ -62,11 +64,7 @@ class Transpose(Kernel):
         open_args = opener(spec)
 
         def kernel(address: int) -> int:
-            args, prefetched = open_args(), _first_place()
-            volumes, planes, _, _ = args.sizes
-            for volume in range(volumes):
-                for plane in range(planes):
-                    _transpose_plane(args[volume, plane], prefetched)
+            _transpose_all(open_args())
             return 0
 
         return kernel
@@ -86,8 +84,8 @@ class _Way(NamedTuple):
 
     @property
     def takes_padding(self) -> bool:
-        """Going down, each tile would have to test all its rows anew."""
-        return self.streams or not self.goes_down
+        """Going down, each tile would test its rows anew; and many rows fit in no registers."""
+        return self.streams or not (self.goes_down or self.rows > _MOST_KEPT_ROWS)
 
 
 def _ways(p: Transpose) -> Iterator[_Way]:
@@ -114,8 +112,9 @@ def _ways(p: Transpose) -> Iterator[_Way]:
             yield _Way(_interleave, lanes, half, (p.target_is_packed != 0) & (rows == half))
         # Whole lines of one side, so that none has to wait in L1 for its other half.
         are_short = (columns <= _SHORT_ROW_LINES * line) & (rows > columns)
-        suits = are_short | (_splits_lines(p) & (rows > 2 * line))
-        yield _Way(_transpose_tile, line, lanes, suits & in_cache, goes_down=True)
+        may_prefetch = (rows >= _TARGET_LOOKAHEAD // size) & (p.columns_ascend != 0)
+        suits = (are_short | _splits_lines(p)) & may_prefetch & in_cache
+        yield _Way(_transpose_tile, line, lanes, suits, goes_down=True)
         if lanes < line:
             fill_lines = ((rows & line - 1) == 0) | (rows >= _SHORT_ROW_LINES * line)
             yield _Way(_transpose_tile, side, line, fill_lines & (p.rows_alias == 0) & in_cache)
@@ -147,7 +146,7 @@ class _Plane:
         self.way, self.side = way, min(way.columns, way.rows, _side_of_squares(p))
         self.columns, self.rows = p.sizes[2:]
         self.x, self.y = p.x, p.y if way.streams else p.y.but(stream_mask=None)
-        self.group_bytes, self.splits_lines = p.group_bytes, _splits_lines(p)
+        self.group_bytes = p.group_bytes
         self._row_offsets, self._column_offsets = p.row_offsets, p.column_offsets
         self._to_zeros = as_number(p.zeros.address) - as_number(self.x.address)
 
@@ -155,7 +154,8 @@ class _Plane:
         """Rows from this one on, at a column."""
         x, offsets = self.x + column * self.x.stored.size, self._row_offsets + row * INT64.size
         for k in range(count):
-            offset = (offsets + k * INT64.size).scalar
+            # A load that LLVM moved out of its loop would only come back from the stack.
+            offset = load((offsets + k * INT64.size).address, INT64, 0, self.way.takes_padding)
             if self.way.takes_padding:
                 offset = where(offset == MISSING, self._to_zeros, offset)
             yield x + offset
@@ -166,29 +166,29 @@ class _Plane:
 
 
 @inline
-def _first_place() -> Ring:
-    return Ring.of(2, INT64)
-
-
-@inline
-def _transpose_plane(p: Transpose, prefetched: Ring) -> None:
-    _first_that_suits(p, list(_ways(p)), prefetched)
+def _transpose_all(p: Transpose) -> None:
+    _first_that_suits(p, list(_ways(p)), Ring.of(2, INT64))
 
 
 def _first_that_suits(p: Transpose, ways: Sequence[_Way], prefetched: Ring) -> None:
     way, *others = ways
     if not others:
-        _sweep(p, way, prefetched)
+        _each_plane(p, way, prefetched)
         return
     _, _, columns, rows = p.sizes
     fewest = where(p.may_overread != 0, index(MOST_INTERLEAVED + 1), way.columns)
     suits = (columns >= (fewest if way.overreads else way.columns)) & (rows >= way.rows)
     choose(
         suits & way.only_if & (way.takes_padding or p.is_padded == 0),
-        lambda: _sweep(p, way, prefetched),
+        lambda: _each_plane(p, way, prefetched),
         lambda: _first_that_suits(p, others, prefetched),
         likely=False,
     )
+
+
+def _each_plane(p: Transpose, way: _Way, prefetched: Ring) -> None:
+    with loop(p.sizes[0]) as volume, loop(p.sizes[1]) as plane:
+        _sweep(p[volume, plane], way, prefetched)
 
 
 def _sweep(p: Transpose, way: _Way, prefetched: Ring) -> None:
@@ -215,20 +215,29 @@ def _load(source: Pointer, start: int, lanes: int) -> Vector:
 
 def _transpose_tile(plane: _Plane, column: Vector, row: Vector) -> None:
     """Rows that are a square's side apart share a register, so no shuffle leaves its square."""
-    way, side, size = plane.way, plane.side, plane.x.stored.size
+    way, side = plane.way, plane.side
     sources = list(plane.sources(column, row, way.rows))
-    if way.goes_down and not way.streams:
-        with when(plane.splits_lines):  # such stores wait for one line after the other
-            ahead = minimum(row * size + _TARGET_LOOKAHEAD, (plane.rows - 1) * size)
-            for k in range(way.columns):
-                prefetch((plane.target(column + k) + ahead).address)
     for left in range(0, way.columns, side):
         pieces = [_load(source, left, side) for source in sources]
         lines = transpose_squares([concatenate(pieces[k::side]) for k in range(side)])
         for k, line in enumerate(lines, left):
             may_lack = way.overreads and k > MOST_INTERLEAVED
             with when(plane.columns > k, likely=True) if may_lack else contextlib.nullcontext():
-                plane.target(column + k).store_raw(whole(row, way.rows), line)
+                target = plane.target(column + k)
+                if way.goes_down and not way.streams:
+                    _prefetch_below(plane, target, row, is_last=k == way.columns - 1)
+                target.store_raw(whole(row, way.rows), line)
+
+
+def _prefetch_below(plane: _Plane, target: Pointer, row: Vector, is_last: bool) -> None:
+    """Stores to many columns would wait for one line after the other.
+
+    The array goes on after each column but the last, for at least the length of another.
+    """
+    ahead = row * target.stored.size + _TARGET_LOOKAHEAD
+    if is_last:
+        ahead = minimum(ahead, (plane.rows - 1) * target.stored.size)
+    prefetch((target + ahead).address)
 
 
 def _deinterleave(plane: _Plane, _: Vector, row: Vector) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -17,6 +17,14 @@ from primnorm._simd.vector import Vector, builder, index
 BYTE_POINTER = ir.IntType(8).as_pointer()
 
 State = tuple[Vector, ...]
+
+
+def rejoined(parts: Sequence[Vector]) -> Vector:
+    """From its `pieces`, which arithmetic then takes as they are, in whichever branch it is."""
+    whole = concatenate(parts)
+    if len(parts) > 1:
+        whole.value.pieces = list(parts)
+    return whole
 
 
 def choose(
@@ -34,7 +42,7 @@ def choose(
         merged.append(Vector(builder().phi(piece.value.type), piece.element))
         for own, block in sides:
             merged[-1].value.add_incoming(own[number].value, block)
-    return concatenate(merged) if merged else None
+    return rejoined(merged) if merged else None
 
 
 def no_instruction(kind: Any, constraints: str, operands: list[Any], is_pinned: bool) -> Any:
@@ -82,7 +90,7 @@ def carry(
 
     def current() -> State:
         return tuple(
-            concatenate([Vector(builder().load(place), vector.element) for place in own])
+            rejoined([Vector(builder().load(place), vector.element) for place in own])
             for own, vector in zip(places, state, strict=True)
         )
 

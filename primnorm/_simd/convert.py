@@ -213,7 +213,7 @@ def _with_nan_as(replacement: float, value: Vector) -> Vector:
     def replaced() -> Vector:
         return where(value == value, value, replacement)
 
-    if len(parts := _registers(value)) % 2:
+    if len(parts := _registers(value)) % 2 or len(pieces(value)) > 1:
         return replaced()
     is_nan = tree(operator.or_, list(map(either_is_nan, parts[::2], parts[1::2])))
     return choose(~any_true(is_nan), lambda: value, lambda: unspeculated(replaced))  # type: ignore[no-any-return]
@@ -322,6 +322,8 @@ def _small_integers(value: Vector, is_shifted: bool) -> Vector:
         def bounded() -> Vector:
             return _converted(clamp(where(value == value, value, 0), -(2.0**17), 2.0**17))
 
+        if len(pieces(value)) > 1:  # so many lanes would cross a branch one by one
+            return bounded()
         # NaN, and whatever is out of range, gives the lowest int32. Nothing may wrap if shifted.
         rounded = _converted(minimum(2.0**17, value) if is_shifted else value)
         is_doubtful = any_true(tree(minimum, _registers(rounded)) < -(1 << 30))

@@ -16,6 +16,7 @@ from primnorm._simd.control import (
     choose,
     loop,
     no_instruction,
+    rejoined,
     stack_buffer,
     when,
 )
@@ -48,9 +49,13 @@ def load(address: Any, element: Format, lanes: int = 0, unchanging: bool = False
     return Vector(value, element)
 
 
-def load_in_pieces(address: Any, element: Format, lanes: int, piece: int) -> Vector:
-    starts = range(0, lanes, piece)
-    return concatenate([load(advance(address, i * element.size), element, piece) for i in starts])
+def load_in_pieces(address: Any, element: Format, lanes: int, longest: int) -> Vector:
+    """In the vector's own `pieces`, which may cross a branch, by loads of the `longest` lanes."""
+    piece = lanes & -lanes if lanes % 4 == 0 else lanes
+    step = min(piece, longest)
+    loads = [load(advance(address, i * element.size), element, step) for i in range(0, lanes, step)]
+    count = piece // step
+    return rejoined([concatenate(loads[i : i + count]) for i in range(0, len(loads), count)])
 
 
 def store(address: Any, vector: Vector) -> None:

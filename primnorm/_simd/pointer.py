@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from primnorm._simd import memory
-from primnorm._simd.control import advance, choose, stack_buffer, when
+from primnorm._simd.control import advance, choose, rejoined, stack_buffer, when
 from primnorm._simd.convert import decode, encode, piece_to_load, raw_type
 from primnorm._simd.formats import INT64, MASK, UINT64, Format
 from primnorm._simd.shuffles import pieces
@@ -194,7 +194,7 @@ class Pointer(Traced):
         return self._strides[0] == self._raw.size
 
     def _converted(self, raw: Vector) -> Vector:
-        return decode(raw, self.operand.stored).astype(self.operand.loaded)
+        return rejoined([decode(part, self.stored).astype(self.loaded) for part in pieces(raw)])
 
     def _load_constant(self, unchanging: bool) -> Vector:
         lanes = self.spec.row.channels if self.operand.access == "repeated" else 0

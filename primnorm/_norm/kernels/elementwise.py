@@ -31,8 +31,8 @@ class InputGradient(Elementwise):
         return fastmath_with(self.upstream.post_ops)
 
     def compute(self, at: Span) -> None:
-        through, x = self.through_statistics, self.upstream.forward.source.load(at)
-        self.downstream.store(at, self.upstream, through.apply(at, x) if through else None)
+        through, source = self.through_statistics, self.upstream.forward.source
+        self.downstream.store(at, self.upstream, through.apply(at, source) if through else None)
 
 
 class AddResidual(Elementwise):

@@ -50,10 +50,11 @@ class NormalizeRows(WritingRowKernel):
         scale, bias, unit, center, has_extremes = results
         if not self.terms.is_centered:  # there is nothing to add
             center = bias = constant(-0.0, scale.element)
-        stored, own_unit = self.terms.source.load(at), unit if self.statistic.has_unit else None
-        x = stored
+        source, own_unit = self.terms.source, unit if self.statistic.has_unit else None
         if self.terms.is_centered or own_unit is not None:
-            x = centered_if(has_extremes, stored, lambda: centered(stored, own_unit, center))
+            x = centered_if(has_extremes, source, at, lambda x: centered(x, own_unit, center))
+        else:
+            x = source.load(at)
         self.epilogue.finish(at, self.affine.apply(at, fma(x, scale, bias)))
 
 

@@ -24,8 +24,15 @@ def centered(x: Vector, unit: Vector | None, center: Vector) -> Vector:
     return x + center if unit is None else fma(x, unit, center)
 
 
-def centered_if(has_extremes: Vector, x: Vector, center: Callable[[], Vector]) -> Vector:
-    return choose(has_extremes == 0, lambda: x, lambda: unspeculated(center))  # type: ignore[no-any-return]
+def centered_if(
+    has_extremes: Vector, source: Source, at: Span, center: Callable[[Vector], Vector]
+) -> Vector:
+    """Each side loads x itself, since pixels of a few channels would cross a branch lane by lane."""
+    return choose(  # type: ignore[no-any-return]
+        has_extremes == 0,
+        lambda: source.load(at),
+        lambda: unspeculated(lambda: center(source.load(at))),
+    )
 
 
 class Centering(Record):
@@ -47,12 +54,14 @@ class Coefficients(Record):
     bias: Operand
     has_extremes: Operand | None = None  # a word that is 0 while all cells are ordinary
 
-    def apply(self, at: Span, x: Vector) -> Vector:
+    def apply(self, at: Span, source: Source) -> Vector:
+        def center(x: Vector) -> Vector:
+            return self.centering.for_rare_branch().apply(at, x)
+
         if self.has_extremes is None:
-            return fma(self.centering.apply(at, x), self.scale[at], self.bias[at])
-        x = centered_if(
-            self.has_extremes.scalar, x, lambda: self.centering.for_rare_branch().apply(at, x)
-        )
+            x = self.centering.apply(at, source.load(at))
+        else:
+            x = centered_if(self.has_extremes.scalar, source, at, center)
         return fma(x, self.scale[at], self.bias[at])
 
 
@@ -79,7 +88,7 @@ class Forward(Record):
     affine: Affine
 
     def normalized(self, at: Span) -> Vector:
-        return self.coefficients.apply(at, self.source.load(at))
+        return self.coefficients.apply(at, self.source)
 
     def result(self, at: Span) -> Vector:
         return self.affine.apply(at, self.normalized(at))

@@ -18,7 +18,7 @@ class Capability(enum.Enum):
     ROUNDING = "sse4.1", "neon"  # of floats to whole numbers
     HALVES = "f16c", "neon"  # conversion of float16
     AVX = ("avx",)  # 32-byte streaming stores, and conversion of eight floats to integers
-    BYTE_PAIRS = ("avx2",)  # multiply-add of neighbouring bytes
+    AVX2 = ("avx2",)  # packs, shuffles and multiply-adds of integers in 32-byte registers
     BYTE_MASKS = ("avx512bw",)  # masked loads and stores of elements of any size
     BFLOAT16 = ("avx512bf16",)  # rounding to it
 
@@ -43,7 +43,7 @@ class Target(NamedTuple):
     cores: int  # that the process may use
 
 
-_OF_AVX2 = Capability.ROUNDING, Capability.HALVES, Capability.AVX, Capability.BYTE_PAIRS
+_OF_AVX2 = Capability.ROUNDING, Capability.HALVES, Capability.AVX, Capability.AVX2
 
 # The best first. Each runs on any CPU, since LLVM splits vectors that are too wide.
 VARIANTS = {

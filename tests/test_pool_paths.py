@@ -132,6 +132,20 @@ def test_global_pools_in_tiles_of_any_number_of_channels(rng, channels):
     )
 
 
+@pytest.mark.parametrize(
+    ("kind", "dtype", "channels"),
+    [
+        *[("max", I8, channels) for channels in (17, 32, 63, 96)],
+        ("max", F16, 24),
+        ("avg", U8, 48),
+    ],
+)
+def test_channels_that_take_narrower_registers(rng, kind, dtype, channels):
+    window = {"kernel": 3, "stride": 2, "padding": 1, "dtype": dtype}
+    call = pool_call(rng, f"{kind}_pool", (2, channels, 9, 11), "nhwc", dtype, **window)
+    pages.check_between_pages(call)
+
+
 @pytest.mark.parametrize(("channels", "stride", "dilation"), [(1, 1, 1), (3, 2, 1), (1, 3, 2)])
 def test_divisors_where_whole_windows_begin_and_end(rng, channels, stride, dilation):
     for length in (13, 38, 39, 40, 46, 47, 71, 72, 73, 200, 40_001):

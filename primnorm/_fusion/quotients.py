@@ -15,7 +15,7 @@ from primnorm._simd.control import choose
 from primnorm._simd.convert import encode
 from primnorm._simd.formats import FLOAT32, INT32, Format
 from primnorm._simd.pointer import Pointer
-from primnorm._simd.shuffles import can_pack_to_bytes, fold, packed_to_bytes
+from primnorm._simd.shuffles import fold
 from primnorm._simd.spans import Span
 from primnorm._simd.vector import Vector, any_true, clamp, fma, where
 
@@ -64,7 +64,4 @@ def encoded(
         is_uniform = scale.stride(scale.spec.kernel.levels - 1) == 0
         shifted = choose(is_uniform, multiplied, lambda: divided(scale[at]), likely=False)
     origin = _SHIFTER_BITS if zero_point is None else _SHIFTER_BITS - zero_point.astype(INT32)
-    integers = shifted.bits - origin
-    if not stored.spare_bits and can_pack_to_bytes(integers):
-        return packed_to_bytes(integers, stored)
-    return encode(integers, stored)
+    return encode(shifted.bits - origin, stored)

@@ -60,7 +60,9 @@ def cache_per_core(target: Target) -> int:
 
 
 def tile_bytes(target: Target, total: Size) -> Size:
-    """Long beside a kernel call, yet leaving several tiles for every core. One core gets one."""
+    """Long beside a kernel call, yet leaving several tiles for every core."""
+    if target.cores == 1:  # there is nothing to share, so tiles only keep data in L2
+        return where(total <= target.l2 // 2, total, target.l2 // 4)
     shared = clamp(total // (8 * target.cores), target.l1 // 2, max(target.l1 // 2, target.l2 // 4))
     return where(total < _least_share(target), total, shared)
 

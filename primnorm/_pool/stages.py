@@ -39,6 +39,7 @@ from primnorm._simd.spec import CACHE_LINE, RowShape
 # Bytes. A load waits for a recent store to the same place in another page, so a row that a sweep
 # writes starts a little earlier in its page than the one that it reads.
 _ROW_STAGGER = 256
+_NARROWEST_ACROSS = 16  # lanes; with fewer, a register of floats does no better
 
 
 @dataclass(frozen=True)
@@ -278,6 +279,11 @@ class TileStages:
         if not is_fixed(longest):
             longest = self.axes.channel_tile(self.target)  # it is a multiple of that
         shortest = (channels - 1) % longest + 1
+        # Narrower registers are quicker than partial ones, or two that overlap by half.
+        while row.width > _NARROWEST_ACROSS and (
+            channels < row.width or 2 * channels == 3 * row.width
+        ):
+            row = row._replace(width=row.width // 2)
         if shortest < row.width:
             return row._replace(unrolled_width=row.width) if longest == shortest else row
         fitting = range(row.width, min(row.unrolled_width, shortest) + 1, row.width)
@@ -337,13 +343,12 @@ class TileStages:
         return {}
 
     def _level_windows(self, axis: str) -> LevelWindows:
+        windows = self.axes.windows[axis]
+        level = LevelWindows(dilation=windows.dilation, weight=self.weight(axis))
+        if windows.is_global:
+            return replace(level, extent=windows.inputs)
         first, count = (view.but(strides={}) for view in self.tables(axis).first_and_count())
-        return LevelWindows(
-            first=first,
-            count=count,
-            dilation=self.axes.windows[axis].dilation,
-            weight=self.weight(axis),
-        )
+        return replace(level, first=first, count=count)
 
     def _unrolling(self, pooled: Sequence[Windows | None], x: View) -> Unrolling | None:
         """For windows that are square and small. Others are too many to compile kernels for."""

@@ -27,6 +27,7 @@ from primnorm._simd.formats import (
     signed,
     unsigned,
 )
+from primnorm._simd.integers import can_pack_to_bytes, packed_to_bytes
 from primnorm._simd.shuffles import concatenate, pieces, split, tree
 from primnorm._simd.vector import (
     I32,
@@ -152,7 +153,7 @@ def _converts_halves() -> bool:
 
 def _is_avx2() -> bool:
     """Its shuffles are cheap only within each half of a register, which LLVM makes little of."""
-    return dispatch.has(Capability.BYTE_PAIRS) and not dispatch.has(Capability.BYTE_MASKS)
+    return dispatch.has(Capability.AVX2) and not dispatch.has(Capability.BYTE_MASKS)
 
 
 def _decode_bfloat16(raw: Vector) -> Vector:
@@ -294,9 +295,8 @@ def _integer_to_float(value: Vector, stored: Format) -> Vector:
 
 def _fit(value: Vector, stored: Format) -> Vector:
     """Clamp integers to another integer type."""
-    is_byte = stored.bits == 8 and not stored.spare_bits
-    if is_byte and value.element == INT32 and value.lanes and value.lanes % 32 == 0 and _is_avx2():
-        return concatenate([_packed_to_bytes(part, stored) for part in split(value, 32)])
+    if stored.bits == 8 and not stored.spare_bits and can_pack_to_bytes(value):
+        return packed_to_bytes(value, stored.in_registers)
     (low, high), (own_low, own_high) = stored.limits, value.element.limits
     if low > own_low:
         value = maximum(value, low)
@@ -304,15 +304,6 @@ def _fit(value: Vector, stored: Format) -> Vector:
         value = minimum(value, high)
     fitted = value.astype(stored.in_registers)
     return fitted & (1 << stored.code_bits) - 1 if stored.spare_bits else fitted
-
-
-def _packed_to_bytes(value: Vector, stored: Format) -> Vector:
-    """Four registers of int32. Each pack mixes their halves, and one shuffle sorts all that out."""
-    a, b, c, d = (part.value for part in split(value, 8))
-    shorts = [call("llvm.x86.avx2.packssdw", ir_type(INT16, 16), *two) for two in ((a, b), (c, d))]
-    name = "packsswb" if stored.kind == "signed" else "packuswb"
-    mixed = Vector(call(f"llvm.x86.avx2.{name}", ir_type(UINT8, 32), *shorts), UINT8)
-    return mixed.view(INT32).shuffle([0, 4, 1, 5, 2, 6, 3, 7]).view(stored.in_registers)
 
 
 def _small_integers(value: Vector, is_shifted: bool) -> Vector:

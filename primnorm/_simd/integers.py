@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from primnorm import dispatch
-from primnorm._simd.formats import INT16, UINT16
+from primnorm._simd.formats import INT16, INT32, UINT16, Format
 from primnorm._simd.shuffles import concatenate, split
 from primnorm._simd.vector import Vector, call, constant, ir_type
 from primnorm.dispatch import Capability
@@ -15,11 +15,15 @@ _MULTIPLY_ADD_OF_BYTES = {
 }
 
 
+def _widest_register() -> int:
+    return 64 if dispatch.has(Capability.BYTE_MASKS) else 32
+
+
 def pair_sums(values: Vector) -> Vector:
     """Of bytes 0 and 1, 2 and 3, and so on, as int16."""
     is_signed = values.element.kind == "signed"
-    lanes = min(values.lanes & -values.lanes, 64 if dispatch.has(Capability.BYTE_MASKS) else 32)
-    if not dispatch.has(Capability.BYTE_PAIRS) or lanes not in _MULTIPLY_ADD_OF_BYTES:
+    lanes = min(values.lanes & -values.lanes, _widest_register())
+    if not dispatch.has(Capability.AVX2) or lanes not in _MULTIPLY_ADD_OF_BYTES:
         words = values.view(INT16 if is_signed else UINT16)
         return ((words << 8 >> 8) + (words >> 8)).view(INT16)
     ones, kind = constant(1, values.element, lanes).value, ir_type(INT16, lanes // 2)
@@ -29,3 +33,28 @@ def pair_sums(values: Vector) -> Vector:
         return Vector(call(_MULTIPLY_ADD_OF_BYTES[lanes], kind, *operands), INT16)
 
     return concatenate([of(part) for part in split(values, lanes)])
+
+
+def can_pack_to_bytes(value: Vector) -> bool:
+    is_whole = value.lanes > 0 and value.lanes % _widest_register() == 0
+    return is_whole and value.element == INT32 and dispatch.has(Capability.AVX2)
+
+
+def packed_to_bytes(value: Vector, byte: Format) -> Vector:
+    """Clamp int32 to bytes, with 4 shuffles for four registers where LLVM would take 11."""
+    register = _widest_register()
+    instruction = "llvm.x86.avx512.{}.512" if register == 64 else "llvm.x86.avx2.{}"
+
+    def pack(name: str, element: Format, low: Vector, high: Vector) -> Vector:
+        kind = ir_type(element, 2 * low.lanes)
+        return Vector(call(instruction.format(name), kind, low.value, high.value), element)
+
+    def of_four(value: Vector) -> Vector:
+        """Each pack mixes its registers in blocks of 16 bytes, which the last shuffle undoes."""
+        a, b, c, d = split(value, register // 4)
+        words = pack("packssdw", INT16, a, b), pack("packssdw", INT16, c, d)
+        quads = pack("packsswb" if byte.kind == "signed" else "packuswb", byte, *words).view(INT32)
+        order = [4 * block + k for k in range(4) for block in range(register // 16)]
+        return quads.shuffle(order).view(byte)
+
+    return concatenate([of_four(part) for part in split(value, register)])

@@ -5,10 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from primnorm import dispatch
-from primnorm._simd.formats import INT16, INT32, Format
-from primnorm._simd.vector import Vector, call, ir_type
-from primnorm.dispatch import Capability
+from primnorm._simd.vector import Vector
 
 T = TypeVar("T")
 Combine = Callable[[Vector, Vector], Vector]
@@ -109,23 +106,3 @@ def zip_rows(rows: Sequence[Vector], block: int) -> list[Vector]:
 def transpose_squares(rows: Sequence[Vector]) -> list[Vector]:
     """Transpose the square blocks that stand side by side in `rows`."""
     return zip_rows(rows, len(rows))
-
-
-def can_pack_to_bytes(value: Vector) -> bool:
-    is_whole = value.lanes > 0 and value.lanes % 64 == 0
-    return is_whole and value.element == INT32 and dispatch.has(Capability.BYTE_MASKS)
-
-
-def packed_to_bytes(value: Vector, byte: Format) -> Vector:
-    """Clamp int32 to bytes, with 4 shuffles for four registers where LLVM would take 11."""
-
-    def pack(name: str, element: Format, low: Vector, high: Vector) -> Vector:
-        kind = ir_type(element, 2 * low.lanes)
-        return Vector(call(f"llvm.x86.avx512.{name}.512", kind, low.value, high.value), element)
-
-    def of_four(value: Vector) -> Vector:
-        words = [pack("packssdw", INT16, *split(half, 16)) for half in split(value, 32)]
-        quads = pack("packsswb" if byte.kind == "signed" else "packuswb", byte, *words).view(INT32)
-        return quads.shuffle([4 * block + k for k in range(4) for block in range(4)]).view(byte)
-
-    return concatenate([of_four(part) for part in split(value, 64)])

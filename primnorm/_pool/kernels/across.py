@@ -25,10 +25,11 @@ Tap = tuple[Any, ...]  # an index within the window for each spatial level
 
 
 class LevelWindows(Record):
-    """Tables with an entry for each output of one level."""
+    """Tables with an entry for each output of one level; or the extent of its only window."""
 
-    first: Operand  # where each window's real elements start
-    count: Operand
+    first: Operand | None = None  # where each window's real elements start
+    count: Operand | None = None
+    extent: Parameter = None
     dilation: Parameter
     weight: Parameter  # what each tap adds to a position
 
@@ -126,7 +127,11 @@ class GatherGradients(PoolAcross):
 def _window(p: PoolAcross) -> Window:
     corner, counts = list(p.indices), [index(1)] * 3
     for level, windows in enumerate(p.windows, 1):
-        if windows is not None:
+        if windows is None:
+            continue
+        if windows.first is None or windows.count is None:
+            counts[level - 1] = windows.extent
+        else:
             entry = corner[level] * windows.first.stored.size
             corner[level] = (windows.first + entry).scalar
             counts[level - 1] = (windows.count + entry).scalar

@@ -27,7 +27,7 @@ def centered(x: Vector, unit: Vector | None, center: Vector) -> Vector:
 def centered_if(
     has_extremes: Vector, source: Source, at: Span, center: Callable[[Vector], Vector]
 ) -> Vector:
-    """Each side loads x itself, since pixels of a few channels would cross a branch lane by lane."""
+    """Each side loads x itself: pixels of a few channels would cross a branch lane by lane."""
     return choose(  # type: ignore[no-any-return]
         has_extremes == 0,
         lambda: source.load(at),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -108,9 +109,7 @@ class Quant:
                 self._known_kind = self._examine()
         return self._known_kind
 
-    @property
-    def _key_parts(self) -> tuple[Any, ...]:
-        return self._kind, self._scale, self._zero_point
+    _key_parts = property(attrgetter("_kind", "_scale", "_zero_point"))
 
     def _examine(self) -> QuantKind:
         scales, has_nan = self._scale, self._scale.itemsize == 1

@@ -9,7 +9,7 @@ from primnorm import dispatch
 from primnorm._fusion.epilogue import Epilogue, Source
 from primnorm._simd.bridge import inline, opener
 from primnorm._simd.control import choose, loop, repeat
-from primnorm._simd.pointer import when_prefetching
+from primnorm._simd.pointer import row_prefetcher
 from primnorm._simd.spans import Span, each_vector, whole
 from primnorm._simd.spec import (
     CACHE_LINE,
@@ -23,7 +23,6 @@ from primnorm._simd.spec import (
     Record,
     RowShape,
 )
-from primnorm._simd.vector import minimum
 
 _SHORT_ROW = 16  # steps
 _CHEAP_UNROLL = 4  # a kernel that is unrolled less has long formulas, which hide a row's start
@@ -35,10 +34,12 @@ class NextTile(Record):
     operands: tuple[Operand, ...] = ()
 
     def prefetch(self, at: Span) -> None:
-        if self.operands:
-            with when_prefetching(self.operands):
-                for operand in self.for_rare_branch().operands:
-                    operand.prefetch(at)
+        for operand in self.operands:
+            operand.prefetch(at)
+
+    def prefetcher(self) -> Callable[[Span], None]:
+        """`prefetch`, made cheaper for a loop over this row."""
+        return row_prefetcher(self.operands, self.sizes[-1])
 
 
 class Elementwise(Kernel):
@@ -77,8 +78,8 @@ def _over_planes(p: Elementwise) -> None:
         return
     is_short = (length >= _short_step(shape)) & (length <= _SHORT_ROW * _short_step(shape))
     choose(
-        is_short & (p.may_repeat != 0) & p.is_in_cache,
-        lambda: each_row(p.in_cache(), _compute_short_row),
+        is_short & (p.may_repeat != 0) & p.may_be_quick,
+        lambda: each_row(p.quick(), _compute_short_row),
         lambda: each_row(p, _compute_row),
         likely=False,
     )
@@ -92,13 +93,16 @@ def _short_step(row: RowShape) -> int:
 def _compute_short_row(p: Elementwise) -> None:
     """Choosing among the loops of `_compute_row` would take as long as such a row's work."""
     width, length = _short_step(p.spec.row), p.sizes[-1]
-    repeat(0, length, width, lambda i: p.compute(whole(minimum(i, length - width), width)))
+    repeat(0, length - width, width, lambda i: p.compute(whole(i, width)))
+    p.compute(whole(length - width, width))
 
 
 def _compute_row(p: Elementwise) -> None:
+    prefetch = p.next_tile.prefetcher()
+
     def step(at: Span) -> None:
         if at.left is None:
-            p.next_tile.prefetch(at)
+            prefetch(at)
         p.compute(at)
 
     each_vector(p.spec.row, p.sizes[-1], step, p.may_repeat)

@@ -33,6 +33,7 @@ from primnorm._plan.stage import make_stage, with_known_end
 from primnorm._plan.tiles import cut, tile_sizes_for
 from primnorm._plan.views import Nest, View, innermost, map_views, merged, prefetching, volume
 from primnorm._simd.formats import FLOAT64, INT64
+from primnorm._simd.spec import RareFlag
 
 T = TypeVar("T")
 
@@ -138,11 +139,14 @@ class NormPlanner:
 
     def new_coefficients(self, spares_ordinary: bool) -> Coefficients:
         """If it `spares_ordinary` cells, their x is not centered."""
+        flag = (
+            RareFlag(word=self.builder.table({}, INT64, zeroed=True)) if spares_ordinary else None
+        )
         return Coefficients(
             centering=self.new_centering(),
             scale=self.cell_table(),
             bias=self.cell_table(),
-            has_extremes=self.builder.table({}, INT64, zeroed=True) if spares_ordinary else None,
+            has_extremes=flag,
         )
 
     def statistic(self) -> Statistic:

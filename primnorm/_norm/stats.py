@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -86,9 +87,7 @@ class Stats:
         if np.any(self.count < 0):
             raise ValueError(f"count cannot be negative; got {np.min(self.count)}")
 
-    @property
-    def _key_parts(self) -> tuple[Any, ...]:
-        return self.mean, self.var, self.fixed
+    _key_parts = property(attrgetter("mean", "var", "fixed"))  # which needs no frame of Python
 
     def merge(self, other: Stats) -> Stats:
         """The statistics of both sets of data together.

@@ -38,11 +38,8 @@ def _least_share(target: Target) -> int:
 
 
 def is_beyond_cache(target: Target, moved: Size) -> Size:
-    """Whether the result would leave the cache anyway, so that its stores should stream.
-
-    With the read that follows, streaming too early takes half as long again; too late, a sixth.
-    """
-    return moved > _last_level(target)
+    """Whether the result would leave the cache anyway, so that its stores should stream."""
+    return moved > 2 * _last_level(target) // 3
 
 
 def is_far(target: Target, moved: Size) -> Size:

@@ -10,21 +10,30 @@ import functools
 import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from primnorm._simd import memory
 from primnorm._simd.formats import MASK
 from primnorm._simd.pointer import Pointer, argument
-from primnorm._simd.spec import NEVER_STREAM, KernelSpec, OperandSpec, ParameterSpec, Record
+from primnorm._simd.spec import (
+    NEVER_STREAM,
+    KernelSpec,
+    OperandSpec,
+    ParameterSpec,
+    RareFlag,
+    Record,
+)
 from primnorm._simd.vector import Traced, Vector, constant, index, natural
 
+T = TypeVar("T")
 
-def _operands_in(value: Any) -> Iterator[OperandSpec]:
-    if isinstance(value, OperandSpec):
+
+def _all_of(kind: type[T], value: Any) -> Iterator[T]:
+    if isinstance(value, kind):
         yield value
     elif isinstance(value, Record) or type(value) is tuple:
         for item in vars(value).values() if isinstance(value, Record) else value:
-            yield from _operands_in(item)
+            yield from _all_of(kind, item)
 
 
 @dataclass
@@ -33,7 +42,7 @@ class Cursor(Traced):
     indices: tuple[Vector, ...] = ()
     path: tuple[str | int, ...] = ()  # from the kernel's record to a nested one
     pointers: tuple[Pointer, ...] = ()  # see `settled`
-    is_near: bool = False  # see `in_cache`
+    is_quick: bool = False  # see `quick`
 
     @property
     def sizes(self) -> tuple[Vector, ...]:
@@ -46,18 +55,20 @@ class Cursor(Traced):
         return replace(self, indices=tuple(map(index, indices)), pointers=())
 
     @property
-    def is_in_cache(self) -> Vector:
-        """Whether this invocation neither prefetches nor streams."""
+    def may_be_quick(self) -> Vector:
+        """Whether this invocation neither prefetches nor streams, and has no `RareFlag` set."""
         holds = constant(1, MASK)
-        for each in _operands_in(self.spec.kernel):
+        for flag in _all_of(RareFlag, self.spec.kernel):
+            holds &= self._pointer(flag.word).scalar == 0
+        for each in _all_of(OperandSpec, self.spec.kernel):
             holds &= ~self._pointer(each).is_prefetched
             if each.stream_mask is not None:
                 holds &= argument(each.stream_mask) == NEVER_STREAM
         return holds
 
-    def in_cache(self) -> Cursor:
-        """The same place, for a second copy of some loops that has no code for those two."""
-        return replace(self, is_near=True, pointers=())
+    def quick(self) -> Cursor:
+        """The same place, for a second copy of some loops that has no code for those three."""
+        return replace(self, is_quick=True, pointers=())
 
     def for_rare_branch(self) -> Cursor:
         """The same place, hidden, so that no address that follows from it is worked out earlier."""
@@ -70,11 +81,11 @@ class Cursor(Traced):
 
     def settled(self) -> Cursor:
         """For the loops over a row: its addresses and its constant values are worked out here."""
-        operands = _operands_in(self.spec.kernel)
+        operands = _all_of(OperandSpec, self.spec.kernel)
         return replace(self, pointers=tuple(self._pointer(each).holding() for each in operands))
 
     def _pointer(self, operand: OperandSpec) -> Pointer:
-        if self.is_near:
+        if self.is_quick:
             operand = operand._replace(stream_mask=None, prefetch_range=None)
         if self.pointers:
             return next(each for each in self.pointers if each.operand == operand)

@@ -4,18 +4,27 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from primnorm._simd import memory
-from primnorm._simd.control import advance, choose, rejoined, stack_buffer, when
+from primnorm._simd.control import advance, choose, rejoined, stack_buffer, update_if, when
 from primnorm._simd.convert import decode, encode, piece_to_load, raw_type
 from primnorm._simd.formats import INT64, MASK, UINT64, Format
 from primnorm._simd.shuffles import pieces
 from primnorm._simd.spans import Span
 from primnorm._simd.spec import CACHE_LINE, LONGEST_PREFETCH, KernelSpec, OperandSpec
-from primnorm._simd.vector import Traced, Vector, builder, constant, from_lanes, index, minimum
+from primnorm._simd.vector import (
+    Traced,
+    Vector,
+    builder,
+    constant,
+    from_lanes,
+    index,
+    maximum,
+    minimum,
+)
 
 # A number to the kernel that gets it, and a `Vector` without lanes to an inline function.
 Scalar = Any
@@ -40,6 +49,40 @@ def when_prefetching(pointers: Sequence[Pointer]) -> Any:
     """One branch around several prefetches, and the work of finding their addresses."""
     is_on = functools.reduce(operator.or_, [p.is_prefetched for p in pointers], constant(0, MASK))
     return when(is_on, likely=False)
+
+
+def row_prefetcher(
+    pointers: Sequence[Pointer], length: Vector, part: int = 0, parts: int = 1
+) -> Callable[[Span], None]:
+    """For a loop over a row: what fetches the rows at these pointers, or a part of each, in step.
+
+    It is off in cache, and never leaves an array. That is settled here, and not for each vector.
+    """
+    pointers, shift = [p for p in pointers if p._may_prefetch], parts.bit_length() - 1
+    if not pointers:
+        return lambda _: None
+
+    def start_of(pointer: Pointer) -> Vector:
+        reach = length * pointer._packed_strides[0] >> shift
+        return pointer._within_array(reach * part, reach)
+
+    is_on = functools.reduce(operator.or_, [pointer.is_prefetched for pointer in pointers])
+    starts = update_if(is_on, (index(0),) * len(pointers), lambda _: tuple(map(start_of, pointers)))
+
+    def prefetch(at: Span) -> None:
+        with when(starts[0] != 0, likely=False):  # memory hides a jump, and a cache does not
+            first = memory.opaque(at.start, is_pinned=True)  # or the loop would step an address
+            for pointer, start in zip(pointers, starts, strict=True):
+                size = pointer._packed_strides[0]
+                offset = first * (size // parts) if size % parts == 0 else first * size >> shift
+                _prefetch_lines(start + offset, at.width * size // parts)
+
+    return prefetch
+
+
+def _prefetch_lines(start: Vector, size: int) -> None:
+    for line in range(0, min(size, LONGEST_PREFETCH), CACHE_LINE):
+        memory.prefetch(memory.as_address(start + line))
 
 
 @dataclass
@@ -125,23 +168,22 @@ class Pointer(Traced):
         place = self.operand.prefetch_range
         return constant(0, MASK) if place is None else argument(place + 1) != 0
 
-    def prefetch(self, at: Span, ahead: Any = 0, parts: int = 1) -> None:
-        """Ask for what lies `ahead` bytes beyond these lanes, or for 1 in `parts` of as much.
+    def prefetch(self, at: Span, ahead: Any = 0) -> None:
+        """Ask for what lies `ahead` bytes beyond these lanes. See also `row_prefetcher`."""
+        if self._may_prefetch:
+            with when(self.is_prefetched):
+                start = self._within_array(at.start * self._packed_strides[0] + ahead, reach=0)
+                _prefetch_lines(start, at.width * self._packed_strides[0])
 
-        All prefetching goes through here. It is off in cache, and never leaves the array.
-        """
-        place = self.operand.prefetch_range
-        if place is None or self.operand.access not in ("dense", "any"):
-            return
-        size = self.operand.stored.size * self.spec.row.channels
-        with when(self.is_prefetched, likely=False):  # memory hides a jump, and a cache does not
-            first = memory.opaque(at.start, is_pinned=True)  # or the loop would step an address
-            wanted = advance(self.address, (first * size >> parts.bit_length() - 1) + ahead)
-            offset = (memory.as_number(wanted) - argument(place)).view(UINT64)
-            offset = minimum(offset, argument(place + 1).view(UINT64)).view(INT64)
-            start = memory.as_address(argument(place) + offset)
-            for line in range(0, min(at.width * size // parts, LONGEST_PREFETCH), CACHE_LINE):
-                memory.prefetch(advance(start, line))
+    @property
+    def _may_prefetch(self) -> bool:
+        return self.operand.prefetch_range is not None and self.operand.access in ("dense", "any")
+
+    def _within_array(self, ahead: Any, reach: Any) -> Vector:
+        """The address so far ahead; or an earlier one, from which `reach` bytes can be fetched."""
+        first, room = (argument((self.operand.prefetch_range or 0) + word) for word in range(2))
+        offset = (memory.as_number(self.address) + ahead - first).view(UINT64)
+        return first + minimum(offset, maximum(room - reach, 0).view(UINT64)).view(INT64)  # type: ignore[no-any-return]
 
     def load_raw(self, at: Span, unchanging: bool = True) -> Vector:
         """The lanes' bits; those that do not exist are unspecified."""

@@ -7,7 +7,7 @@ writes does so some rows later, which hides the wait for the square roots.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from primnorm._fusion.elementwise import NextTile
@@ -24,7 +24,7 @@ from primnorm._norm.kernels.terms import (
 from primnorm._simd.bridge import inline, opener
 from primnorm._simd.control import carry, choose, loop, repeat, when
 from primnorm._simd.formats import FLOAT64, INT64
-from primnorm._simd.pointer import when_prefetching
+from primnorm._simd.pointer import row_prefetcher
 from primnorm._simd.ring import Ring
 from primnorm._simd.shuffles import fold_each, fold_sum
 from primnorm._simd.spans import Span, each_vector, over_unrolled, span, unrolled_part, whole
@@ -82,9 +82,8 @@ class RowKernel(Kernel):
     def write(self, at: Span, results: tuple[Vector, ...]) -> None:
         raise NotImplementedError
 
-    def prefetch(self, at: Span, is_writing: bool) -> None:
-        if not is_writing:
-            self.next_tile.prefetch(at)
+    def prefetcher(self, is_writing: bool) -> Callable[[Span], None]:
+        return self.next_tile.prefetcher()
 
     @staticmethod
     def build(spec: KernelSpec) -> Function:
@@ -107,12 +106,11 @@ class WritingRowKernel(RowKernel):
         is_bulky = self.group == 1 and (self.may_be_long or len(self.terms.inputs) > 1)
         return 0 if is_bulky else self.group + self.group // 4
 
-    def prefetch(self, at: Span, is_writing: bool) -> None:
+    def prefetcher(self, is_writing: bool) -> Callable[[Span], None]:
         """Each of the two passes fetches half of a later row, which keeps memory busy."""
-        with when_prefetching(self.terms.inputs):
-            for pointer in self.terms.for_rare_branch().inputs:
-                later = pointer.moved(1, self.rows_ahead + (self.lag if is_writing else 0))
-                later.prefetch(at, self.sizes[2] * pointer.stored.size >> 1 if is_writing else 0, 2)
+        rows = self.rows_ahead + (self.lag if is_writing else 0)
+        later = [pointer.moved(1, rows) for pointer in self.terms.inputs]
+        return row_prefetcher(later, self.sizes[-1], part=int(is_writing), parts=2)
 
 
 @inline
@@ -172,10 +170,10 @@ def _sum_row(p: RowKernel, group: Group) -> None:
     p = p.settled()
     p.begin_row(row)
     group.pivots[row] = pivot = _pivot(p.terms)
-    few = no_sums(pivot, shape.width)
+    few, prefetch = no_sums(pivot, shape.width), p.prefetcher(is_writing=False)
 
     def add(at: Span, sums: Any) -> Any:
-        p.prefetch(at, is_writing=False)
+        prefetch(at)
         return p.terms.add(sums, at, pivot)
 
     def sums_of(start: Vector, stop: Vector) -> Any:
@@ -238,10 +236,11 @@ def _redo_if_doubtful(p: RowKernel, group: Group) -> None:
 
 def _write_row(p: Any, group: Group) -> None:
     p, results = p.settled(), group.results.of(p.indices[1])
+    prefetch = p.prefetcher(is_writing=True)
 
     def step(at: Span) -> None:
         if at.left is None:
-            p.prefetch(at, is_writing=True)
+            prefetch(at)
         p.write(at, results)
 
     each_vector(p.spec.row, p.sizes[-1], step, p.may_repeat)

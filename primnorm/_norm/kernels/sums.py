@@ -46,6 +46,8 @@ class _Sums(Kernel):
 class SumsAlong(_Sums):
     """Its levels are (cells, segments, length). It sums over the last two."""
 
+    hoisting_level = 1
+
     @staticmethod
     def build(spec: KernelSpec) -> Function:
         open_args = opener(spec)
@@ -78,9 +80,10 @@ def _sum_cell(p: SumsAlong, batch: Vector) -> None:
 
         def add_segment(segment: Vector, sums: Sums) -> Sums:
             here = p[cell, segment].settled()
+            prefetch = here.next_tile.prefetcher()
 
             def add(at: Span, many: Sums) -> Sums:
-                here.next_tile.prefetch(at)
+                prefetch(at)
                 return here.terms.add(many, at, pivot)
 
             many = over_unrolled(row, start, stop, sums[:2], add)

@@ -69,7 +69,7 @@ class Tables(Record):
 
         (has_extremes,) = over_members((constant(0, MASK),), store_ordinary)
         with when(has_extremes, likely=False):
-            self.coefficients.has_extremes[whole(0, 1)] = index(1)  # type: ignore[index]
+            self.coefficients.has_extremes.word[whole(0, 1)] = index(1)  # type: ignore[union-attr]
             scaling = statistic.scaling(at, moments)
 
             def store_extreme(p: Any, _: State) -> State:

@@ -109,7 +109,7 @@ class GradientCoefficients(_GradientTotals):
             p.through.centering.store(at, *values[:2])
             p.through.scale[at], p.through.bias[at] = values[2:]
             with when(at.any(~is_ordinary), likely=False):
-                p.through.has_extremes[whole(0, 1)] = index(1)
+                p.through.has_extremes.word[whole(0, 1)] = index(1)
             return ()
 
         self.over_members((), store)

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from primnorm._fusion.epilogue import PostOp, Source, after, gradient_before, store
 from primnorm._simd.control import choose, unspeculated
 from primnorm._simd.spans import Span
-from primnorm._simd.spec import Operand, Record
+from primnorm._simd.spec import Operand, RareFlag, Record
 from primnorm._simd.vector import Vector, fma
 
 
@@ -52,7 +52,7 @@ class Coefficients(Record):
     centering: Centering
     scale: Operand
     bias: Operand
-    has_extremes: Operand | None = None  # a word that is 0 while all cells are ordinary
+    has_extremes: RareFlag | None = None  # it is clear while all cells are ordinary
 
     def apply(self, at: Span, source: Source) -> Vector:
         def center(x: Vector) -> Vector:
@@ -60,8 +60,10 @@ class Coefficients(Record):
 
         if self.has_extremes is None:
             x = self.centering.apply(at, source.load(at))
+        elif self.is_quick:
+            x = source.load(at)
         else:
-            x = centered_if(self.has_extremes.scalar, source, at, center)
+            x = centered_if(self.has_extremes.word.scalar, source, at, center)
         return fma(x, self.scale[at], self.bias[at])
 
 

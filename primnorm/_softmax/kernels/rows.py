@@ -193,9 +193,10 @@ class SoftmaxRows(_Rows):
     def keep_values(self, i: Vector, top: Vector) -> Vector:
         """Returns the exponentials' sum in each lane. Memory is idle now, so it prefetches."""
         logits, values = self.row_of(self.kept_logits, i), self.row_of(self.kept_values, i)
+        prefetch = self.next_tile.prefetcher()
 
         def exponential(at: Span) -> Vector:
-            self.next_tile.prefetch(at)
+            prefetch(at)
             distance = self.logits.distance(at, logits[at], top)
             power = fn.exp_of_negative(distance)
             values[at] = distance if self.is_log else power

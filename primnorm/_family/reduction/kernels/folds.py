@@ -120,10 +120,11 @@ def _fold_cell(p: FoldAlong, rings: tuple[Ring, ...]) -> None:
 
     def add_segment(segment: Vector, state: State) -> State:
         here = p[*p.indices, segment]
+        prefetch = here.next_tile.prefetcher()
 
         def add(at: Span, state: State) -> State:
             if at.left is None and row.channels == 1:  # odd vectors cross a branch lane by lane
-                here.next_tile.prefetch(at)
+                prefetch(at)
             return here.fold.add(at, state)
 
         many = over_unrolled(row, 0, unrolled_part(row, length), state[:count], add)

@@ -146,6 +146,12 @@ def test_channels_that_take_narrower_registers(rng, kind, dtype, channels):
     pages.check_between_pages(call)
 
 
+@pytest.mark.parametrize("planes", [24, 48, 64, 70])
+def test_small_planes_go_into_lanes_in_several_tiles(rng, planes):
+    window = {"kernel": (4, 5), "stride": (1, 2), "padding": (1, 3), "extra": ["operand"]}
+    pages.check_between_pages(pool_call(rng, "avg_pool", (1, planes, 9, 20), "nchw", F32, **window))
+
+
 @pytest.mark.parametrize(("channels", "stride", "dilation"), [(1, 1, 1), (3, 2, 1), (1, 3, 2)])
 def test_divisors_where_whole_windows_begin_and_end(rng, channels, stride, dilation):
     for length in (13, 38, 39, 40, 46, 47, 71, 72, 73, 200, 40_001):

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from primnorm._plan import tuning
-from primnorm._plan.sizes import Expression, Size, is_fixed, maximum, same, where
+from primnorm._plan.sizes import Expression, Size, is_fixed, maximum, same, value_of, where
 from primnorm._plan.tiles import Loops, cut, tile_sizes_for
 from primnorm._plan.views import Nest, View, innermost, merged, rebuilt, views_in, volume
 from primnorm._runtime.program import ALWAYS
@@ -50,6 +50,7 @@ def make_stage(
 ) -> Stage:
     """The kernel covers `levels` and the channels. It is called for each index of other axes."""
     assert len(levels) == kernel.levels
+    assert not row.is_long or value_of(nest[levels[-1] or ""]) >= row.unrolled_width
     invocations = invocations or Loops.over_invocations()
     if others := {axis: 1 for axis in nest if axis not in levels and axis != channel_axis}:
         kernel = cut(nest, others, invocations).of(kernel)

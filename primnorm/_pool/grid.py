@@ -43,6 +43,7 @@ class Axes:
     planes: dict[str, Size]
     windows: Mapping[str, Windows]
     channel: dict[str, Size]  # one axis or none
+    channel_step: int | None = None  # if not the usual `channel_tile`
 
     @classmethod
     def arrange(
@@ -110,7 +111,9 @@ class Axes:
         return is_pixel_dense and same(view.stride(self.row), size * self.channels)
 
     def channel_tile(self, target: Target) -> Size:
-        """It is the same at every size of the input, since a kernel may be compiled for it."""
+        """A tile has all channels or a multiple of this, since a kernel may be compiled for it."""
+        if self.channel_step:
+            return minimum(self.channels, self.channel_step)
         advance = math.prod(each.advance for each in self.windows.values())
         about = tuning.ADAPTIVE_TILE_CHANNELS
         if is_fixed(advance):

@@ -205,7 +205,7 @@ class _Phase:
         self, x: View, ending: Ending, source_divided_by: Mapping[str, Windows] | None
     ) -> list[Stage]:
         builder, (*outer, (plane, count)) = self.builder, self.axes.planes.items()
-        axes = Axes(dict(outer), self.axes.windows, {plane: count})
+        axes = Axes(dict(outer), self.axes.windows, {plane: count}, tuning.PLANES_IN_LANES)
         fitting = self.target.l1 // (4 * self.size * (self.axes.volume // volume(self.axes.planes)))
         tile = minimum(round_up(maximum(1, fitting), tuning.PLANES_IN_LANES), round_up(count, 8))
         grid = Grid.of(builder, axes, {**dict.fromkeys(axes.planes, 1), plane: tile}, self.tiles)

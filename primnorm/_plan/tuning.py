@@ -185,9 +185,19 @@ LARGEST_PLANE_IN_LANES, FEWEST_PLANES_IN_LANES = 1024, 8  # elements; planes
 LONGEST_WINDOW = 1 << 16  # taps along an axis, beyond which a window is always cut into parts
 PART_ELEMENTS, PART_PIXELS, PART_ROWS = 8192, 256, 64  # the size of such a part
 MOST_GATHERED_WINDOWS = 9  # that an element of dx asks for its gradient; more are scattered
-MOST_SPREAD_CHANNELS = 32  # with more, finding the windows of an element of dx is repaid
-MOST_SPREAD_TAPS = 16  # that each add a vector, in about the time that one is scattered
+FEWEST_RUNNING_TAPS = 7  # along a row, from which prefix sums are quicker than all taps
+FEWEST_RUNNING_WINDOWS = 4  # that hold each element, on each axis
+RUNNING_OVERLAPS = 16  # as `TILE_OVERLAPS`, where the cores still get a tile each
+GLOBAL_TILE_BYTES = 256 << 10  # about the least that is worth another thread
+NARROWEST_ACROSS = 16  # lanes; with fewer, a register of floats does no better
+FEWEST_BLOCK_CHANNELS = 4  # with fewer, scattering whole vectors of dy is quicker
+MOST_BLOCK_TAPS = 16  # of a window, and pixels of a block; more would not stay in registers
 SCATTER_TILE_ELEMENTS = 1 << 14  # of dx, which stays in L2 with the tables of its windows
+
+
+def direct_tile_bytes(target: Target, total: Size) -> Size:
+    """For a single pass. Long tiles lose least at their edges, and one core shares with nobody."""
+    return target.l2 if target.cores == 1 else 2 * tile_bytes(target, total)
 
 
 def most_argmax_bytes(input_bytes: Size) -> Size:

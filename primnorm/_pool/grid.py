@@ -28,13 +28,6 @@ from primnorm.dispatch import Target
 
 T = TypeVar("T")
 
-_GLOBAL_TILE_BYTES = 256 << 10  # about the least that is worth another thread
-
-
-def direct_tile_bytes(target: Target, total: Size) -> Size:
-    """For a single pass. Long tiles lose least at their edges, and one core shares with nobody."""
-    return target.l2 if target.cores == 1 else 2 * tuning.tile_bytes(target, total)
-
 
 @dataclass(frozen=True)
 class Axes:
@@ -126,7 +119,7 @@ class Axes:
         """A multiple of the usual, which its kernel can take: no element is needed again in L1."""
         if usual == self.channels:
             return usual
-        fitting = min(target.l2 // 4, _GLOBAL_TILE_BYTES) // (4 * pixels)
+        fitting = min(target.l2 // 4, tuning.GLOBAL_TILE_BYTES) // (4 * pixels)
         return minimum(round_up(even_tile(self.channels, fitting), usual), self.channels)
 
     def tile_sizes(

@@ -26,9 +26,6 @@ from primnorm._pool.kernels.scan import PoolScan
 from primnorm._pool.long_windows import across_depth, bands_of, radix_depth
 from primnorm.dispatch import Target
 
-_FEWEST_RUNNING_TAPS = 7  # along a row, from which prefix sums are quicker than all taps
-_FEWEST_RUNNING_WINDOWS = 4  # that hold each element, on each axis
-
 
 class Pass(NamedTuple):
     kernel: type[PoolKernel]
@@ -86,8 +83,8 @@ def _can_run(axes: Axes, pooled: Sequence[str]) -> bool:
     if len(pooled) != 2 or pooled != list(axes.windows)[-2:]:
         return False
     down, along = (axes.windows[axis] for axis in pooled)
-    overlap = all(_overlap_much(each, _FEWEST_RUNNING_WINDOWS) for each in (down, along))
-    return overlap and along.taps >= _FEWEST_RUNNING_TAPS and _slides(along)
+    overlap = all(_overlap_much(each, tuning.FEWEST_RUNNING_WINDOWS) for each in (down, along))
+    return overlap and along.taps >= tuning.FEWEST_RUNNING_TAPS and _slides(along)
 
 
 def _slides(row: Windows) -> bool:

@@ -26,7 +26,7 @@ from primnorm._plan.sizes import (
 from primnorm._plan.stage import Stage, elementwise_stage
 from primnorm._plan.tiles import Loops, Tile, cut
 from primnorm._plan.views import View, map_views, volume
-from primnorm._pool.grid import Axes, Grid, direct_tile_bytes
+from primnorm._pool.grid import Axes, Grid
 from primnorm._pool.kernels.along import PoolCopy, PoolRuns
 from primnorm._pool.kernels.base import Division
 from primnorm._pool.kernels.running import PoolRunning
@@ -35,8 +35,6 @@ from primnorm._pool.long_windows import bands_of
 from primnorm._pool.passes import Pass, choose_passes
 from primnorm._pool.stages import Ending, Method, Partials, TileStages
 from primnorm._reorder.stages import transposition_companions, transposition_stages
-
-_RUNNING_OVERLAPS = 16  # as `tuning.TILE_OVERLAPS`, where the cores still get a tile each
 
 
 def add_phases(
@@ -127,7 +125,7 @@ class _Phase:
             budget = tuning.tile_bytes(self.target, axes.volume * self.size)
             budget = minimum(budget, self.target.l1 * min(2, _shrinking(axes, passes[0])))
         else:
-            budget = direct_tile_bytes(self.target, axes.volume * self.size)
+            budget = tuning.direct_tile_bytes(self.target, axes.volume * self.size)
         sizes = axes.tile_sizes(self.target, budget // self.size)
         return Grid.of(self.builder, axes, sizes, self.tiles)
 
@@ -136,7 +134,7 @@ class _Phase:
         axes, windows = self.axes, self.axes.windows[axis]
         sizes = axes.tile_sizes(self.target, self.target.l1 // (3 * self.size))
         share = ceil_div(windows.outputs, self.target.cores)
-        tall = minimum(_RUNNING_OVERLAPS * windows.overlap, share)
+        tall = minimum(tuning.RUNNING_OVERLAPS * windows.overlap, share)
         sizes[axis] = even_tile(windows.outputs, maximum(sizes[axis], tall))
         return Grid.of(self.builder, axes, sizes, self.tiles)
 

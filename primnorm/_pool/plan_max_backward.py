@@ -20,7 +20,7 @@ from primnorm._plan.sizes import Size, is_fixed, maximum, minimum, same
 from primnorm._plan.stage import Stage, elementwise_stage, make_stage
 from primnorm._plan.tiles import Loops
 from primnorm._plan.views import View, innermost, merged, views_in, volume
-from primnorm._pool.grid import Axes, Grid, direct_tile_bytes
+from primnorm._pool.grid import Axes, Grid
 from primnorm._pool.kernels.across import GatherGradients
 from primnorm._pool.kernels.base import Delivery
 from primnorm._pool.kernels.block_gradients import BlockAxis, BlockGradients
@@ -38,8 +38,6 @@ from primnorm._simd.spec import RowShape
 
 _EXACT_IN_FLOAT32 = 1 << 20  # coordinates, with bits to spare for their division
 _ANYWHERE_TILE_ELEMENTS = 1 << 22  # each tile then reads all of its plane's dy
-_FEWEST_BLOCK_CHANNELS = 4  # with fewer, scattering whole vectors of dy is quicker
-_MOST_BLOCK_TAPS = 16  # of a window, and pixels of a block; more would not stay in registers
 
 
 def plan_max_backward(builder: Builder, problem: PoolProblem, anywhere: bool) -> None:
@@ -150,16 +148,16 @@ class _MaxBackward:
 
     def can_go_by_blocks(self, argmax: View | None) -> bool:
         """Whether a pixel fills a small vector, and windows and blocks can be unrolled."""
-        if not self._has_byte_taps(argmax) or self.axes.channels < _FEWEST_BLOCK_CHANNELS:
+        if not self._has_byte_taps(argmax) or self.axes.channels < tuning.FEWEST_BLOCK_CHANNELS:
             return False
         pixels = math.prod(each.advance for each in self.axes.windows.values())
-        return bool(max(pixels, self.numbering.positions) <= _MOST_BLOCK_TAPS)
+        return bool(max(pixels, self.numbering.positions) <= tuning.MOST_BLOCK_TAPS)
 
     def by_blocks(self, argmax: View | None) -> None:
         windows: Any = self.axes.windows
         axes = replace(self.axes, windows={axis: each.blocks() for axis, each in windows.items()})
         pixels = math.prod(each.stride for each in windows.values())
-        elements = direct_tile_bytes(self.target, 4 * self.axes.volume) // (4 * pixels)
+        elements = tuning.direct_tile_bytes(self.target, 4 * self.axes.volume) // (4 * pixels)
         sizes, tiles = axes.tile_sizes(self.target, elements) | axes.channel, Loops.over_tiles()
         self.builder.reuse_scratch()
         grid, stages = Grid.of(self.builder, axes, sizes, tiles), list[Stage]()

@@ -39,7 +39,6 @@ from primnorm._simd.spec import CACHE_LINE, RowShape
 # Bytes. A load waits for a recent store to the same place in another page, so a row that a sweep
 # writes starts a little earlier in its page than the one that it reads.
 _ROW_STAGGER = 256
-_NARROWEST_ACROSS = 16  # lanes; with fewer, a register of floats does no better
 
 
 @dataclass(frozen=True)
@@ -280,7 +279,7 @@ class TileStages:
             longest = self.axes.channel_tile(self.target)  # it is a multiple of that
         shortest = (channels - 1) % longest + 1
         # Narrower registers are quicker than partial ones, or two that overlap by half.
-        while row.width > _NARROWEST_ACROSS and (
+        while row.width > tuning.NARROWEST_ACROSS and (
             channels < row.width or 2 * channels == 3 * row.width
         ):
             row = row._replace(width=row.width // 2)

@@ -6,10 +6,10 @@ import functools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from primnorm._simd import memory
-from primnorm._simd.control import advance, choose, rejoined, stack_buffer, update_if, when
+from primnorm._simd.control import State, advance, choose, rejoined, stack_buffer, update_if, when
 from primnorm._simd.convert import decode, encode, piece_to_load, raw_type
 from primnorm._simd.formats import INT64, MASK, UINT64, Format
 from primnorm._simd.shuffles import pieces
@@ -45,39 +45,49 @@ def argument(place: int) -> Vector:
     return loaded[place]
 
 
-def when_prefetching(pointers: Sequence[Pointer]) -> Any:
-    """One branch around several prefetches, and the work of finding their addresses."""
-    is_on = functools.reduce(operator.or_, [p.is_prefetched for p in pointers], constant(0, MASK))
-    return when(is_on, likely=False)
+class Walk(NamedTuple):
+    """What a loop prefetches of an operand, in bytes."""
+
+    start: Pointer
+    offset: Callable[[Vector], Vector]  # from there, for the loop's index. It must not fall
+
+
+def prefetcher(walks: Sequence[Walk], stop: Vector, parts: int = 1) -> Callable[[Span], None]:
+    """For a loop from 0 to `stop`. Each turn fetches as much as its span has, or 1 in `parts`.
+
+    It is off in cache, and never leaves an array. That is settled here, and not at each turn.
+    """
+    if not (walks := [walk for walk in walks if walk.start._may_prefetch]):
+        return lambda _: None
+
+    def bounded(_: State) -> State:
+        return tuple(walk.start._within_array(0, walk.offset(stop)) for walk in walks)
+
+    is_on = functools.reduce(operator.or_, [walk.start.is_prefetched for walk in walks])
+    starts = update_if(is_on, (index(0),) * len(walks), bounded)
+
+    def prefetch(at: Span) -> None:
+        with when(starts[0] != 0, likely=False):  # memory hides a jump, and a cache does not
+            turn = memory.opaque(at.start, is_pinned=True)  # or the loop would step an address
+            for walk, start in zip(walks, starts, strict=True):
+                _prefetch_lines(start + walk.offset(turn), at.width * walk.start.pixel // parts)
+
+    return prefetch
 
 
 def row_prefetcher(
     pointers: Sequence[Pointer], length: Vector, part: int = 0, parts: int = 1
 ) -> Callable[[Span], None]:
-    """For a loop over a row: what fetches the rows at these pointers, or a part of each, in step.
+    """For a loop over a row: it fetches the rows at these pointers, or a part of each, in step."""
 
-    It is off in cache, and never leaves an array. That is settled here, and not for each vector.
-    """
-    pointers, shift = [p for p in pointers if p._may_prefetch], parts.bit_length() - 1
-    if not pointers:
-        return lambda _: None
+    def along(pointer: Pointer) -> Walk:
+        def offset(i: Vector) -> Vector:
+            size = pointer.pixel
+            return i * (size // parts) if size % parts == 0 else i * size // parts  # type: ignore[no-any-return]
 
-    def start_of(pointer: Pointer) -> Vector:
-        reach = length * pointer._packed_strides[0] >> shift
-        return pointer._within_array(reach * part, reach)
+        return Walk(pointer + offset(length) * part, offset)
 
-    is_on = functools.reduce(operator.or_, [pointer.is_prefetched for pointer in pointers])
-    starts = update_if(is_on, (index(0),) * len(pointers), lambda _: tuple(map(start_of, pointers)))
-
-    def prefetch(at: Span) -> None:
-        with when(starts[0] != 0, likely=False):  # memory hides a jump, and a cache does not
-            first = memory.opaque(at.start, is_pinned=True)  # or the loop would step an address
-            for pointer, start in zip(pointers, starts, strict=True):
-                size = pointer._packed_strides[0]
-                offset = first * (size // parts) if size % parts == 0 else first * size >> shift
-                _prefetch_lines(start + offset, at.width * size // parts)
-
-    return prefetch
+    return prefetcher([along(pointer) for pointer in pointers], length, parts)
 
 
 def _prefetch_lines(start: Vector, size: int) -> None:
@@ -99,6 +109,11 @@ class Pointer(Traced):
     @property
     def loaded(self) -> Format:
         return self.operand.loaded
+
+    @property
+    def pixel(self) -> int:
+        """Its bytes, where it is dense."""
+        return self._raw.size * self.spec.row.channels
 
     def but(self, **changes: Any) -> Pointer:
         """The same place, with other knowledge of the operand."""
@@ -151,7 +166,7 @@ class Pointer(Traced):
 
     def padded(self, at: Span) -> Pointer:
         """A dense pointer to the first lane of `at`; or to a copy, if some lanes do not exist."""
-        here = memory.as_number(advance(self.address, at.start * self._packed_strides[0]))
+        here = memory.as_number(advance(self.address, at.start * self.pixel))
         place = at.branch(lambda: here, lambda: memory.as_number(memory.spill(self.load_raw(at))))
         # Unless the place is hidden, LLVM moves later loads back into the two sides.
         return replace(self, address=memory.as_address(memory.opaque(place)), held=None)
@@ -169,11 +184,11 @@ class Pointer(Traced):
         return constant(0, MASK) if place is None else argument(place + 1) != 0
 
     def prefetch(self, at: Span, ahead: Any = 0) -> None:
-        """Ask for what lies `ahead` bytes beyond these lanes. See also `row_prefetcher`."""
+        """Ask for what lies `ahead` bytes beyond these lanes. See also `prefetcher`."""
         if self._may_prefetch:
             with when(self.is_prefetched):
-                start = self._within_array(at.start * self._packed_strides[0] + ahead, reach=0)
-                _prefetch_lines(start, at.width * self._packed_strides[0])
+                start = self._within_array(at.start * self.pixel + ahead, reach=0)
+                _prefetch_lines(start, at.width * self.pixel)
 
     @property
     def _may_prefetch(self) -> bool:
@@ -229,7 +244,7 @@ class Pointer(Traced):
 
     @property
     def _packed_strides(self) -> tuple[int, int]:
-        return self._raw.size * self.spec.row.channels, self._raw.size
+        return self.pixel, self._raw.size
 
     @property
     def is_dense(self) -> Scalar:
@@ -245,7 +260,7 @@ class Pointer(Traced):
     def _load_dense(self, at: Span) -> Vector:
         channels = self.spec.row.channels
         address, lanes = (
-            advance(self.address, at.start * self._packed_strides[0]),
+            advance(self.address, at.start * self.pixel),
             at.width * channels,
         )
         if self.operand.slack != "none":
@@ -289,7 +304,7 @@ class Pointer(Traced):
         memory.copy_groups(target, memory.spill(raw), at.count, size, channels, strides)
 
     def _store_dense(self, at: Span, raw: Vector) -> None:
-        address = advance(self.address, at.start * self._packed_strides[0])
+        address = advance(self.address, at.start * self.pixel)
         parts = pieces(raw)
         may_stream = self.operand.stream_mask is not None and memory.can_stream(parts[0])
 
@@ -305,7 +320,7 @@ class Pointer(Traced):
                 memory.store_all(address, parts)
 
         def first_lanes() -> None:
-            length = index(at.left * self._packed_strides[0])
+            length = index(at.left * self.pixel)
             plainly = functools.partial(
                 memory.store_first, address, parts, at.left * self.spec.row.channels
             )

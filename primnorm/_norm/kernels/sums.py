@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from primnorm._fusion.elementwise import NextTile
@@ -19,13 +20,11 @@ from primnorm._norm.kernels.terms import (
 )
 from primnorm._simd.bridge import inline, opener
 from primnorm._simd.control import carry, repeat, update_if, when
-from primnorm._simd.formats import INT64
-from primnorm._simd.pointer import when_prefetching
-from primnorm._simd.ring import Ring
+from primnorm._simd.pointer import Pointer, Walk, prefetcher
 from primnorm._simd.shuffles import tree
 from primnorm._simd.spans import Span, over_unrolled, span, unrolled_part, whole
 from primnorm._simd.spec import Function, Kernel, KernelSpec
-from primnorm._simd.vector import Vector, clamp, constant, index, minimum, where
+from primnorm._simd.vector import Vector, clamp, constant, index, maximum, minimum, where
 
 _SAMPLES = 8  # elements whose mean is the pivot
 _LOOKAHEAD = 512  # bytes
@@ -159,19 +158,17 @@ class SumsAcross(_Sums):
 @inline
 def _sum_run(p: SumsAcross, top: Vector) -> None:
     (plane,), (_, rows, cells), width = p.indices, p.sizes, p.spec.row.unrolled_width
-    fetched = Ring.of(2, INT64)  # a row and a column
-    fetched[0] = top + RUN
+    count = minimum(rows - top, RUN)
 
     def sum_columns(start: Vector) -> None:
         at = _columns(p, start)
-        pivot = _pivot_across(p, at, top)
+        pivot, prefetch = _pivot_across(p, at, top), _prefetcher(p[plane, top], at.start, count)
 
         def add(row: Vector, sums: Sums) -> Sums:
-            with when_prefetching((*p.next_tile.operands, *p.terms.inputs)):
-                _prefetch(p[plane, row].for_rare_branch(), at, fetched)
-            return _add_row(sums, p[plane, row], at, pivot)
+            prefetch(whole(row, width))
+            return _add_row(sums, p[plane, top + row], at, pivot)
 
-        sums = carry(top, minimum(top + RUN, rows), 1, no_sums(pivot, width), add)
+        sums = carry(0, count, 1, no_sums(pivot, width), add)
         p.partials.deposit(at, sums, adds=top > 0)
 
     repeat(0, cells, width, sum_columns)
@@ -203,17 +200,32 @@ def _add_row(sums: Sums, p: SumsAcross, at: Span, pivot: Vector) -> Sums:
     return p.terms.add(sums, at, pivot, folds_lanes=False)
 
 
-def _prefetch(p: SumsAcross, at: Span, place: Ring) -> None:
-    """Fetch the next rows in memory order; or if there are none, what follows in this one."""
-    p.next_tile.prefetch(at)
-    (plane, own_row), (_, rows, cells) = p.indices, p.sizes
-    row, column = place[0].lane(0), place[1].lane(0)
-    is_flat = rows <= RUN
-    for pointer in p.terms[plane, where(is_flat, own_row, row)].inputs:
-        ahead = at.start + _LOOKAHEAD // pointer.stored.size
-        pointer.prefetch(whole(where(is_flat, ahead, column), at.width))
-    is_through = column + at.width >= cells
-    place[0], place[1] = where(is_through, row + 1, row), where(is_through, 0, column + at.width)
+def _prefetcher(p: SumsAcross, start: Vector, count: Vector) -> Callable[[Span], None]:
+    """For a loop down `count` rows from here, at the columns from `start`."""
+    (_, rows, cells), width = p.sizes, p.spec.row.unrolled_width
+
+    def down(pointer: Pointer) -> Walk:
+        step = maximum(pointer.stride(1), 0)
+        return Walk(pointer + start * pointer.pixel, lambda row: row * step)
+
+    def later(pointer: Pointer) -> Walk:
+        """The next run, in memory order if its rows have no gaps; or else further along these."""
+        pitch, size = maximum(pointer.stride(1), 0), pointer.pixel
+        is_linear = (rows > RUN) & (pitch == cells * size)
+        first = where(rows > RUN, RUN * pitch, _LOOKAHEAD) + start * size * where(
+            is_linear, count, 1
+        )
+        step = where(is_linear, index(width * size), pitch)
+        return Walk(pointer + first, lambda row: row * step)
+
+    of_next_tile = prefetcher([down(each) for each in p.next_tile.operands], count)
+    of_this_tile = prefetcher([later(each) for each in p.terms.inputs], count)
+
+    def prefetch(at: Span) -> None:
+        of_next_tile(at)
+        of_this_tile(at)
+
+    return prefetch
 
 
 @inline

@@ -15,11 +15,10 @@ from typing import Any
 from primnorm._simd.bridge import inline, opener
 from primnorm._simd.control import repeat, when
 from primnorm._simd.formats import INT32, INT64, UINT64
-from primnorm._simd.memory import opaque
 from primnorm._simd.shuffles import tree
 from primnorm._simd.spans import whole
 from primnorm._simd.spec import Function, Kernel, KernelSpec, Operand, Parameter, Record
-from primnorm._simd.vector import Vector, as_bits, clamp, constant, index, maximum, minimum, where
+from primnorm._simd.vector import Vector, as_bits, clamp, constant, maximum, minimum, where
 
 Offsets = tuple[int, ...]  # along each axis
 
@@ -57,6 +56,8 @@ class BlockGradients(Kernel):
     dx: Operand
     axes: tuple[BlockAxis, ...]  # of the last spatial levels
     has_dense_rows: bool  # in all three operands
+    # If LLVM knows a tap to be small, it compares bytes, and then has to widen every mask.
+    zero: Parameter = 0
 
     def pitch(self, name: str, number: int) -> Any:
         if self.has_dense_rows and number == len(self.axes) - 1:
@@ -123,15 +124,13 @@ def _fill_block(p: BlockGradients, is_inner: bool) -> None:
     assert channels
     windows = {back: _window(p, back, is_inner) for own in offers.values() for back, _ in own}
     pixels = {pixel: _pixel(p, pixel) for pixel in offers}
-    # If LLVM knows a tap to be small, it compares bytes, and then has to widen every mask.
-    zero = opaque(index(0))
 
     def step(start: Vector) -> None:
         at = whole(minimum(start, channels - width) if channels % width else start, width)
         loaded = {back: (dy[at], argmax[at] | ones) for back, (dy, argmax, ones) in windows.items()}
         for pixel, (dx, exists) in pixels.items():
             terms = [
-                where(loaded[back][1] == zero + tap, loaded[back][0], 0)
+                where(loaded[back][1] == p.zero + tap, loaded[back][0], 0)
                 for back, tap in offers[pixel]
             ]
             with contextlib.nullcontext() if is_inner else when(exists):
@@ -142,13 +141,18 @@ def _fill_block(p: BlockGradients, is_inner: bool) -> None:
 
 def _window(p: BlockGradients, back: Offsets, is_inner: bool) -> tuple[Any, Any, Any]:
     """Its dy, its argmax, and 0. If there is no such window: those of another, and all ones."""
-    places = [a.first_window + block - k for (a, block), k in zip(p.blocks, back, strict=True)]
-    ones: Any = 0
-    if not is_inner:
-        nearest = [clamp(at, 0, a.windows - 1) for a, at in zip(p.axes, places, strict=True)]
-        is_missing = tree(operator.or_, list(map(operator.ne, nearest, places)))
-        places, ones = nearest, as_bits(is_missing, INT32)
-    return p.moved("dy", places), p.moved("argmax", places), ones
+    own = [axis.first_window + block for axis, block in p.blocks]
+    if is_inner:  # the windows of a row share an address, at fixed distances
+        row = [*map(operator.sub, own[:-1], back), own[-1]]
+        dy, argmax = (
+            p.moved(name, row) + -back[-1] * p.pitch(name, len(own) - 1)
+            for name in ("dy", "argmax")
+        )
+        return dy, argmax, 0
+    places = list(map(operator.sub, own, back))
+    nearest = [clamp(at, 0, a.windows - 1) for a, at in zip(p.axes, places, strict=True)]
+    is_missing = tree(operator.or_, list(map(operator.ne, nearest, places)))
+    return p.moved("dy", nearest), p.moved("argmax", nearest), as_bits(is_missing, INT32)
 
 
 def _pixel(p: BlockGradients, pixel: Offsets) -> tuple[Any, Vector]:

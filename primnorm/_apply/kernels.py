@@ -40,8 +40,8 @@ class OperandGradient(Fold):
 
     @property
     def rows_at_once(self) -> int:
-        """Each row is a stream in three arrays, and hardware follows only so many."""
-        return 4
+        """In memory order: hardware loses track of three arrays whose rows take turns."""
+        return 1
 
     def terms(self, at: Span) -> State:
         p, stores = self.gradients, self.gradients.y is not None

@@ -23,6 +23,7 @@ from primnorm._simd.spec import (
     Record,
     RowShape,
 )
+from primnorm._simd.vector import where
 
 _SHORT_ROW = 16  # steps
 _CHEAP_UNROLL = 4  # a kernel that is unrolled less has long formulas, which hide a row's start
@@ -72,14 +73,16 @@ def _over_planes(p: Elementwise) -> None:
         with loop(planes) as plane, loop(rows) as row:
             compute_row(p[plane, row].settled())
 
-    is_known = shape.length is not None or shape.tail is not None
-    if is_known or shape.unrolled_width < _CHEAP_UNROLL * shape.width:
+    if shape.unrolled_width < _CHEAP_UNROLL * shape.width:
         each_row(p, _compute_row)
         return
-    is_short = (length >= _short_step(shape)) & (length <= _SHORT_ROW * _short_step(shape))
+    is_quick, quick_row = p.may_be_quick, _compute_row
+    if shape.length is None and shape.tail is None:
+        is_quick &= (length >= _short_step(shape)) & (p.may_repeat != 0)
+        quick_row = _compute_quick_row
     choose(
-        is_short & (p.may_repeat != 0) & p.may_be_quick,
-        lambda: each_row(p.quick(), _compute_short_row),
+        is_quick,
+        lambda: each_row(p.quick(), quick_row),
         lambda: each_row(p, _compute_row),
         likely=False,
     )
@@ -90,10 +93,12 @@ def _short_step(row: RowShape) -> int:
     return row.width * min(2, CACHE_LINE // dispatch.target().register)
 
 
-def _compute_short_row(p: Elementwise) -> None:
-    """Choosing among the loops of `_compute_row` would take as long as such a row's work."""
-    width, length = _short_step(p.spec.row), p.sizes[-1]
-    repeat(0, length - width, width, lambda i: p.compute(whole(i, width)))
+def _compute_quick_row(p: Elementwise) -> None:
+    """Choosing among the loops of `_compute_row` would take as long as a short row's work."""
+    width, unrolled, length = _short_step(p.spec.row), p.spec.row.unrolled_width, p.sizes[-1]
+    done = where(length > _SHORT_ROW * width, (length - 1) // unrolled * unrolled, 0)
+    repeat(0, done, unrolled, lambda i: p.compute(whole(i, unrolled)))
+    repeat(done, length - width, width, lambda i: p.compute(whole(i, width)))
     p.compute(whole(length - width, width))
 
 

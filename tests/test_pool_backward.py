@@ -120,8 +120,10 @@ def test_one_bad_tap_anywhere_is_refused(rng, kernel):
     for place in (0, *rng.integers(taps.size, size=20), -1):
         bad = taps.copy()
         bad.flat[place] = rng.choice([kernel**2, 255])
+        out = np.full_like(x, 7)
         with pytest.raises(ValueError, match="taps must be from 0"):
-            pn.max_pool_backward(y, x.shape, **window, taps=bad)
+            pn.max_pool_backward(y, x.shape, **window, taps=bad, out=out)
+        assert (out == 7).all()
 
 
 @pytest.mark.parametrize(("shape", "tag", "geometry"), LARGE, ids=str)

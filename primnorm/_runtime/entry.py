@@ -172,6 +172,8 @@ def _run_phases(program: int, memory: int, threads: int, lent: int) -> int:
         offset = header.phases_at + number * PHASE_BYTES
         most = phase_at(program + offset).threads
         tally += launch(program, offset, min(most, threads), lent)
+        if tally < 0:  # a kernel has refused the call's data
+            break
     if thread_state:
         native.acquire_gil(thread_state)
     return tally

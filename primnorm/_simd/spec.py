@@ -92,6 +92,7 @@ class Kernel(Record):
     """The whole record of one kernel, which covers `levels` nested loops on one thread.
 
     It neither checks nor allocates. It returns a tally, usually 0, that the executor adds up.
+    If the sum is negative after a phase, the later ones do not run.
     """
 
     levels: ClassVar[int]

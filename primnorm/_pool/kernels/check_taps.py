@@ -11,7 +11,7 @@ from primnorm._simd.vector import Vector, constant, count_true, maximum
 
 
 class CheckTaps(Kernel):
-    """Its levels are (planes, rows, length). Its tally is not 0 if a tap is too large."""
+    """Its levels are (planes, rows, length). Its tally is negative if a tap is too large."""
 
     levels = 3
 
@@ -28,7 +28,7 @@ class CheckTaps(Kernel):
             tally = 0
             for plane in range(planes):
                 for row in range(rows):
-                    tally += _check_row(args[plane, row])
+                    tally -= _check_row(args[plane, row])
             return tally
 
         return kernel

@@ -81,7 +81,6 @@ class _Backward(Operation):
         storing = replace(reading, post_ops=post_ops, y=epilogue.y)
         if not summed:
             call.add_pass(ApplyGradient(gradients=storing), epilogue)
-        storing = replace(storing, y=epilogue.y.but(streams=None))  # a fold goes by columns
         for name in summed:
             self._add_sum(call, storing if name == summed[-1] else reading, name, targets[name])
 

@@ -39,16 +39,12 @@ def _least_share(target: Target) -> int:
 
 def is_beyond_cache(target: Target, moved: Size) -> Size:
     """Whether the result would leave the cache anyway, so that its stores should stream."""
-    return moved > 2 * _last_level(target) // 3
+    return moved > 2 * target.l3 * max(1, target.cores // target.l3_cores) // 3
 
 
 def is_far(target: Target, moved: Size) -> Size:
     """Whether to prefetch. In cache that only costs instructions."""
-    return moved > _last_level(target) // 3
-
-
-def _last_level(target: Target) -> int:
-    return target.l3 * max(1, target.cores // target.l3_cores)
+    return is_beyond_cache(target, 2 * moved)
 
 
 def cache_per_core(target: Target) -> int:

@@ -32,8 +32,9 @@ from primnorm._pool.kernels.base import Division
 from primnorm._pool.kernels.running import PoolRunning
 from primnorm._pool.kernels.scan import PoolScan
 from primnorm._pool.long_windows import bands_of
+from primnorm._pool.method import Ending, Method, Partials
 from primnorm._pool.passes import Pass, choose_passes
-from primnorm._pool.stages import Ending, Method, Partials, TileStages
+from primnorm._pool.stages import TileStages
 from primnorm._reorder.stages import transposition_companions, transposition_stages
 
 

@@ -14,10 +14,10 @@ from primnorm._plan.sizes import Size, is_fixed, same, where
 from primnorm._plan.views import View, volume
 from primnorm._pool.grid import Axes
 from primnorm._pool.kernels.base import Delivery, Division
+from primnorm._pool.method import Ending, Method, Partials
 from primnorm._pool.passes import choose_passes, summed_in_a_row
 from primnorm._pool.phases import add_phases
 from primnorm._pool.problem import Numbering, PoolProblem
-from primnorm._pool.stages import Ending, Method, Partials
 from primnorm._simd.formats import (
     FLOAT32,
     FLOAT64,

@@ -26,11 +26,12 @@ from primnorm._pool.kernels.base import Delivery
 from primnorm._pool.kernels.block_gradients import BlockAxis, BlockGradients
 from primnorm._pool.kernels.check_taps import CheckTaps
 from primnorm._pool.kernels.scatter import ScatterAxis, ScatterGradients, Zero
+from primnorm._pool.method import Ending, Method, Partials
 from primnorm._pool.passes import Pass, choose_passes
 from primnorm._pool.plan import plan_forward
 from primnorm._pool.problem import Numbering, PoolProblem
 from primnorm._pool.reducers import MEAN
-from primnorm._pool.stages import Ending, Method, Partials, TileStages
+from primnorm._pool.stages import TileStages
 from primnorm._reorder.kernels.convert import Convert
 from primnorm._reorder.stages import convert_stage, index_table
 from primnorm._simd.formats import FLOAT32, FLOAT64, INT32, UINT8, Format

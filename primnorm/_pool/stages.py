@@ -5,12 +5,12 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from primnorm._family.windows import Covers, Parts, Sliding, Windows
-from primnorm._fusion.epilogue import Epilogue, Source, long_formulas
+from primnorm._fusion.epilogue import long_formulas
 from primnorm._plan import tuning
 from primnorm._plan.sizes import Size, ceil_div, is_fixed, maximum, round_up, same, where
 from primnorm._plan.stage import Stage, make_stage, with_known_end
@@ -29,79 +29,16 @@ from primnorm._pool.kernels.blocks import PoolBlocks
 from primnorm._pool.kernels.running import PoolRunning, RunningAxis
 from primnorm._pool.kernels.scan import PoolScan
 from primnorm._pool.long_windows import bands_of, run_of, sparsest_power
+from primnorm._pool.method import Ending, Method, Partials
 from primnorm._pool.passes import Pass
 from primnorm._pool.problem import Numbering
-from primnorm._pool.reducers import Reducer
 from primnorm._pool.tables import AxisTables
-from primnorm._simd.formats import FLOAT32, INT16, INT32, INT64, UINT16, Format
+from primnorm._simd.formats import INT64, Format
 from primnorm._simd.spec import CACHE_LINE, RowShape
 
 # Bytes. A load waits for a recent store to the same place in another page, so a row that a sweep
 # writes starts a little earlier in its page than the one that it reads.
 _ROW_STAGGER = 256
-
-
-@dataclass(frozen=True)
-class Method:
-    """What the passes compute."""
-
-    reducer: Reducer
-    accumulator: Format
-    numbering: Numbering | None = None
-    counts: bool = False  # as in `PoolKernel`
-    # For the first pass, as in `PoolKernel`.
-    has_prologue: bool = True
-    prescale: Size = None
-    key_nans: int | None = None
-
-    @property
-    def formats(self) -> tuple[Format, ...]:
-        """Of the parts of a partial."""
-        if self.numbering:
-            return self.accumulator, self.numbering.format
-        return (self.accumulator,) * (1 + self.counts)
-
-    @property
-    def may_subtract(self) -> bool:
-        """Whether it sums exactly, and in a type that is quick to."""
-        return not self.reducer.beats and self.accumulator in (INT16, UINT16, INT32)
-
-    @property
-    def needs_short_chains(self) -> bool:
-        """Whether a long chain of its additions would lose too much."""
-        return not self.reducer.beats and self.accumulator == FLOAT32
-
-    def partials(self, new: Callable[[Format], View]) -> Partials:
-        """In new memory."""
-        values, *others = map(new, self.formats)
-        second = others[0] if others else None
-        return Partials(values, count=second) if self.counts else Partials(values, argmax=second)
-
-
-@dataclass(frozen=True)
-class Ending:
-    """What the last pass does beyond pooling. The delivery has no tables yet."""
-
-    delivery: Delivery
-    divided_by: Mapping[str, Windows] = field(default_factory=dict)  # whose sizes vary
-    counted: Mapping[str, Windows] = field(
-        default_factory=dict
-    )  # for a zero point's share of a sum
-
-
-@dataclass(frozen=True)
-class Partials:
-    """The input of a pass."""
-
-    values: View
-    argmax: View | None = None
-    scaling: Source | None = None  # of `values`, if each tile has to be dequantized first
-    count: View | None = None
-
-    @property
-    def delivery(self) -> Delivery:
-        """For the pass that writes them."""
-        return Delivery(epilogue=Epilogue(y=self.values), argmax=self.argmax, count=self.count)
 
 
 class TileStages:

@@ -164,13 +164,6 @@ class Pointer(Traced):
         """Load from an operand that this kernel also writes."""
         return self._converted(self.load_raw(at, unchanging=False))
 
-    def padded(self, at: Span) -> Pointer:
-        """A dense pointer to the first lane of `at`; or to a copy, if some lanes do not exist."""
-        here = memory.as_number(advance(self.address, at.start * self.pixel))
-        place = at.branch(lambda: here, lambda: memory.as_number(memory.spill(self.load_raw(at))))
-        # Unless the place is hidden, LLVM moves later loads back into the two sides.
-        return replace(self, address=memory.as_address(memory.opaque(place)), held=None)
-
     def gather(self, elements: Vector, group: int = 1) -> Vector:
         """The elements at these distances from here. Each `group` of them is consecutive."""
         return self._converted(memory.gather(self.address, self._raw, elements, group))

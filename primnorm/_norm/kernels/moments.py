@@ -57,11 +57,8 @@ class PlainScaling(NamedTuple):
                 weight == 0
             )
         bias = fma(-self.mean, scale, 0 if affine.bias is None else affine.bias[at].astype(element))
-        return (
-            scale,
-            bias,
-            is_ordinary & (abs(bias) < _limit(element)),
-        )  # so the scale is finite too
+        is_ordinary &= abs(bias) < _limit(element)  # so the scale is finite too
+        return scale, bias, is_ordinary
 
 
 def zeros(at: Span) -> Vector:

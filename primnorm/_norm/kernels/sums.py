@@ -212,9 +212,8 @@ def _prefetcher(p: SumsAcross, start: Vector, count: Vector) -> Callable[[Span],
         """The next run, in memory order if its rows have no gaps; or else further along these."""
         pitch, size = maximum(pointer.stride(1), 0), pointer.pixel
         is_linear = (rows > RUN) & (pitch == cells * size)
-        first = where(rows > RUN, RUN * pitch, _LOOKAHEAD) + start * size * where(
-            is_linear, count, 1
-        )
+        ahead = where(rows > RUN, RUN * pitch, _LOOKAHEAD)
+        first = ahead + start * size * where(is_linear, count, 1)
         step = where(is_linear, index(width * size), pitch)
         return Walk(pointer + first, lambda row: row * step)
 

@@ -57,7 +57,7 @@ class PoolRunning(RowByRow):
     def pool_row(self) -> None:
         down, h = self.down, self.indices[_HEIGHT]
         stop = down.start + h * down.stride + down.taps
-        repeat(where(h == 0, 0 * h, stop - down.stride), stop, 1, self._slide_onto)
+        repeat(where(h == 0, 0, stop - down.stride), stop, 1, self._slide_onto)
         self._sum_prefixes()
         self.deliver_row(self._windows)
 

@@ -1,4 +1,4 @@
-"""Fast normalization, softmax, pooling and reorder for NumPy arrays, forward and backward.
+"""Fast normalization, softmax, pooling, resizing and reorder for NumPy arrays, forward and backward.
 
 >>> import numpy as np, primnorm as pn
 >>> images = np.ones((8, 56, 56, 64), np.float32)
@@ -15,6 +15,8 @@ Softmax and activations
 Pools
     `max_pool`, `avg_pool`, `adaptive_max_pool` and `adaptive_avg_pool`, each with a `..._backward`.
     `min_pool` and `lp_pool`.
+Resizing
+    `resize` and `resize_backward`: nearest, linear, cubic or Lanczos, with or without antialiasing.
 Reorders
     `reorder` changes layout, dtype and quantization in one pass. `transpose`, `cast`, `quantize`,
     `dequantize` and `pack_weights` are its usual cases.
@@ -82,6 +84,7 @@ from primnorm._quant.api.given import (
 )
 from primnorm._quant.packed import PackedWeights
 from primnorm._reorder.api import cast, reorder, transpose
+from primnorm._resize.api import resize, resize_backward
 from primnorm._softmax.api import log_softmax, log_softmax_backward, softmax, softmax_backward
 from primnorm._version import VERSION
 
@@ -133,6 +136,8 @@ __all__ = [
     "prepare",
     "quantize",
     "reorder",
+    "resize",
+    "resize_backward",
     "rms_norm",
     "rms_norm_backward",
     "set_num_threads",

@@ -14,7 +14,7 @@ import pytest
 
 import primnorm as pn
 from primnorm._runtime.threads import launcher
-from tests.reference import layouts, norm, pool, post
+from tests.reference import layouts, norm, pool, post, resize
 from tests.reference.narrowing import along, dequantize, is_integer, limits, narrow, quantize, widen
 
 FLOATS = ("float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2")
@@ -313,6 +313,38 @@ class PoolCase(Case):
         assert y.dtype == options.get("dtype", y.dtype if is_integer(x.dtype) else x.dtype)
         self.assert_stored(y, exact, bound, steps, dst)
         return results
+
+
+class ResizeCase(Case):
+    def __init__(self, shape, size, tag=None, **sampling):
+        super().__init__(shape, tag)
+        self.size, self.sampling = tuple(size), sampling
+        self.result_shape = (*shape[:2], *size)
+
+    def __repr__(self):
+        return f"{self.shape}-{self.size}-{self.tag}-{self.sampling}".replace(" ", "")
+
+    def forward(self, x, **options):
+        y = pn.resize(self.place(x), self.size, **self.keywords(**self.sampling, **options))
+        return self.read(y, self.result_shape)
+
+    def backward(self, dy, **options):
+        shape = self.place(np.zeros(self.shape, U8)).shape
+        dx = pn.resize_backward(self.place(dy), shape, **self.keywords(**self.sampling, **options))
+        return self.read(dx, self.shape)
+
+    def assert_resized(self, y, x, steps=(), src=None, dst=None):
+        exact, size = resize.resize(self.real(x, src), self.size, **self.sampling)
+        self.assert_stored(y, exact, (1e-11 if y.dtype == F64 else 4e-6) * size, steps, dst)
+
+    def assert_gradient(self, dx, dy):
+        exact, size = resize.resize_backward(dy, self.shape, **self.sampling)
+        assert_close(dx, exact, (1e-9 if dx.dtype == F64 else 1e-5) * size)
+
+    def check(self, x, *, steps=(), src=None, dst=None, **options):
+        y = self.forward(x, steps=steps, src=src, dst=dst, **options)
+        self.assert_resized(y, x, steps, src, dst)
+        return y
 
 
 def random_pool(rng, kind, tag, stride=None):

@@ -66,6 +66,10 @@ class NamedAxes:
     def shape(self) -> tuple[Size, ...]:
         return tuple(self.sizes.values())
 
+    @property
+    def spatial_sizes(self) -> dict[str, Size]:
+        return {axis: self.sizes[axis] for axis in self.spatial}
+
     def true_size(self, dimension: str) -> Size:
         return self.channels if dimension == "c" else self.sizes[dimension]
 

@@ -149,6 +149,17 @@ def shape_only(shape: Any, name: str, expected: str = "a shape") -> Array:
         raise ValueError(f"{name} must be {expected}; got {sizes}") from None
 
 
+def shape_of_x(shape: tuple[Any, ...]) -> Array:
+    """For a backward pass that is given only that."""
+    return shape_only(shape, "x, as a shape,", "an array or its shape")
+
+
+def as_array_or_shape(x: Any) -> Array:
+    if isinstance(x, tuple):
+        return shape_of_x(x)
+    return x if getattr(x, "dtype", None) is NOTHING else as_real(x, "x")
+
+
 def as_out(value: Any, name: str = "out") -> Array:
     if type(value) is np.ndarray and value.flags.writeable:
         return value

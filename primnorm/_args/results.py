@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from primnorm._args.coerce import as_dtype
+from primnorm._args.coerce import Array, as_array, as_dtype, as_out, as_real
 from primnorm._plan.arrays import ArrayInfo
 from primnorm._plan.builder import Builder
 from primnorm._plan.sizes import Size, same
@@ -73,6 +73,18 @@ def result_dtype(
 
 def native(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
+def as_movable(value: Any, out: Any, dtype: Any) -> Array:
+    """`x` for a call that only moves it, unless `out` or `dtype` differ: of any plain dtype."""
+    x = as_array(value, "x")
+    if format_of(x.dtype):
+        return x
+    out = None if out is None else as_out(out)
+    wanted = (x if out is None else out).dtype if dtype is None else as_dtype(dtype)
+    if native(wanted) != native(x.dtype) or x.dtype.hasobject:
+        return as_real(x, "x")
+    return x.astype(native(x.dtype) if out is None else out.dtype, copy=False)
 
 
 def result_array(

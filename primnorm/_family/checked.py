@@ -22,7 +22,7 @@ from primnorm._fusion.epilogue import Epilogue, Source, long_formulas
 from primnorm._plan import tuning
 from primnorm._plan.arrays import ArrayInfo
 from primnorm._plan.builder import Builder
-from primnorm._plan.sizes import Size, is_fixed
+from primnorm._plan.sizes import Size, is_fixed, same
 from primnorm._plan.stage import elementwise_stage
 from primnorm._plan.tiles import Loops
 from primnorm._plan.views import Nest, View, map_views, volume
@@ -37,6 +37,7 @@ class CheckedCall:
     """
 
     y: ArrayInfo  # where kernels write the result
+    crossing_axis: str | None = None  # the innermost of `y`, if it lies across the input's order
     arithmetic: Format  # a family may widen it before it asks for operands
 
     def __init__(
@@ -92,11 +93,14 @@ class CheckedCall:
         is_fractional: bool = True,
         is_quantized: bool = False,
         like: ArrayInfo | None = None,
+        any_order: bool = False,
     ) -> None:
         """Check `out` or allocate the result, by default of the input's shape.
 
         `in_place` says that the kernels may write each element over the same one of an input;
-        without it, an input that `out` overlaps is copied. The rest is for `result_dtype`.
+        without it, an input that `out` overlaps is copied. An `out` that lies across the input's
+        order is filled from a copy, unless the family writes in `any_order`: see `crossing_axis`.
+        The rest is for `result_dtype`.
         """
         builder, fusion, first = self.builder, self.fusion, self._inputs[0]
         shape = self.axes.shape if shape is None else shape
@@ -108,7 +112,11 @@ class CheckedCall:
         is_quantized = is_quantized or fusion.dst is not None
         self.dtype = result_dtype(builder, like or self.x, dtype, is_fractional, is_quantized)
         self._result = self.y = result_array(builder, shape, self.dtype, self.order)
-        if copies.goes_against(builder, self._result, self.order):
+        crosses = copies.goes_against(builder, self.y, self.order)
+        if crosses and any_order:
+            innermost = next(a for a in reversed(self.y.order) if not same(self.y.shape[a], 1))
+            self.crossing_axis = self.axes.names[innermost]
+        elif crosses:
             self.y = builder.temporary(self._result, self.order)
         formats = (builder.arrays[name].format for name in self._inputs)
         self.arithmetic = arithmetic_for(self.y.format, *formats)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from primnorm._args.axes import NamedAxes
 from primnorm._args.coerce import as_flag, as_ints, brief
 from primnorm._family.windows import Sliding, Windows, adaptive, identity
 from primnorm._plan.sizes import Size, ceil_div, maximum, same
@@ -34,18 +35,10 @@ class Geometry(NamedTuple):
         return "output_size" if self.is_adaptive else "kernel"
 
     def check_default_layout(self, shape: tuple[Size, ...]) -> None:
-        if isinstance(self.kernel, tuple) and not 1 <= len(self.kernel) <= 3:
-            raise ValueError(
-                f"{self.name} must have one entry for each of 1 to 3 spatial axes, and none for the"
-                f" batch or the channels; got {self.kernel}"
-            )
-        ranks = (len(self.kernel) + 2,) if isinstance(self.kernel, tuple) else (4, 5)
-        if len(shape) not in ranks or not 3 <= len(shape) <= 5:
-            raise ValueError(
-                f"x has shape {shape}, but with {self.name}={self.kernel} it must have"
-                f" {' or '.join(map(str, ranks))} axes, as (N, C, 1 to 3 spatial axes);"
-                " say which to pool with axes=, or name them with layout=, such as layout='hwc'"
-            )
+        check_default_layout(shape, self.name, self.kernel, "pool")
+
+    def windows_over(self, axes: NamedAxes) -> dict[str, Windows]:
+        return self.windows(axes.spatial_sizes)
 
     def windows(self, sizes: dict[str, Size]) -> dict[str, Windows]:
         if not sizes:
@@ -68,7 +61,7 @@ class Geometry(NamedTuple):
                 )
             if self.ceil_mode:
                 raise ValueError(f"ceil_mode needs numbers for padding; got {self.padding!r}")
-        paddings = _per_axis(self.padding, "padding", len(sizes))
+        paddings = per_axis(self.padding, "padding", len(sizes))
         each = zip(sizes.values(), kernels, strides, dilations, paddings, strict=True)
         return {
             axis: self._sliding(*arguments) for axis, arguments in zip(sizes, each, strict=True)
@@ -114,6 +107,22 @@ class Geometry(NamedTuple):
         if not windows.is_unpadded and not _all_hold_an_element(windows):
             raise ValueError(f"{described} leaves a window with no real element")
         return windows
+
+
+def check_default_layout(shape: tuple[Size, ...], name: str, sizes: Any, verb: str) -> None:
+    """`sizes` is the argument of that name, with one value or one for each spatial axis."""
+    if isinstance(sizes, tuple) and not 1 <= len(sizes) <= 3:
+        raise ValueError(
+            f"{name} must have one entry for each of 1 to 3 spatial axes, and none for the"
+            f" batch or the channels; got {sizes}"
+        )
+    ranks = (len(sizes) + 2,) if isinstance(sizes, tuple) else (4, 5)
+    if len(shape) not in ranks or not 3 <= len(shape) <= 5:
+        raise ValueError(
+            f"x has shape {shape}, but with {name}={sizes} it must have"
+            f" {' or '.join(map(str, ranks))} axes, as (N, C, 1 to 3 spatial axes);"
+            f" say which to {verb} with axes=, or name them with layout=, such as layout='hwc'"
+        )
 
 
 def _check_padding(sides: tuple[Any, ...], size: Size) -> None:
@@ -172,7 +181,7 @@ def adapting(output_size: Any) -> Geometry:
     return Geometry(as_ints(output_size, "output_size"), is_adaptive=True)
 
 
-def _per_axis(value: Any, name: str, rank: int) -> tuple[Any, ...]:
+def per_axis(value: Any, name: str, rank: int) -> tuple[Any, ...]:
     if isinstance(value, tuple) and len(value) != rank:
         raise ValueError(
             f"{name} must be one value, or one for each of {rank} spatial axes; got {brief(value)}"
@@ -181,7 +190,7 @@ def _per_axis(value: Any, name: str, rank: int) -> tuple[Any, ...]:
 
 
 def _positive(value: Any, name: str, sizes: dict[str, Size]) -> tuple[int, ...]:
-    values = _per_axis(value, name, len(sizes))
+    values = per_axis(value, name, len(sizes))
     for each, size in zip(values, sizes.values(), strict=True):
         if type(each) is not int or each < 1 or (each > LARGEST_WINDOW_ARGUMENT and each > size):
             largest = max(size, LARGEST_WINDOW_ARGUMENT)

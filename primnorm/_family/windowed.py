@@ -5,14 +5,15 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
+from primnorm._args.axes import NamedAxes
 from primnorm._args.coerce import as_axes, as_ints
 from primnorm._args.layout import layout_key
 from primnorm._args.results import required
 from primnorm._family.checked import CheckedCall
 from primnorm._family.geometry import Geometry
-from primnorm._family.windows import Sliding, adaptive, identity
+from primnorm._family.windows import Sliding, Windows, adaptive, identity
 from primnorm._fusion.arguments import Fusion
 from primnorm._plan.builder import Builder
 from primnorm._plan.sizes import Size, same
@@ -29,16 +30,23 @@ def spatial_axes(layout: Any, axes: Any) -> SpatialAxes:
     return SpatialAxes(layout_key(layout), None if axes is None else as_ints(axes, "axes"))
 
 
+class WindowRule(Protocol):
+    """The arguments from which a family's windows follow, as a pool's `Geometry`."""
+
+    def check_default_layout(self, shape: tuple[Size, ...]) -> None: ...
+    def windows_over(self, axes: NamedAxes) -> dict[str, Windows]: ...
+
+
 class WindowedCall(CheckedCall):
     def __init__(
         self,
         builder: Builder,
         fusion: Fusion,
         spatial: SpatialAxes,
-        geometry: Geometry | None,
+        rule: WindowRule | None,
         order: Sequence[int] | None = None,
     ) -> None:
-        """Without a `geometry`, its windows adapt to the shape of dy."""
+        """Without a `rule`, its windows adapt to the shape of dy."""
         x, (layout, numbers) = required(builder, "x"), spatial
         if numbers is not None:
             if layout is not None:
@@ -46,8 +54,8 @@ class WindowedCall(CheckedCall):
             numbers = as_axes(numbers, len(x.shape), "axes")
             if not 1 <= len(numbers) <= 3:
                 raise ValueError(f"axes must name 1 to 3 axes; got {spatial.axes}")
-        elif layout is None and geometry:
-            geometry.check_default_layout(x.shape)
+        elif layout is None and rule:
+            rule.check_default_layout(x.shape)
         super().__init__(
             builder,
             fusion=fusion,
@@ -60,8 +68,7 @@ class WindowedCall(CheckedCall):
         axes = self.axes
         if numbers is not None and self.order[-1] not in numbers:
             self.fix_colours()
-        geometry = geometry or self._adapting()
-        self.windows = geometry.windows({axis: axes.sizes[axis] for axis in axes.spatial})
+        self.windows = (rule or self._adapting()).windows_over(axes)
         self.taps = math.prod(each.taps for each in self.windows.values())
         if not x.is_empty:
             self._simplify()
@@ -71,6 +78,14 @@ class WindowedCall(CheckedCall):
     def result_shape(self) -> list[Size]:
         windows = self.windows
         return [windows[a].outputs if a in windows else n for a, n in self.axes.sizes.items()]
+
+    def refuse_varying_source(self, noun: str, participle: str) -> None:
+        """All elements of a window must have one scale."""
+        src, scales = self.fusion.src, self.axes.src
+        if src and scales.varies and set(scales.dimensions) & set(self.windows):
+            raise ValueError(
+                f"a {noun}'s src_quant may not vary over a {participle} axis; got axis={src.axis!r}"
+            )
 
     def _adapting(self) -> Geometry:
         dy, axes = self.builder.arrays["dy"], self.axes

@@ -1,4 +1,4 @@
-"""Pooling windows along one axis, as formulas. Sizes may be those of the input, or of a tile."""
+"""Windows along one axis, as formulas. Sizes may be those of the input, or of a tile."""
 
 from __future__ import annotations
 
@@ -16,6 +16,11 @@ class Bounds(NamedTuple):
     start: Size
     stop: Size
     denominator: Size = 1
+
+    def starting_at(self, first_input: Size, first_output: Size) -> Bounds:
+        """For a tile, which counts from there."""
+        shift = first_output * self.rate - first_input * self.denominator
+        return self._replace(start=shift + self.start, stop=shift + self.stop)
 
 
 @dataclass(frozen=True, eq=False)

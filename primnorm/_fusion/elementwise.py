@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 from primnorm import dispatch
 from primnorm._fusion.epilogue import Epilogue, Source
@@ -47,6 +47,7 @@ class Elementwise(Kernel):
     """Its levels are (planes, rows, length). A subclass says what to do with one vector."""
 
     levels = 3
+    has_inner_loop: ClassVar[bool] = False  # which makes narrow steps too slow for a quick copy
 
     may_repeat: Parameter = IF_OUT_OF_PLACE  # whether a row's last vector may overlap another
     next_tile: NextTile = NextTile()
@@ -73,7 +74,7 @@ def _over_planes(p: Elementwise) -> None:
         with loop(planes) as plane, loop(rows) as row:
             compute_row(p[plane, row].settled())
 
-    if shape.unrolled_width < _CHEAP_UNROLL * shape.width:
+    if p.has_inner_loop or shape.unrolled_width < _CHEAP_UNROLL * shape.width:
         each_row(p, _compute_row)
         return
     is_quick, quick_row = p.may_be_quick, _compute_row

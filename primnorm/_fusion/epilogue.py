@@ -21,8 +21,10 @@ class Source(Record):
     zero_point: Operand | None = None
     has_zero_scale: bool = False
 
-    def load(self, at: Span) -> Vector:
-        value = real_value(self.x, at, self.scale, self.zero_point)
+    def load(self, at: Span, offset: Vector | None = None) -> Vector:
+        """From `offset` bytes further on, where the scale must be the same."""
+        x = self.x if offset is None else self.x + offset
+        value = real_value(x, at, self.scale, self.zero_point)
         return unless_scale_is_zero(self, at, value) if self.x.stored.is_float else value
 
 

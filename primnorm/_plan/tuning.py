@@ -201,6 +201,22 @@ def most_argmax_bytes(input_bytes: Size) -> Size:
     return maximum(input_bytes // 16, 4 << 20)
 
 
+# ---- Resizing
+
+FEWEST_RESIZED_CHANNELS = 8  # for vectors over them; with fewer, rows are transposed into lanes
+MOST_RESIZE_TAPS = 256  # in a table, and in a float32 sum; longer windows are taken in parts
+LONG_RESIZE_TILE = 16  # outputs, along an axis with such windows
+MOST_SHARED_TAPS = 8  # of a window, that a tile grows for; longer ones are cheap to share
+LARGEST_TILE_GROWTH = 8  # so that a tiny picture that grows much still has tiles for all cores
+RESIZE_LOOKAHEAD = 16 << 10  # how far ahead the rows of windows are prefetched
+MOST_WEIGHT_TOTALS = 1 << 15  # outputs whose sums of weights a thread keeps
+
+
+def resize_tile_bytes(target: Target) -> int:
+    """For the scratch between two passes. Two of those and the tables should stay in L2."""
+    return min(target.l2 // 4, 256 << 10)
+
+
 # ---- Reorders
 
 LONGEST_GROUP = 32  # a run under this that both sides share moves as one element

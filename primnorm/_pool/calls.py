@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from primnorm._args.coerce import as_flag, as_float, as_int, dtype_key
+from primnorm._args.coerce import as_flag, as_float, as_int, dtype_key, shape_of_x
 from primnorm._family.geometry import adapting, sliding
 from primnorm._family.windowed import spatial_axes
 from primnorm._fusion.arguments import gather
@@ -72,7 +72,7 @@ def backward(
 ) -> Any:
     geometry = sliding(**window) if window else None
     if isinstance(x, tuple):
-        x = operations.shape_of_x(x)
+        x = shape_of_x(x)
     divisor = None if divisor is None else as_int(divisor, "divisor")
     options = spatial_axes(layout, axes), divisor, dtype_key(dtype)
     return operations.backward(reducer, geometry, *options).on(dy, x, out, indices, taps)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from primnorm._args import scales
-from primnorm._args.coerce import NOTHING, Array, shape_only
+from primnorm._args.coerce import NOTHING, as_array_or_shape
 from primnorm._args.results import required, with_shape
 from primnorm._call.execution import execute
 from primnorm._call.operation import Operation, shared
@@ -27,11 +27,6 @@ from primnorm._simd.formats import FLOAT64, INT64, arithmetic_for
 
 LARGEST_DIVISOR = 1 << 47
 _MOST_TAPS = 1 << 32
-
-
-def shape_of_x(shape: tuple[Any, ...]) -> Array:
-    """For a backward pass that is given only that."""
-    return shape_only(shape, "x, as a shape,", "an array or its shape")
 
 
 def _check_divisor(divisor: int | None) -> None:
@@ -60,10 +55,7 @@ class _Forward(Operation):
         _check_divisor(self.divisor)
         call = WindowedCall(builder, fusion, self.spatial, self.geometry)
         axes, picks = call.axes, bool(reducer.beats)
-        if fusion.src and axes.src.varies and set(axes.src.dimensions) & set(call.windows):
-            raise ValueError(
-                f"a pool's src_quant may not vary over a pooled axis; got axis={fusion.src.axis!r}"
-            )
+        call.refuse_varying_source("pool", "pooled")
         is_fractional = bool(not picks or fusion.src or fusion.post_ops)
         call.make_result(self.dtype, call.result_shape, is_fractional=is_fractional)
         if reducer.needs_float64:
@@ -116,13 +108,7 @@ class _Backward(Operation):
     names = "dy", "x", "out", "indices", "taps"
 
     def convert(self, name: str, value: Any, arrays: Arrays) -> Any:
-        if name == "x" and isinstance(value, tuple):
-            return shape_of_x(value)
-        return (
-            value
-            if name == "x" and getattr(value, "dtype", None) is NOTHING
-            else super().convert(name, value, arrays)
-        )
+        return as_array_or_shape(value) if name == "x" else super().convert(name, value, arrays)
 
     def build(self, builder: Builder) -> None:
         dy, x, picks = required(builder, "dy"), required(builder, "x"), bool(self.reducer.beats)

@@ -95,9 +95,7 @@ class AxisTables:
         if isinstance(self._windows, Parts):
             low, high = self._grid.reach(self._axis, self._windows)
             return Bounds(0, low - self.low, high - self.low)
-        rate, start, stop, denominator = self._windows.bounds
-        shift = self._start * rate - self.low * denominator
-        return Bounds(rate, shift + start, shift + stop, denominator)
+        return self._windows.bounds.starting_at(self.low, self._start)
 
     def _transposition(self) -> Transposition | None:
         if not isinstance(self._windows, Covers):

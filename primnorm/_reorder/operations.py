@@ -6,14 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from primnorm._args import scales
-from primnorm._args.coerce import as_array, as_dtype, as_out, as_real, as_stored
-from primnorm._args.results import native
+from primnorm._args.coerce import as_stored
+from primnorm._args.results import as_movable
 from primnorm._call.operation import Operation, shared
 from primnorm._fusion.arguments import NO_FUSION
 from primnorm._plan.builder import Arrays, Builder
 from primnorm._reorder.plan import plan_reorder
 from primnorm._reorder.problem import Checked, ReorderOptions, check
-from primnorm._simd.formats import format_of
 
 
 @dataclass(eq=False)
@@ -36,14 +35,7 @@ class Reordering(Operation, ReorderOptions):
             return super().convert(name, value, arrays)
         if name != "x" or not is_plain:
             return as_stored(value, name)
-        x = as_array(value, name)
-        if format_of(x.dtype):
-            return x
-        out = None if arrays[1] is None else as_out(arrays[1])
-        wanted = (x if out is None else out).dtype if self.dtype is None else as_dtype(self.dtype)
-        if native(wanted) != native(x.dtype) or x.dtype.hasobject:
-            return as_real(x, name)
-        return x.astype(native(x.dtype) if out is None else out.dtype, copy=False)
+        return as_movable(value, arrays[1], self.dtype)
 
 
 reordering = shared(Reordering)

@@ -135,6 +135,11 @@ def rint(value: Vector) -> Vector:
     return where(magnitude < first_without_fraction, rounded, value)
 
 
+def floor_divide(dividend: Vector, divisor: Vector) -> Vector:
+    """For integers that are held as floats, which vectors can divide."""
+    return rint((dividend + 0.5) / divisor - 0.5)
+
+
 def difference(value: Vector, zero_point: Vector, result: Format) -> Vector:
     """`value - zero_point` for integers, exact until its one rounding to the float `result`."""
     if value.element.bits <= 16:

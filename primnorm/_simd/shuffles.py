@@ -106,3 +106,18 @@ def zip_rows(rows: Sequence[Vector], block: int) -> list[Vector]:
 def transpose_squares(rows: Sequence[Vector]) -> list[Vector]:
     """Transpose the square blocks that stand side by side in `rows`."""
     return zip_rows(rows, len(rows))
+
+
+def transposed(rows: Sequence[Vector]) -> list[Vector]:
+    """Transpose one square: first within blocks of 16 bytes, and then the blocks themselves."""
+    lanes = len(rows)
+    side = min(lanes, HALF_LINE // rows[0].element.size)
+    groups = [transpose_squares(rows[start : start + side]) for start in range(0, lanes, side)]
+    for _ in range(len(groups).bit_length() - 1):
+        pairs = list(zip(groups[::2], groups[1::2], strict=True))
+        groups = [
+            [every(concatenate(pair), 2, start, side) for pair in zip(*two, strict=True)]
+            for start in (0, 1)
+            for two in pairs
+        ]
+    return [row for group in groups for row in group]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from primnorm._simd.bridge import inline, opener
 from primnorm._simd.control import repeat
-from primnorm._simd.convert import rint
+from primnorm._simd.convert import floor_divide
 from primnorm._simd.formats import FLOAT64
 from primnorm._simd.spans import Span, whole
 from primnorm._simd.spec import EXACT, Function, Kernel, KernelSpec, Operand, Parameter, Record
@@ -77,21 +77,17 @@ class WindowTable(Kernel):
         return kernel
 
 
-def _floor_divide(dividend: Vector, divisor: Vector) -> Vector:
-    return rint((dividend + 0.5) / divisor - 0.5)
-
-
 def _remainder(dividend: Vector, divisor: Vector) -> Vector:
-    return dividend - _floor_divide(dividend, divisor) * divisor
+    return dividend - floor_divide(dividend, divisor) * divisor
 
 
 def _window(p: WindowTable, output: Vector) -> _Window:
     start, stop = (
-        _floor_divide(output * p.rate + side, p.denominator) for side in (p.start, p.stop)
+        floor_divide(output * p.rate + side, p.denominator) for side in (p.start, p.stop)
     )
 
     def taps_within(distance: Vector) -> Vector:
-        return maximum(_floor_divide(distance + (p.dilation - 1), p.dilation), 0)
+        return maximum(floor_divide(distance + (p.dilation - 1), p.dilation), 0)
 
     if (forward := p.transposition) is None:
         skipped = taps_within(-start)
@@ -100,13 +96,13 @@ def _window(p: WindowTable, output: Vector) -> _Window:
         return _Window(first, count, skipped, taps_within(minimum(stop, p.padded_length) - start))
     # Window w holds position e if w * stride ≡ e, modulo the dilation.
     element, low = output + forward.origin, maximum(start, 0)
-    residue = _remainder(_floor_divide(element, forward.common), p.dilation) * forward.inverse
+    residue = _remainder(floor_divide(element, forward.common), p.dilation) * forward.inverse
     first = low + _remainder(residue - low, p.dilation)
     count = where(
         _remainder(element, forward.common) == 0, taps_within(minimum(stop, p.length) - first), 0
     )
     return _Window(
-        first, count, _floor_divide(element - first * forward.stride, forward.dilation), count
+        first, count, floor_divide(element - first * forward.stride, forward.dilation), count
     )
 
 
@@ -135,7 +131,7 @@ def _fill(p: WindowTable) -> None:
 
 
 def _tabulate(p: WindowTable, at: Span) -> None:
-    window = _window(p, _floor_divide(iota(FLOAT64, at.width) + at.start, p.repeats))
+    window = _window(p, floor_divide(iota(FLOAT64, at.width) + at.start, p.repeats))
     columns = (
         (p.first, where(window.real_count > 0, window.first, 0)),
         (p.count, window.real_count),

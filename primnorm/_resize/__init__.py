@@ -1,0 +1,1 @@
+"""Resizing: a filter along each axis in turn, tile by tile."""

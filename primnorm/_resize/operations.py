@@ -1,0 +1,190 @@
+"""The operations behind `resize` and `resize_backward`: they check a call, and have it planned."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from primnorm._args import scales
+from primnorm._args.axes import NamedAxes
+from primnorm._args.coerce import NOTHING, as_array_or_shape
+from primnorm._args.results import as_movable, required, with_shape
+from primnorm._call.operation import Operation, shared
+from primnorm._family.geometry import check_default_layout, per_axis
+from primnorm._family.windowed import SpatialAxes, WindowedCall
+from primnorm._family.windows import Windows
+from primnorm._fusion.arguments import NO_FUSION, Fusion
+from primnorm._fusion.epilogue import Source
+from primnorm._plan.builder import Arrays, Builder
+from primnorm._plan.sizes import Size, same
+from primnorm._resize.kernels.filters import Filter
+from primnorm._resize.plan import plan_resize
+from primnorm._resize.problem import ResizeProblem
+from primnorm._resize.windows import Placement, Region, Resampling, resampling
+from primnorm._simd.formats import INT32, arithmetic_for, unsigned
+
+LARGEST_SIZE = 1 << 31
+_LONGEST_AXIS_PRODUCT = 1 << 58  # of an axis's two sizes, so that positions fit in 64 bits
+_UNIT = "unit"  # the axis within an element that moves as several integers
+
+NEAREST = Filter("nearest", False)
+
+
+class Sampling(NamedTuple):
+    """All that a call says of its windows, but the sizes."""
+
+    filter: Filter
+    align_corners: bool
+    regions: tuple[Region, ...] | None = None  # if the arrays are chunks of larger ones
+
+    def windows(self, inputs: dict[str, Size], outputs: Sequence[Size]) -> dict[str, Windows]:
+        if not inputs:
+            raise ValueError("layout must have a spatial axis to resize: d, h or w")
+        if any(same(size, 0) for size in inputs.values()):
+            shape = tuple(inputs.values())
+            raise ValueError(f"x has the empty spatial shape {shape}; nothing to resize")
+        windows: dict[str, Windows] = {}
+        for number, ((axis, n), m) in enumerate(zip(inputs.items(), outputs, strict=True)):
+            region = self.regions[number] if self.regions else Region(n, m)
+            if region.inputs > _LONGEST_AXIS_PRODUCT // region.outputs:
+                raise ValueError(f"an axis of {n} is too long to resize to {m}")
+            placement = Placement.of(region, self.filter, self.align_corners)
+            windows[axis] = resampling(n, m, self.filter, placement)
+        return windows
+
+
+class _ToSize(NamedTuple):
+    sampling: Sampling
+    size: Any  # one for all axes, or a tuple
+
+    def check_default_layout(self, shape: tuple[Size, ...]) -> None:
+        check_default_layout(shape, "size", self.size, "resize")
+
+    def windows_over(self, axes: NamedAxes) -> dict[str, Windows]:
+        inputs = axes.spatial_sizes
+        return self.sampling.windows(inputs, inputs and per_axis(self.size, "size", len(inputs)))
+
+
+class _ToShape(NamedTuple):
+    sampling: Sampling
+    shape: tuple[Size, ...]  # of dy
+
+    def check_default_layout(self, shape: tuple[Size, ...]) -> None:
+        """No argument could have been meant for other axes."""
+
+    def windows_over(self, axes: NamedAxes) -> dict[str, Windows]:
+        outputs = [self.shape[axes.names.index(axis)] for axis in axes.spatial]
+        if any(same(size, 0) for size in outputs):
+            raise ValueError(f"dy has shape {self.shape}, but its spatial axes cannot be empty")
+        return self.sampling.windows(axes.spatial_sizes, outputs)
+
+
+def _resamplings(call: WindowedCall) -> dict[str, Resampling]:
+    return {axis: each for axis, each in call.windows.items() if isinstance(each, Resampling)}
+
+
+@dataclass(eq=False)
+class _Forward(Operation):
+    """Its `size` is the shape of an array without memory, so that one plan serves all sizes."""
+
+    sampling: Sampling
+    has_one_size: bool
+    spatial: SpatialAxes
+    fusion: Fusion
+    dtype: Any
+
+    names = "x", "out", "size", *scales.NAMES
+
+    def convert(self, name: str, value: Any, arrays: Arrays) -> Any:
+        if name == "x" and self.sampling.filter == NEAREST and self.fusion == NO_FUSION:
+            return as_movable(value, arrays[1], self.dtype)
+        return value if name == "size" else super().convert(name, value, arrays)
+
+    def build(self, builder: Builder) -> None:
+        fusion, size = self.fusion, builder.arrays["size"].shape
+        builder.ignore_values("size")
+        rule = _ToSize(self.sampling, size[0] if self.has_one_size else size)
+        call = WindowedCall(builder, fusion, self.spatial, rule)
+        call.refuse_varying_source("resize", "resized")
+        is_fractional = bool(fusion.src or fusion.post_ops)
+        call.make_result(self.dtype, call.result_shape, is_fractional=is_fractional, any_order=True)
+        if not call.y.is_empty and call.y.dtype.itemsize:
+            plan_resize(builder, self._problem(call))
+        call.finish()
+
+    def _problem(self, call: WindowedCall) -> ResizeProblem:
+        windows, stored = _resamplings(call), call.x.format
+        picks = self.sampling.filter == NEAREST
+        if stored.is_integer and stored.bits == 64 and not picks:  # which float64 would round
+            picks = not call.builder.size_class(sum(each.changes for each in windows.values()) > 0)
+        source, epilogue, nest = call.source(), call.epilogue(picks), call.nest
+        working = stored.in_registers if picks and not self.fusion.src else call.arithmetic
+        if picks and self.fusion == NO_FUSION and stored.native == call.y.format.native:
+            working = unsigned(stored.bits)
+            x, y = (
+                view.but(
+                    stored=working._replace(swapped=view.stored.swapped),
+                    strides={**view.strides, _UNIT: working.size},
+                    loaded=None,
+                )
+                for view in (source.x, epilogue.y)
+            )
+            if (units := call.x.dtype.itemsize // working.size) > 1:
+                nest[_UNIT] = units
+            source, epilogue = Source(x=x), replace(epilogue, y=y)
+        working = INT32 if working.bits < INT32.bits else working
+        return ResizeProblem(
+            inputs=nest,
+            windows=windows,
+            source=replace(source, x=source.x.but(loaded=working)),
+            epilogue=epilogue,
+            working=working,
+            picks=picks,
+            is_backward=False,
+            crossing=call.crossing_axis,
+        )
+
+
+@dataclass(eq=False)
+class _Backward(Operation):
+    sampling: Sampling
+    spatial: SpatialAxes
+    dtype: Any
+
+    names = "dy", "x", "out"
+
+    def convert(self, name: str, value: Any, arrays: Arrays) -> Any:
+        return as_array_or_shape(value) if name == "x" else super().convert(name, value, arrays)
+
+    def build(self, builder: Builder) -> None:
+        dy, x = required(builder, "dy"), required(builder, "x")
+        if len(dy.shape) != len(x.shape):
+            raise ValueError(
+                f"dy has shape {dy.shape}, but must have as many axes as x, of shape {x.shape}"
+            )
+        builder.ignore_values("x")
+        order = (dy if x.dtype is NOTHING else x).order
+        rule = _ToShape(self.sampling, dy.shape)
+        call = WindowedCall(builder, NO_FUSION, self.spatial, rule, order)
+        with_shape(builder, "dy", call.result_shape, ", that of the resized x")
+        call.make_result(self.dtype, like=dy, any_order=True)
+        call.arithmetic = arithmetic_for(dy.format, call.y.format)
+        if not call.y.is_empty:
+            windows = {axis: each.transposed() for axis, each in _resamplings(call).items()}
+            call.in_order("dy")
+            problem = ResizeProblem(
+                inputs={a: windows[a].inputs if a in windows else n for a, n in call.nest.items()},
+                windows=windows,
+                source=Source(x=call.data("dy")),
+                epilogue=call.epilogue(),
+                working=call.arithmetic,
+                picks=False,
+                is_backward=True,
+                crossing=call.crossing_axis,
+            )
+            plan_resize(builder, problem)
+        call.finish()
+
+
+forward, backward = shared(_Forward), shared(_Backward)

@@ -1,0 +1,36 @@
+"""A checked call of a resize, as the planner gets it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from primnorm._fusion.epilogue import Epilogue, Source
+from primnorm._plan.views import Nest
+from primnorm._resize.windows import Resampling
+from primnorm._simd.formats import Format
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResizeProblem:
+    """For a backward pass, the source is dy, and the windows are transposed."""
+
+    inputs: Nest  # in the source's memory order
+    windows: Mapping[str, Resampling]
+    source: Source
+    epilogue: Epilogue
+    working: Format  # of the values between the passes
+    picks: bool  # each result is one input, without a weight
+    is_backward: bool
+    crossing: str | None  # the result's innermost axis, if it lies across the source's order
+
+    @property
+    def outputs(self) -> Nest:
+        return {
+            a: self.windows[a].outputs if a in self.windows else n for a, n in self.inputs.items()
+        }
+
+    @property
+    def empty_sum(self) -> float:
+        """A forward pass keeps a -0.0, and has no empty window."""
+        return 0.0 if self.is_backward else -0.0

@@ -1,4 +1,4 @@
-"""Fast normalization, softmax, pooling, resizing and reorder for NumPy arrays, forward and backward.
+"""Fast norms, softmax, pooling, resizing and reorder for NumPy arrays, forward and backward.
 
 >>> import numpy as np, primnorm as pn
 >>> images = np.ones((8, 56, 56, 64), np.float32)

@@ -117,6 +117,15 @@ def test_windows_longer_than_a_table(rng, shape, size, tag, sampling):
     case.check(np.full(shape, 0.1, F32))
 
 
+@pytest.mark.parametrize("tag", ["nhwc", "nchw"])
+@pytest.mark.parametrize("dtype", [U8, F32])
+def test_halving_without_antialiasing_is_a_pool(rng, tag, dtype):
+    case = ResizeCase((2, 3, 18, 74), (9, 37), tag, antialias=False)
+    case.check(x := sample(rng, case.shape, dtype))
+    plan = pn.explain(pn.resize, case.place(x), case.size, antialias=False, layout=tag)
+    assert "PoolBlocks" in str(plan)
+
+
 def test_a_long_axis_keeps_its_positions():
     """A ramp stays one, with more outputs than a thread keeps the sums of weights for."""
     n, m = 1_000_003, 7 * tuning.MOST_WEIGHT_TOTALS

@@ -30,7 +30,7 @@ from bench.race.printed import race_table
 def main() -> int:
     parser = new_parser(__doc__, turns=5)
     parser.add_argument("pattern", nargs="?", default="", help="race the lines matching this regex")
-    parser.add_argument("--table", help="workloads, further, images, one_core, or a file")
+    parser.add_argument("--table", help="workloads, further, images, resizes, one_core, or a file")
     parser.add_argument("--random", type=int, metavar="SEED", help="draw workloads, for a table")
     parser.add_argument("--count", type=int, default=random_workloads.COUNT, help="%(default)s")
     parser.add_argument("--peers", help=f"some of {','.join(contenders.RIVALS)}")
@@ -42,11 +42,16 @@ def main() -> int:
     parser.add_argument("--gap", type=float, default=0.0, help="ms of other work between calls")
     parser.add_argument("--json", type=Path, help="also write the rows here")
     args = parser.parse_args()
-    usual_peers = [contenders.PLAIN_C] if args.one_core else contenders.PEERS
+    libraries = contenders.RESIZING_PEERS if args.table == "resizes" else contenders.PEERS
+    usual_peers = [contenders.PLAIN_C] if args.one_core else libraries
     peers = args.peers.split(",") if args.peers else usual_peers
     if not set(peers) <= set(contenders.RIVALS):
         parser.error(f"--peers takes some of {','.join(contenders.RIVALS)}")
-    tables = workload.TABLES | {"images": workload.IMAGES, "one_core": workload.ONE_CORE}
+    tables = workload.TABLES | {
+        "images": workload.IMAGES,
+        "resizes": workload.RESIZES,
+        "one_core": workload.ONE_CORE,
+    }
     wanted = args.table or ("one_core" if args.one_core else "workloads")
     if args.random is not None:
         name = random_workloads.title(args.random)

@@ -18,6 +18,7 @@ BEYOND_CACHE = 100e6  # bytes moved
 FAMILIES = "norm", "softmax", "pool", "reorder"
 TABLES = {name: Path(__file__).with_name(f"{name}.txt") for name in ("workloads", "further")}
 IMAGES = Path(__file__).with_name("images.txt")  # raced against OpenCV
+RESIZES = Path(__file__).with_name("resizes.txt")  # against Pillow, PyTorch and OpenCV
 ONE_CORE = Path(__file__).with_name("one_core.txt")  # raced against plain C
 
 
@@ -32,7 +33,8 @@ class Workload:
 
     Options: `k`, `s`, `p` (a pool's kernel, stride and padding), `g` (groups), `to` and `as`
     (the result's layout and dtype), `relu=1` or `post` (a fused activation), `center` and
-    `spread` (of float data), `offset` (of the arrays from a cache line, in bytes).
+    `spread` (of float data), `offset` (of the arrays from a cache line, in bytes), and
+    `size`, `m` and `aa` (a resize's size, method and antialiasing).
     """
 
     def __init__(self, line: str) -> None:
@@ -46,6 +48,9 @@ class Workload:
         self.center, self.spread = float(options.get("center", 0)), float(options.get("spread", 1))
         self.offset = int(options.get("offset", 0))
         self.k, self.s, self.p, self.groups = (int(options.get(key, 0)) for key in "kspg")
+        self.size = tuple(int(n) for n in options.get("size", "").split("x") if n)
+        self.method: Any = options.get("m")
+        self.antialias = options.get("aa") == "1"
         self.rank = len(self.dims) - 2
         self.blocked = any(c.isdigit() for c in self.layout + self.to)
         self.quantizes = self.out_dtype == np.int8 and self.dtype != np.int8
@@ -56,7 +61,7 @@ class Workload:
 
     @property
     def family(self) -> str:
-        return next(name for name in FAMILIES if name in self.op)
+        return next(name for name in (*FAMILIES, "resize") if name in self.op)
 
     @property
     def permutation(self) -> list[int]:
@@ -65,6 +70,8 @@ class Workload:
 
     @property
     def y_dims(self) -> tuple[int, ...]:
+        if self.size:
+            return (*self.dims[:2], *self.size)
         if "pool" not in self.op:
             return self.dims
         sizes = ((n + 2 * self.p - self.k) // self.s + 1 for n in self.dims[2:])

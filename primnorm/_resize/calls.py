@@ -18,12 +18,12 @@ def sampling(method: Any, antialias: Any, align_corners: Any) -> Sampling:
         kind = ValueError if isinstance(method, str) else TypeError
         raise kind(f"method must be one of {', '.join(map(repr, RADII))}; got {brief(method)}")
     antialias = as_flag(antialias, "antialias")
-    if align_corners := as_flag(align_corners, "align_corners"):
-        if antialias or method not in ("linear", "cubic"):
-            raise ValueError(
-                "align_corners=True needs method 'linear' or 'cubic' with antialias=False;"
-                f" got method={method!r}, antialias={antialias}"
-            )
+    align_corners = as_flag(align_corners, "align_corners")
+    if align_corners and (antialias or method not in ("linear", "cubic")):
+        raise ValueError(
+            "align_corners=True needs method 'linear' or 'cubic' with antialias=False;"
+            f" got method={method!r}, antialias={antialias}"
+        )
     if method == "lanczos" and not antialias:
         raise ValueError("method 'lanczos' needs antialias=True")
     return Sampling(NEAREST if method == "nearest" else Filter(method, antialias), align_corners)

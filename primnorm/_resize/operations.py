@@ -13,11 +13,14 @@ from primnorm._args.results import as_movable, required, with_shape
 from primnorm._call.operation import Operation, shared
 from primnorm._family.geometry import check_default_layout, per_axis
 from primnorm._family.windowed import SpatialAxes, WindowedCall
-from primnorm._family.windows import Windows
+from primnorm._family.windows import Sliding, Windows
 from primnorm._fusion.arguments import NO_FUSION, Fusion
 from primnorm._fusion.epilogue import Source
 from primnorm._plan.builder import Arrays, Builder
 from primnorm._plan.sizes import Size, same
+from primnorm._pool.plan import plan_forward
+from primnorm._pool.problem import PoolProblem
+from primnorm._pool.reducers import MEAN
 from primnorm._resize.kernels.filters import Filter
 from primnorm._resize.plan import plan_resize
 from primnorm._resize.problem import ResizeProblem
@@ -63,7 +66,8 @@ class _ToSize(NamedTuple):
 
     def windows_over(self, axes: NamedAxes) -> dict[str, Windows]:
         inputs = axes.spatial_sizes
-        return self.sampling.windows(inputs, inputs and per_axis(self.size, "size", len(inputs)))
+        sizes = per_axis(self.size, "size", len(inputs)) if inputs else ()
+        return self.sampling.windows(inputs, sizes)
 
 
 class _ToShape(NamedTuple):
@@ -110,8 +114,32 @@ class _Forward(Operation):
         is_fractional = bool(fusion.src or fusion.post_ops)
         call.make_result(self.dtype, call.result_shape, is_fractional=is_fractional, any_order=True)
         if not call.y.is_empty and call.y.dtype.itemsize:
-            plan_resize(builder, self._problem(call))
+            if self._halves(call):
+                plan_forward(builder, self._as_pool(call))
+            else:
+                plan_resize(builder, self._problem(call))
         call.finish()
+
+    def _halves(self, call: WindowedCall) -> bool:
+        """Whether each result is the mean of a block, which a pool finds in one quicker pass."""
+        is_plain = self.sampling == Sampling(Filter("linear", False), align_corners=False)
+        if not is_plain or call.crossing_axis or call.x.pitches[call.order[-1]] is not None:
+            return False
+        halved = sum(each.inputs == 2 * each.outputs for each in call.windows.values())
+        return call.builder.size_class(halved == len(call.windows))
+
+    def _as_pool(self, call: WindowedCall) -> PoolProblem:
+        blocks = {a: Sliding(w.inputs, w.outputs, 2, 1, stride=2) for a, w in call.windows.items()}
+        return PoolProblem(
+            order=tuple(call.nest),
+            others=call.others,
+            windows=blocks,
+            reducer=MEAN,
+            arithmetic=call.arithmetic,
+            source=call.source(),
+            epilogue=call.epilogue(),
+            is_careful=self.is_careful,
+        )
 
     def _problem(self, call: WindowedCall) -> ResizeProblem:
         windows, stored = _resamplings(call), call.x.format

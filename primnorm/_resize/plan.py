@@ -2,253 +2,195 @@
 
 from __future__ import annotations
 
-import functools
-import math
-import operator
 from dataclasses import replace
 
 from primnorm._fusion.elementwise import Apply
 from primnorm._fusion.epilogue import Epilogue, PostOp, Source, long_formulas
 from primnorm._plan import tuning
 from primnorm._plan.builder import Builder
-from primnorm._plan.sizes import (
-    Size,
-    ceil_div,
-    clamp,
-    is_fixed,
-    maximum,
-    minimum,
-    round_up,
-    same,
-    where,
-)
+from primnorm._plan.sizes import Size, ceil_div, is_fixed, maximum, minimum, round_up, same, where
 from primnorm._plan.stage import Stage, elementwise_stage, make_stage
-from primnorm._plan.tiles import Loops, cut
-from primnorm._plan.views import Nest, View, dense_strides, map_views, volume
+from primnorm._plan.views import View, dense_strides, map_views, volume
 from primnorm._reorder.stages import (
     descends,
     flipped,
     transposition_companions,
     transposition_stages,
 )
-from primnorm._resize.kernels.across import Lookahead, ResizeAcross, Taps
+from primnorm._resize.kernels.across import Lookahead, ResizeAcross, Start, Taps
 from primnorm._resize.kernels.along import ResizeAlong
-from primnorm._resize.passes import Pass, choose_passes, inner_axes, tile_sizes
+from primnorm._resize.passes import Pass, choose_passes
 from primnorm._resize.problem import ResizeProblem
-from primnorm._resize.tables import BLOCK, ENTRY, TAP, AxisTables, Range
-from primnorm._simd.formats import FLOAT64, INT32, Format
+from primnorm._resize.tables import BLOCK, ENTRY, TAP, AxisTables, identity_columns
+from primnorm._resize.tiling import Tiling
+from primnorm._simd.formats import FLOAT64, Format
 from primnorm._simd.spec import CACHE_LINE, RowShape
 
 # Negative lobes make sums overshoot. So the first pass halves huge floats so many times.
 _HALVINGS = 3
+_ROWS = "rows"  # all axes outside the row, as one
 
 
 def plan_resize(builder: Builder, problem: ResizeProblem) -> None:
-    _Planner(builder, problem).add_phase()
+    source, mirrored = _with_dense_rows(problem)
+    passes = choose_passes(builder, problem, bool(mirrored))
+    if mirrored and not any(each.is_along for each in passes):  # which alone can turn pixels back
+        source, mirrored = problem.source, []
+    tiling = Tiling(builder, problem, passes)
+    stages = _TileStages(builder, replace(problem, source=source), passes, tiling, mirrored).all()
+    builder.add_phase(stages, problem.work, tiling.count, tiling.chunks)
 
 
-class _Planner:
-    def __init__(self, builder: Builder, problem: ResizeProblem) -> None:
+def _with_dense_rows(problem: ResizeProblem) -> tuple[Source, list[str]]:
+    """If its rows are dense but for reversed axes: the source with known strides, and those."""
+    source, mirrored, step = problem.source, [], problem.source.x.stored.size
+    inner = [a for a in (problem.row, *problem.channel_axes) if not same(problem.inputs[a], 1)]
+    for axis in reversed(inner):
+        if len(inner) <= 1 + (problem.row in inner) and descends(source.x, axis):
+            mirrored.append(axis)
+        stride = -step if axis in mirrored else step
+        if source.x.stride(axis) != stride:
+            return problem.source, []
+        source = replace(source, x=source.x.but(strides={**source.x.strides, axis: stride}))
+        step *= problem.inputs[axis]
+    return source, mirrored
+
+
+def _only_if(condition: Size, stage: Stage) -> Stage:
+    return replace(stage, invocations=where(condition, stage.invocations, 0))
+
+
+class _TileStages:
+    def __init__(
+        self,
+        builder: Builder,
+        problem: ResizeProblem,
+        passes: list[Pass],
+        tiling: Tiling,
+        mirrored: list[str],
+    ) -> None:
+        """The first pass reads `mirrored` axes in memory order, and `ResizeAlong` turns them."""
         self.builder, self.target, self.problem = builder, builder.target, problem
-        self.row, self.channels = inner_axes(problem)
-        self.source, self.mirrored = self._walked_upwards(problem.source)
-        self.passes = choose_passes(builder, problem, bool(self.mirrored))
-        if not any(each.is_along for each in self.passes):  # which alone can turn pixels back
-            self.source, self.mirrored = problem.source, []
-        x, y = problem.source.x.stored, problem.epilogue.y.stored
-        self.moved = volume(problem.inputs) * x.size + volume(problem.outputs) * y.size
-        self.work = (volume(problem.inputs) + volume(problem.outputs)) * problem.working.size
-        self.may_overflow = not problem.picks and (x.has_wide_range or problem.source.scale)
-        self.halvings = _HALVINGS if self.may_overflow and any(p.axis for p in self.passes) else 0
-        self.stages: list[Stage] = []
-        self._cut()
+        self.passes, self.tiling, self.mirrored = passes, tiling, mirrored
+        self.tables = {axis: AxisTables(builder, problem, tiling, axis) for axis in tiling.keys}
+        is_wide = problem.source.x.stored.has_wide_range or problem.source.scale is not None
+        self.may_overflow = is_wide and not problem.picks
+        self.halvings = _HALVINGS if self.may_overflow and self.tables else 0
+        # The tile after the passes so far.
+        self.nest = {axis: each.size for axis, each in tiling.inputs.items()}
+        self.largest = {axis: each.largest for axis, each in tiling.inputs.items()}
 
-    def _walked_upwards(self, source: Source) -> tuple[Source, list[str]]:
-        """Rows of reversed pixels or channels are dense too, if they are read from their far end."""
-        nest, mirrored, step = self.problem.inputs, [], source.x.stored.size
-        for axis in reversed([self.row, *self.channels]):
-            if same(nest[axis], 1):
-                continue
-            if descends(source.x, axis) and axis in (self.row, *self.channels[:1]):
-                mirrored.append(axis)
-            signed_step = -step if axis in mirrored else step
-            if source.x.stride(axis) != signed_step:
-                return self.problem.source, []
-            strides = {**source.x.strides, axis: signed_step}
-            source, step = replace(source, x=source.x.but(strides=strides)), step * nest[axis]
-        return source, mirrored
-
-    def _cut(self) -> None:
-        """Windows that are too long for a table are taken in parts, which are tiles of one chunk."""
-        problem, self.tiles = self.problem, Loops.over_tiles()
-        windows = {each.axis: problem.windows[each.axis] for each in self.passes if each.axis}
-        sizes = tile_sizes(self.builder, problem, self.passes, self.work)
-        are_long = {axis: each.taps > tuning.MOST_RESIZE_TAPS for axis, each in windows.items()}
-        self.has_parts = not problem.picks and self.builder.size_class(
-            functools.reduce(operator.or_, are_long.values(), False)
-        )
-        parts = dict.fromkeys(windows, 1)
-        for axis, each in windows.items() if self.has_parts else ():
-            sizes[axis] = where(are_long[axis], tuning.LONG_RESIZE_TILE, sizes[axis])
-            count = ceil_div(each.most_inputs(sizes[axis]), tuning.MOST_RESIZE_TAPS)
-            parts[axis] = where(are_long[axis], count, 1)
-        numbers = {axis: self.tiles.add(count) for axis, count in parts.items()}
-        self.parts = math.prod(parts.values())
-        self.is_first_part = sum(numbers.values()) == 0
-        self.is_last_part = sum(numbers.values()) == sum(parts.values()) - len(parts)
-        # The row's tables are the largest, so tiles that share them follow each other.
-        nest = {self.row: problem.outputs[self.row]} | dict(problem.outputs)
-        self.tile = tile = cut(nest, sizes, self.tiles).in_order(list(problem.outputs))
-        self.outputs = {
-            a: Range(tile.starts.get(a, 0), tile.sizes[a], tile.largest[a]) for a in tile.sizes
-        }
-        self.inputs, self.tables = dict(self.outputs), {}
-        for axis, each in windows.items():
-            own, count, number = self.outputs[axis], parts[axis], numbers[axis]
-            low, high = each.reach(own.start, own.start + own.size)
-            low = clamp(low, 0, each.inputs - 1)
-            length = maximum(minimum(high, each.inputs) - low, 1)
-            start, stop = (length * side // count for side in (number, number + 1))
-            largest = ceil_div(each.most_inputs(own.largest), count)
-            self.inputs[axis] = Range(low + start, stop - start, largest)
-            key = tile.numbers.get(axis, 0) * count + number
-            self.tables[axis] = AxisTables(
-                self.builder, each, self.inputs[axis], own, key, problem.working
-            )
-
-    def add_phase(self) -> None:
-        problem, ranges = self.problem, dict(self.inputs)
-        epilogue = self.tile.of(problem.epilogue)
-        y = epilogue.y
-        if problem.crossing:
-            in_order = self.builder.scratch(self.tile.largest, y.stored).but(loaded=y.loaded)
-            epilogue = replace(epilogue, y=in_order)
-        else:
-            streams = tuning.is_beyond_cache(self.target, self.moved)
-            epilogue = replace(epilogue, y=y.but(streams=streams))
-        starts = {axis: each.start for axis, each in ranges.items()}
-        source = map_views(self.source, lambda view: view.at(starts))
-        for number, this in enumerate(self.passes[:-1]):
-            if this.axis:
-                ranges[this.axis] = self.outputs[this.axis]
-            between = self._scratch(ranges, problem.working)
+    def all(self) -> list[Stage]:
+        starts = {axis: each.start for axis, each in self.tiling.inputs.items()}
+        source, stages = map_views(self.problem.source, lambda view: view.at(starts)), []
+        for this in self.passes[:-1]:
+            self._resized(this)
+            between = self._scratch(self.problem.working)
             if this.is_along:
-                self._along(source.x, between, ranges)
+                stages.append(self._along(source.x, between))
             else:
-                self._across(this, source, Epilogue(y=between), ranges, is_first=number == 0)
+                stages.append(self._across(this, source, Epilogue(y=between)))
             source = Source(x=between)
-        self._last_pass(source, epilogue)
-        if problem.crossing:
-            self.builder.plan.companions += transposition_companions(self.builder, y)
-            *tables, move = transposition_stages(self.builder, epilogue.y, y, self.tile)
-            self.stages += [*tables, _only_if(self.is_last_part, move)]
-        tables = [stage for each in self.tables.values() for stage in each.stages]
-        chunks = self.tiles.total // self.parts if self.has_parts else None
-        self.builder.add_phase([*tables, *self.stages], self.work, self.tiles.total, chunks)
+        self._resized(self.passes[-1])
+        stages += self._delivering(source)
+        return [*(stage for each in self.tables.values() for stage in each.stages), *stages]
 
-    def _last_pass(self, source: Source, epilogue: Epilogue) -> None:
-        this, is_first = self.passes[-1], len(self.passes) == 1
-        if not self.has_parts:
-            self._across(this, source, epilogue, self.outputs, is_first, is_last=True)
-            return
-        sums, nest = self._scratch(self.outputs, FLOAT64), self.tile.sizes
+    def _resized(self, this: Pass) -> None:
+        for axis in this.axes:
+            _, self.nest[axis], self.largest[axis] = self.tiling.outputs[axis]
+
+    def _delivering(self, source: Source) -> list[Stage]:
+        builder, tile = self.builder, self.tiling.tile
+        y = (epilogue := tile.of(self.problem.epilogue)).y
+        if not self.problem.crossing:
+            streams = tuning.is_beyond_cache(self.target, self.problem.moved)
+            return self._last_pass(source, replace(epilogue, y=y.but(streams=streams)))
+        in_order = builder.scratch(tile.largest, y.stored).but(loaded=y.loaded)
+        builder.plan.companions += transposition_companions(builder, y)
+        *offsets, move = transposition_stages(builder, in_order, y, tile)
+        stages = self._last_pass(source, replace(epilogue, y=in_order))
+        return [*stages, *offsets, _only_if(self.tiling.is_last_part, move)]
+
+    def _last_pass(self, source: Source, epilogue: Epilogue) -> list[Stage]:
+        if not self.tiling.has_parts:
+            return [self._across(self.passes[-1], source, epilogue)]
+
+        def copy(source: Source, epilogue: Epilogue) -> Stage:
+            kernel = Apply(source=source, epilogue=epilogue)
+            return elementwise_stage(self.target, kernel, self.nest, FLOAT64.size, unroll=1)
+
+        sums = self._scratch(FLOAT64)
         nothing = Source(x=self.builder.constant(self.problem.empty_sum, FLOAT64))
-        self._apply_if(self.is_first_part, nothing, Epilogue(y=sums), nest)
         adding = Epilogue(y=sums, post_ops=(PostOp(formula="add", operands=(sums,)),))
-        self._across(this, source, adding, self.outputs, is_first, is_last=True, may_repeat=False)
-        self._apply_if(self.is_last_part, Source(x=sums), epilogue, nest)
+        return [
+            _only_if(self.tiling.is_first_part, copy(nothing, Epilogue(y=sums))),
+            self._across(self.passes[-1], source, adding),
+            _only_if(self.tiling.is_last_part, copy(Source(x=sums), epilogue)),
+        ]
 
-    def _apply_if(self, condition: Size, source: Source, epilogue: Epilogue, nest: Nest) -> None:
-        kernel = Apply(source=source, epilogue=epilogue)
-        stage = elementwise_stage(self.target, kernel, nest, FLOAT64.size, unroll=1)
-        self.stages.append(_only_if(condition, stage))
-
-    def _scratch(self, ranges: dict[str, Range], stored: Format) -> View:
-        """Rows fill whole lines, an odd number of them, and follow each other in every tile."""
-        order = list(ranges)
-        outer, inner = order[: order.index(self.row)], order[order.index(self.row) :]
-        sizes = {axis: each.size for axis, each in ranges.items()}
-        largest = {axis: each.largest for axis, each in ranges.items()}
-        # Channels are cut only if they are many, and then never join the row.
-        pixels = dense_strides({axis: largest[axis] for axis in inner}, stored.size)
-        pitch = round_up(volume(largest, inner) * stored.size, 2 * CACHE_LINE) + CACHE_LINE
-        memory = self.builder.scratch({"": volume(largest, outer) * pitch // stored.size}, stored)
-        rows = dense_strides({axis: sizes[axis] for axis in outer}, pitch)
+    def _scratch(self, stored: Format) -> View:
+        """Rows fill an odd number of cache lines, and follow each other in every tile."""
+        outer, inner = self.problem.outer_axes, [self.problem.row, *self.problem.channel_axes]
+        pitch = round_up(volume(self.largest, inner) * stored.size, 2 * CACHE_LINE) + CACHE_LINE
+        elements = volume(self.largest, outer) * pitch // stored.size
+        rows = dense_strides({axis: self.nest[axis] for axis in outer}, pitch)
+        pixels = dense_strides({axis: self.largest[axis] for axis in inner}, stored.size)
+        memory = self.builder.scratch({ENTRY: elements}, stored)
         return memory.but(strides={**rows, **pixels, _ROWS: pitch})
 
-    def _across(
-        self,
-        this: Pass,
-        source: Source,
-        epilogue: Epilogue,
-        ranges: dict[str, Range],
-        is_first: bool,
-        is_last: bool = False,
-        may_repeat: bool = True,
-    ) -> None:
-        builder, working, x = self.builder, self.problem.working, source.x
-        nest = {axis: each.size for axis, each in ranges.items()}
+    def _across(self, this: Pass, source: Source, epilogue: Epilogue) -> Stage:
+        builder, problem, working, x = self.builder, self.problem, self.problem.working, source.x
+        is_first, is_last = this is self.passes[0], this is self.passes[-1]
         halvings = self.halvings if is_first else 0
-        if this.axis:
-            first, count, weights = self.tables[this.axis].for_across(this.axis, halvings)
-            source = replace(source, x=x.but(strides={**x.strides, this.axis: 0}))
-        else:
-            first, count, weights = (
-                builder.constant(value, stored).but(strides={TAP: 0}, slack="read")
-                for value, stored in ((0, INT32), (1, INT32), (0.5**halvings, working))
-            )
-        taps = None
-        if count and weights and not self.problem.picks:
-            pitch, empty_sum = weights.stride(TAP), self.problem.empty_sum
-            taps = Taps(count=count, weights=weights, pitch=pitch, empty_sum=empty_sum)
-        lookahead = None
-        if is_first:
-            lookahead, far = self._lookahead(this.axis, nest), self.moved > self.target.l2
-            source = replace(source, x=source.x.but(prefetches=far))
+        columns = {axis: self.tables[axis].for_across(halvings) for axis in this.axes}
+        columns = columns or {"": identity_columns(builder, working, halvings)}
+        starts = tuple(Start(first=own.first, stride=x.stride(a)) for a, own in columns.items())
+        (_, count, weights), taps = next(iter(columns.values())), None
+        if count and weights and not problem.picks:
+            pitch = weights.stride(TAP)
+            taps = Taps(count=count, weights=weights, pitch=pitch, empty_sum=problem.empty_sum)
+        x = x.but(strides={**x.strides, **dict.fromkeys(this.axes, 0)})
+        prefetches = is_first and not problem.picks
+        source = replace(
+            source, x=x.but(prefetches=problem.moved > self.target.l2) if prefetches else x
+        )
+        for axis in self.mirrored if is_first else ():
+            source = flipped(source, axis, self.nest[axis])
         has_gain = is_last and self.may_overflow
         kernel = ResizeAcross(
             source=source,
-            stride=x.stride(this.axis),
-            first=first,
+            starts=starts,
             taps=taps,
-            lookahead=lookahead,
+            lookahead=self._lookahead(*this.axes) if prefetches else None,
             gain=builder.constant(2**self.halvings, working) if has_gain else None,
             epilogue=epilogue,
-            may_repeat=may_repeat,
+            may_repeat=not self.tiling.has_parts,
         )
-        for axis in self.mirrored if is_first else ():
-            kernel = replace(kernel, source=flipped(kernel.source, axis, nest[axis]))
-        target, channels = self.target, volume(nest, self.channels)
-        if this.axis == self.row and is_fixed(channels):  # narrow registers, not partial ones
+        target, channels = self.target, volume(self.nest, problem.channel_axes)
+        if problem.row in this.axes and is_fixed(channels):  # narrow registers, not partial ones
             register = working.size << channels.bit_length() - 1
             target = target._replace(register=min(target.register, register))
         unroll = tuning.unroll_with(target, long_formulas(epilogue.post_ops))
-        self.stages.append(elementwise_stage(target, kernel, nest, working.size, unroll))
+        return elementwise_stage(target, kernel, self.nest, working.size, unroll)
 
-    def _lookahead(self, axis: str | None, nest: Nest) -> Lookahead:
+    def _lookahead(self, axis: str | None = None) -> Lookahead:
         """The hardware loses track of the many rows that a window reads in turn."""
         if axis is None:
             return Lookahead(distance=0, rows=0)
-        windows, inside = self.problem.windows[axis], list(nest)[list(nest).index(axis) + 1 :]
+        windows, order = self.problem.windows[axis], list(self.nest)
         rows = minimum(windows.advance, windows.taps + 1)
-        row_bytes = volume(self.tile.largest | {self.row: self.inputs[self.row].largest}, inside)
-        outputs = ceil_div(tuning.RESIZE_LOOKAHEAD, rows * row_bytes * self.source.x.stored.size)
+        elements = rows * volume(self.largest, order[order.index(axis) + 1 :])
+        outputs = ceil_div(tuning.RESIZE_LOOKAHEAD, elements * self.problem.source.x.stored.size)
         distance = outputs * windows.inputs // windows.outputs + maximum(windows.taps - rows, 0)
         return Lookahead(distance=distance, rows=rows)
 
-    def _along(self, x: View, y: View, ranges: dict[str, Range]) -> None:
-        problem, tables, mirrored = self.problem, self.tables[self.row], self.mirrored
-        channels, pixels = volume(problem.inputs, self.channels), self.inputs[self.row].size
-        has_mirrored_channels = any(axis in mirrored for axis in self.channels)
-        ring, weights = tables.for_along(
-            channels,
-            origin=(pixels - 1) * channels * (self.row in mirrored)
-            + (channels - 1) * has_mirrored_channels,
-            pixel_step=-channels if self.row in mirrored else channels,
-            channel_step=-1 if has_mirrored_channels else 1,
-        )
-        lanes, size = tables.lanes, problem.working.size
-        x, y = (view.but(strides={_ROWS: view.stride(_ROWS), ENTRY: size}) for view in (x, y))
+    def _along(self, x: View, y: View) -> Stage:
+        problem, tables = self.problem, self.tables[self.problem.row]
+        channels, lanes = volume(problem.inputs, problem.channel_axes), tables.lanes
+        has_mirrored_pixels = problem.row in self.mirrored
+        has_mirrored_channels = any(axis in self.mirrored for axis in problem.channel_axes)
+        ring, weights = tables.for_along(channels, has_mirrored_pixels, has_mirrored_channels)
+        x, y = (v.but(strides={_ROWS: v.stride(_ROWS), ENTRY: v.stored.size}) for v in (x, y))
         kernel = ResizeAlong(
             x=x,
             y=y,
@@ -258,20 +200,12 @@ class _Planner:
             ring=self.builder.scratch({ENTRY: (ring.slots + 1) * lanes}, problem.working),
             slots=ring.slots,
             empty_sum=problem.empty_sum,
-            is_mirrored=self.row in mirrored,
+            is_mirrored=has_mirrored_pixels,
         )
-        order = list(ranges)
         nest = {
-            _ROWS: math.prod(ranges[axis].size for axis in order[: order.index(self.row)]),
-            BLOCK: ceil_div(ranges[self.row].size * channels, lanes),
+            _ROWS: volume(self.nest, problem.outer_axes),
+            BLOCK: ceil_div(self.nest[problem.row] * channels, lanes),
             TAP: tables.taps,
             ENTRY: lanes,
         }
-        self.stages.append(make_stage(kernel, nest, list(nest), RowShape(lanes, lanes)))
-
-
-_ROWS = "rows"  # all axes outside the row, as one
-
-
-def _only_if(condition: Size, stage: Stage) -> Stage:
-    return replace(stage, invocations=where(condition, stage.invocations, 0))
+        return make_stage(kernel, nest, list(nest), RowShape(lanes, lanes))

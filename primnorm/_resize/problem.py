@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from primnorm._fusion.epilogue import Epilogue, Source
-from primnorm._plan.views import Nest
+from primnorm._plan.sizes import Size
+from primnorm._plan.views import Nest, volume
 from primnorm._resize.windows import Resampling
 from primnorm._simd.formats import Format
 
@@ -29,6 +30,30 @@ class ResizeProblem:
         return {
             a: self.windows[a].outputs if a in self.windows else n for a, n in self.inputs.items()
         }
+
+    @property
+    def row(self) -> str:
+        """The innermost of the axes to resize."""
+        return max(self.windows, key=list(self.inputs).index)
+
+    @property
+    def outer_axes(self) -> list[str]:
+        return (order := list(self.inputs))[: order.index(self.row)]
+
+    @property
+    def channel_axes(self) -> list[str]:
+        return (order := list(self.inputs))[order.index(self.row) + 1 :]
+
+    @property
+    def moved(self) -> Size:
+        """Bytes."""
+        x, y = self.source.x.stored, self.epilogue.y.stored
+        return volume(self.inputs) * x.size + volume(self.outputs) * y.size
+
+    @property
+    def work(self) -> Size:
+        """The bytes that would be moved in the working type."""
+        return (volume(self.inputs) + volume(self.outputs)) * self.working.size
 
     @property
     def empty_sum(self) -> float:

@@ -11,6 +11,8 @@ from primnorm._plan.sizes import Size, ceil_div, clamp, minimum, round_up, where
 from primnorm._plan.stage import Stage, make_stage
 from primnorm._plan.views import View
 from primnorm._resize.kernels.tables import Normalization, RingPlaces, WeightTable, WeightTotals
+from primnorm._resize.problem import ResizeProblem
+from primnorm._resize.tiling import Tiling
 from primnorm._resize.windows import Resampling
 from primnorm._simd.formats import FLOAT64, INT32, Format
 from primnorm._simd.spec import Kernel, RowShape
@@ -18,60 +20,63 @@ from primnorm._simd.spec import Kernel, RowShape
 BLOCK, TAP, ENTRY = "block", "tap", "entry"  # the tables' axes
 
 
-class Range(NamedTuple):
-    """A tile's part of an axis."""
+class Columns(NamedTuple):
+    """For each output of a tile. A resize that picks has only the first."""
 
-    start: Size
-    size: Size
-    largest: Size
+    first: View
+    taps: View | None  # how many
+    weights: View | None  # also along `TAP`
+
+
+def identity_columns(builder: Builder, working: Format, halvings: int) -> Columns:
+    """For a pass that resizes no axis, with the kernel of one that does."""
+    values = (0, INT32), (1, INT32), (0.5**halvings, working)
+    return Columns(*(builder.constant(*v).but(strides={TAP: 0}, slack="read") for v in values))
 
 
 class AxisTables:
     """A thread fills them again only when it comes to another part of the axis."""
 
-    def __init__(
-        self,
-        builder: Builder,
-        windows: Resampling,
-        inputs: Range,
-        outputs: Range,
-        key: Size,
-        working: Format,
-    ) -> None:
-        """The `key` tells apart the tiles that differ along this axis."""
-        self.builder, self.windows, self.inputs, self.outputs = builder, windows, inputs, outputs
-        self.key, self.working = key, working
-        self.lanes = tuning.lanes(builder.target, working.size)
-        self.picks = windows.filter.method == "nearest" and not windows.is_transposed
-        self.taps = 1 if self.picks else minimum(windows.taps, inputs.largest)
+    def __init__(self, builder: Builder, problem: ResizeProblem, tiling: Tiling, axis: str) -> None:
+        self.builder, self.axis, self.windows = builder, axis, problem.windows[axis]
+        self.inputs, self.outputs = tiling.inputs[axis], tiling.outputs[axis]
+        self.key, self.working, self.picks = tiling.keys[axis], problem.working, problem.picks
+        self.lanes = tuning.lanes(builder.target, self.working.size)
+        self.taps = 1 if self.picks else minimum(self.windows.taps, self.inputs.largest)
         self.stages: list[Stage] = []
 
-    def for_across(self, axis: str, halvings: int) -> tuple[View, View | None, View | None]:
-        """Each window's first input, its count, and its weights, whose taps are along `TAP`."""
-        row = {axis: round_up(self.outputs.largest, self.lanes)}
-        first = self.builder.scratch(row, INT32)
-        count = None if self.picks else self.builder.scratch(row, INT32)
-        weights = (
-            None if self.picks else self.builder.scratch({TAP: self.taps, **row}, self.working)
+    def for_across(self, halvings: int) -> Columns:
+        scratch, row = self.builder.scratch, {self.axis: round_up(self.outputs.largest, self.lanes)}
+        columns = Columns(
+            first=scratch(row, INT32),
+            taps=None if self.picks else scratch(row, INT32),
+            weights=None if self.picks else scratch({TAP: self.taps, **row}, self.working),
         )
-        columns = {"first": first, "count": count, "weights": weights}
-        in_blocks = {k: v and v.split(axis, BLOCK, ENTRY, self.lanes) for k, v in columns.items()}
+        in_blocks = {
+            name: view and view.split(self.axis, BLOCK, ENTRY, self.lanes)
+            for name, view in columns._asdict().items()
+        }
         self._add_table(self.outputs.size, halvings=halvings, **in_blocks)
-        return first, count, weights
+        return columns
 
-    def for_along(self, channels: Size, **order: Size) -> tuple[RingPlaces, View | None]:
-        """The `order` of a row's elements is as in `RingPlaces`."""
+    def for_along(
+        self, channels: Size, has_mirrored_pixels: bool, has_mirrored_channels: bool
+    ) -> tuple[RingPlaces, View | None]:
+        """And the weights."""
         lanes, scratch = self.lanes, self.builder.scratch
         blocks = ceil_div(self.outputs.largest * channels, lanes)
         nest = {BLOCK: blocks, TAP: self.taps, ENTRY: lanes}
         reach = self.windows.most_inputs(ceil_div(lanes, channels) + 2)
+        first_pixel = self.inputs.size - 1 if has_mirrored_pixels else 0
         ring = RingPlaces(
             offsets=scratch(nest, INT32),
             ends=scratch({BLOCK: blocks}, INT32),
             channels=channels,
+            origin=first_pixel * channels + (channels - 1 if has_mirrored_channels else 0),
+            pixel_step=-channels if has_mirrored_pixels else channels,
+            channel_step=-1 if has_mirrored_channels else 1,
             slots=round_up(minimum(reach, self.inputs.largest) * channels, lanes) + lanes,
             slot_bytes=lanes * self.working.size,
-            **order,
         )
         weights = None if self.picks else scratch(nest, self.working)
         self._add_table(self.outputs.size * channels, halvings=0, weights=weights, ring=ring)

@@ -23,10 +23,12 @@ _MODULES = {
     "xnnpack": ("ai_edge_litert",),
     "xla": ("jax",),
     "opencv": ("cv2",),
+    "pillow": ("PIL",),
 }
 PEERS = ("onednn", "onnxruntime", "torch", "xnnpack", "openvino", "xla", "opencv")
 PLAIN_C = "plain_c"  # a yardstick for one core, raced only on request
-RIVALS = (*PEERS, PLAIN_C)
+RESIZING_PEERS = ("pillow", "torch", "opencv")
+RIVALS = (*PEERS, "pillow", PLAIN_C)
 
 # contender: (module, function)
 _MAKERS = {

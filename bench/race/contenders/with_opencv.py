@@ -12,6 +12,7 @@ from bench.race.job import Job
 from bench.race.workload import Workload
 
 DTYPES = {"float64", "float32", "uint16", "uint8"}
+METHODS = {"nearest": cv2.INTER_NEAREST_EXACT, "linear": cv2.INTER_LINEAR, "cubic": cv2.INTER_CUBIC}
 MOST_CHANNELS = {"nhwc": 4, "nchw": 1}
 
 
@@ -22,9 +23,11 @@ def job(w: Workload) -> Job:
     if w.op == "reorder" and w.to == "ba":
         return Job(partial(cv2.transpose, w.x, w.new_out()))
     is_picture = w.dims[0] == 1 and w.dims[1] <= MOST_CHANNELS.get(w.layout, 0)
-    if not is_picture or w.op not in ("max_pool", "avg_pool"):
+    if not is_picture or w.op not in ("max_pool", "avg_pool", "resize") or w.antialias:
         raise NotImplementedError
     x, y = w.x.squeeze(), w.new_out().squeeze()
+    if w.op == "resize":
+        return Job(partial(cv2.resize, x, w.size[::-1], y, interpolation=METHODS[w.method]))
     if w.s == 1 and w.k == 2 * w.p + 1:
         if w.op == "max_pool":
             return Job(partial(cv2.dilate, x, np.ones((w.k, w.k), np.uint8), y))

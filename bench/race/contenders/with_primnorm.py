@@ -35,6 +35,9 @@ def _job(w: Workload, options: dict[str, Any]) -> Job:
     if w.op == "reorder":
         return Job(partial(pn.reorder, w.x, w.layout, w.to, **options))
     where: dict[str, Any] = {} if w.layout == "ab" else {"layout": w.layout}
+    if w.op == "resize":
+        options |= {"method": w.method, "antialias": w.antialias}
+        return Job(partial(pn.resize, w.x, w.size, **where, **options))
     name = w.op.removesuffix("_backward").removesuffix("_train")
     args: tuple[Any, ...] = {
         "max_pool": (w.k, w.s, w.p),

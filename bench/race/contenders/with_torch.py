@@ -19,10 +19,11 @@ ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
     "silu": partial(f.silu, inplace=True),
     "gelu": f.gelu,
 }
+RESIZE_MODES = {"nearest": "nearest-exact", "linear": "bilinear", "cubic": "bicubic"}
 
 
 def job(w: Workload) -> Job:
-    if w.blocked or w.quantizes or (w.dtype.kind in "iu" and w.op != "reorder"):
+    if w.blocked or w.quantizes or (w.dtype.kind in "iu" and w.op not in ("reorder", "resize")):
         raise NotImplementedError
     letters = "ncdhw" if "n" in w.layout else "oihw" if "o" in w.layout else "abcdef"
     logical = [c for c in letters if c in w.layout]
@@ -68,6 +69,9 @@ def job(w: Workload) -> Job:
             call = partial(aten.avg_pool2d_backward, dy, x, *window, False, True, None)
         case "softmax":
             call = partial(f.softmax, x, -1)
+        case "resize":
+            mode = RESIZE_MODES[w.method]
+            call = partial(f.interpolate, x, w.size, mode=mode, antialias=w.antialias)
         case "reorder":
             out = w.new_out()
             copy = tensor(out, w.to).copy_

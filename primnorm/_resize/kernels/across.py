@@ -2,12 +2,26 @@
 
 from __future__ import annotations
 
+import operator
+
 from primnorm._fusion.elementwise import Elementwise
 from primnorm._fusion.epilogue import Epilogue, Source, fastmath_with
 from primnorm._simd.control import State, carry, repeat, update_if, when
+from primnorm._simd.shuffles import tree
 from primnorm._simd.spans import Span
 from primnorm._simd.spec import Operand, Parameter, Record
 from primnorm._simd.vector import Vector, constant, fma
+
+
+class Start(Record):
+    """Where the windows start along one axis. `first` varies along it, and the source does not."""
+
+    first: Operand
+    stride: Parameter  # of the source
+
+    @property
+    def offset(self) -> Vector:
+        return self.first.scalar * self.stride  # type: ignore[no-any-return]
 
 
 class Taps(Record):
@@ -25,14 +39,13 @@ class Lookahead(Record):
 
 
 class ResizeAcross(Elementwise):
-    """Its tables vary along the resized axis, and its source does not."""
+    """With `taps` it resizes one axis. Without, it picks one row, along any number of axes."""
 
     has_inner_loop = True
 
     source: Source
-    stride: Parameter  # of the source, along that axis
-    first: Operand
-    taps: Taps | None  # without, it takes the first row as it is
+    starts: tuple[Start, ...]
+    taps: Taps | None
     lookahead: Lookahead | None = None
     gain: Operand | None = None
     epilogue: Epilogue
@@ -42,15 +55,15 @@ class ResizeAcross(Elementwise):
         return fastmath_with(self.epilogue.post_ops)
 
     def compute(self, at: Span) -> None:
+        start, stride = tree(operator.add, [s.offset for s in self.starts]), self.starts[0].stride
         if (ahead := self.lookahead) is not None and at.left is None:
-            x, row = self.source.x, self.first.scalar + ahead.distance
+            x, stop = self.source.x, ahead.distance + ahead.rows
             with when(x.is_prefetched):
-                repeat(row, row + ahead.rows, 1, lambda i: x.prefetch(at, i * self.stride))
-        start = self.first.scalar * self.stride
-        value = self.source.load(at, start) if self.taps is None else self._sum(at, start)
+                repeat(ahead.distance, stop, 1, lambda row: x.prefetch(at, start + row * stride))
+        value = self.source.load(at, start) if self.taps is None else self._sum(at, start, stride)
         self.epilogue.finish(at, value if self.gain is None else value * self.gain[at])
 
-    def _sum(self, at: Span, start: Vector) -> Vector:
+    def _sum(self, at: Span, start: Vector, stride: Vector) -> Vector:
         source, taps = self.source, self.taps
         assert taps is not None
 
@@ -58,7 +71,7 @@ class ResizeAcross(Elementwise):
             weight = (taps.weights + tap * taps.pitch).scalar
 
             def added(state: State) -> State:
-                return (fma(source.load(at, start + tap * self.stride), weight, state[0]),)
+                return (fma(source.load(at, start + tap * stride), weight, state[0]),)
 
             may_be_nan = source.x.stored.is_float
             return (

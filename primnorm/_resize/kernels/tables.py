@@ -158,7 +158,7 @@ class WeightTable(_OverWindows):
     weights: Operand | None
     halvings: Parameter  # of each weight, so that no sum on the way overflows
     first: Operand | None = None
-    count: Operand | None = None
+    taps: Operand | None = None
     ring: RingPlaces | None = None
 
     def fill_block(self) -> None:
@@ -174,7 +174,7 @@ class WeightTable(_OverWindows):
         if ring is not None:
             last = fold(maximum(element(start), element(stop - 1)), 1, maximum)
             ring.ends.store_raw(whole(0, 1), (last + 1).astype(INT32))
-        for column, values in ((self.first, start), (self.count, stop - start)):
+        for column, values in ((self.first, start), (self.taps, stop - start)):
             if column is not None:
                 column.store_raw(at, values.astype(column.stored))
         factor = 1 / (index(1) << self.halvings).astype(FLOAT64)

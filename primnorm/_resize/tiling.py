@@ -1,0 +1,137 @@
+"""Cuts a resize into tiles, and finds the inputs that each needs."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from primnorm._plan import tuning
+from primnorm._plan.builder import Builder
+from primnorm._plan.sizes import (
+    Size,
+    ceil_div,
+    clamp,
+    even_tile,
+    is_fixed,
+    maximum,
+    minimum,
+    round_up,
+    where,
+)
+from primnorm._plan.tiles import Loops, cut
+from primnorm._resize.passes import Pass
+from primnorm._resize.problem import ResizeProblem
+from primnorm.dispatch import Target
+
+
+class Range(NamedTuple):
+    """A tile's part of an axis."""
+
+    start: Size
+    size: Size
+    largest: Size
+
+
+class Tiling:
+    """Windows that are too long for a table are taken in *parts*: tiles with the same outputs."""
+
+    def __init__(self, builder: Builder, problem: ResizeProblem, passes: list[Pass]) -> None:
+        windows = {axis: problem.windows[axis] for each in passes for axis in each.axes}
+        sizes = _Extents(builder.target, problem, passes).tile_sizes()
+        are_long = {axis: each.taps > tuning.MOST_RESIZE_TAPS for axis, each in windows.items()}
+        self.has_parts = not problem.picks and builder.size_class(sum(are_long.values()) > 0)
+        parts = dict.fromkeys(windows, 1)
+        for axis, each in windows.items() if self.has_parts else ():
+            sizes[axis] = where(are_long[axis], tuning.LONG_RESIZE_TILE, sizes[axis])
+            count = ceil_div(each.most_inputs(sizes[axis]), tuning.MOST_RESIZE_TAPS)
+            parts[axis] = where(are_long[axis], count, 1)
+        loops = Loops.over_tiles()
+        numbers = {axis: loops.add(count) for axis, count in parts.items()}
+        self.is_first_part = sum(numbers.values()) == 0
+        self.is_last_part = sum(numbers.values()) == sum(parts.values()) - len(parts)
+        # The row's tables are the largest, so tiles that share them follow each other.
+        nest = {problem.row: problem.outputs[problem.row], **problem.outputs}
+        self.tile = tile = cut(nest, sizes, loops).in_order(list(problem.outputs))
+        self.count = loops.total
+        self.chunks = self.count // math.prod(parts.values())
+        self.outputs = {
+            axis: Range(tile.starts.get(axis, 0), size, tile.largest[axis])
+            for axis, size in tile.sizes.items()
+        }
+        self.inputs = dict(self.outputs)
+        self.keys: dict[str, Size] = {}  # which tell apart the tiles that differ along an axis
+        for axis, each in windows.items():
+            own, count, number = self.outputs[axis], parts[axis], numbers[axis]
+            low, high = each.reach(own.start, own.start + own.size)
+            low = clamp(low, 0, each.inputs - 1)
+            length = maximum(minimum(high, each.inputs) - low, 1)
+            start, stop = (length * side // count for side in (number, number + 1))
+            largest = ceil_div(each.most_inputs(own.largest), count)
+            self.inputs[axis] = Range(low + start, stop - start, largest)
+            self.keys[axis] = tile.numbers.get(axis, 0) * count + number
+
+
+class _Extents:
+    """An axis's *extent* is the most of its elements that the scratch between two passes holds."""
+
+    def __init__(self, target: Target, problem: ResizeProblem, passes: list[Pass]) -> None:
+        self.target, self.problem = target, problem
+        self.resized = {axis for each in passes for axis in each.axes}
+        # Scratch holds these only at the smaller of their two sizes.
+        self.shrunk_first = () if passes[0].grows else passes[0].axes
+        self.grown_last = passes[-1].axes if passes[-1].grows else ()
+        has_lanes = any(each.is_along for each in passes)
+        self.lanes = tuning.lanes(target, problem.working.size) if has_lanes else 1
+
+    def tile_sizes(self) -> dict[str, Size]:
+        """Of the result. Rows are as long as scratch allows, since memory is slow at short ones."""
+        problem, size = self.problem, self.problem.working.size
+        row, outer = problem.row, problem.outer_axes
+        extents = {axis: minimum(self._least(axis), self._whole(axis)) for axis in outer}
+        for axis in outer[-1:]:  # room for a row in each lane, from whichever axes those come
+            extents[axis] = round_up(self._least(axis), self.lanes)
+        room = tuning.resize_tile_bytes(self.target) // size // math.prod(extents.values())
+        for axis in reversed(problem.channel_axes):
+            extents[axis] = self._channels(problem.inputs[axis], room // self._least(row))
+            room //= extents[axis]
+        extents[row] = clamp(room, 1, self._whole(row))
+        elements = tuning.tile_bytes(self.target, problem.work) // size
+        elements = maximum(elements, math.prod(extents.values()))
+        for axis in reversed(outer):
+            factor = elements // math.prod(extents.values())
+            extents[axis] = minimum(extents[axis] * factor, self._whole(axis))
+        return {axis: self._outputs(axis, extent) for axis, extent in extents.items()}
+
+    def _channels(self, count: Size, room: Size) -> Size:
+        """All of them, if a model fixes that they fit: then pixels join into one row."""
+        if self.lanes > 1 or (is_fixed(count) and count <= tuning.LONGEST_KNOWN_ROW):
+            return count
+        tile = even_tile(count, maximum(room, tuning.FEWEST_TILE_CHANNELS))
+        return minimum(round_up(tile, tuning.FEWEST_TILE_CHANNELS), count)
+
+    def _counts_outputs(self, axis: str) -> bool:
+        return axis not in self.resized or axis in self.shrunk_first
+
+    def _whole(self, axis: str) -> Size:
+        inputs, outputs = self.problem.inputs[axis], self.problem.outputs[axis]
+        if self._counts_outputs(axis):
+            return outputs
+        return inputs if axis in self.grown_last else maximum(inputs, outputs)
+
+    def _least(self, axis: str) -> Size:
+        """Neighbouring tiles both work on the inputs that their windows share."""
+        least: Size = tuning.SHORTEST_TILE_RUN if axis == self.problem.crossing else 1
+        if self._counts_outputs(axis):
+            return least
+        shared = minimum(self.problem.windows[axis].taps - 1, tuning.MOST_SHARED_TAPS)
+        return maximum(least, tuning.TILE_OVERLAPS * shared)
+
+    def _outputs(self, axis: str, extent: Size) -> Size:
+        if self._counts_outputs(axis):
+            return extent
+        windows = self.problem.windows[axis]
+        tile = where(extent >= windows.inputs, windows.outputs, windows.most_outputs(extent))
+        if axis not in self.grown_last:
+            return even_tile(windows.outputs, minimum(tile, extent))
+        # A result that lies across the source's order goes through scratch too.
+        return minimum(tile, extent * (2 if self.problem.crossing else tuning.LARGEST_TILE_GROWTH))

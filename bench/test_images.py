@@ -68,3 +68,50 @@ def test_a_bgr_photo_becomes_planes_as_quickly_as_an_rgb_one(size, target):
     expected = (photo[..., ::-1].transpose(2, 0, 1) - mean) * (1 / deviation)
     np.testing.assert_array_equal(bgr(), expected)
     target.at_most(1.3, target.speedup(rgb, bgr, 9), f"BGR over RGB to normalized planes, {size}")
+
+
+FILTERED = {
+    "picture": ((2048, 2048), "float32", "hw"),
+    "photo": ((1080, 1920, 3), "uint8", "hwc"),
+    "volume": ((128, 192, 192), "float32", "dhw"),
+    "planes": ((4, 64, 56, 56), "float32", "nchw"),
+    "pixels": ((4, 56, 56, 64), "float32", "nhwc"),
+}
+FILTERS = [(kind, k) for kind in FILTERED for k in (3, 7)]
+FILTERS += [("picture", 31), ("picture", 301), ("photo", 31)]
+
+
+def filtering(pool, kind, kernel):
+    shape, dtype, layout = FILTERED[kind]
+    x = np.random.default_rng(0).integers(256, size=shape).astype(dtype)
+    return partial(pool, x, kernel, 1, kernel // 2, layout=layout)
+
+
+@pytest.mark.parametrize(("kind", "kernel"), FILTERS)
+def test_padding_modes_cost_little(kind, kernel, target):
+    with target.together():
+        for pool in (pn.avg_pool, pn.max_pool) if target.timed else [pn.avg_pool]:
+            zeros = filtering(pool, kind, kernel)
+            modes = ["edge", "reflect", "symmetric", "wrap"] if target.timed else ["reflect"]
+            worst = max(target.speedup(zeros, partial(zeros, padding_mode=m), 9) for m in modes)
+            target.at_most(
+                1.2, worst, f"slowest padding_mode over zeros, {pool.__name__} {kernel} of {kind}"
+            )
+
+
+@pytest.mark.parametrize(("kind", "kernel"), FILTERS)
+def test_variance_beside_the_mean(kind, kernel, target):
+    calls = (filtering(pool, kind, kernel) for pool in (pn.avg_pool, pn.var_pool))
+    target.at_most(3, target.speedup(*calls, 9), f"var_pool over avg_pool, {kernel} of {kind}")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("window", [20, 1000, 50_000])
+def test_rolling_variance_beats_bottleneck(window, dtype, target):
+    bottleneck = pytest.importorskip("bottleneck")
+    x = np.random.default_rng(0).standard_normal(5_000_000).astype(dtype)
+    gaps = {"skip_nan": True, "min_count": window}  # as `move_var` has it
+    ours = partial(pn.var_pool, x, window, 1, [(window - 1, 0)], axes=0, **gaps)
+    theirs = partial(bottleneck.move_var, x, window)
+    np.testing.assert_allclose(ours(), bottleneck.move_var(x.astype(float), window), rtol=1e-5)
+    target.at_least(1, target.speedup(ours, theirs), f"speedup over move_var, {window} of {dtype}")

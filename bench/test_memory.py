@@ -22,6 +22,21 @@ REORDERS = [
     "reorder 25x100x200x200 nchw float32 to=nChw16c",
     "reorder 25x100x200x200 nhwc float32 to=nchw as=int8",
 ]
+RESIZES = [
+    "resize 1x1x20000x20000 nchw uint8 size=7000x9000 m=cubic aa=1",
+    "resize 1x4x10000x10000 nhwc uint8 size=8x8 m=lanczos aa=1",
+    "resize 25x100x200x200 nhwc float32 size=300x300 m=linear aa=0",
+    "resize 1x1x400x500x500 ncdhw float32 size=90x700x100 m=cubic aa=1",
+    "resize 1x1x100000000 ncw float32 size=30000000 m=linear aa=1",
+    "resize 1x1x100000000 ncw float32 size=10 m=linear aa=1",
+    "resize_backward 1x1x10000x10000 nchw float32 size=3000x12000 m=cubic aa=1",
+]
+BORDERS_AND_VARIANCE = [
+    "var_pool 1x1x10000x10000 nchw float32 k=31 s=1 p=15 mode=reflect",
+    "avg_pool 1x1x10000x10000 nchw float32 k=301 s=1 p=150 mode=wrap",
+    "max_pool 1x1x100000000 ncw float32 k=101 s=1 p=50 mode=wrap",
+]
+LEAN = REORDERS + RESIZES + BORDERS_AND_VARIANCE
 NORMS = [
     "layer_norm 25000x4000 ab float32",
     "layer_norm 50000x4000 ab bfloat16",
@@ -74,8 +89,8 @@ def peak_mb(call) -> float:
     return status_mb("VmHWM") - before
 
 
-@pytest.mark.parametrize("line", REORDERS + NORMS + POOLS)
+@pytest.mark.parametrize("line", LEAN + NORMS + POOLS)
 def test_extra_memory(line, target):
     with Worker() as worker:
         extra = worker.call(extra_mb, line)
-    target.at_most(32 if line in REORDERS else INPUT_MB / 10, extra, f"extra MB, {line}")
+    target.at_most(32 if line in LEAN else INPUT_MB / 10, extra, f"extra MB, {line}")

@@ -20,6 +20,14 @@ def test_every_peer_runs_and_agrees():
     assert {peer for row in rows for peer in row["speedups"]} == set(contenders.installed())
 
 
+def test_every_resizing_peer_runs_and_agrees():
+    lines = [f"resize 1x3x40x50 nhwc uint8 size=17x60 m=linear aa={aa}" for aa in "01"]
+    rows = race_table("samples", lines, turns=1, wanted=contenders.RESIZING_PEERS)["rows"]
+    assert not [fault for row in rows for fault in row["faults"]]
+    raced = {peer for row in rows for peer in row["speedups"]}
+    assert raced == set(contenders.installed(contenders.RESIZING_PEERS))
+
+
 def test_random_workloads_are_seeded_and_of_every_family():
     lines = random_workloads.draw(seed=1, count=100)
     assert lines == random_workloads.draw(1, 100) != random_workloads.draw(2, 100)

@@ -14,7 +14,7 @@ Softmax and activations
     has a `..._backward`.
 Pools
     `max_pool`, `avg_pool`, `adaptive_max_pool` and `adaptive_avg_pool`, each with a `..._backward`.
-    `min_pool` and `lp_pool`.
+    `min_pool`, `lp_pool` and `var_pool`.
 Resizing
     `resize` and `resize_backward`: nearest, linear, cubic or Lanczos, with or without antialiasing.
 Reorders
@@ -72,6 +72,7 @@ from primnorm._pool.api import (
     max_pool,
     max_pool_backward,
     min_pool,
+    var_pool,
 )
 from primnorm._quant.api.computed import calibrate, dynamic_quantize, extrema
 from primnorm._quant.api.given import (
@@ -146,4 +147,5 @@ __all__ = [
     "softmax_backward",
     "transpose",
     "unpack_bits",
+    "var_pool",
 ]

@@ -184,3 +184,15 @@ def test_extrema(rng, dtype):
         for got, expected in zip(pn.extrema(x, axis), (np.min, np.max), strict=True):
             assert_same(got, np.asarray(expected(comparable, axis)).astype(got.dtype))
             assert got.dtype.name == x.dtype.name
+
+
+@pytest.mark.filterwarnings("ignore:All-NaN")
+@pytest.mark.parametrize("axis", [None, 0, 1])
+def test_extrema_skipping_nan(rng, axis):
+    x = np.where(rng.random((40, 70)) < 0.3, np.nan, sample(rng, (40, 70)))
+    x[3], x[:, 5], x[4, 6:], x[4, :5] = np.nan, np.nan, np.inf, np.nan
+    np.testing.assert_array_equal(
+        pn.extrema(x, axis, skip_nan=True), [np.nanmin(x, axis), np.nanmax(x, axis)]
+    )
+    assert np.isnan(pn.extrema(x[3], skip_nan=True)).all()
+    assert pn.extrema(np.int8([3, -7]), skip_nan=True) == (-7, 3)

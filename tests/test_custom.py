@@ -21,9 +21,19 @@ FUNCTIONS = {
     "bounded": lambda t, v: np.clip(t, v, 2) + np.clip(v, None, t) * np.maximum(t, 0.5),
     "indicators": lambda t, v: ((t >= v) + (v != 1)) * +t - ((t < 0) | (v == 0)) * np.abs(v),
     "scalars": lambda t, v: np.float32(2) - (np.float64(1) < t) * np.minimum(3, v) * np.pi,
+    "logarithms": lambda t, v: (
+        np.log1p(t * t) + np.expm1(v) * np.log2(1 + v * v) - np.log10(9 + t * t)
+    ),
+    "steps": lambda t, v: np.floor(t) * v + np.ceil(v) * t + np.rint(t) * np.sign(v),
+    "tests": lambda t, v: (
+        np.where(np.isfinite(np.log(t)) & ~np.isinf(v), t, v) + np.isnan(np.sqrt(v))
+    ),
     "constant": lambda t, v: 3,
     "operand": lambda t, v: v,
 }
+
+FURTHER = "isnan", "isinf", "isfinite", "log1p", "expm1", "log2", "log10"
+FURTHER += "floor", "ceil", "rint", "sign"
 
 
 @np.errstate(all="ignore")
@@ -41,6 +51,22 @@ def test_values_and_gradients(rng, name):
         high, low = (exactly(function, t + a, v + b) for a, b in (change, -change))
         slope = (high - low) / 2e-7
         assert_close(got, dy * slope, 2e-5 * abs(dy) * (1 + abs(slope)))
+
+
+@pytest.mark.parametrize("dtype", slow_but_for([F32], [F32, F64]))
+@pytest.mark.parametrize("name", slow_but_for(["log1p", "expm1"], FURTHER))
+def test_further_functions_over_their_whole_range(name, dtype):
+    info, function = np.finfo(dtype), getattr(np, name)
+    sizes = [*np.geomspace(info.tiny, info.max / 2, 4001), *np.arange(0, 800, 0.25), np.inf, np.nan]
+    sizes += [1 - info.epsneg, 0.5 - info.epsneg, 2**info.nmant - 0.5, info.smallest_subnormal]
+    t = np.array([sizes, np.negative(sizes)], dtype)
+    exact, y = exactly(lambda t, _: 1.0 * function(t), t, 0), pn.apply(t, pn.post.custom(function))
+    is_exact = not name.startswith(("log", "exp"))
+    assert_close(y, exact, 0 if is_exact else 8 * info.eps * abs(exact))
+    np.testing.assert_array_equal(np.signbit(y[exact == 0]), np.signbit(exact[exact == 0]))
+    if name == "log2":
+        powers = np.arange(info.minexp - 9, info.maxexp, dtype=dtype)
+        assert_same_bits(pn.apply(2**powers, pn.post.custom(function)), powers)
 
 
 @slow

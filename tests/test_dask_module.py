@@ -9,7 +9,7 @@ import pytest
 import primnorm as pn
 from primnorm._runtime.threads import serial
 from tests.safety.isolation import python
-from tests.support import F32, F64, I8, assert_same, need, random_pool, sample
+from tests.support import F32, F64, I8, assert_same, need, random_pool, sample, slow_but_for
 
 dask, da, pnd = need("dask"), need("dask.array"), need("primnorm.dask")
 SHAPE = 3, 6, 5, 7
@@ -203,6 +203,50 @@ def test_other_pools_over_axes_with_missing_values(rng):
     stats = pnd.moments(da.from_array(x, 2), (1, 4), skip_nan=True).compute()
     assert_same(stats.count, (x == x).sum((1, 4)))
     np.testing.assert_allclose(stats.var, np.nanvar(x.astype(F64), (1, 4)), 1e-9)
+
+
+@pytest.mark.parametrize("mode", slow_but_for(["wrap"], ["edge", "reflect", "symmetric", "wrap"]))
+def test_padding_modes_and_variance(rng, mode):
+    x = np.where(rng.random((9, 14)) < 0.2, np.nan, sample(rng, (9, 14)))
+    for padding in 1, "same", [(20, 0), (3, 4)]:
+        window = {"stride": (1, 2), "padding": padding, "padding_mode": mode, "layout": "hw"}
+        gaps = {"skip_nan": True, "min_count": 7}
+        check("var_pool", x, random_chunks(rng, x.shape), 3, **window, **gaps, return_mean=True)
+        check("max_pool", x, -1, 3, **window, **gaps, tolerance=0)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        *(
+            pytest.param(options, marks=pytest.mark.slow)
+            for options in (
+                {"method": "nearest"},
+                {"method": "lanczos"},
+                {"method": "cubic", "antialias": False},
+                {"method": "cubic", "antialias": False, "align_corners": True},
+            )
+        ),
+    ],
+    ids=str,
+)
+def test_resize(rng, options):
+    x = sample(rng, (12, 25, 3))
+    for size in (5, 60), (12, 1), (31, 25), (6, 7):
+        for chunks in random_chunks(rng, x.shape), (1, 25, 3), (12, 2, 3):
+            check("resize", x, chunks, size, layout="hwc", **options)
+    step = pn.post.mul(sample(rng, (40, 3)))
+    check(
+        "resize",
+        sample(rng, x.shape, I8),
+        4,
+        (40, 7),
+        axes=(1, 0),
+        post_ops=step,
+        **options,
+        tolerance=1e-4,
+    )
 
 
 @pytest.mark.slow

@@ -189,6 +189,7 @@ def test_the_same_size_touches_nothing(rng, dtype):
         x[x != x] = np.inf
         x[0, 0, 0, :2] = -0.0, np.ones(1, f"u{x.itemsize}").view(dtype)[0]
     assert_same_bits(pn.resize(x, (9, 21), method="cubic"), x)
+    assert_same_bits(pn.resize(x, (3, 9), method="cubic", layout="nhwc"), x)
 
 
 def test_sums_near_the_largest_float_stay_finite():

@@ -120,3 +120,8 @@ def test_update_running_checks_both_arrays_before_it_writes():
     update = pn.Stats(np.ones(3), np.ones(3), 4).update_running
     assert_refused(update, "running_var", running_mean, np.ones(4))
     assert not running_mean.any()
+
+
+def test_std_is_the_root_of_the_variance():
+    np.testing.assert_array_equal(pn.Stats([1, 2], [4, 0], 5).std, [2, 0])
+    assert pn.moments([1.0, 5.0]).std == 2

@@ -31,7 +31,7 @@ def read(path: Path, pattern: str = "") -> list[str]:
 class Workload:
     """`operation dims layout dtype option=value ...`, with logical dims: N, C, then space.
 
-    Options: `k`, `s`, `p` (a pool's kernel, stride and padding), `g` (groups), `to` and `as`
+    Options: `k`, `s`, `p` and `mode` (a pool's kernel, stride and padding), `g` (groups), `to` and `as`
     (the result's layout and dtype), `relu=1` or `post` (a fused activation), `center` and
     `spread` (of float data), `offset` (of the arrays from a cache line, in bytes), and
     `size`, `m` and `aa` (a resize's size, method and antialiasing).
@@ -50,6 +50,7 @@ class Workload:
         self.k, self.s, self.p, self.groups = (int(options.get(key, 0)) for key in "kspg")
         self.size = tuple(int(n) for n in options.get("size", "").split("x") if n)
         self.method: Any = options.get("m")
+        self.padding_mode = options.get("mode")
         self.antialias = options.get("aa") == "1"
         self.rank = len(self.dims) - 2
         self.blocked = any(c.isdigit() for c in self.layout + self.to)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from primnorm._args.axes import NamedAxes
 from primnorm._args.coerce import as_flag, as_ints, brief
-from primnorm._family.windows import Sliding, Windows, adaptive, identity
+from primnorm._family.windows import PaddingMode, Sliding, Windows, adaptive, identity
 from primnorm._plan.sizes import Size, ceil_div, maximum, same
 from primnorm._simd.formats import UINT8, UINT32, Format
 
@@ -17,6 +17,16 @@ Padding = int | str | Sequence[int | Sequence[int]]
 
 # Either may be as large as its axis, too.
 LARGEST_WINDOW_ARGUMENT, LARGEST_PADDING = 1 << 24, 1 << 16
+
+_OTHER_NAMES = {
+    "nearest": "SciPy's 'nearest' is 'edge'",
+    "mirror": "SciPy's 'mirror' is 'reflect', and its 'reflect' is 'symmetric'",
+    "grid-mirror": "SciPy's 'grid-mirror' is 'symmetric'",
+    "grid-wrap": "SciPy's 'grid-wrap' is 'wrap'",
+    "constant": "SciPy's 'constant', with zeros, is None",
+    "replicate": "PyTorch's 'replicate' is 'edge'",
+    "circular": "PyTorch's 'circular' is 'wrap'",
+}
 
 
 class Geometry(NamedTuple):
@@ -29,6 +39,7 @@ class Geometry(NamedTuple):
     ceil_mode: bool = False
     count_include_pad: bool | None = None
     is_adaptive: bool = False
+    padding_mode: PaddingMode | None = None
 
     @property
     def name(self) -> str:
@@ -104,6 +115,8 @@ class Geometry(NamedTuple):
         )
         if windows.is_identity:
             return identity(size)
+        if self.padding_mode and not windows.is_unpadded:
+            return replace(windows, counts_padding=True, mode=self.padding_mode)
         if not windows.is_unpadded and not _all_hold_an_element(windows):
             raise ValueError(f"{described} leaves a window with no real element")
         return windows
@@ -160,6 +173,7 @@ def sliding(
     dilation: Any,
     ceil_mode: Any,
     count_include_pad: Any = None,
+    padding_mode: Any = None,
 ) -> Geometry:
     """The arguments in a form that can key a plan, where True and 1.0 do not pass for 1."""
     return Geometry(
@@ -169,7 +183,22 @@ def sliding(
         as_ints(dilation, "dilation"),
         as_flag(ceil_mode, "ceil_mode"),
         None if count_include_pad is None else as_flag(count_include_pad, "count_include_pad"),
+        padding_mode=None if padding_mode is None else _as_padding_mode(padding_mode, ceil_mode),
     )
+
+
+def _as_padding_mode(mode: Any, ceil_mode: bool) -> Any:
+    if not isinstance(mode, str) or mode not in get_args(PaddingMode):
+        kind, hint = (
+            (ValueError, _OTHER_NAMES.get(mode)) if isinstance(mode, str) else (TypeError, None)
+        )
+        raise kind(
+            f"padding_mode must be None, {', '.join(map(repr, get_args(PaddingMode)))};"
+            f" got {brief(mode)}" + (f". {hint}" if hint else "")
+        )
+    if ceil_mode:
+        raise ValueError("padding_mode cannot be combined with ceil_mode")
+    return mode
 
 
 def taps_format(taps: int) -> Format:

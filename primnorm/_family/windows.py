@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 from primnorm._plan.sizes import Size, ceil_div, clamp, maximum, minimum, same
+
+PaddingMode = Literal["edge", "reflect", "symmetric", "wrap"]
 
 
 class Bounds(NamedTuple):
@@ -29,6 +31,7 @@ class Windows:
     outputs: Size
     taps: Size  # in the largest window
     dilation: int
+    mode: PaddingMode | None = field(default=None, kw_only=True)  # if padding repeats elements
 
     @property
     def bounds(self) -> Bounds:
@@ -102,7 +105,14 @@ class Sliding(Windows):
         return Bounds(self.stride, -self.before, self.span - self.before)
 
     def most_inputs(self, outputs: Size) -> Size:
-        return minimum(outputs * self.stride + (self.span - self.stride), self.inputs)
+        reach = outputs * self.stride + (self.span - self.stride)
+        if self.mode in ("reflect", "symmetric"):
+            reach = maximum(reach, self.before + 1, self.after + 1)
+        return minimum(reach, self.inputs)
+
+    def over_padded_input(self) -> Sliding:
+        inputs = self.before + self.inputs + self.after
+        return Sliding(inputs, self.outputs, self.taps, self.dilation, self.stride)
 
     @property
     def overlap(self) -> int:

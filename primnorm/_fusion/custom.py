@@ -18,7 +18,7 @@ from primnorm._simd import functions as fn
 from primnorm._simd.convert import rint
 from primnorm._simd.formats import FLOAT64, Format
 from primnorm._simd.shuffles import tree
-from primnorm._simd.vector import Vector, constant, sqrt, where
+from primnorm._simd.vector import Vector, constant, copysign, sqrt, where
 
 # An operation's name, and the places of its arguments in the list. There are two kinds of leaf:
 # ("input", n) is `t`, a constant or an operand, in that order; and ("literal", x) is an exponent.
@@ -104,6 +104,11 @@ def _slope_in_base(_: Vector, base: Vector, exponent: Any) -> Any:
     return exponent and exponent * _power(base, exponent - 1)
 
 
+def _logarithm(base: int) -> Primitive:
+    slope = _with_slopes(lambda y, a: 1 / math.log(base) / a)
+    return Primitive(lambda a: fn.log(a, base), slope, is_long=True)
+
+
 _maximum, _minimum = FORMULAS["maximum"].value, FORMULAS["minimum"].value
 
 PRIMITIVES = {
@@ -122,6 +127,14 @@ PRIMITIVES = {
     ),
     "exp": Primitive(fn.exp, _with_slopes(lambda y, a: y), is_long=True),
     "log": Primitive(fn.log, _with_slopes(lambda y, a: 1 / a), is_long=True),
+    "expm1": Primitive(fn.expm1_anywhere, _with_slopes(lambda y, a: fn.exp(a)), is_long=True),
+    "log1p": Primitive(fn.log1p, _with_slopes(lambda y, a: 1 / (1 + a)), is_long=True),
+    "log2": _logarithm(2),
+    "log10": _logarithm(10),
+    "floor": Primitive(lambda a: where(rint(a) > a, rint(a) - 1, rint(a))),
+    "ceil": Primitive(lambda a: copysign(where(rint(a) < a, rint(a) + 1, rint(a)), a)),
+    "rint": Primitive(rint),
+    "sign": Primitive(lambda a: where(a > 0, 1, where(a < 0, -1, abs(a)))),
     "tanh": Primitive(
         fn.tanh,
         _with_slopes(lambda y, a: 4 * fn.sigmoid(2 * a) * fn.sigmoid(-2 * a)),
@@ -146,6 +159,9 @@ PRIMITIVES = {
     "greater_equal": Primitive(operator.ge),
     "equal": Primitive(operator.eq),
     "not_equal": Primitive(operator.ne),
+    "isnan": Primitive(lambda a: a != a),
+    "isinf": Primitive(lambda a: abs(a) == math.inf),
+    "isfinite": Primitive(lambda a: abs(a) < math.inf),
     "bitwise_and": Primitive(operator.and_),
     "bitwise_or": Primitive(operator.or_),
     "invert": Primitive(operator.invert),

@@ -19,7 +19,11 @@ LARGEST_FORMULA = 512  # operations, beyond which a kernel takes too long to com
 _LONG_PRIMITIVE = 8  # what one such as `exp` counts for
 _MOST_REMEMBERED = 256
 
-_FUNCTIONS = "exp", "log", "sqrt", "tanh", "abs", "square", "minimum", "maximum", "clip", "where"
+_TESTS = "isnan", "isinf", "isfinite"
+_FUNCTIONS = (
+    *("exp", "expm1", "log", "log1p", "log2", "log10", "sqrt", "tanh", "abs", "square"),
+    *("floor", "ceil", "rint", "sign", "minimum", "maximum", "clip", "where", *_TESTS),
+)
 _COMPARISONS = "less", "less_equal", "greater", "greater_equal", "equal", "not_equal"
 _LOGIC = {"bitwise_and": "&", "bitwise_or": "|", "invert": "~"}
 # What NumPy's functions do when all their arguments are bools.
@@ -72,7 +76,7 @@ class _Trace:
             if self._size > LARGEST_FORMULA:
                 raise ValueError(
                     f"the function of post.custom is too large: over {LARGEST_FORMULA} operations,"
-                    f" where exp, log, tanh and ** count as {_LONG_PRIMITIVE}"
+                    f" where exponentials, logarithms, tanh and ** count as {_LONG_PRIMITIVE}"
                 )
             self._places[node] = len(self._places)
         return _Value(self, self._places[node], is_mask)
@@ -107,7 +111,7 @@ class _Trace:
         if name == "power" and not isinstance(arguments[1], _Value):
             return self._power(self.number(arguments[0]), _as_float(arguments[1]))
         condition = [self.mask(arguments[0])] if name == "where" else []
-        result = self.record(name, *condition, *map(self.number, values))
+        result = self.record(name, *condition, *map(self.number, values), is_mask=name in _TESTS)
         if name in ("where", "negative", "absolute"):
             self._inherit_leaf(result, values)
         return result

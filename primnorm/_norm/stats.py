@@ -89,6 +89,12 @@ class Stats:
 
     _key_parts = property(attrgetter("mean", "var", "fixed"))  # which needs no frame of Python
 
+    @property
+    def std(self) -> Array:
+        """The standard deviations: the square roots of `var`, without any eps."""
+        with DefaultArithmetic():
+            return np.asarray(np.sqrt(self.var))
+
     def merge(self, other: Stats) -> Stats:
         """The statistics of both sets of data together.
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import typing
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from primnorm._plan import tuning
@@ -38,6 +38,9 @@ class Stage:
     views: tuple[View, ...]
     # A thread skips the stage if this is the same as for its last tile. For tables in scratch.
     key: Size = ALWAYS
+
+    def only_if(self, condition: Size) -> Stage:
+        return replace(self, invocations=where(condition, self.invocations, 0))
 
 
 def make_stage(

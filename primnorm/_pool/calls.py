@@ -21,6 +21,12 @@ def _wanted_argmax(return_indices: Any, return_taps: Any) -> ArgmaxKind | None:
     return "indices" if indices else "taps" if taps else None
 
 
+def _as_count(value: Any, name: str, least: int) -> int:
+    if not least <= (count := as_int(value, name)) < operations.LARGEST_DIVISOR:
+        raise ValueError(f"{name} must be at least {least}, and below 2**47; got {count}")
+    return count
+
+
 def lp_reducer(p: Any) -> Reducer:
     if not 0 < (exponent := as_float(p, "p")) < math.inf:
         raise ValueError(f"p must be positive and finite; got {p}")
@@ -34,7 +40,10 @@ def forward(
     divisor: Any = None,
     return_indices: Any = False,
     return_taps: Any = False,
+    return_mean: Any = False,
+    ddof: Any = 0,
     skip_nan: Any = False,
+    min_count: Any = 1,
     axes: Any = None,
     layout: Any = None,
     post_ops: Any = (),
@@ -48,12 +57,28 @@ def forward(
     argmax = _wanted_argmax(return_indices, return_taps)
     fusion, operands = gather(post_ops, src_quant, dst_quant)
     divisor = None if divisor is None else as_int(divisor, "divisor")
-    if skip_nan := as_flag(skip_nan, "skip_nan"):
-        if argmax:
-            raise ValueError(f"skip_nan=True cannot be combined with return_{argmax}")
+    if (skip_nan := as_flag(skip_nan, "skip_nan")) and argmax:
+        raise ValueError(f"skip_nan=True cannot be combined with return_{argmax}")
+    if argmax and geometry.padding_mode:
+        raise ValueError(f"padding_mode cannot be combined with return_{argmax}")
+    if (min_count := _as_count(min_count, "min_count", 1)) != 1 and not skip_nan:
+        raise ValueError(f"min_count={min_count} needs skip_nan=True")
+    if skip_nan or reducer.moments:
         geometry = geometry._replace(count_include_pad=False)
-    options = spatial_axes(layout, axes), divisor, argmax, skip_nan, fusion, dtype_key(dtype)
-    return operations.forward(reducer, geometry, *options).on(x, out, *operands)
+    operation = operations.forward(
+        reducer,
+        geometry,
+        spatial_axes(layout, axes),
+        divisor,
+        argmax,
+        skip_nan,
+        min_count,
+        _as_count(ddof, "ddof", 0),
+        as_flag(return_mean, "return_mean"),
+        fusion,
+        dtype_key(dtype),
+    )
+    return operation.on(x, out, *operands)
 
 
 def backward(

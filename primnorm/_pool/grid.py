@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from primnorm._family.windows import Parts, Windows
 from primnorm._plan import tuning
@@ -22,7 +22,7 @@ from primnorm._plan.sizes import (
     where,
 )
 from primnorm._plan.tiles import Loops, Tile, cut, settled
-from primnorm._plan.views import Nest, View, innermost, merged, volume
+from primnorm._plan.views import Nest, View, innermost, map_views, merged, volume
 from primnorm._simd.formats import Format
 from primnorm.dispatch import Target
 
@@ -162,12 +162,41 @@ class Axes:
         return tiles
 
 
+class Piece(NamedTuple):
+    exists: Size
+    sizes: Nest
+    # From the start of the tile: in the input, and in scratch.
+    source_starts: Nest
+    target_starts: Nest
+
+    def source(self, operands: T) -> T:
+        return map_views(operands, lambda view: view.at(self.source_starts))
+
+    def target(self, operands: T) -> T:
+        return map_views(operands, lambda view: view.at(self.target_starts))
+
+
 class Grid:
     """The current tile of a pool's outputs, and that of the real inputs which those need."""
 
-    def __init__(self, builder: Builder, axes: Axes, outputs: Tile, continues: Size = 0) -> None:
-        """It `continues` if this thread's last tile lay just before it on the scanned axis."""
+    def __init__(
+        self,
+        builder: Builder,
+        axes: Axes,
+        outputs: Tile,
+        continues: Size = 0,
+        straight: Collection[str] = (),
+    ) -> None:
+        """It `continues` if this thread's last tile lay just before it on the scanned axis.
+
+        Unless it is `straight`, an axis that wraps is *circling*: the tile's inputs may start
+        before it or end after it, and then lie in two `pieces`.
+        """
         self.builder, self.axes, self.outputs, self.continues = builder, axes, outputs, continues
+        wrapping = (axis for axis, each in axes.windows.items() if each.mode == "wrap")
+        self.circling = [
+            axis for axis in wrapping if axis in outputs.starts and axis not in straight
+        ]
         self.inputs = inputs = Tile(
             dict(outputs.sizes), dict(outputs.largest), dict(outputs.starts)
         )
@@ -190,6 +219,44 @@ class Grid:
             builder, axes, cut(nest, settled(nest, tile_sizes) if settles else tile_sizes, loops)
         )
 
+    def without_circling(self, axes: Collection[str]) -> Grid:
+        if set(axes).isdisjoint(self.circling):
+            return self
+        return Grid(self.builder, self.axes, self.outputs, self.continues, axes)
+
+    def halves(self, axis: str) -> tuple[Size, Size]:
+        """Of a circling axis: how far its first piece is from the tile's start, and its length."""
+        low, size, length = (
+            self.inputs.starts[axis],
+            self.inputs.sizes[axis],
+            self.axes.inputs[axis],
+        )
+        return low % length - low, minimum(size, length - low % length)
+
+    def pieces(self, circling: Sequence[str]) -> list[Piece]:
+        """Of the tile's inputs, each without a gap along these axes."""
+        pieces = [Piece(True, {}, {}, {})]
+        for axis in circling:
+            (shift, first), low, size = (
+                self.halves(axis),
+                self.inputs.starts[axis],
+                self.inputs.sizes[axis],
+            )
+            pieces = [
+                Piece(
+                    own.exists & exists,
+                    {**own.sizes, axis: length},
+                    {**own.source_starts, axis: source},
+                    {**own.target_starts, axis: target},
+                )
+                for own in pieces
+                for exists, length, source, target in (
+                    (True, first, shift, 0),
+                    (first < size, size - first, -low, first),
+                )
+            ]
+        return pieces
+
     def reach(self, axis: str, windows: Windows) -> tuple[Size, Size]:
         start = self.outputs.starts.get(axis, 0)
         return windows.reach(start, start + self.outputs.sizes[axis])
@@ -199,6 +266,11 @@ class Grid:
         if axis not in self.outputs.starts:
             return 0, windows.inputs
         low, high = self.reach(axis, windows)
+        if windows.mode and axis in self.circling:
+            is_whole = high - low >= windows.inputs
+            return where(is_whole, 0, low), minimum(high - low, windows.inputs)
+        if windows.mode in ("reflect", "symmetric"):  # and those that its padding mirrors
+            low, high = minimum(low, 2 * windows.inputs - 1 - high), maximum(high, 1 - low)
         low = clamp(low, 0, windows.inputs - 1)
         return low, maximum(minimum(high, windows.inputs) - low, 1)
 
@@ -219,9 +291,8 @@ class Grid:
             a: (self.outputs if a in pooled else self.inputs).largest[a] for a in self.outputs.sizes
         }
         sizes[self.axes.row] += margins[0] + margins[1]
-        return (
-            self.builder.scratch(sizes, stored).at({self.axes.row: margins[0]}).but(slack="write")
-        )
+        view = self.builder.scratch(sizes, stored).at({self.axes.row: margins[0]})
+        return view if self.circling else view.but(slack="write")
 
     def levels(self, nest: Nest, spatial: Sequence[str], count: int) -> list[str | None]:
         """A kernel's level for the planes, and `count` more that end with these axes."""

@@ -33,7 +33,7 @@ class Method:
         """Of the parts of a partial."""
         if self.numbering:
             return self.accumulator, self.numbering.format
-        return (self.accumulator,) * (1 + self.counts)
+        return (self.accumulator,) * (1 + bool(self.reducer.moments) + self.counts)
 
     @property
     def may_subtract(self) -> bool:
@@ -43,13 +43,13 @@ class Method:
     @property
     def needs_short_chains(self) -> bool:
         """Whether a long chain of its additions would lose too much."""
-        return not self.reducer.beats and self.accumulator == FLOAT32
+        is_variance = self.reducer.moments and self.accumulator.is_float
+        return bool(is_variance) or (not self.reducer.beats and self.accumulator == FLOAT32)
 
     def partials(self, new: Callable[[Format], View]) -> Partials:
         """In new memory."""
         values, *others = map(new, self.formats)
-        second = others[0] if others else None
-        return Partials(values, count=second) if self.counts else Partials(values, argmax=second)
+        return Partials(values, others[0]) if self.numbering else Partials(values, sums=(*others,))
 
 
 @dataclass(frozen=True)
@@ -70,9 +70,9 @@ class Partials:
     values: View
     argmax: View | None = None
     scaling: Source | None = None  # of `values`, if each tile has to be dequantized first
-    count: View | None = None
+    sums: tuple[View, ...] = ()  # the further parts, if there is no argmax
 
     @property
     def delivery(self) -> Delivery:
         """For the pass that writes them."""
-        return Delivery(epilogue=Epilogue(y=self.values), argmax=self.argmax, count=self.count)
+        return Delivery(epilogue=Epilogue(y=self.values), argmax=self.argmax, sums=self.sums)

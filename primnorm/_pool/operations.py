@@ -42,6 +42,9 @@ class _Forward(Operation):
     divisor: int | None
     argmax_kind: ArgmaxKind | None
     skips_nan: bool
+    min_count: int
+    ddof: int
+    returns_mean: bool
     fusion: Fusion
     dtype: Any
 
@@ -50,17 +53,23 @@ class _Forward(Operation):
     def build(self, builder: Builder) -> None:
         x, fusion, reducer = required(builder, "x"), self.fusion, self.reducer
         reducer = for_range_of(reducer, FLOAT64 if fusion.src else x.format, self.is_careful)
-        if self.skips_nan and x.format.is_float:
+        if self.skips_nan and (x.format.is_float or self.min_count > 1):
             reducer = skipping_nan(reducer)
         _check_divisor(self.divisor)
         call = WindowedCall(builder, fusion, self.spatial, self.geometry)
         axes, picks = call.axes, bool(reducer.beats)
         call.refuse_varying_source("pool", "pooled")
-        is_fractional = bool(not picks or fusion.src or fusion.post_ops)
+        is_fractional = bool(not picks or fusion.src or fusion.post_ops or self.min_count > 1)
         call.make_result(self.dtype, call.result_shape, is_fractional=is_fractional)
-        if reducer.needs_float64:
+        mean = argmax = None
+        if self.returns_mean:
+            is_plain = call.y.format.is_float and not fusion.dst
+            mean = builder.allocate(
+                call.y.shape, call.dtype if is_plain else call.arithmetic.dtype, call.order
+            )
+        # A post-op may bring back into range a variance that float32 cannot hold.
+        if reducer.needs_float64 or (reducer.moments and (x.format.has_wide_range or fusion.src)):
             call.arithmetic = FLOAT64
-        argmax = None
         if self.argmax_kind:
             argmax = builder.allocate(call.y.shape, self._argmax_dtype(call.taps), call.order)
         problem = PoolProblem(
@@ -75,11 +84,14 @@ class _Forward(Operation):
             argmax_kind=self.argmax_kind,
             argmax=argmax.view(axes.names) if argmax else None,
             has_positive_scale=not fusion.src or fusion.src.is_positive,
+            min_count=self.min_count,
+            ddof=self.ddof,
+            mean=mean.view(axes.names) if mean else None,
             is_careful=self.is_careful,
         )
         if not call.y.is_empty:
             plan_forward(builder, problem)
-        call.finish(*([argmax] if argmax else []))
+        call.finish(*(each for each in (argmax, mean) if each))
 
     def _argmax_dtype(self, taps: int) -> np.dtype[Any]:
         if self.argmax_kind == "indices":
@@ -89,7 +101,7 @@ class _Forward(Operation):
         return taps_format(taps).dtype
 
     def finish(self, outputs: tuple[Any, ...], arrays: Arrays) -> Any:
-        return outputs[:2] if self.argmax_kind else outputs[0]
+        return outputs[:2] if self.argmax_kind or self.returns_mean else outputs[0]
 
 
 def _out_of_range(name: str, positions: int) -> ValueError:

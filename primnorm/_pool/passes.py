@@ -24,7 +24,7 @@ from primnorm._pool.kernels.blocks import PoolBlocks
 from primnorm._pool.kernels.running import PoolRunning
 from primnorm._pool.kernels.scan import PoolScan
 from primnorm._pool.long_windows import across_depth, bands_of, radix_depth
-from primnorm.dispatch import Target
+from primnorm._simd.spec import RowShape
 
 
 class Pass(NamedTuple):
@@ -58,8 +58,8 @@ def choose_passes(
     if _slides(row):
         return [*(outer or copy), Pass(PoolSliding, (axes.row,))]
     along = Pass(PoolRuns if _has_long_windows(builder, row, width) else PoolGathered, (axes.row,))
-    if outer and not row.grows:
-        return [*outer, along]
+    if (outer and not row.grows) or row.mode:  # whose padding is filled in, in scratch
+        return [*(outer or copy), along]
     return [*([] if is_dense else copy), along, *outer]  # a row that grows: while rows are few
 
 
@@ -131,13 +131,13 @@ def _across(axes: Axes, pooled: Sequence[str]) -> list[Pass]:
     return [Pass(PoolAcross, (axis,)) for axis in pooled]
 
 
-def summed_in_a_row(target: Target, axes: Axes, passes: Sequence[Pass]) -> Size:
+def summed_in_a_row(axes: Axes, passes: Sequence[Pass], row: RowShape) -> Size:
     """The most additions that one value goes through, which bounds a sum's error."""
     depth, folds = 0, 8
     for kernel, pooled in passes:
         taps = math.prod(axes.windows[axis].taps for axis in pooled)
         if kernel is PoolRuns:
-            taps = taps // tuning.row_shape(target, 4, axes.channels).unrolled_width + folds
+            taps = taps // row.unrolled_width + folds
         elif kernel is PoolAcross:
             taps = across_depth([axes.windows[axis] for axis in pooled])
         elif kernel is PoolScan:

@@ -83,7 +83,7 @@ def _long_windows(builder: Builder, axes: Axes) -> dict[str, Parts]:
         )
         overlaps = each.cycle and each.taps > 2 * each.advance
         is_long = (each.taps > tuning.LONGEST_WINDOW) | (is_idle & (each.taps > 2 * length))
-        if each.dilation == 1 and not overlaps and builder.size_class(is_long):
+        if each.dilation == 1 and not (overlaps or each.mode) and builder.size_class(is_long):
             parts[axis] = parts_of(each, length)
     return parts
 
@@ -104,7 +104,7 @@ class _Phase:
         is_dense = axes.has_dense_rows(x) or bool(source_divided_by or source.scaling)
         has_argmax, may_subtract = bool(self.method.numbering), self.method.may_subtract
         passes = choose_passes(self.builder, axes, self.size, is_dense, has_argmax, may_subtract)
-        is_plain = not (source.argmax or source.scaling or source.count)
+        is_plain = not (source.argmax or source.scaling or source.sums)
         moved, chunks = axes.volume * (max(x.stored.size, self.size) + 2), None
         if is_plain and self._wants_planes_in_lanes(passes, x, ending):
             stages = self._with_planes_in_lanes(x, ending, source_divided_by)
@@ -115,7 +115,11 @@ class _Phase:
                 grid = self._running_grid(passes[0].axes[0])
             else:
                 grid = self._grid(passes)
-            source = Partials(*grid.inputs.of((x, source.argmax, source.scaling, source.count)))
+            if not source.scaling:  # the first pass finds its own way around these axes
+                grid = grid.without_circling(
+                    passes[0].axes[: 1 if passes[0].kernel is PoolRunning else None]
+                )
+            source = Partials(*grid.inputs.of((x, source.argmax, source.scaling, source.sums)))
             ending = replace(ending, delivery=grid.outputs.of(ending.delivery))
             stages = self._pooling(grid, passes, source, ending, source_divided_by)
         self.builder.add_phase(stages, moved, self.tiles.total, chunks)
@@ -133,7 +137,8 @@ class _Phase:
     def _running_grid(self, axis: str) -> Grid:
         """Its two rows of sums should stay in L1. Each tile sums its first windows from nothing."""
         axes, windows = self.axes, self.axes.windows[axis]
-        sizes = axes.tile_sizes(self.target, self.target.l1 // (3 * self.size))
+        pixel = self.size * len(self.method.formats)
+        sizes = axes.tile_sizes(self.target, self.target.l1 // (3 * pixel))
         share = ceil_div(windows.outputs, self.target.cores)
         tall = minimum(tuning.RUNNING_OVERLAPS * windows.overlap, share)
         sizes[axis] = even_tile(windows.outputs, maximum(sizes[axis], tall))
@@ -166,8 +171,14 @@ class _Phase:
         if source.scaling:
             real = grid.scratch((), source.scaling.x.loaded).but(slack="read")
             kernel = Apply(source=source.scaling, epilogue=Epilogue(y=real))
-            nest, source = grid.inputs.sizes, Partials(real)
-            stages = [elementwise_stage(self.target, kernel, nest, self.size, is_general=True)]
+            source = Partials(real)
+            for piece in grid.pieces(grid.circling):
+                own = Apply(
+                    source=piece.source(kernel.source), epilogue=piece.target(kernel.epilogue)
+                )
+                nest = {**grid.inputs.sizes, **piece.sizes}
+                stage = elementwise_stage(self.target, own, nest, self.size, is_general=True)
+                stages.append(stage.only_if(piece.exists))
         elif source_divided_by:  # first divide a tile of the source by its windows' divisors
             accumulator = self.method.accumulator
             windows = {axis: identity(each.inputs) for axis, each in grid.axes.windows.items()}
@@ -236,4 +247,5 @@ def _shrinking(axes: Axes, first: Pass) -> int:
 
 def _results(ending: Ending) -> list[View]:
     delivery = ending.delivery
-    return [view for view in (delivery.epilogue and delivery.epilogue.y, delivery.argmax) if view]
+    y, mean = delivery.epilogue and delivery.epilogue.y, delivery.spread and delivery.spread.mean
+    return [view for view in (y, delivery.argmax, mean) if view]

@@ -14,10 +14,12 @@ from primnorm._plan.sizes import Size, is_fixed, same, where
 from primnorm._plan.views import View, volume
 from primnorm._pool.grid import Axes
 from primnorm._pool.kernels.base import Delivery, Division
+from primnorm._pool.kernels.variance import LONGEST_CHAIN, Spread
 from primnorm._pool.method import Ending, Method, Partials
 from primnorm._pool.passes import choose_passes, summed_in_a_row
 from primnorm._pool.phases import add_phases
 from primnorm._pool.problem import Numbering, PoolProblem
+from primnorm._pool.reducers import by_deviations
 from primnorm._simd.formats import (
     FLOAT32,
     FLOAT64,
@@ -47,11 +49,15 @@ def plan_forward(builder: Builder, problem: PoolProblem) -> None:
     delivery = Delivery(
         epilogue=epilogue and replace(epilogue, y=epilogue.y.but(streams=streams)),
         argmax=problem.argmax,
-        is_real=epilogue.is_real if epilogue and problem.argmax else None,
+        is_real=epilogue.is_real if epilogue and (problem.argmax or problem.mean) else None,
         finalizes=True,
     )
     scaling = None
-    if not problem.has_positive_scale or (problem.reducer.prologue and source.scale):
+    reducer = problem.reducer
+    is_linear = not (
+        reducer.prologue or reducer.moments or (reducer.skips_nan and not x.stored.is_float)
+    )
+    if not problem.has_positive_scale or (source.scale and not is_linear):
         # Such a scale cannot wait until after the pooling.
         scaling = replace(source, x=x.but(loaded=problem.arithmetic))
         source = Source(x=x.but(stored=problem.arithmetic))
@@ -61,8 +67,13 @@ def plan_forward(builder: Builder, problem: PoolProblem) -> None:
         x, y = (view.but(stored=key, loaded=None) for view in (x, delivery.epilogue.y))
         method = Method(problem.reducer, key, key_nans=nans)
         ending = Ending(replace(delivery, epilogue=replace(delivery.epilogue, y=y), key_nans=nans))
-    elif problem.reducer.beats:
-        method = Method(problem.reducer, source.x.stored.in_registers, numbering)
+    elif reducer.moments:
+        method, ending = _varying(builder, problem, axes, delivery)
+    elif reducer.beats:
+        method = Method(reducer, source.x.stored.in_registers, numbering)
+        if problem.min_count > 1:
+            method = Method(reducer, problem.arithmetic, counts=True)
+            delivery = replace(delivery, min_count=problem.min_count)
         division = Division(
             arithmetic=problem.arithmetic, scale=source.scale, zero_point=source.zero_point
         )
@@ -79,6 +90,7 @@ def _has_keys(problem: PoolProblem) -> bool:
         return False
     return (
         not epilogue.has_arithmetic
+        and problem.min_count == 1
         and x.is_float
         and x.bits < 32
         and x == x.native == epilogue.y.stored
@@ -168,11 +180,17 @@ def _integer_division(x: Format, accumulator: Format, divisor: Size, has_factors
     )
 
 
+def _lanes_of_a_pixel(axes: Axes) -> int:
+    """If vectors run along the rows."""
+    return axes.channels if is_fixed(axes.channels) else 1  # type: ignore[no-any-return]
+
+
 def _float_accumulator(builder: Builder, axes: Axes, x: View, arithmetic: Format) -> Format:
     if arithmetic == FLOAT64:
         return FLOAT64
     passes = choose_passes(builder, axes, 4, axes.has_dense_rows(x), has_argmax=False)
-    is_deep = summed_in_a_row(builder.target, axes, passes) > tuning.FLOAT32_DEPTH
+    row = tuning.row_shape(builder.target, FLOAT32.size, _lanes_of_a_pixel(axes))
+    is_deep = summed_in_a_row(axes, passes, row) > tuning.FLOAT32_DEPTH
     return FLOAT64 if builder.size_class(is_deep) else arithmetic
 
 
@@ -192,12 +210,15 @@ def _accumulating(
     builder: Builder, problem: PoolProblem, axes: Axes, delivery: Delivery
 ) -> tuple[Method, Ending]:
     source, reducer, x = problem.source, problem.reducer, problem.source.x.stored
-    counts = reducer.skips_nan and problem.divisor is None
-    has_divisor = reducer.divides and not counts
+    counts = reducer.skips_nan and (problem.divisor is None or problem.min_count > 1)
+    divides_by_count = counts and reducer.divides and problem.divisor is None
+    has_divisor = reducer.divides and not divides_by_count
+    if counts and (problem.min_count > 1 or not divides_by_count):  # or 0 / 0 is NaN anyway
+        delivery = replace(delivery, min_count=problem.min_count)
     constant, divided_by = _divisors(axes.windows, problem.divisor if has_divisor else 1)
     taps, prescale, doubt = math.prod(each.taps for each in axes.windows.values()), None, None
     quotient: Format | None
-    if x.is_float or reducer.prologue:
+    if x.is_float or reducer.prologue or counts:
         accumulator = quotient = _float_accumulator(builder, axes, source.x, problem.arithmetic)
         if reducer.divides:
             prescale, doubt = _against_overflow(builder, problem, accumulator, taps)
@@ -217,7 +238,40 @@ def _accumulating(
     )
     counted = {a: w for a, w in axes.windows.items() if source.zero_point and not w.is_identity}
     return Method(reducer, accumulator, counts=counts, prescale=prescale), Ending(
-        replace(delivery, division=division, doubt=doubt), divided_by, counted
+        replace(delivery, division=division, doubt=doubt, divides_by_count=divides_by_count),
+        divided_by,
+        counted,
+    )
+
+
+def _varying(
+    builder: Builder, problem: PoolProblem, axes: Axes, delivery: Delivery
+) -> tuple[Method, Ending]:
+    reducer, x = problem.reducer, problem.source.x
+    taps = math.prod(each.taps for each in axes.windows.values())
+    has_bytes = x.stored.bits == 8 and not (x.stored.is_float or reducer.skips_nan)
+    is_exact = has_bytes and is_fixed(taps) and taps * UINT8.limits[1] ** 2 <= INT32.limits[1]
+    if not is_exact:
+        passes = choose_passes(
+            builder, axes, FLOAT64.size, axes.has_dense_rows(x), has_argmax=False
+        )
+        row = tuning.row_shape(builder.target, FLOAT64.size, _lanes_of_a_pixel(axes), unroll=2)
+        is_deep = summed_in_a_row(axes, passes, row) > LONGEST_CHAIN
+        # With few degrees of freedom, what the sums cannot resolve would count many times.
+        if problem.is_careful or problem.ddof > 1 or builder.size_class(is_deep):
+            reducer = by_deviations(reducer)
+    counts = reducer.skips_nan or reducer.moments == "deviations"
+    constant, divided_by = (1, {}) if counts else _divisors(axes.windows, None)
+    may_overflow = x.stored.native == FLOAT64 and reducer.moments == "sums"
+    delivery = replace(
+        delivery,
+        spread=Spread(ddof=problem.ddof, mean=problem.mean),
+        division=None if counts else Division(arithmetic=FLOAT64, divisor=constant),
+        min_count=problem.min_count if problem.min_count > 1 else None,
+        doubt=builder.doubt() if may_overflow else None,
+    )
+    return Method(reducer, INT32 if is_exact else FLOAT64, counts=counts), Ending(
+        delivery, divided_by
     )
 
 

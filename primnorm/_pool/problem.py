@@ -44,11 +44,16 @@ class PoolProblem:
     argmax: View | None = None  # where it goes; or for a backward pass, where it is
     forward_input: View | None = None  # for a backward pass that has to find it
     has_positive_scale: bool = True  # of the source, if it has one
+    min_count: int = 1
+    ddof: int = 0
+    mean: View | None = None  # where a variance's goes
     is_careful: bool = False  # a plan for ordinary data has had its doubts
 
     @property
     def views(self) -> list[View]:
-        return list(views_in((self.source, self.epilogue, self.argmax, self.forward_input)))
+        return list(
+            views_in((self.source, self.epilogue, self.argmax, self.forward_input, self.mean))
+        )
 
     def numbering(self, builder: Builder) -> Numbering | None:
         if self.argmax_kind is None:

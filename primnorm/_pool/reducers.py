@@ -8,7 +8,7 @@ import operator
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 from primnorm._simd.formats import Format
 from primnorm._simd.functions import exp, log, log1p_of_fraction
@@ -35,6 +35,8 @@ class Reducer:
     needs_float64: bool = False
     p: float = 1  # the power that it takes of each element
     skips_nan: bool = False
+    # For a variance: what a partial holds. See `kernels.variance`.
+    moments: Literal["sums", "deviations"] | None = None
     least_sound_sum: float = 0  # if it has one, a smaller sum may have lost terms to underflow
     # See `kernels.base.in_order`: 1 sorts the keys of NaNs last, -1 first, and 0 uses no keys.
     nan_order: int = 0
@@ -79,6 +81,7 @@ def _highest(element: Format) -> Any:
 MAX = picking("MAX", is_largest=True)
 MIN = picking("MIN", is_largest=False)
 MEAN = summing("MEAN", divides=True)
+VARIANCE = replace(summing("VARIANCE"), moments="sums")
 
 
 @functools.lru_cache
@@ -127,6 +130,11 @@ def _by_ratios(reducer: Reducer) -> Reducer:
 
     name = f"CAREFUL{reducer.name}"
     return replace(reducer, name=name, combine=combine, prologue=abs, finalize=None)
+
+
+@functools.lru_cache
+def by_deviations(variance: Reducer) -> Reducer:
+    return replace(variance, name=f"CAREFUL{variance.name}", moments="deviations")
 
 
 @functools.lru_cache

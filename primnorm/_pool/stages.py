@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from primnorm._family.windows import Covers, Parts, Sliding, Windows
+from primnorm._family.windows import Covers, PaddingMode, Parts, Sliding, Windows
 from primnorm._fusion.epilogue import long_formulas
 from primnorm._plan import tuning
 from primnorm._plan.sizes import Size, ceil_div, is_fixed, maximum, round_up, same, where
@@ -26,7 +26,8 @@ from primnorm._pool.kernels.along import (
 )
 from primnorm._pool.kernels.base import Delivery
 from primnorm._pool.kernels.blocks import PoolBlocks
-from primnorm._pool.kernels.running import PoolRunning, RunningAxis
+from primnorm._pool.kernels.borders import Border, Margins
+from primnorm._pool.kernels.running import Circle, PoolRunning, RunningAxis
 from primnorm._pool.kernels.scan import PoolScan
 from primnorm._pool.long_windows import bands_of, run_of, sparsest_power
 from primnorm._pool.method import Ending, Method, Partials
@@ -74,7 +75,7 @@ class TileStages:
                 "x": source.values.but(loaded=method.accumulator),
                 "x_argmax": source.argmax,
                 "argmax_type": method.numbering.format if method.numbering else None,
-                "x_count": source.count,
+                "x_sums": source.sums,
                 "counts": method.counts,
                 "delivery": delivery,
             }
@@ -84,14 +85,12 @@ class TileStages:
                     "prescale": method.prescale,
                     "key_nans": method.key_nans,
                 }
-            stages.append(
-                self._stage(
-                    this,
-                    fields,
-                    self.grid.nest(pooled),
-                    min(unroll, 2) if len(method.formats) > 1 else unroll,
-                )
-            )
+            unroll = min(unroll, 2) if len(method.formats) > 1 else unroll
+            circling = [axis for axis in self.grid.circling if axis not in pooled]
+            for piece in self.grid.pieces([] if source.values.is_scratch else circling):
+                own = fields | {"x": piece.source(fields["x"]), "delivery": piece.target(delivery)}
+                stage = self._stage(this, own, {**self.grid.nest(pooled), **piece.sizes}, unroll)
+                stages.append(stage.only_if(piece.exists))
             source = result if following else source
         return [*(tables.stage() for tables in self._tables.values()), *stages]
 
@@ -119,7 +118,10 @@ class TileStages:
         return unroll
 
     def _scratch(self, pooled: set[str], following: Pass) -> Partials:
-        margins = self._margins() if issubclass(following.kernel, PoolSliding) else (0, 0)
+        is_padded = following.axes == (self.axes.row,) and self._has_few_channels and self._row_mode
+        margins = (
+            self._margins() if is_padded or issubclass(following.kernel, PoolSliding) else (0, 0)
+        )
         return self.method.partials(lambda stored: self.grid.scratch(pooled, stored, margins))
 
     def _margins(self) -> tuple[Size, Size]:
@@ -128,7 +130,32 @@ class TileStages:
         longest = self.grid.inputs.largest[self.axes.row]
         reach = (self.grid.outputs.largest[self.axes.row] - 1) * row.stride + row.span
         left = round_up(row.before if is_fixed(row.before) else row.span, width)
+        if row.mode:  # the tile may have further inputs, for its padding to mirror
+            left, reach = left + width, longest + (row.after if is_fixed(row.after) else row.span)
         return left, round_up(maximum(longest, reach) + width, width) - longest
+
+    @property
+    def _row_mode(self) -> PaddingMode | None:
+        return self.axes.windows[self.axes.row].mode
+
+    def _border(self, axis: str, x: View) -> Border | None:
+        """Only padding that wraps needs elements from beyond the tile's own."""
+        windows, inputs = self.axes.windows[axis], self.grid.inputs
+        if windows.mode is None:
+            return None
+        if x.is_scratch or axis in self.grid.circling:
+            return Border(mode=windows.mode, origin=0, length=inputs.sizes[axis])
+        return Border(mode=windows.mode, origin=inputs.starts.get(axis, 0), length=windows.inputs)
+
+    def _row_margins(self) -> Margins | None:
+        if self._row_mode is None:
+            return None
+        axis, inputs = self.axes.row, self.grid.inputs
+        start, end = (
+            side - inputs.starts.get(axis, 0) for side in self.grid.reach(axis, self._sliding_row)
+        )
+        border = Border(mode=self._row_mode, origin=0, length=inputs.sizes[axis])
+        return Margins(border=border, start=start, end=end)
 
     @property
     def _sliding_row(self) -> Sliding:
@@ -143,7 +170,12 @@ class TileStages:
             factors = tuple(
                 self.tables(*each).divisor(stored) for each in ending.divided_by.items()
             )
-            counts = tuple(self.tables(*each).real_count(stored) for each in ending.counted.items())
+            counts = tuple(
+                self.tables(axis, each).divisor(stored)
+                if each.mode
+                else self.tables(axis, each).real_count(stored)
+                for axis, each in ending.counted.items()
+            )
             delivery = replace(
                 delivery, division=replace(division, factors=factors, real_counts=counts)
             )
@@ -261,7 +293,7 @@ class TileStages:
             **fields,
             **self.extra_fields(),
             windows=tuple(
-                windows and self._level_windows(axis or "")
+                windows and self._level_windows(axis or "", x)
                 for axis, windows in zip(levels[1:4], pooled, strict=True)
             ),  # type: ignore[call-arg]
             unrolling=unrolling,
@@ -278,11 +310,14 @@ class TileStages:
         """Of a kernel that derives from `PoolAcross`."""
         return {}
 
-    def _level_windows(self, axis: str) -> LevelWindows:
+    def _level_windows(self, axis: str, x: View) -> LevelWindows:
         windows = self.axes.windows[axis]
         level = LevelWindows(dilation=windows.dilation, weight=self.weight(axis))
         if windows.is_global:
             return replace(level, extent=windows.inputs)
+        if border := self._border(axis, x):
+            start, stride = self._placed(axis)["start"], windows.advance
+            return replace(level, extent=windows.taps, border=border, start=start, stride=stride)
         first, count = (view.but(strides={}) for view in self.tables(axis).first_and_count())
         return replace(level, first=first, count=count)
 
@@ -369,6 +404,7 @@ class TileStages:
         fields |= self._placed(axis) | {
             "weight": self.weight(axis),
             "stride": row.stride,
+            "margins": self._row_margins(),
             "dilation": row.dilation,
             "unrolled_taps": row.taps if row.taps <= tuning.MOST_UNROLLED_ROW_TAPS else None,
         }
@@ -400,9 +436,22 @@ class TileStages:
             for axis in this.axes
         )
         unroll = self._for_narrowing(unroll)
-        columns, prefixes, zeros = self._work_rows(self.method.accumulator, unroll, 3)
+        parts, grid, row = len(self.method.formats), self.grid, self.axes.row
+        *rows, zeros = self._work_rows(self.method.accumulator, unroll, 2 * parts + 1)
+        circle = None
+        if row in grid.circling and not fields["x"].is_scratch:
+            shift, first = grid.halves(row)
+            circle = Circle(shift=shift, first=first, start=-grid.inputs.starts[row])
         kernel = PoolRunning(
-            **fields, down=down, along=along, columns=columns, prefixes=prefixes, zeros=zeros
+            **fields,
+            down=down,
+            along=along,
+            border=self._border(this.axes[0], fields["x"]),
+            margins=self._row_margins(),
+            circle=circle,
+            columns=tuple(rows[:parts]),
+            prefixes=tuple(rows[parts:]),
+            zeros=zeros,
         )
         return self._along(kernel, nest, unroll // along.stride)
 
@@ -429,6 +478,7 @@ class TileStages:
             **self._placed(axis),
             weight=self.weight(axis),
             stride=windows.advance,
+            border=self._border(axis, fields["x"]),
             band=bands.outputs,
             lookahead=tuning.SCAN_LOOKAHEAD,
             suffixes=tuple(grid.builder.scratch(lanes, f).but(access="dense") for f in formats),
@@ -446,7 +496,13 @@ class TileStages:
 
     def _tabled(self, this: Pass, fields: dict[str, Any], nest: Nest, unroll: int) -> Stage:
         axis, row = self.axes.row, self.axes.windows[self.axes.row]
-        first, count = (view.but(access="dense") for view in self.tables(axis).first_and_count())
+        tables = self.tables(axis, self._sliding_row.over_padded_input() if row.mode else row)
+        if margins := self._row_margins():
+            at_start = {axis: margins.start}
+            for name in ("x", "x_sums"):
+                fields[name] = map_views(fields[name], lambda view: view.at(at_start))
+            fields["margins"] = margins
+        first, count = (view.but(access="dense") for view in tables.first_and_count())
         fields |= {"first": first, "count": count, "weight": self.weight(axis)}
         if this.kernel is PoolRuns:
             return self._along(PoolRuns(**fields), nest, unroll)

@@ -37,8 +37,10 @@ class AxisTables:
         is_huge = (
             isinstance(windows, Sliding) and max(windows.span, windows.stride) > _LARGEST_INT32_SPAN
         )
-        first, count = (self._column(INT64 if is_huge else INT32) for _ in range(2))
-        self._fields |= {"first": first, "count": count}
+        if "first" not in self._fields:
+            stored = INT64 if is_huge else INT32
+            self._fields |= {"first": self._column(stored), "count": self._column(stored)}
+        first, count = self._fields["first"], self._fields["count"]
         return first, count.but(strides=first.strides)
 
     def divisor(self, stored: Format) -> View:

@@ -131,6 +131,7 @@ def _quantizing(x: Any, y: Any, rule: ScaleRule) -> Apply:
 @dataclass(eq=False)
 class _Extrema(_Ranging):
     axis: Any
+    skips_nan: bool
 
     def build(self, builder: Builder) -> None:
         call = CheckedCall(builder)
@@ -142,14 +143,16 @@ class _Extrema(_Ranging):
         cells = Cells(call, [axis for axis in everything if axis not in axes])
         low, high = (builder.allocate(cells.shape, native(x.dtype)) for _ in range(2))
         element = x.format.in_registers
-        accumulators = Accumulator("min", element), Accumulator("max_or_nan", element)
+        skips_nan = self.skips_nan and element.is_float
+        high_kind: Any = "max" if skips_nan else "max_or_nan"
+        accumulators = Accumulator("min", element), Accumulator(high_kind, element)
         views = cells.data(call.x).but(loaded=element), cells.per_cell(low), cells.per_cell(high)
         if not x.is_empty:
             ((nest, kept, (data, lows, highs)),) = cells.pieces(views)
             schedule = Schedule(builder, nest, kept, x.format.size)
             add_fold(
                 schedule,
-                Extremes(accumulators=accumulators, x=data),
+                Extremes(accumulators=accumulators, x=data, skips_nan=skips_nan),
                 data,
                 kept,
                 lambda folded: StoreExtrema(folded=folded, low=lows, high=highs),

@@ -88,6 +88,10 @@ def _resamplings(call: WindowedCall) -> dict[str, Resampling]:
     return {axis: each for axis, each in call.windows.items() if isinstance(each, Resampling)}
 
 
+def _unchanged(size: Size) -> Resampling:
+    return resampling(size, size, NEAREST, Placement.of(Region(size, size), NEAREST, False))
+
+
 @dataclass(eq=False)
 class _Forward(Operation):
     """Its `size` is the shape of an array without memory, so that one plan serves all sizes."""
@@ -146,6 +150,8 @@ class _Forward(Operation):
         picks = self.sampling.filter == NEAREST
         if stored.is_integer and stored.bits == 64 and not picks:  # which float64 would round
             picks = not call.builder.size_class(sum(each.changes for each in windows.values()) > 0)
+            if picks:
+                windows = {axis: _unchanged(each.inputs) for axis, each in windows.items()}
         source, epilogue, nest = call.source(), call.epilogue(picks), call.nest
         working = stored.in_registers if picks and not self.fusion.src else call.arithmetic
         if picks and self.fusion == NO_FUSION and stored.native == call.y.format.native:

@@ -8,7 +8,7 @@ from primnorm._fusion.elementwise import Apply
 from primnorm._fusion.epilogue import Epilogue, PostOp, Source, long_formulas
 from primnorm._plan import tuning
 from primnorm._plan.builder import Builder
-from primnorm._plan.sizes import Size, ceil_div, is_fixed, maximum, minimum, round_up, same, where
+from primnorm._plan.sizes import ceil_div, is_fixed, maximum, minimum, round_up, same
 from primnorm._plan.stage import Stage, elementwise_stage, make_stage
 from primnorm._plan.views import View, dense_strides, map_views, volume
 from primnorm._reorder.stages import (
@@ -54,10 +54,6 @@ def _with_dense_rows(problem: ResizeProblem) -> tuple[Source, list[str]]:
         source = replace(source, x=source.x.but(strides={**source.x.strides, axis: stride}))
         step *= problem.inputs[axis]
     return source, mirrored
-
-
-def _only_if(condition: Size, stage: Stage) -> Stage:
-    return replace(stage, invocations=where(condition, stage.invocations, 0))
 
 
 class _TileStages:
@@ -109,7 +105,7 @@ class _TileStages:
         builder.plan.companions += transposition_companions(builder, y)
         *offsets, move = transposition_stages(builder, in_order, y, tile)
         stages = self._last_pass(source, replace(epilogue, y=in_order))
-        return [*stages, *offsets, _only_if(self.tiling.is_last_part, move)]
+        return [*stages, *offsets, move.only_if(self.tiling.is_last_part)]
 
     def _last_pass(self, source: Source, epilogue: Epilogue) -> list[Stage]:
         if not self.tiling.has_parts:
@@ -123,9 +119,9 @@ class _TileStages:
         nothing = Source(x=self.builder.constant(self.problem.empty_sum, FLOAT64))
         adding = Epilogue(y=sums, post_ops=(PostOp(formula="add", operands=(sums,)),))
         return [
-            _only_if(self.tiling.is_first_part, copy(nothing, Epilogue(y=sums))),
+            copy(nothing, Epilogue(y=sums)).only_if(self.tiling.is_first_part),
             self._across(self.passes[-1], source, adding),
-            _only_if(self.tiling.is_last_part, copy(Source(x=sums), epilogue)),
+            copy(Source(x=sums), epilogue).only_if(self.tiling.is_last_part),
         ]
 
     def _scratch(self, stored: Format) -> View:

@@ -87,7 +87,22 @@ def tanh(x: Vector) -> Vector:
     return copysign(grown / (grown + 2), x)
 
 
-def log(x: Vector) -> Vector:
+def expm1_anywhere(x: Vector) -> Vector:
+    """With two half scalings, as in `exp`."""
+    exponent, fraction = _reduced(clamp(x, -40, 2 * (x.element.bias - 2) * math.log(2)))
+    half = (exponent.astype(INT32) >> 1).astype(exponent.element)
+    scale, rest = _power_of_two(half, x), _power_of_two(exponent - half, x)
+    return where(x == 0, x, fma(fraction, scale, scale - _power_of_two(half - exponent, x)) * rest)
+
+
+def log1p(x: Vector) -> Vector:
+    """The last term makes up for the rounding of 1 + x."""
+    total = 1 + x
+    correction = where((total > 0) & (total < math.inf), (x - (total - 1)) / total, 0)
+    return where(x == 0, x, log(total) + correction)
+
+
+def log(x: Vector, base: float = math.e) -> Vector:
     element = x.element
     is_subnormal = x < 2.0 ** (1 - x.element.bias)
     bits = where(is_subnormal, x * 2.0**element.mantissa, x).bits
@@ -97,7 +112,9 @@ def log(x: Vector) -> Vector:
     upper = (offset >> element.bits - 32).astype(INT32)
     exponent = (upper >> element.mantissa - element.bits + 32).astype(element)
     exponent = where(is_subnormal, exponent - element.mantissa, exponent)
-    result = fma(exponent, math.log(2), _twice_atanh((factor - 1) / (factor + 1), 0.172))
+    of_factor = _twice_atanh((factor - 1) / (factor + 1), 0.172)
+    of_factor = of_factor if base == math.e else of_factor * (1 / math.log(base))
+    result = fma(exponent, math.log(2, base), of_factor)
     special = where(x == 0, -math.inf, where(x < 0, math.nan, x))
     return where((x > 0) & (x < math.inf), result, special)
 

@@ -3,7 +3,8 @@
 from primnorm.dask._activations import apply, softmax
 from primnorm.dask._conversions import cast, dequantize, dynamic_quantize, quantize
 from primnorm.dask._norms import batch_norm, group_norm, instance_norm, layer_norm, rms_norm
-from primnorm.dask._pools import avg_pool, lp_pool, max_pool, min_pool
+from primnorm.dask._pools import avg_pool, lp_pool, max_pool, min_pool, var_pool
+from primnorm.dask._resize import resize
 from primnorm.dask._statistics import moments
 
 __all__ = [
@@ -21,6 +22,8 @@ __all__ = [
     "min_pool",
     "moments",
     "quantize",
+    "resize",
     "rms_norm",
     "softmax",
+    "var_pool",
 ]

@@ -98,3 +98,19 @@ def with_numbered_quants(x: da.Array, options: dict[str, Any], letters: str = ""
             from_end = tuple(a - x.ndim for a in axes)
             numbered[name] = pn.Quant(quant.scale, quant.zero_point, from_end, quant.block_size)
     return numbered
+
+
+def with_spatial_axes(
+    x: da.Array, options: dict[str, Any]
+) -> tuple[da.Array, list[int], dict[str, Any]]:
+    """For a call with windows: `x`, the numbers of those axes, and options that suit a chunk."""
+    if options["axes"] is None:
+        letters = options["layout"] = letters_of(x, options["layout"])
+        spatial = [axis for axis, letter in enumerate(letters) if letter not in "nc"]
+    else:
+        letters, spatial = "", list(axes_of(x, options["axes"]))
+    options = with_numbered_quants(x, options, letters)
+    if (quant := options["dst_quant"]) is not None and (quant.scale.ndim or quant.zero_point.ndim):
+        # Its arrays have the sizes of the input, and a halo would change those.
+        x = x.rechunk({a: -1 for a in spatial if a - x.ndim in quant.axis})
+    return x, spatial, options

@@ -6,17 +6,26 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import dask.array as da
 import numpy as np
 
 import primnorm as pn
 from primnorm._args.coerce import Array
 from primnorm._family.geometry import sliding
-from primnorm.dask._arguments import axes_of, check_call, letters_of, with_numbered_quants
+from primnorm.dask._arguments import check_call, with_spatial_axes
 from primnorm.dask._chunks import PerChunk, each_of, map_chunks, unzip
 from primnorm.dask._halos import with_halos
 from primnorm.dask._sources import as_chunked
 
-_GEOMETRY = "kernel", "stride", "padding", "dilation", "ceil_mode", "count_include_pad"
+_GEOMETRY = (
+    "kernel",
+    "stride",
+    "padding",
+    "dilation",
+    "ceil_mode",
+    "count_include_pad",
+    "padding_mode",
+)
 
 
 class _Tile(NamedTuple):
@@ -30,19 +39,13 @@ class _Tile(NamedTuple):
 
 def pool(function: Callable[..., Any], x: Any, **options: Any) -> Any:
     results = check_call(function, x := as_chunked(x), **options)
-    if options["axes"] is None:
-        letters = options["layout"] = letters_of(x, options["layout"])
-        spatial = [axis for axis, letter in enumerate(letters) if letter not in "nc"]
-    else:
-        letters, spatial = "", list(axes_of(x, options["axes"]))
-    options = with_numbered_quants(x, options, letters)
-    if (quant := options["dst_quant"]) is not None and (quant.scale.ndim or quant.zero_point.ndim):
-        # Its arrays have the sizes of the input, and a halo would change those.
-        x = x.rechunk({a: -1 for a in spatial if a - x.ndim in quant.axis})
+    x, spatial, options = with_spatial_axes(x, options)
     geometry = sliding(*(options.get(name) for name in _GEOMETRY))
     windows: Any = geometry.windows({str(axis): x.shape[axis] for axis in spatial})
     tiles = {axis: _tiles(windows[str(axis)], x.chunks[axis]) for axis in spatial}
     del options["padding"]
+    for axis in spatial:
+        x = _padded(x, axis, windows[str(axis)])
     if function is pn.avg_pool:  # the default depends on the padding, which is numbers from here on
         options["count_include_pad"] = windows[str(spatial[0])].counts_padding
     options["places"] = each_of(
@@ -54,19 +57,34 @@ def pool(function: Callable[..., Any], x: Any, **options: Any) -> Any:
         tuple(tile.outputs for tile in tiles[axis]) if axis in tiles else sizes
         for axis, sizes in enumerate(x.chunks)
     )
-    has_positions = bool(options.get("return_indices") or options.get("return_taps"))
-    dtypes = [each.dtype for each in results[: 1 + has_positions] if each]
+    has_two = any(options.get(f"return_{name}") for name in ("indices", "taps", "mean"))
+    dtypes = [each.dtype for each in results[: 1 + has_two] if each]
     haloed = with_halos(x, {axis: [tile.inputs for tile in each] for axis, each in tiles.items()})
     pooled = map_chunks(_pool, haloed, options, dtypes[0], chunks)
-    return unzip(pooled, dtypes) if has_positions else pooled
+    return unzip(pooled, dtypes) if has_two else pooled
+
+
+def _padded(x: da.Array, axis: int, windows: Any) -> da.Array:
+    """With further chunks for the padding, if that repeats elements."""
+    if windows.mode is None:
+        return x
+    # Only the elements near the ends matter.
+    near = max(windows.before, windows.after) + 1
+    ends = np.union1d(np.arange(near), windows.inputs - 1 - np.arange(near))
+    ends = ends[(ends >= 0) & (ends < windows.inputs)]
+    sources = np.pad(ends, (windows.before, windows.after), windows.mode)
+    sides = sources[: windows.before], sources[windows.before + len(ends) :]
+    before, after = ([da.take(x, side, axis)] if len(side) else [] for side in sides)
+    return da.concatenate([*before, x, *after], axis)  # type: ignore[no-any-return]
 
 
 def _tiles(windows: Any, sizes: Sequence[int]) -> list[_Tile]:
+    """If padding repeats elements, they are those of the `_padded` array."""
+    starts = [start + windows.before for start in itertools.accumulate(sizes)]
+    windows = windows.over_padded_input() if windows.mode else windows
     if len(sizes) == 1:
         return [_Tile(windows.outputs, range(windows.inputs), windows.before, windows.after)]
-    firsts = (
-        -(-(start + windows.before) // windows.stride) for start in itertools.accumulate(sizes)
-    )
+    firsts = (-(-start // windows.stride) for start in starts)
     bounds = sorted({0, windows.outputs, *(min(first, windows.outputs) for first in firsts)})
     tiles = []
     for first, stop in itertools.pairwise(bounds):

@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 import primnorm as pn
 from primnorm._args.coerce import Axis
 from primnorm._family.geometry import Padding, Sizes
+from primnorm._family.windows import PaddingMode
 from primnorm._fusion.arguments import PostOps
 from primnorm.dask._pool_graphs import pool
 
@@ -22,9 +23,11 @@ def max_pool(
     *,
     dilation: Sizes = 1,
     ceil_mode: bool = False,
+    padding_mode: PaddingMode | None = None,
     return_indices: bool = False,
     return_taps: bool = False,
     skip_nan: bool = False,
+    min_count: int = 1,
     axes: Axis | None = None,
     layout: pn.Layout | str | None = None,
     post_ops: PostOps = (),
@@ -41,16 +44,20 @@ def max_pool(
     stride : int or one int for each spatial axis, optional
         By default the kernel's size.
     padding : int, one int or (before, after) pair for each spatial axis, "valid" or "same"
-        Every window must hold a real element.
+        Without `padding_mode`, every window must hold a real element.
     dilation : int or one int for each spatial axis, default 1
     ceil_mode : bool, default False
         Also keep a last window that hangs over the end.
+    padding_mode : "edge", "reflect", "symmetric" or "wrap", optional
+        Pad with real elements, as `numpy.pad` does. Not with `ceil_mode`.
     return_indices : bool, default False
         Also return each first maximum's position in the whole array's flattened spatial axes.
     return_taps : bool, default False
         Also return its position in its window instead.
     skip_nan : bool, default False
         Leave out NaN, and padding. A window with nothing else gives NaN.
+    min_count : int, default 1
+        With `skip_nan`, a window with fewer elements gives NaN.
     axes : int or tuple of int, optional
         The one to three axes to pool, in place of `layout`. Sizes and positions follow their order.
     layout : Layout or str, optional
@@ -88,9 +95,11 @@ def min_pool(
     *,
     dilation: Sizes = 1,
     ceil_mode: bool = False,
+    padding_mode: PaddingMode | None = None,
     return_indices: bool = False,
     return_taps: bool = False,
     skip_nan: bool = False,
+    min_count: int = 1,
     axes: Axis | None = None,
     layout: pn.Layout | str | None = None,
     post_ops: PostOps = (),
@@ -107,16 +116,20 @@ def min_pool(
     stride : int or one int for each spatial axis, optional
         By default the kernel's size.
     padding : int, one int or (before, after) pair for each spatial axis, "valid" or "same"
-        Every window must hold a real element.
+        Without `padding_mode`, every window must hold a real element.
     dilation : int or one int for each spatial axis, default 1
     ceil_mode : bool, default False
         Also keep a last window that hangs over the end.
+    padding_mode : "edge", "reflect", "symmetric" or "wrap", optional
+        Pad with real elements, as `numpy.pad` does. Not with `ceil_mode`.
     return_indices : bool, default False
         Also return each first minimum's position in the whole array's flattened spatial axes.
     return_taps : bool, default False
         Also return its position in its window instead.
     skip_nan : bool, default False
         Leave out NaN, and padding. A window with nothing else gives NaN.
+    min_count : int, default 1
+        With `skip_nan`, a window with fewer elements gives NaN.
     axes : int or tuple of int, optional
         The one to three axes to pool, in place of `layout`. Sizes and positions follow their order.
     layout : Layout or str, optional
@@ -154,9 +167,11 @@ def avg_pool(
     *,
     dilation: Sizes = 1,
     ceil_mode: bool = False,
+    padding_mode: PaddingMode | None = None,
     count_include_pad: bool | None = None,
     divisor: int | None = None,
     skip_nan: bool = False,
+    min_count: int = 1,
     axes: Axis | None = None,
     layout: pn.Layout | str | None = None,
     post_ops: PostOps = (),
@@ -173,16 +188,20 @@ def avg_pool(
     stride : int or one int for each spatial axis, optional
         By default the kernel's size.
     padding : int, one int or (before, after) pair for each spatial axis, "valid" or "same"
-        Every window must hold a real element.
+        Without `padding_mode`, every window must hold a real element.
     dilation : int or one int for each spatial axis, default 1
     ceil_mode : bool, default False
         Also keep a last window that hangs over the end.
+    padding_mode : "edge", "reflect", "symmetric" or "wrap", optional
+        Pad with real elements, as `numpy.pad` does. Not with `ceil_mode`.
     count_include_pad : bool, optional
         Whether padding counts in the divisor. By default it does, except for "same".
     divisor : int, optional
         Divide by this instead; 1 gives sums.
     skip_nan : bool, default False
         Leave out NaN, and padding. A window with nothing else gives NaN.
+    min_count : int, default 1
+        With `skip_nan`, a window with fewer elements gives NaN.
     axes : int or tuple of int, optional
         The one to three axes to pool, in place of `layout`. Sizes and positions follow their order.
     layout : Layout or str, optional
@@ -219,7 +238,9 @@ def lp_pool(
     *,
     dilation: Sizes = 1,
     ceil_mode: bool = False,
+    padding_mode: PaddingMode | None = None,
     skip_nan: bool = False,
+    min_count: int = 1,
     axes: Axis | None = None,
     layout: pn.Layout | str | None = None,
     post_ops: PostOps = (),
@@ -238,12 +259,16 @@ def lp_pool(
     stride : int or one int for each spatial axis, optional
         By default the kernel's size.
     padding : int, one int or (before, after) pair for each spatial axis, "valid" or "same"
-        Every window must hold a real element.
+        Without `padding_mode`, every window must hold a real element.
     dilation : int or one int for each spatial axis, default 1
     ceil_mode : bool, default False
         Also keep a last window that hangs over the end.
+    padding_mode : "edge", "reflect", "symmetric" or "wrap", optional
+        Pad with real elements, as `numpy.pad` does. Not with `ceil_mode`.
     skip_nan : bool, default False
         Leave out NaN, and padding. A window with nothing else gives NaN.
+    min_count : int, default 1
+        With `skip_nan`, a window with fewer elements gives NaN.
     axes : int or tuple of int, optional
         The one to three axes to pool, in place of `layout`. Sizes and positions follow their order.
     layout : Layout or str, optional
@@ -269,3 +294,74 @@ def lp_pool(
     array([ 5., 13.])
     """
     return pool(pn.lp_pool, **locals())
+
+
+def var_pool(
+    x: Any,
+    kernel: Sizes,
+    stride: Sizes | None = None,
+    padding: Padding = 0,
+    *,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+    padding_mode: PaddingMode | None = None,
+    ddof: int = 0,
+    return_mean: bool = False,
+    skip_nan: bool = False,
+    min_count: int = 1,
+    axes: Axis | None = None,
+    layout: pn.Layout | str | None = None,
+    post_ops: PostOps = (),
+    src_quant: pn.Quant | None = None,
+    dst_quant: pn.Quant | None = None,
+    dtype: DTypeLike | None = None,
+) -> Any:
+    """`primnorm.var_pool`, lazily.
+
+    Parameters
+    ----------
+    x : dask.array.Array
+    kernel : int or one int for each spatial axis
+    stride : int or one int for each spatial axis, optional
+        By default the kernel's size.
+    padding : int, one int or (before, after) pair for each spatial axis, "valid" or "same"
+        Without `padding_mode`, every window must hold a real element.
+    dilation : int or one int for each spatial axis, default 1
+    ceil_mode : bool, default False
+        Also keep a last window that hangs over the end.
+    padding_mode : "edge", "reflect", "symmetric" or "wrap", optional
+        Pad with real elements, as `numpy.pad` does. Not with `ceil_mode`.
+    ddof : int, default 0
+        The divisor is the number of elements less this. Where that leaves none, the result is NaN.
+    return_mean : bool, default False
+        Also return each window's mean, without post-ops or `dst_quant`.
+    skip_nan : bool, default False
+        Leave out NaN, and padding. A window with nothing else gives NaN.
+    min_count : int, default 1
+        With `skip_nan`, a window with fewer elements gives NaN.
+    axes : int or tuple of int, optional
+        The one to three axes to pool, in place of `layout`. Sizes and positions follow their order.
+    layout : Layout or str, optional
+        Over the letters n, c, d, h and w, without blocks. By default (N, C, spatial...).
+    post_ops : step, str or sequence of them
+        From `primnorm.post`; applied in order before the result is rounded.
+    src_quant : Quant, optional
+        What the stored values of the input mean. It may not vary over a pooled axis.
+    dst_quant : Quant, optional
+        What those of the result mean.
+    dtype : dtype or str, optional
+        The result's. By default that of `x`; a float type for integers.
+
+    Returns
+    -------
+    var : dask.array.Array
+    mean : dask.array.Array
+        Only with `return_mean`.
+
+    Examples
+    --------
+    >>> import dask.array as da, primnorm.dask as pnd
+    >>> pnd.var_pool(da.from_array([1.0, 3.0, 7.0], chunks=1), 2, 1, axes=0).compute()
+    array([1., 4.])
+    """
+    return pool(pn.var_pool, **locals())

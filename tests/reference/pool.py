@@ -55,6 +55,14 @@ def windows(spatial, kernel, stride=None, padding=0, dilation=1, ceil_mode=False
     return table
 
 
+def padded(x, mode, kernel, stride=None, padding=0, dilation=1, **_):
+    spans = (np.broadcast_to(kernel, x.ndim - 2) - 1) * dilation + 1
+    pairs = _padding_pairs(
+        padding, np.array(x.shape[2:]), spans, np.array(kernel if stride is None else stride)
+    )
+    return np.pad(x, [(0, 0), (0, 0), *pairs], mode)
+
+
 def adaptive_windows(spatial, output_size):
     """The table of an adaptive pool: window i of n covers ⌊i*size/n⌋ to ⌈(i+1)*size/n⌉."""
     counts = np.broadcast_to(output_size, len(spatial))
@@ -124,3 +132,20 @@ def max_pool_backward(dy, shape, indices):
 def avg_pool_backward(dy, shape, table, count_include_pad=True, divisor=None):
     shares = widen(dy) / _divisors(table, count_include_pad, divisor)
     return _scatter(shares[..., None], table, shape)
+
+
+def count_present(x, table):
+    return (~np.isnan(_gather(x, table, np.nan))).sum(axis=-1)
+
+
+@np.errstate(invalid="ignore", divide="ignore", over="ignore")
+def var_pool(x, table, ddof=0, skip_nan=False):
+    """The variance, the mean and the largest magnitude of each window's real elements."""
+    values = _gather(x, table, np.nan)
+    present = ~np.isnan(values) if skip_nan else np.broadcast_to(table >= 0, values.shape)
+    count, pivot = present.sum(axis=-1), values.max(axis=-1, where=present, initial=-np.inf)
+    shifted = values - pivot[..., None]
+    mean = shifted.sum(axis=-1, where=present) / count
+    squares = ((shifted - mean[..., None]) ** 2).sum(axis=-1, where=present)
+    largest = abs(values).max(axis=-1, where=present, initial=0)
+    return np.where(count > ddof, squares / (count - ddof), np.nan), mean + pivot, largest

@@ -27,6 +27,7 @@ from tests.support import (
     U8,
     NormCase,
     PoolCase,
+    ResizeCase,
     assert_same_bits,
     sample,
 )
@@ -144,6 +145,13 @@ def pool_call(rng, name, shape, tag=None, types=F32, extra=(), **options):
     return _laid_out(name, case, arrays, **options)
 
 
+def resize_call(rng, name, shape, size, tag=None, types=F32, **options):
+    case, x = ResizeCase(shape, size, tag), sample(rng, shape, types)
+    if name == "resize":
+        return _laid_out(name, case, {"x": x}, size=size, **options)
+    return _laid_out(name, case, {"dy": sample(rng, case.result_shape, types), "x": x}, **options)
+
+
 def _moved(rng, name, shape, types=F32, key="x", **options):
     return Call(name, {key: sample(rng, shape, types), **options})
 
@@ -238,6 +246,19 @@ OTHER_KERNELS = {
     "box_avg_pool": lambda r, m, n: pool_call(
         r, "avg_pool", (1, 3, m, n), "hwc", U8, kernel=(17, 19), **BOX_FILTER
     ),
+    "photo_resize": lambda r, m, n: resize_call(
+        r, "resize", (1, 3, m, n), (m // 2 + 1, 3 * n // 2), "hwc", U8, method="cubic"
+    ),
+    "resize_backward": lambda r, m, n: resize_call(
+        r, "resize_backward", (1, 2, m, n), (2 * m, n // 3 + 1), antialias=False
+    ),
+    "nearest_resize": lambda r, m, n: resize_call(
+        r, "resize", (1, n + 7, m, 4), (m + 2, 3), "nhwc", F16, method="nearest"
+    ),
+    "reflected_var_pool": partial(_planes, "var_pool", padding_mode="reflect", **OVERLAPPING),
+    "wrapped_box_avg_pool": lambda r, m, n: pool_call(
+        r, "avg_pool", (1, 1, m, n), "hw", U8, kernel=(5, 9), padding_mode="wrap", **BOX_FILTER
+    ),
     "moments_skipping_nan": partial(_matrix, "moments", axis=1, skip_nan=True),
     "softmax": partial(_softmax, "softmax", mask=bool, scale=0.5),
     "softmax_backward": partial(_softmax, "softmax_backward"),
@@ -321,7 +342,7 @@ _MODEL_FIXES = {
     "n": """layer_norm layer_norm_backward add_layer_norm rms_norm rms_norm_backward add_rms_norm
         dynamic_rms_norm batch_norm batch_norm_backward blocked_int8_batch_norm group_norm_backward
         avg_pool min_pool indexed_max_pool max_pool_backward taps_max_pool_backward unblock
-        small_planes_max_pool adaptive_avg_pool pack_weights""",
+        small_planes_max_pool adaptive_avg_pool pack_weights nearest_resize""",
 }
 
 

@@ -8,7 +8,17 @@ import numpy as np
 import primnorm as pn
 from tests.reference import blocks, calibration, layouts, narrowing, pool, post, softmax
 from tests.reference.narrowing import along, is_integer, narrow, widen
-from tests.support import F32, F64, I8, NormCase, PoolCase, assert_close, assert_same, assert_stats
+from tests.support import (
+    F32,
+    F64,
+    I8,
+    NormCase,
+    PoolCase,
+    ResizeCase,
+    assert_close,
+    assert_same,
+    assert_stats,
+)
 
 WINDOW = "kernel", "stride", "padding", "dilation", "ceil_mode", "output_size"
 FORWARD = "x", "weight", "bias", "axis", "groups", "layout"
@@ -54,6 +64,8 @@ def verify(name, arguments, result):
         assert_stats(result, *moments, case.reference.count)
     elif "softmax" in name:
         _softmax(name, given, *results)
+    elif name.startswith("resize"):
+        _resize(name, given, *results)
     elif name.startswith("apply"):
         _apply(name, given, *results)
     else:
@@ -141,12 +153,29 @@ def _apply(name, given, first, *operand_gradients):
         assert_close(got, exact, 1e-5 * size)
 
 
+def _resize(name, given, first):
+    layout, sampling = given.get("layout"), _some(given, "method", "antialias", "align_corners")
+    x = _logical(np.zeros(given["x"]) if isinstance(given["x"], tuple) else given["x"], layout)
+    if name == "resize":
+        case = ResizeCase(
+            x.shape, np.broadcast_to(given["size"], x.ndim - 2), _tag(layout), **sampling
+        )
+        case.assert_resized(case.read(first, case.result_shape), x, _steps(given))
+    else:
+        dy = _logical(given["dy"], layout)
+        case = ResizeCase(x.shape, dy.shape[2:], _tag(layout), **sampling)
+        case.assert_gradient(case.read(first, x.shape), dy)
+
+
 def _pool(name, given, first, positions=None):
     if "axes" in given:
         return _pool_over_axes(name, given, first, positions)
     layout, is_backward = given.get("layout"), name.endswith("backward")
     x = _logical(np.zeros(given["x"]) if isinstance(given["x"], tuple) else given["x"], layout)
     geometry = _some(given, *WINDOW, "count_include_pad", "divisor")
+    if mode := given.get("padding_mode"):
+        x = pool.padded(x, mode, **_some(given, *WINDOW))
+        geometry["padding"] = 0
     if given.get("skip_nan") and "adaptive" not in name:  # these calls have no NaN
         geometry["count_include_pad"] = False
     dy = _logical(given["dy"], layout) if is_backward else None
@@ -165,6 +194,9 @@ def _pool(name, given, first, positions=None):
                 pool.avg_pool_backward(t, x.shape, case.table, **case.divide) for t in terms
             )
         assert_close(first, exact, 1e-5 * size)
+    elif name == "var_pool":
+        var, _, largest = pool.var_pool(x, case.table, given.get("ddof", 0))
+        case.assert_stored(first, var, 2e-5 * var + 1e-12 * largest**2, _steps(given))
     elif name in ("min_pool", "lp_pool"):
         exact = pool.reduce_present(name[:-5], x, case.table, p=given.get("p"))
         case.assert_stored(first, exact, 4e-6 * abs(exact) * ("p" in given), _steps(given))

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 
 MODULES = re.compile(
     r"(global)?(average|max|lp)pool|(layer|rms|batch|instance|group)_?norm(alization)?"
-    r"|(de)?quantizelinear|transpose|cast|(log)?softmax"
+    r"|(de)?quantizelinear|transpose|cast|(log)?softmax|resize"
 )
 # It counts the overhang of `ceil_mode` in its divisor, unlike PyTorch and ONNX Runtime.
 LEFT_OUT = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
@@ -88,7 +88,39 @@ def cast(x, *, like, to, saturate=1):
     return [pn.cast(x, dtype, saturate=bool(saturate) and dtype.name.startswith("float8"))]
 
 
+def resize(x, *others, like, mode=b"nearest", antialias=0, axes=None, **attributes):
+    """None if primnorm has no arguments for it. docs/porting.md lists these."""
+    size = like[0].shape[2:]
+    mapping = attributes.get("coordinate_transformation_mode", b"half_pixel").decode()
+    if mapping not in ("half_pixel", "pytorch_half_pixel", "align_corners"):
+        return None
+    if mapping == "pytorch_half_pixel" and 1 in size:
+        return None
+    scales = [each[-2:] for each in others if each.dtype.kind == "f"]
+    scales = [each[::-1] if axes == [3, 2] else each for each in scales]
+    if scales and not np.allclose(scales[0] * x.shape[2:], size):
+        return None
+    if "keep_aspect_ratio_policy" in attributes and size[0] * x.shape[3] != size[1] * x.shape[2]:
+        return None
+    # Pillow's filters cut their windows at a border, and have a = -0.5.
+    cuts = bool(attributes.get("exclude_outside"))
+    if antialias > cuts or (cuts and not antialias and np.less(size, x.shape[2:]).any()):
+        return None
+    if mode == b"cubic" and attributes.get("cubic_coeff_a", -0.75) != (-0.5 if cuts else -0.75):
+        return None
+    if mode == b"nearest" and attributes.get("nearest_mode") != b"round_prefer_ceil":
+        centres = (np.arange(m) + 0.5 for m in size)
+        has_ties = any(
+            (c * n % len(c) == 0).any() for c, n in zip(centres, x.shape[2:], strict=True)
+        )
+        if has_ties or "nearest_mode" in attributes:
+            return None
+    aligns = mapping == "align_corners"
+    return [pn.resize(x, size, method=mode.decode(), antialias=cuts, align_corners=aligns)]
+
+
 OPERATORS = {
+    "Resize": resize,
     "MaxPool": max_pool,
     "AveragePool": average_pool,
     "LpPool": lambda x, like, p=2, **window: [pn.lp_pool(x, p, **_window(x, **window))],
@@ -134,6 +166,8 @@ def test_node_cases(cases, operator):
             continue
         attributes = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
         results = OPERATORS[operator](*inputs, like=expected, **attributes)
+        if results is None:
+            continue
         for got, wanted in zip(results, expected, strict=True):
             assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape), case.name
             if operator == "Cast" and is_integer(got.dtype):  # out of range, ONNX defines nothing
@@ -144,4 +178,4 @@ def test_node_cases(cases, operator):
             rtol, atol = (0, 0) if is_exact else (case.rtol, max(case.atol, 1e-6))
             np.testing.assert_allclose(widen(got), widen(wanted), rtol, atol, err_msg=case.name)
         checked += 1
-    assert checked
+    assert checked >= (11 if operator == "Resize" else 1)

@@ -35,13 +35,17 @@ def _job(w: Workload, options: dict[str, Any]) -> Job:
     if w.op == "reorder":
         return Job(partial(pn.reorder, w.x, w.layout, w.to, **options))
     where: dict[str, Any] = {} if w.layout == "ab" else {"layout": w.layout}
-    if w.op == "resize":
+    if w.padding_mode:
+        options["padding_mode"] = w.padding_mode
+    if w.family == "resize":
         options |= {"method": w.method, "antialias": w.antialias}
-        return Job(partial(pn.resize, w.x, w.size, **where, **options))
+        inputs = (w.dy, w.x) if w.backward else (w.x, w.size)
+        return Job(partial(getattr(pn, w.op), *inputs, **where, **options))
     name = w.op.removesuffix("_backward").removesuffix("_train")
     args: tuple[Any, ...] = {
         "max_pool": (w.k, w.s, w.p),
         "avg_pool": (w.k, w.s, w.p),
+        "var_pool": (w.k, w.s, w.p),
         "group_norm": (w.groups, w.weight, w.bias),
         "rms_norm": (w.weight, None),
         "softmax": (),

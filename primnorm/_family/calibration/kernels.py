@@ -18,9 +18,11 @@ class Extremes(Fold):
     """The lowest and the highest value."""
 
     x: Operand
+    skips_nan: bool
 
     def terms(self, at: Span) -> State:
-        return (self.x[at],) * 2
+        x = self.x[at]
+        return (minimum(x, math.inf), maximum(x, -math.inf)) if self.skips_nan else (x, x)
 
 
 class StoreExtrema(FoldTotals):
@@ -29,7 +31,9 @@ class StoreExtrema(FoldTotals):
 
     def compute(self, at: Span) -> None:
         low, high = self.results(at)
-        self.low[at], self.high[at] = where(high != high, high, low), high
+        if high.is_float:  # the two are out of order if one is NaN, or if all values were skipped
+            low, high = (where(low <= high, each, math.nan) for each in (low, high))
+        self.low[at], self.high[at] = low, high
 
 
 class FiniteRange(Fold):

@@ -7,7 +7,7 @@ from primnorm._pool.api.backward import (
     avg_pool_backward,
     max_pool_backward,
 )
-from primnorm._pool.api.forward import avg_pool, lp_pool, max_pool, min_pool
+from primnorm._pool.api.forward import avg_pool, lp_pool, max_pool, min_pool, var_pool
 
 __all__ = [
     "adaptive_avg_pool",
@@ -20,4 +20,5 @@ __all__ = [
     "max_pool",
     "max_pool_backward",
     "min_pool",
+    "var_pool",
 ]

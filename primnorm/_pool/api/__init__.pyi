@@ -6,6 +6,7 @@ from numpy.typing import ArrayLike
 
 from primnorm._args.coerce import Array, Axis
 from primnorm._family.geometry import Padding, Sizes
+from primnorm._family.windows import PaddingMode
 from primnorm._fusion.keywords import LaidOut
 from primnorm._pool.api.adaptive import adaptive_avg_pool as adaptive_avg_pool
 from primnorm._pool.api.backward import adaptive_avg_pool_backward as adaptive_avg_pool_backward
@@ -22,7 +23,42 @@ class _Pool(LaidOut, total=False):
 class _MaxPool(_Pool, total=False):
     dilation: Sizes
     ceil_mode: bool
+    padding_mode: PaddingMode | None
+    min_count: int
 
+class _VarPool(_MaxPool, total=False):
+    ddof: int
+
+@overload
+def var_pool(
+    x: ArrayLike,
+    kernel: Sizes,
+    stride: Sizes | None = ...,
+    padding: Padding = ...,
+    *,
+    return_mean: Literal[False] = ...,
+    **options: Unpack[_VarPool],
+) -> Array: ...
+@overload
+def var_pool(
+    x: ArrayLike,
+    kernel: Sizes,
+    stride: Sizes | None = ...,
+    padding: Padding = ...,
+    *,
+    return_mean: Literal[True],
+    **options: Unpack[_VarPool],
+) -> tuple[Array, Array]: ...
+@overload
+def var_pool(
+    x: ArrayLike,
+    kernel: Sizes,
+    stride: Sizes | None = ...,
+    padding: Padding = ...,
+    *,
+    return_mean: bool,
+    **options: Unpack[_VarPool],
+) -> Array | tuple[Array, Array]: ...
 @overload
 def max_pool(
     x: ArrayLike,

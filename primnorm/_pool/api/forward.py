@@ -11,9 +11,10 @@ from primnorm._args.layout import Layout
 from primnorm._args.quant import Quant
 from primnorm._call.public import public
 from primnorm._family.geometry import Padding, Sizes
+from primnorm._family.windows import PaddingMode
 from primnorm._fusion.arguments import PostOps
 from primnorm._pool.calls import forward, lp_reducer
-from primnorm._pool.reducers import MAX, MEAN, MIN
+from primnorm._pool.reducers import MAX, MEAN, MIN, VARIANCE
 
 
 @public
@@ -25,9 +26,11 @@ def max_pool(
     *,
     dilation: Sizes = 1,
     ceil_mode: bool = False,
+    padding_mode: PaddingMode | None = None,
     return_indices: bool = False,
     return_taps: bool = False,
     skip_nan: bool = False,
+    min_count: int = 1,
     axes: Axis | None = None,
     layout: Layout | str | None = None,
     post_ops: PostOps = (),
@@ -45,15 +48,19 @@ def max_pool(
     kernel, stride, dilation : int or one int for each spatial axis
         `stride` defaults to `kernel`.
     padding : int, one int or (before, after) pair for each spatial axis, "valid" or "same"
-        Every window must hold a real element.
+        Without `padding_mode`, every window must hold a real element.
     ceil_mode : bool, default False
         Also keep a last window that hangs over the end, as in PyTorch.
+    padding_mode : "edge", "reflect", "symmetric" or "wrap", optional
+        Pad with real elements, as `numpy.pad` does. Not with `ceil_mode`.
     return_indices : bool, default False
         Also return each first maximum's position in the flattened spatial axes, as int64.
     return_taps : bool, default False
         Also return its position in its window instead: uint8 up to 256 taps, else uint32.
     skip_nan : bool, default False
         Leave out NaN, and padding. A window with nothing else gives NaN.
+    min_count : int, default 1
+        With `skip_nan`, a window with fewer elements gives NaN.
     axes : int or tuple of int, optional
         The one to three axes to pool, in place of `layout`. Sizes and positions follow their order.
     layout : Layout or str, optional
@@ -93,9 +100,11 @@ def min_pool(
     *,
     dilation: Sizes = 1,
     ceil_mode: bool = False,
+    padding_mode: PaddingMode | None = None,
     return_indices: bool = False,
     return_taps: bool = False,
     skip_nan: bool = False,
+    min_count: int = 1,
     axes: Axis | None = None,
     layout: Layout | str | None = None,
     post_ops: PostOps = (),
@@ -113,15 +122,19 @@ def min_pool(
     kernel, stride, dilation : int or one int for each spatial axis
         `stride` defaults to `kernel`.
     padding : int, one int or (before, after) pair for each spatial axis, "valid" or "same"
-        Every window must hold a real element.
+        Without `padding_mode`, every window must hold a real element.
     ceil_mode : bool, default False
         Also keep a last window that hangs over the end, as in PyTorch.
+    padding_mode : "edge", "reflect", "symmetric" or "wrap", optional
+        Pad with real elements, as `numpy.pad` does. Not with `ceil_mode`.
     return_indices : bool, default False
         Also return each first minimum's position in the flattened spatial axes, as int64.
     return_taps : bool, default False
         Also return its position in its window instead: uint8 up to 256 taps, else uint32.
     skip_nan : bool, default False
         Leave out NaN, and padding. A window with nothing else gives NaN.
+    min_count : int, default 1
+        With `skip_nan`, a window with fewer elements gives NaN.
     axes : int or tuple of int, optional
         The one to three axes to pool, in place of `layout`. Sizes and positions follow their order.
     layout : Layout or str, optional
@@ -161,9 +174,11 @@ def avg_pool(
     *,
     dilation: Sizes = 1,
     ceil_mode: bool = False,
+    padding_mode: PaddingMode | None = None,
     count_include_pad: bool | None = None,
     divisor: int | None = None,
     skip_nan: bool = False,
+    min_count: int = 1,
     axes: Axis | None = None,
     layout: Layout | str | None = None,
     post_ops: PostOps = (),
@@ -182,16 +197,20 @@ def avg_pool(
     stride : int or one int for each spatial axis, optional
         By default the kernel's size.
     padding : int, one int or (before, after) pair for each spatial axis, "valid" or "same"
-        Every window must hold a real element.
+        Without `padding_mode`, every window must hold a real element.
     dilation : int or one int for each spatial axis, default 1
     ceil_mode : bool, default False
         Also keep a last window that hangs over the end.
+    padding_mode : "edge", "reflect", "symmetric" or "wrap", optional
+        Pad with real elements, as `numpy.pad` does. Not with `ceil_mode`.
     count_include_pad : bool, optional
         Whether padding counts in the divisor. By default it does, except with ``padding="same"``.
     divisor : int, optional
         Divide by this instead; 1 gives sums. The sum of no elements is 0.
     skip_nan : bool, default False
         Leave out NaN, and padding. A window with nothing else gives NaN.
+    min_count : int, default 1
+        With `skip_nan`, a window with fewer elements gives NaN.
     axes : int or tuple of int, optional
         The one to three axes to pool, in place of `layout`. Sizes and positions follow their order.
     layout : Layout or str, optional
@@ -229,7 +248,9 @@ def lp_pool(
     *,
     dilation: Sizes = 1,
     ceil_mode: bool = False,
+    padding_mode: PaddingMode | None = None,
     skip_nan: bool = False,
+    min_count: int = 1,
     axes: Axis | None = None,
     layout: Layout | str | None = None,
     post_ops: PostOps = (),
@@ -250,12 +271,16 @@ def lp_pool(
     stride : int or one int for each spatial axis, optional
         By default the kernel's size.
     padding : int, one int or (before, after) pair for each spatial axis, "valid" or "same"
-        Every window must hold a real element.
+        Without `padding_mode`, every window must hold a real element.
     dilation : int or one int for each spatial axis, default 1
     ceil_mode : bool, default False
         Also keep a last window that hangs over the end.
+    padding_mode : "edge", "reflect", "symmetric" or "wrap", optional
+        Pad with real elements, as `numpy.pad` does. Not with `ceil_mode`.
     skip_nan : bool, default False
         Leave out NaN, and padding. A window with nothing else gives NaN.
+    min_count : int, default 1
+        With `skip_nan`, a window with fewer elements gives NaN.
     axes : int or tuple of int, optional
         The one to three axes to pool, in place of `layout`. Sizes and positions follow their order.
     layout : Layout or str, optional
@@ -282,3 +307,78 @@ def lp_pool(
     """
     arguments = dict(locals())
     return forward(lp_reducer(arguments.pop("p")), **arguments)
+
+
+@public
+def var_pool(
+    x: ArrayLike,
+    kernel: Sizes,
+    stride: Sizes | None = None,
+    padding: Padding = 0,
+    *,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+    padding_mode: PaddingMode | None = None,
+    ddof: int = 0,
+    return_mean: bool = False,
+    skip_nan: bool = False,
+    min_count: int = 1,
+    axes: Axis | None = None,
+    layout: Layout | str | None = None,
+    post_ops: PostOps = (),
+    src_quant: Quant | None = None,
+    dst_quant: Quant | None = None,
+    dtype: DTypeLike | None = None,
+    out: Any = None,
+) -> Any:
+    """The variance of each window's real elements. It is never negative, and 0 for constant data.
+
+    Parameters
+    ----------
+    x : array_like
+        With one to three spatial axes.
+    kernel : int or one int for each spatial axis
+    stride : int or one int for each spatial axis, optional
+        By default the kernel's size.
+    padding : int, one int or (before, after) pair for each spatial axis, "valid" or "same"
+        Without `padding_mode`, every window must hold a real element.
+    dilation : int or one int for each spatial axis, default 1
+    ceil_mode : bool, default False
+        Also keep a last window that hangs over the end.
+    padding_mode : "edge", "reflect", "symmetric" or "wrap", optional
+        Pad with real elements, as `numpy.pad` does. Not with `ceil_mode`.
+    ddof : int, default 0
+        The divisor is the number of elements less this. Where that leaves none, the result is NaN.
+    return_mean : bool, default False
+        Also return each window's mean, without post-ops or `dst_quant`.
+    skip_nan : bool, default False
+        Leave out NaN, and padding. A window with nothing else gives NaN.
+    min_count : int, default 1
+        With `skip_nan`, a window with fewer elements gives NaN.
+    axes : int or tuple of int, optional
+        The one to three axes to pool, in place of `layout`. Sizes and positions follow their order.
+    layout : Layout or str, optional
+        Over the letters n, c, d, h and w. By default (N, C, spatial...).
+    post_ops : step, str or sequence of them
+        From `primnorm.post`; applied in order before the result is rounded.
+    src_quant : Quant, optional
+        What the stored values of the input mean. It may not vary over a pooled axis.
+    dst_quant : Quant, optional
+        What those of the result mean.
+    dtype : dtype or str, optional
+        The result's. By default that of `out`, else that of `x`; a float type for integers.
+    out : ndarray or tensor, optional
+        Filled and returned. It may overlap an input.
+
+    Returns
+    -------
+    var : ndarray
+    mean : ndarray
+        Only with `return_mean`.
+
+    Examples
+    --------
+    >>> pn.var_pool([1.0, 3.0, 7.0], 2, 1, axes=0, return_mean=True)
+    (array([1., 4.]), array([2., 5.]))
+    """
+    return forward(VARIANCE, **locals())

@@ -8,12 +8,15 @@ from __future__ import annotations
 import itertools
 import math
 import operator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from primnorm._pool.kernels.base import Partial, PoolKernel
+from primnorm._pool.kernels.borders import Border
 from primnorm._simd.bridge import inline, opener
 from primnorm._simd.control import State, carry, when
+from primnorm._simd.formats import MASK
 from primnorm._simd.memory import pin
 from primnorm._simd.pointer import Pointer
 from primnorm._simd.shuffles import split, tree
@@ -32,6 +35,10 @@ class LevelWindows(Record):
     extent: Parameter = None
     dilation: Parameter
     weight: Parameter  # what each tap adds to a position
+    # If padding repeats elements, every window has its whole `extent`.
+    border: Border | None = None
+    start: Parameter = None
+    stride: Parameter = None
 
 
 class Unrolling(NamedTuple):
@@ -100,7 +107,9 @@ class PoolAcross(PoolKernel):
                             for w in range(width):
                                 p = args[plane, d, h, w]
                                 window = _window(p)
-                                if fewest <= window.counts[2] <= most and w >= first_unrolled:
+                                if _has_padding(p, window):
+                                    watch = _pool_padded(p, window, watch)
+                                elif fewest <= window.counts[2] <= most and w >= first_unrolled:
                                     watch = _pool_usual(p, window, watch)
                                 else:
                                     watch = _pool_any(p, window, watch)
@@ -131,6 +140,8 @@ def _window(p: PoolAcross) -> Window:
             continue
         if windows.first is None or windows.count is None:
             counts[level - 1] = windows.extent
+            if windows.border is not None:
+                corner[level] = windows.start + corner[level] * windows.stride
         else:
             entry = corner[level] * windows.first.stored.size
             corner[level] = (windows.first + entry).scalar
@@ -138,17 +149,71 @@ def _window(p: PoolAcross) -> Window:
     return Window(tuple(corner), tuple(counts))
 
 
+def _borders(p: PoolAcross) -> dict[int, Any]:
+    """The levels whose padding repeats elements, and their windows."""
+    return {
+        n: own for n, own in enumerate(p.windows, 1) if own is not None and own.border is not None
+    }
+
+
+@inline
+def _has_padding(p: PoolAcross, window: Window) -> Vector:
+    is_inside = constant(1, MASK)
+    for level, own in _borders(p).items():
+        first = window.corner[level]
+        is_inside &= own.border.holds(first) & own.border.holds(
+            first + (own.extent - 1) * own.dilation
+        )
+    return ~is_inside
+
+
+@inline
+def _pool_padded(p: PoolAcross, window: Window, watch: State) -> State:
+    """Each tap is the corner of a window of its own, at the element that it stands for."""
+    if not (borders := _borders(p)):
+        return watch
+
+    def place(level: int, tap: Any) -> Vector:
+        own, first = p.windows[level - 1], window.corner[level]
+        position = first if own is None else first + tap * own.dilation
+        return borders[level].border.source(position) if level in borders else position  # type: ignore[no-any-return]
+
+    def take(at: Span, places: Iterable[Vector]) -> Partial:
+        return p[window.corner[0], *places].take(lambda x: x[at], 0)
+
+    if p.unrolling is None:
+        return _pool_looping(p, window, watch, take, place)
+    places = [[place(n, k) for k in range(taps)] for n, taps in enumerate(p.unrolling.taps, 1)]
+
+    def pool_at(at: Span) -> Partial:
+        return p.combine(*(take(at, each) for each in itertools.product(*places)))
+
+    return _deliver_watching(p, watch, pool_at)
+
+
 @inline
 def _pool_any(p: PoolAcross, window: Window, watch: State) -> State:
+    return _pool_looping(p, window, watch, lambda at, tap: p.tap(window, at, tap), lambda _, k: k)
+
+
+def _pool_looping(
+    p: PoolAcross,
+    window: Window,
+    watch: State,
+    take: Callable[[Span, Tap], Partial],
+    place: Callable[[int, Any], Any],
+) -> State:
+    """`take` gets what `place` makes of each level's tap."""
+
     def over_taps(at: Span, tap: Tap, partial: Partial) -> Partial:
         if len(tap) == 3:
-            return p.combine(partial, p.tap(window, at, tap))
+            return p.combine(partial, take(at, tap))
         if p.windows[len(tap)] is None:
-            return over_taps(at, (*tap, 0), partial)
+            return over_taps(at, (*tap, place(len(tap) + 1, 0)), partial)
         count, run = window.counts[len(tap)], p.run
 
         def add(k: Vector, own: Partial) -> Partial:
-            return over_taps(at, (*tap, k), own)
+            return over_taps(at, (*tap, place(len(tap) + 1, k)), own)
 
         if run is None or any(p.windows[len(tap) + 1 :]):
             return carry(0, count, 1, partial, add)
@@ -159,8 +224,12 @@ def _pool_any(p: PoolAcross, window: Window, watch: State) -> State:
 
         return carry(0, count, run, partial, add_run)
 
+    return _deliver_watching(p, watch, lambda at: over_taps(at, (), p.identity(at.width)))
+
+
+def _deliver_watching(p: PoolAcross, watch: State, pool_at: Callable[[Span], Partial]) -> State:
     def step(at: Span, watch: State) -> State:
-        p.deliver(at, partial := over_taps(at, (), p.identity(at.width)))
+        p.deliver(at, partial := pool_at(at))
         return _watching(watch, [partial[0]]) if p.unrolling and p.unrolling.watched else watch
 
     return p.over_row(watch, step)
@@ -168,7 +237,7 @@ def _pool_any(p: PoolAcross, window: Window, watch: State) -> State:
 
 def _may_repeat_taps(p: PoolAcross) -> bool:
     """Then a window that an edge cuts short on an outer level takes its last element again."""
-    return p.reducer.beats is not None and p.argmax_type is None
+    return p.reducer.beats is not None and p.argmax_type is None and not p.counts
 
 
 @inline

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from primnorm._pool.kernels.base import Partial, PoolKernel
+from primnorm._pool.kernels.borders import Margins
 from primnorm._simd.bridge import inline, opener
 from primnorm._simd.control import carry, loop, repeat, when
 from primnorm._simd.formats import INT32, INT64
@@ -26,8 +27,19 @@ Load = Callable[[Pointer, Any], Vector]  # from a row, so many pixels after the 
 class RowByRow(PoolKernel):
     levels = 4
 
+    margins: Margins | None = None  # if padding repeats elements
+
     def begin_rows(self) -> None:
         """Before the rows of one plane and depth."""
+        if (margins := self.margins) is not None:
+            with loop(self.sizes[2]) as h:
+                for row in self[*self.indices, h].sources:
+                    margins.fill(row.moved(_ROW, -self.first_pixel))
+
+    @property
+    def first_pixel(self) -> Any:
+        """The position at which `x` is, counted from the row's first real pixel."""
+        return 0
 
     def pool_row(self) -> None:
         raise NotImplementedError
@@ -82,6 +94,9 @@ class PoolSliding(RowByRow):
 
     def begin_rows(self) -> None:
         """All rows' padding first: a load right after a store that it straddles is slow."""
+        if self.margins is not None:
+            RowByRow.begin_rows(self)
+            return
         _, _, height, length = self.sizes
         width, start = self.spec.row.width, self.start
         end = start + (length - 1) * self.stride + (self.taps - 1) * self.dilation + 1
@@ -181,6 +196,11 @@ class _TabledRow(RowByRow):
     count: Operand
     weight: Parameter  # what each tap adds to a position
 
+    @property
+    def first_pixel(self) -> Any:
+        """With margins, its tables are those of a padded row."""
+        return 0 if self.margins is None else self.margins.start
+
 
 class PoolGathered(_TabledRow):
     """Any short windows: each lane has its own."""
@@ -209,9 +229,9 @@ class PoolGathered(_TabledRow):
         elements = (first + own_tap * self.dilation) * channels + channel.astype(first.element)
         position = 0 if self.argmax_type is None else own_tap.astype(self.argmax_type) * self.weight
         taken = self.take(lambda x: x.gather(elements, channels), position)
-        if self.reducer.beats:
+        if self.reducer.beats and not self.counts:
             return taken
-        return tuple(map(where, [count > tap] * 2, taken, self.identity(at.width)))
+        return tuple(map(where, [count > tap] * len(taken), taken, self.identity(at.width)))
 
 
 class PoolRuns(_TabledRow):

@@ -1,6 +1,7 @@
 """What all pooling kernels do with values: take one, combine two, deliver the result.
 
-A *partial* is a reduction so far: a value, and perhaps its argmax or its count of elements.
+A *partial* is a reduction so far: a value, and perhaps its argmax; or further sums, of which a
+count of elements is the last.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ import operator
 from collections.abc import Callable, Sequence
 
 from primnorm._fusion.epilogue import Epilogue, fastmath_with, store
+from primnorm._pool.kernels.variance import Partial, Spread, merged
 from primnorm._pool.reducers import Reducer
 from primnorm._simd.control import State, carry, may_have_overflowed, when
 from primnorm._simd.formats import (
@@ -40,8 +42,6 @@ from primnorm._simd.vector import (
     where,
 )
 
-Partial = tuple[Vector, ...]
-
 
 def in_order(bits: Vector) -> Vector:
     """Between a float's bits and an integer that sorts like it. Both ways are the same.
@@ -71,6 +71,11 @@ class Division(Record):
     scale: Operand | None = None  # the source's
     zero_point: Operand | None = None
     real_counts: tuple[Operand, ...] = ()  # whose product is how often a sum has the zero point
+
+    def count(self, at: Span) -> Vector:
+        """The whole divisor, which is a scalar if nothing varies."""
+        factors = [factor[at] for factor in self.factors]
+        return tree(operator.mul, [self.divisor.astype(self.arithmetic), *factors])  # type: ignore[no-any-return]
 
     def apply(self, at: Span, value: Vector) -> Vector:
         factors = [factor[at] for factor in self.factors]
@@ -142,11 +147,14 @@ class Delivery(Record):
     """Where a partial goes: to the next pass as it is, or finished, to the result."""
 
     epilogue: Epilogue | None  # a backward pass needs only the argmax
-    count: Operand | None = None  # for the next pass
+    sums: tuple[Operand, ...] = ()  # for the next pass
+    min_count: Parameter = None  # with fewer elements, the result is NaN
+    divides_by_count: bool = False
+    spread: Spread | None = None
     argmax: Operand | None = None
     argmax_bases: tuple[Operand, ...] = ()  # from which each window's pass counted
     argmax_base: Parameter = None  # of the tile
-    is_real: Operand | None = None  # as in `Epilogue`, for the argmax
+    is_real: Operand | None = None  # as in `Epilogue`, for the argmax or the mean
     key_nans: int | None = None  # if the values are keys: what has been subtracted from them
     division: Division | None = None
     fits: Format | None = None  # an integer type that holds every quotient, so none is clamped
@@ -159,8 +167,8 @@ class PoolKernel(Kernel):
     x: Operand
     x_argmax: Operand | None = None  # from the passes before
     argmax_type: Format | None = None
-    x_count: Operand | None = None  # from the passes before
-    counts: bool = False  # the elements of a sum that are not NaN
+    x_sums: tuple[Operand, ...] = ()  # from the passes before
+    counts: bool = False  # the elements that are not NaN
     # For the first pass.
     has_prologue: bool = False
     prescale: Parameter = None  # so that huge floats have a finite sum, halve them so many times
@@ -174,13 +182,15 @@ class PoolKernel(Kernel):
     @property
     def sources(self) -> tuple[Pointer, ...]:
         """Where the parts of a partial are, for a pass that follows another."""
-        return tuple(each for each in (self.x, self.x_argmax, self.x_count) if each is not None)
+        return tuple(each for each in (self.x, self.x_argmax, *self.x_sums) if each is not None)
 
     def identity(self, width: int) -> Partial:
         lanes, element = width * self.spec.row.channels, self.x.loaded
         value = constant(self.reducer.identity(element), element, lanes)
         if self.argmax_type is None:
-            return (value, value) if self.counts else (value,)
+            return value, *[constant(0, element, lanes)] * (
+                bool(self.reducer.moments) + self.counts
+            )
         return value, constant(self.argmax_type.limits[1] // 2, self.argmax_type, lanes)
 
     def take(self, load: Callable[[Pointer], Vector], position: Vector | int) -> Partial:
@@ -195,12 +205,14 @@ class PoolKernel(Kernel):
             value *= _half_to_the(self.prescale, value.element)
         if self.key_nans:
             value = in_order(value) - self.key_nans
-        if self.x_count is not None:
-            return value, load(self.x_count)
-        if self.counts:
-            return value, where(is_present, constant(1, value.element), 0)
+        if self.x_sums:
+            return value, *map(load, self.x_sums)
         if self.argmax_type is None:
-            return (value,)
+            one = constant(1, value.element, value.lanes)
+            count = [where(is_present, one, 0) if reducer.skips_nan else one] if self.counts else []
+            if reducer.moments is None:
+                return value, *count
+            return value, value * value if reducer.moments == "sums" else value - value, *count
         earlier = (
             constant(0, self.argmax_type, value.lanes)
             if self.x_argmax is None
@@ -215,11 +227,13 @@ class PoolKernel(Kernel):
     def combine(self, *partials: Partial) -> Partial:
         if self.argmax_type is not None:
             return tree(self._pick, partials)
-        values, *counts = zip(*partials, strict=True)
+        if self.reducer.moments == "deviations":
+            return tree(merged, partials)
+        values, *sums = zip(*partials, strict=True)
         combined = tree(self.reducer.combine, values)
         if self.reducer.beats and not self.reducer.skips_nan:
             combined = _with_nan(combined, values)
-        return combined, *(tree(operator.add, each) for each in counts)
+        return combined, *(tree(operator.add, each) for each in sums)
 
     def _pick(self, left: Partial, right: Partial) -> Partial:
         """Of equal values, the first."""
@@ -232,16 +246,18 @@ class PoolKernel(Kernel):
 
     def deliver(self, at: Span, partial: Partial) -> None:
         value, delivery = partial[0], self.delivery
-        is_doubtful = None if delivery.doubt is None else self._is_doubtful(at, value)
+        watched = value
+        if delivery.spread is not None:
+            value, watched = self._variance(at, partial)
+        is_doubtful = None if delivery.doubt is None else self._is_doubtful(at, watched)
         if delivery.key_nans:
             value = in_order(value + delivery.key_nans)
-        if delivery.count is not None:
-            delivery.count[at] = partial[1]
-        elif self.counts and self.reducer.divides:
-            value /= partial[1]
-        elif self.counts:
-            value = where(partial[1] == 0, math.nan, value)
-        if delivery.division is not None:
+        for target, part in zip(delivery.sums, partial[1:], strict=False):
+            target[at] = part
+        if delivery.divides_by_count:
+            value /= partial[-1]
+        value = self._unless_too_few(partial, value)
+        if delivery.division is not None and delivery.spread is None:
             value = delivery.division.apply(at, value)
         if delivery.fits is not None:
             value = value.astype(delivery.fits)
@@ -257,6 +273,26 @@ class PoolKernel(Kernel):
         if is_doubtful is not None:
             self._doubt_if(is_doubtful)
 
+    def _unless_too_few(self, partial: Partial, value: Vector) -> Vector:
+        least = self.delivery.min_count
+        return value if least is None else where(partial[-1] < least, math.nan, value)
+
+    def _variance(self, at: Span, partial: Partial) -> tuple[Vector, Vector]:
+        """And what tells whether its sums have overflowed. This stores the mean."""
+        (first, second, *_), delivery = partial, self.delivery
+        spread, division = delivery.spread, delivery.division
+        assert spread is not None
+        count = partial[-1] if division is None else division.count(at)
+        if self.reducer.moments == "sums":
+            mean = first.astype(count.element) / count
+            variance, watched = spread.of_sums(first, second, count)
+        else:
+            mean = where(count > 0, first, math.nan)
+            variance = watched = spread.of_deviations(second, count)
+        if spread.mean is not None:
+            store(spread.mean, at, self._unless_too_few(partial, mean), delivery.is_real)
+        return variance, watched
+
     def _is_doubtful(self, at: Span, total: Vector) -> Vector:
         """Register by register and before the store, so that no odd vector crosses a branch."""
         lanes = math.gcd(total.lanes, CACHE_LINE // total.element.size)
@@ -267,6 +303,8 @@ class PoolKernel(Kernel):
             parts = [where(numbers < real - n * lanes, each, 0) for n, each in enumerate(parts)]
         if least := self.reducer.least_sound_sum:
             tests = [(each > 0) & (each < least) | (each == math.inf) for each in parts]
+        elif self.reducer.moments:  # NaN in the data gives NaN
+            tests = [each == math.inf for each in parts]
         else:  # a sum keeps what is not finite
             tests = [~(abs(tree(operator.add, parts)) < math.inf)]
         is_doubtful = any_true(tree(operator.or_, tests))
@@ -275,7 +313,7 @@ class PoolKernel(Kernel):
     def _doubt_if(self, is_doubtful: Vector) -> None:
         with when(is_doubtful, likely=False):
             # NaN in the data is common, and no reason to pool again.
-            is_confirmed = is_doubtful if self.reducer.least_sound_sum else may_have_overflowed()
+            is_confirmed = may_have_overflowed() if self.reducer.divides else is_doubtful
             with when(is_confirmed):
                 self.delivery.doubt[whole(0, 1)] = constant(1, INT64)  # type: ignore[index]
 

@@ -12,14 +12,15 @@ from typing import Any
 
 from primnorm._pool.kernels.along import RowByRow
 from primnorm._pool.kernels.base import Partial
-from primnorm._simd.control import State, carry, repeat
+from primnorm._pool.kernels.borders import Border
+from primnorm._simd.control import State, carry, loop, repeat
 from primnorm._simd.formats import UINT64
 from primnorm._simd.memory import as_number
 from primnorm._simd.pointer import Pointer
 from primnorm._simd.shuffles import every, tree
 from primnorm._simd.spans import Span, span, whole
 from primnorm._simd.spec import KernelSpec, Operand, Parameter, Record, RowShape
-from primnorm._simd.vector import Vector, constant, where
+from primnorm._simd.vector import Vector, constant, index, maximum, minimum, where
 
 _HEIGHT = 2  # its level
 _LOADED_NEIGHBOURS = 4  # pixels of a prefix sum that come by loads; the others take shuffles
@@ -32,13 +33,28 @@ class RunningAxis(Record):
     extent: Parameter  # the real pixels
 
 
+class Circle(Record):
+    """A row that wraps around: the pixels after the `first` lie at the start of the input's."""
+
+    shift: Parameter  # in pixels, to where the first do
+    first: Parameter
+    start: Parameter  # of the input's row
+
+
 class PoolRunning(RowByRow):
     down: RunningAxis
     along: RunningAxis
+    border: Border | None = None  # of `down`, if padding repeats rows
+    circle: Circle | None = None
     # Rows of scratch, with room for the padding and for a vector more at each end.
-    columns: Operand
-    prefixes: Operand
+    columns: tuple[Operand, ...]  # one for each part of a partial
+    prefixes: tuple[Operand, ...]
     zeros: Operand  # stands for a row of padding
+
+    @property
+    def _start(self) -> Any:
+        """Of the prefix sums. What lies before that is 0."""
+        return minimum(self.along.start, 0) & -self.spec.row.width
 
     @property
     def _end(self) -> Any:
@@ -49,52 +65,73 @@ class PoolRunning(RowByRow):
         width = self.spec.row.width
 
         def clear(start: Vector) -> None:
-            for row in (self.columns, self.prefixes, self.zeros):
+            for row in (*self.columns, *self.prefixes, self.zeros):
                 row[whole(start, width)] = constant(0, self.x.loaded)
 
-        repeat((self.along.start & -width) - width, self._end, width, clear)
+        repeat(self._start - width, maximum(self._end, self.along.extent), width, clear)
 
     def pool_row(self) -> None:
         down, h = self.down, self.indices[_HEIGHT]
         stop = down.start + h * down.stride + down.taps
-        repeat(where(h == 0, 0, stop - down.stride), stop, 1, self._slide_onto)
-        self._sum_prefixes()
+        first = 0 if self.border is None else down.start
+        repeat(where(h == 0, first, stop - down.stride), stop, 1, self._slide_onto)
+        for columns, prefixes in zip(self.columns, self.prefixes, strict=True):
+            if self.margins is not None:
+                self.margins.fill(columns)
+            self._sum_prefixes(columns, prefixes)
         self.deliver_row(self._windows)
 
     def _slide_onto(self, number: Vector) -> None:
+        extent, circle = self.along.extent, self.circle
+        if circle is None:
+            self._slide_part(number, index(0), index(0), extent)
+            return
+        with loop(1 + index(circle.first < extent)) as part:
+            source, target = where(part == 0, circle.shift, circle.start), part * circle.first
+            length = where(part == 0, circle.first, extent - circle.first)
+            self._slide_part(number, source, target, length)
+
+    def _slide_part(self, number: Vector, source: Vector, target: Vector, pixels: Vector) -> None:
         """Channels make no difference here, so vectors are whole registers."""
         row = self.spec.row
-        lanes, length = _register(row), self.along.extent * row.channels
+        lanes, length = _register(row), pixels * row.channels
         flat: Any = self[self.indices[:_HEIGHT]]
         flat = replace(flat, spec=KernelSpec(self.spec.kernel, RowShape(lanes, lanes)))
-        entering, leaving = flat._row(number), flat._row(number - self.down.taps)
+        shift = source * self.x.pixel
+        entering, leaving = flat._row(number, shift), flat._row(number - self.down.taps, shift)
 
         def update(at: Span) -> None:
-            target = whole(at.start, at.width)
-            flat.columns[target] = flat.columns.reload(target) + at.keep(entering[at] - leaving[at])
+            place = whole(at.start + target * row.channels, at.width)
+            gained, lost = entering[at], leaving[at]
+            changes = gained - lost, (gained - lost) * (gained + lost)
+            for columns, change in zip(flat.columns, changes, strict=False):
+                columns[place] = columns.reload(place) + at.keep(change)
 
         unrolled = length & -4 * lanes
         repeat(0, unrolled, 4 * lanes, lambda i: update(whole(i, 4 * lanes)))
         repeat(unrolled, length, lanes, lambda i: update(span(i, length, lanes)))
 
-    def _row(self, number: Vector) -> Pointer:
-        is_real = number.astype(UINT64) < self.down.extent.astype(UINT64)
+    def _row(self, number: Vector, shift: Vector) -> Pointer:
+        if self.border is None:
+            is_real = number.astype(UINT64) < self.down.extent.astype(UINT64)
+        else:
+            is_real, number = number >= self.down.start, self.border.source(number)
         to_zeros = as_number(self.zeros.address) - as_number(self.x.address)
-        return self.x + where(is_real, number * self.x.stride(_HEIGHT), to_zeros)  # type: ignore[no-any-return]
+        return self.x + where(is_real, number * self.x.stride(_HEIGHT) + shift, to_zeros)  # type: ignore[no-any-return]
 
-    def _sum_prefixes(self) -> None:
+    def _sum_prefixes(self, columns: Pointer, prefixes: Pointer) -> None:
         """Each is that of a vector earlier, plus the columns between, summed by doubling."""
         row = self.spec.row
         width, loaded = row.width, min(row.width, _LOADED_NEIGHBOURS)
         distances = [loaded << level for level in range((width // loaded).bit_length() - 1)]
 
         def advance(start: Vector, before: State) -> State:
-            loads = [self.columns.reload(whole(start - back, width)) for back in range(loaded)]
+            loads = [columns.reload(whole(start - back, width)) for back in range(loaded)]
             sums = [tree(operator.add, loads)]
             for distance, earlier in zip(distances, before, strict=False):
                 sums.append(sums[-1] + _delayed(earlier, sums[-1], distance * row.channels))
             sums[-1] += before[-1]
-            self.prefixes[whole(start, width)] = sums[-1]
+            prefixes[whole(start, width)] = sums[-1]
             return tuple(sums)
 
         def step(start: Vector, state: State) -> State:
@@ -102,16 +139,17 @@ class PoolRunning(RowByRow):
                 state = advance(start + offset, state)
             return state
 
-        carry(0, self._end, row.unrolled_width, self.identity(width) * (1 + len(distances)), step)
+        nothing = self.identity(width)[:1] * (1 + len(distances))
+        carry(
+            0 if self.margins is None else self._start, self._end, row.unrolled_width, nothing, step
+        )
 
     def _windows(self, at: Span) -> Partial:
         along = self.along
         before = along.start + at.start * along.stride - 1
-        first, last = (
-            self.prefixes.reload(whole(start, at.width * along.stride))
-            for start in (before, before + along.taps)
-        )
-        return (every(last - first, along.stride, 0, self.spec.row.channels),)
+        first, last = (whole(i, at.width * along.stride) for i in (before, before + along.taps))
+        sums = (each.reload(last) - each.reload(first) for each in self.prefixes)
+        return tuple(every(each, along.stride, 0, self.spec.row.channels) for each in sums)
 
 
 def _register(row: RowShape) -> int:

@@ -13,6 +13,7 @@ from __future__ import annotations
 from typing import Any
 
 from primnorm._pool.kernels.base import Partial, PoolKernel
+from primnorm._pool.kernels.borders import Border
 from primnorm._simd.bridge import inline, opener
 from primnorm._simd.control import State, carry, when
 from primnorm._simd.spans import Span, whole
@@ -30,6 +31,7 @@ class PoolScan(PoolKernel):
     weight: Parameter  # what each tap adds to a position
     start: Parameter  # of the first window, which is negative in the padding
     extent: Parameter  # the real rows
+    border: Border | None = None  # if padding repeats rows
     band: Parameter  # outputs
     lookahead: int  # bytes along a row
     # Scratch, with an operand for each part of a partial.
@@ -124,11 +126,15 @@ class _Band:
         p, origin = self.p, self.origin
 
         def add(row: Vector, partial: Partial) -> Partial:
-            p.x.moved(_POOLED, row).prefetch(at, p.lookahead)
-            taken = p.take(lambda x: x.moved(_POOLED, row)[at], (row - origin) * p.weight)
+            real = row if p.border is None else p.border.source(row)
+            p.x.moved(_POOLED, real).prefetch(at, p.lookahead)
+            taken = p.take(lambda x: x.moved(_POOLED, real)[at], (row - origin) * p.weight)
             return p.combine(partial, taken)
 
-        return carry(maximum(origin + start, 0), minimum(origin + stop, p.extent), 1, partial, add)
+        low, high = 0, p.extent
+        if p.border is not None:
+            low, high = p.start, p.start + (p.sizes[_POOLED] - 1) * p.stride + p.taps
+        return carry(maximum(origin + start, low), minimum(origin + stop, high), 1, partial, add)
 
 
 def _load(rows: tuple[Any, ...], number: Vector, at: Span) -> Partial:

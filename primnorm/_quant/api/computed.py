@@ -118,7 +118,9 @@ def dynamic_quantize(
 
 
 @public
-def extrema(x: ArrayLike, axis: Axis | None = None) -> tuple[Array, Array]:
+def extrema(
+    x: ArrayLike, axis: Axis | None = None, *, skip_nan: bool = False
+) -> tuple[Array, Array]:
     """``x.min(axis), x.max(axis)`` in one pass. A NaN makes both NaN.
 
     Parameters
@@ -126,6 +128,8 @@ def extrema(x: ArrayLike, axis: Axis | None = None) -> tuple[Array, Array]:
     x : array_like
     axis : int or tuple of int, optional
         By default all axes. None of them may be empty.
+    skip_nan : bool, default False
+        Leave out NaN, as `numpy.nanmin` does. Where there is nothing else, both are NaN.
 
     Returns
     -------
@@ -137,4 +141,5 @@ def extrema(x: ArrayLike, axis: Axis | None = None) -> tuple[Array, Array]:
     >>> pn.extrema([[1, 7], [4, -2]], axis=0)
     (array([ 1, -2]), array([4, 7]))
     """
-    return ranging(None if axis is None else as_ints(axis, "axis")).on(x)
+    axis = None if axis is None else as_ints(axis, "axis")
+    return ranging(axis, as_flag(skip_nan, "skip_nan")).on(x)

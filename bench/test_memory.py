@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+import primnorm as pn
 from bench.race import contenders
 from bench.race.worker import Worker
 from bench.race.workload import Workload
@@ -67,13 +68,13 @@ def status_mb(key: str) -> float:
 
 def extra_mb(line: str) -> float:
     """How far one call raises this process's peak resident memory."""
-    # The warm-up compiles the kernels and starts the threads. It has half the size, so that
-    # scratch memory which is kept between calls still has to grow.
+    # The warm-up compiles the kernels and starts the threads. Its scratch is freed again.
     half, full = Workload(line), Workload(line)
     largest = half.dims.index(max(half.dims))
     half.dims = tuple(n // 2 if axis == largest else n for axis, n in enumerate(half.dims))
     contenders.prepare("primnorm", half).run()
     del half
+    pn.free_memory()
     job = contenders.prepare("primnorm", full)
     assert full.x.nbytes == INPUT_MB * 1e6
     return peak_mb(job.run)

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
-from PIL import Image
 
+import primnorm as pn
 from bench.formulas import Array
 from bench.models import hub
 from bench.models.ops import Ops
@@ -30,11 +30,10 @@ class ResNet50:
 
     def crop(self, photo: Array) -> Array:
         """The middle of an RGB photo, at the size that the model was trained on."""
-        size, image = self.preprocessing["size"], Image.fromarray(photo)
-        side = min(image.size) * self.preprocessing["crop_pct"]
-        left, top = (image.width - side) / 2, (image.height - side) / 2
-        box = left, top, left + side, top + side
-        return np.asarray(image.resize((size, size), self.preprocessing["resample"], box))
+        side = round(min(photo.shape[:2]) * self.preprocessing["crop_pct"])
+        top, left = ((length - side) // 2 for length in photo.shape[:2])
+        middle = photo[top : top + side, left : left + side]
+        return pn.resize(middle, self.preprocessing["size"], method="cubic", layout="hwc")
 
     def label(self, photo: Array) -> str:
         return str(self.config["id2label"][str(self.logits(self.crop(photo)).argmax())])

@@ -31,10 +31,10 @@ def read(path: Path, pattern: str = "") -> list[str]:
 class Workload:
     """`operation dims layout dtype option=value ...`, with logical dims: N, C, then space.
 
-    Options: `k`, `s`, `p` and `mode` (a pool's kernel, stride and padding), `g` (groups), `to` and `as`
-    (the result's layout and dtype), `relu=1` or `post` (a fused activation), `center` and
-    `spread` (of float data), `offset` (of the arrays from a cache line, in bytes), and
-    `size`, `m` and `aa` (a resize's size, method and antialiasing).
+    Options: `k`, `s`, `p` and `mode` (a pool's kernel, stride and padding), `g` (groups), `to` and
+    `as` (the result's layout and dtype), `relu=1` or `post` (a fused activation), `center` and
+    `spread` (of float data), `offset` (of the arrays from a cache line, in bytes), and `size`, `m`
+    and `aa` (a resize's size, method and antialiasing).
     """
 
     def __init__(self, line: str) -> None:

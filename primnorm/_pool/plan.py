@@ -265,7 +265,7 @@ def _varying(
     may_overflow = x.stored.native == FLOAT64 and reducer.moments == "sums"
     delivery = replace(
         delivery,
-        spread=Spread(ddof=problem.ddof, mean=problem.mean),
+        spread=Spread(ddof=problem.ddof, taps=taps, mean=problem.mean),
         division=None if counts else Division(arithmetic=FLOAT64, divisor=constant),
         min_count=problem.min_count if problem.min_count > 1 else None,
         doubt=builder.doubt() if may_overflow else None,

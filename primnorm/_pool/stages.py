@@ -85,7 +85,8 @@ class TileStages:
                     "prescale": method.prescale,
                     "key_nans": method.key_nans,
                 }
-            unroll = min(unroll, 2) if len(method.formats) > 1 else unroll
+            if len(method.formats) > 1 and not self._has_spare_registers(this):
+                unroll = min(unroll, 2)
             circling = [axis for axis in self.grid.circling if axis not in pooled]
             for piece in self.grid.pieces([] if source.values.is_scratch else circling):
                 own = fields | {"x": piece.source(fields["x"]), "delivery": piece.target(delivery)}
@@ -108,6 +109,11 @@ class TileStages:
         if issubclass(this.kernel, PoolSliding):
             return self._sliding(this, fields, nest, unroll)
         return self._tabled(this, fields, nest, unroll)
+
+    def _has_spare_registers(self, this: Pass) -> bool:
+        """A variance's vectors have few lanes. Kernels that loop over taps need more of them."""
+        loops = this.kernel is PoolScan or issubclass(this.kernel, PoolSliding)
+        return loops and bool(self.method.reducer.moments) and not self.method.counts
 
     def _last_unroll(self, delivery: Delivery) -> int:
         post_ops = delivery.epilogue.post_ops if delivery.epilogue else ()
@@ -351,8 +357,10 @@ class TileStages:
             watched=tuple(i for i, tap in taps if tap[-1] >= seen[-1]) if has_watch else (),
         )
 
-    def _is_far(self, x: View) -> Size:
-        return not x.is_scratch and tuning.is_far(self.target, self.axes.volume * x.stored.size)
+    def _is_far(self, x: View, size: int = 1) -> Size:
+        """`size` is that of a result, if it may be larger than an input."""
+        moved = self.axes.volume * max(x.stored.size, size)
+        return not x.is_scratch and tuning.is_far(self.target, moved)
 
     def _tap_lookahead(self, x: View, axis: str) -> Size:
         """To the same taps of a later window, unless windows are whole long rows."""
@@ -438,6 +446,7 @@ class TileStages:
         unroll = self._for_narrowing(unroll)
         parts, grid, row = len(self.method.formats), self.grid, self.axes.row
         *rows, zeros = self._work_rows(self.method.accumulator, unroll, 2 * parts + 1)
+        fields["x"] = fields["x"].but(prefetches=self._is_far(fields["x"], self._size))
         circle = None
         if row in grid.circling and not fields["x"].is_scratch:
             shift, first = grid.halves(row)

@@ -32,9 +32,8 @@ class RowByRow(PoolKernel):
     def begin_rows(self) -> None:
         """Before the rows of one plane and depth."""
         if (margins := self.margins) is not None:
-            with loop(self.sizes[2]) as h:
-                for row in self[*self.indices, h].sources:
-                    margins.fill(row.moved(_ROW, -self.first_pixel))
+            for row in self.sources:
+                margins.fill(row.moved(_ROW, -self.first_pixel), self.sizes[2], row.stride(2))
 
     @property
     def first_pixel(self) -> Any:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from primnorm._simd.control import choose, repeat, unspeculated
+from typing import Any
+
+from primnorm._simd.control import choose, loop, repeat, unspeculated
 from primnorm._simd.formats import UINT64
 from primnorm._simd.pointer import Pointer
-from primnorm._simd.spans import whole
+from primnorm._simd.spans import Span, whole
 from primnorm._simd.spec import Parameter, Record
 from primnorm._simd.vector import Vector, clamp, maximum, where
 
@@ -52,44 +54,38 @@ class Margins(Record):
     start: Parameter  # of the first window
     end: Parameter  # of the last
 
-    def fill(self, row: Pointer) -> None:
-        border, start, end, (width, _, channels, *_) = (
-            self.border,
-            self.start,
-            self.end,
-            row.spec.row,
-        )
+    def fill(self, first_row: Pointer, rows: Any = 1, pitch: Any = 0) -> None:
+        border, start, end = self.border, self.start, self.end
+        width, channels = first_row.spec.row.width, first_row.spec.row.channels
         length, skipped = border.length, int(border.mode == "reflect")
+        pixels = reversed(range(width)) if border.mode != "wrap" else range(width)
+        order = [pixel * channels + channel for pixel in pixels for channel in range(channels)]
 
-        def mirrored(first: Vector) -> Vector:
-            picks = [
-                pixel * channels + c for pixel in reversed(range(width)) for c in range(channels)
-            ]
-            return row.reload(whole(first, width)).shuffle(picks)
+        def copy(target: Span, source: Span) -> None:
+            with loop(rows) as number:
+                row = first_row + number * pitch
+                value = row.reload(source)
+                row[target] = value.shuffle(order) if source.width > 1 else value
 
-        def padding(distance: Vector, is_before: bool) -> Vector:
+        def source_of(distance: Vector, is_before: bool) -> Span:
             if border.mode == "edge":
-                return row.reload(whole(0 if is_before else length - 1, 1))
-            reads_start = is_before != (border.mode == "wrap")
-            first = distance + skipped if reads_start else length - skipped - distance - width
-            return row.reload(whole(first, width)) if border.mode == "wrap" else mirrored(first)
+                return whole(0 if is_before else length - 1, 1)
+            if is_before != (border.mode == "wrap"):
+                return whole(distance + skipped, width)
+            return whole(length - skipped - distance - width, width)
 
         def by_vectors() -> None:
-            def before(i: Vector) -> None:
-                row[whole(-i - width, width)] = padding(i, is_before=True)
-
-            def after(i: Vector) -> None:
-                row[whole(length + i, width)] = padding(i, is_before=False)
-
-            repeat(0, -start, width, before)
-            repeat(0, end - length, width, after)
+            repeat(0, -start, width, lambda i: copy(whole(-i - width, width), source_of(i, True)))
+            repeat(
+                0,
+                end - length,
+                width,
+                lambda i: copy(whole(length + i, width), source_of(i, False)),
+            )
 
         def by_pixels() -> None:
-            def copy(position: Vector) -> None:
-                row[whole(position, 1)] = row.reload(whole(border.source(position), 1))
-
-            repeat(start, 0, 1, copy)
-            repeat(length, end, 1, copy)
+            for low, high in (start, 0), (length, end):
+                repeat(low, high, 1, lambda i: copy(whole(i, 1), whole(border.source(i), 1)))
 
         if border.mode == "edge":
             by_vectors()

@@ -107,8 +107,12 @@ class PoolRunning(RowByRow):
             for columns, change in zip(flat.columns, changes, strict=False):
                 columns[place] = columns.reload(place) + at.keep(change)
 
+        def step(start: Vector) -> None:
+            entering.prefetch(at := whole(start, 4 * lanes), self.x.stride(_HEIGHT))
+            update(at)
+
         unrolled = length & -4 * lanes
-        repeat(0, unrolled, 4 * lanes, lambda i: update(whole(i, 4 * lanes)))
+        repeat(0, unrolled, 4 * lanes, step)
         repeat(unrolled, length, lanes, lambda i: update(span(i, length, lanes)))
 
     def _row(self, number: Vector, shift: Vector) -> Pointer:

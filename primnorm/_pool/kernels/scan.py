@@ -15,7 +15,7 @@ from typing import Any
 from primnorm._pool.kernels.base import Partial, PoolKernel
 from primnorm._pool.kernels.borders import Border
 from primnorm._simd.bridge import inline, opener
-from primnorm._simd.control import State, carry, when
+from primnorm._simd.control import State, carry, choose, when
 from primnorm._simd.spans import Span, whole
 from primnorm._simd.spec import Function, KernelSpec, Operand, Parameter
 from primnorm._simd.vector import Vector, clamp, maximum, minimum, where
@@ -62,21 +62,23 @@ class PoolScan(PoolKernel):
 
 @inline
 def _scan_band(p: PoolScan, number: Vector) -> None:
-    band = _Band(p, number)
-
-    def step(at: Span, _: State) -> State:
-        with when(band.outputs > 0):
-            band.store_suffixes(at)
-        band.deliver_with_prefixes(at)
-        return ()
-
-    p.over_row((), step)
+    if p.border is None:
+        _Band(p, number, None).scan()
+        return
+    inside, padded = _Band(p, number, None), _Band(p, number, p.border)
+    first = maximum(inside.origin, inside.low)
+    last = minimum(inside.origin + inside.rows - p.stride + p.taps, inside.high) - 1
+    choose(p.border.holds(first) & p.border.holds(last), inside.scan, padded.scan)
 
 
 class _Band:
     """Positions count from the start of its first window."""
 
-    def __init__(self, p: PoolScan, number: Vector) -> None:
+    def __init__(self, p: PoolScan, number: Vector, border: Border | None) -> None:
+        """With a `border`, its rows may be padding that repeats others."""
+        self.border, self.low, self.high = border, 0, p.extent
+        if p.border is not None:
+            self.low, self.high = p.start, p.start + (p.sizes[_POOLED] - 1) * p.stride + p.taps
         self.p, self.first_output, self.rows = p, number * p.band, p.band * p.stride
         self.origin = p.start + number * self.rows
         left = p.sizes[_POOLED] - self.first_output
@@ -84,6 +86,15 @@ class _Band:
         self.slots = p.earlier_bands + 1
         turns = p.first_slot + number + self.slots
         self.slot = turns - turns // self.slots * self.slots
+
+    def scan(self) -> None:
+        def step(at: Span, _: State) -> State:
+            with when(self.outputs > 0):
+                self.store_suffixes(at)
+            self.deliver_with_prefixes(at)
+            return ()
+
+        self.p.over_row((), step)
 
     def store_suffixes(self, at: Span) -> None:
         """Each with the middle."""
@@ -126,15 +137,13 @@ class _Band:
         p, origin = self.p, self.origin
 
         def add(row: Vector, partial: Partial) -> Partial:
-            real = row if p.border is None else p.border.source(row)
+            real = row if self.border is None else self.border.source(row)
             p.x.moved(_POOLED, real).prefetch(at, p.lookahead)
             taken = p.take(lambda x: x.moved(_POOLED, real)[at], (row - origin) * p.weight)
             return p.combine(partial, taken)
 
-        low, high = 0, p.extent
-        if p.border is not None:
-            low, high = p.start, p.start + (p.sizes[_POOLED] - 1) * p.stride + p.taps
-        return carry(maximum(origin + start, low), minimum(origin + stop, high), 1, partial, add)
+        low, high = maximum(origin + start, self.low), minimum(origin + stop, self.high)
+        return carry(low, high, 1, partial, add)
 
 
 def _load(rows: tuple[Any, ...], number: Vector, at: Span) -> Partial:

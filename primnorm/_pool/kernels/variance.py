@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import math
 
+from primnorm._simd.control import choose, unspeculated
 from primnorm._simd.formats import FLOAT64
+from primnorm._simd.shuffles import pieces, tree
 from primnorm._simd.spec import Operand, Parameter, Record
-from primnorm._simd.vector import Vector, maximum, where
+from primnorm._simd.vector import Vector, any_true, maximum, minimum, where
 
 # Below this share of the mean square, a difference of sums is their rounding. That holds for sums
 # of up to `LONGEST_CHAIN` additions in a row.
@@ -28,6 +30,7 @@ def merged(left: Partial, right: Partial) -> Partial:
 
 class Spread(Record):
     ddof: Parameter
+    taps: Parameter  # of a whole window
     mean: Operand | None = None  # to store too
 
     def of_sums(self, total: Vector, squares: Vector, count: Vector) -> tuple[Vector, Vector]:
@@ -36,7 +39,21 @@ class Spread(Record):
         excess = scaled - first * first
         if total.is_float:
             excess = where(excess <= scaled * _NOISE, 0, excess)
-        return excess * (1 / (count * self._freedom(count))), scaled
+        return excess * self._reciprocal(count), scaled
+
+    def _reciprocal(self, count: Vector) -> Vector:
+        """Most windows are whole, and share one division."""
+
+        def of(count: Vector) -> Vector:
+            return 1 / (count * self._freedom(count))  # type: ignore[no-any-return]
+
+        whole = of(self.taps.astype(FLOAT64))
+        if not count.lanes:
+            return of(count)
+        is_partial = any_true(tree(minimum, pieces(count)) < self.taps)
+        return choose(
+            ~is_partial, lambda: whole.tile(count.lanes), lambda: unspeculated(lambda: of(count))
+        )  # type: ignore[no-any-return]
 
     def of_deviations(self, deviations: Vector, count: Vector) -> Vector:
         return deviations / self._freedom(count)  # type: ignore[no-any-return]

@@ -1,4 +1,4 @@
-"""llama.cpp's block formats, with the bytes and values of the `gguf` package, which is not needed.
+"""llama.cpp's block formats, as the `gguf` package reads them. That package is not needed.
 
 >>> import primnorm.gguf
 >>> w = np.linspace(-8, 7.5, 32, dtype=np.float32)[None]
@@ -22,15 +22,21 @@ __all__ = ["dequantize", "quantize"]
 
 
 @public
-def quantize(x: ArrayLike, qtype: str | enum.Enum, *, out: Any = None) -> Array:
-    """Cut each row into blocks of 32 values, and encode them.
+def quantize(
+    x: ArrayLike, qtype: str | enum.Enum, *, importance: ArrayLike | None = None, out: Any = None
+) -> Array:
+    """Cut each row into blocks, and encode them.
 
     Parameters
     ----------
     x : array_like
-        Its last axis is a multiple of 32. It is rounded to float32 first.
+        Its last axis holds whole blocks. It is rounded to float32 first.
     qtype : str or gguf.GGMLQuantizationType
-        Q8_0, Q4_0, Q4_1, Q5_0, Q5_1 or MXFP4.
+        Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, MXFP4 or IQ4_NL, with blocks of 32 values; Q2_K, Q3_K, Q4_K,
+        Q5_K, Q6_K or IQ4_XS, with 256; or F32, F16 or BF16.
+    importance : array_like, optional
+        For the K and IQ formats, whose scales are searched for the least squared error: a weight
+        of that error for each column. None may be negative.
     out : ndarray or tensor of uint8, optional
         Filled and returned.
 
@@ -45,7 +51,7 @@ def quantize(x: ArrayLike, qtype: str | enum.Enum, *, out: Any = None) -> Array:
     >>> primnorm.gguf.quantize(np.ones((3, 64), np.float32), "Q8_0").shape
     (3, 68)
     """
-    return encoding(format_name(qtype)).on(x, out)
+    return encoding(format_name(qtype)).on(x, out, importance)
 
 
 @public
@@ -61,9 +67,9 @@ def dequantize(
     Parameters
     ----------
     data : array_like of uint8, or bytes
-        Its last axis holds whole blocks.
+        Its last axis holds whole blocks. For F32, F16 and BF16 it may also have that dtype.
     qtype : str or gguf.GGMLQuantizationType
-        One that `quantize` writes, or Q2_K, Q3_K, Q4_K, Q5_K or Q6_K.
+        Any that `quantize` writes.
     dtype : dtype or str, optional
         A float type, to round the float32 values to. By default that of `out`, else float32.
     out : ndarray or tensor, optional

@@ -1,6 +1,7 @@
 """Computed scales: `calibrate`, `dynamic_quantize`, the norms' `"dynamic"`, and `extrema`."""
 
 import contextlib
+import pickle
 
 import numpy as np
 import pytest
@@ -196,3 +197,67 @@ def test_extrema_skipping_nan(rng, axis):
     )
     assert np.isnan(pn.extrema(x[3], skip_nan=True)).all()
     assert pn.extrema(np.int8([3, -7]), skip_nan=True) == (-7, 3)
+
+
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ((9, 70), {"block_size": 32, "dtype": "int4"}),
+        *(
+            pytest.param(*case, marks=slow)
+            for case in [
+                ((), {}),
+                ((300, 700), {}),
+                ((37, 100), {"axis": 0, "scale_dtype": "float16"}),
+                ((700, 130), {"axis": 1, "dtype": "int2"}),
+                ((90, 101, 3), {"axis": -1}),
+                ((4, 5, 6, 7), {"axis": 1}),
+                ((70, 50), {"axis": (0, 1), "block_size": 16}),
+            ]
+        ),
+    ],
+    ids=str,
+)
+def test_full_range_follows_the_first_of_equal_magnitudes(rng, shape, options):
+    for x in rough(rng, shape), np.array(rng.integers(-3, 4, shape), F32):
+        for data in x, np.asarray(x, order="F"):
+            Call("dynamic_quantize", {"x": data, "full_range": True} | options).check()
+
+
+def test_full_range_uses_the_lowest_code():
+    q, quant = pn.dynamic_quantize([[1.0, 4, -4], [-4, 4, 1]], "int4", axis=0, full_range=True)
+    assert (q.tolist(), quant.scale.tolist()) == ([[-2, -8, 7], [-8, 7, 2]], [-0.5, 0.5])
+    for options in (
+        {"dtype": "float8_e5m2"},
+        {"symmetric": False},
+        {"scale_dtype": "float8_e8m0fnu"},
+    ):
+        assert_refused(pn.calibrate, "full_range", [1.0], full_range=True, **options)
+
+
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "uint8", "int4", "uint2"])
+def test_a_quant_remembers_its_type(rng, dtype):
+    x = sample(rng, (4, 40))
+    quant = pn.calibrate(x / 2, dtype, axis=0, symmetric=not dtype.startswith("u"))
+    assert quant.dtype == dtype == pickle.loads(pickle.dumps(quant)).dtype
+    assert f"dtype='{dtype}'" in repr(quant)
+    codes = pn.quantize(x, quant, dtype=dtype)
+    held = codes.astype(I8) if dtype[-1] in "24" else codes
+    assert_same_bits(pn.quantize(x, quant), held)
+    assert_same_bits(pn.quantize(x, quant, out=np.zeros_like(held)), held)
+    assert_same_bits(pn.fake_quantize(x, quant), pn.dequantize(codes, quant))
+    assert_same_bits(pn.reorder(x, dst_quant=quant), codes)
+    assert pn.layer_norm(x, dst_quant=quant).dtype == dtype
+    bare = pn.Quant(quant.scale, quant.zero_point, axis=0)
+    assert_same_bits(pn.quantize(x, quant, dtype="int16"), pn.quantize(x, bare, dtype="int16"))
+    assert bare.dtype is None and bare == quant != pn.Quant(
+        bare.scale, bare.zero_point, 0, dtype="int16"
+    )
+
+
+def test_computed_and_bad_types_of_a_quant():
+    x = np.ones((2, 8), F32)
+    assert pn.dynamic_quantize(x, None, out=np.zeros((2, 8), I8))[1].dtype == I8
+    assert pn.rms_norm(x, dst_quant="dynamic", dtype=I8)[1].dtype == I8
+    for dtype in bool, "complex64", "float8_e8m0fnu":
+        assert_refused(pn.Quant, "dtype", 1.0, dtype=dtype)

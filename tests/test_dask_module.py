@@ -282,6 +282,19 @@ def test_dynamic_quantize_and_back(rng, options):
 
 
 @pytest.mark.slow
+def test_full_range_and_a_quant_with_a_type(rng):
+    x = rng.integers(-3, 4, (6, 5, 7)).astype(F32)
+    for axis in None, 1:
+        q, quant = pnd.dynamic_quantize(da.from_array(x, 2), "int4", axis=axis, full_range=True)
+        expected, known = pn.dynamic_quantize(x, "int4", axis=axis, full_range=True)
+        assert quant.compute() == known and quant.compute().dtype == "int4"
+        assert_same(q.compute(), expected)
+        assert_same(
+            pnd.quantize(da.from_array(2 * x, 2), quant).compute(), pn.quantize(2 * x, known)
+        )
+
+
+@pytest.mark.slow
 def test_a_norm_that_finds_its_scales(rng):
     x, options = sample(rng, SHAPE), {"dst_quant": "dynamic", "dtype": I8, "return_stats": True}
     q, stats, quant = pnd.rms_norm(da.from_array(x, 4), **options)

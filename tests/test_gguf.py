@@ -6,10 +6,23 @@ import pytest
 import primnorm as pn
 import primnorm.gguf as png
 from tests.safety.isolation import python
-from tests.support import assert_refused, assert_same, assert_same_bits, need, random_bits, sample
+from tests.support import (
+    assert_refused,
+    assert_same,
+    assert_same_bits,
+    assert_same_for_any_thread_count,
+    need,
+    random_bits,
+    sample,
+    slow_but_for,
+)
 
 WRITTEN = "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "MXFP4"
-READ = *WRITTEN, "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"
+# With the relative error that llama.cpp has on normal data.
+SEARCHED = {"Q2_K": 0.297, "Q3_K": 0.151, "Q4_K": 0.0714, "Q5_K": 0.0361, "Q6_K": 0.0177}
+SEARCHED |= {"IQ4_NL": 0.0761, "IQ4_XS": 0.0767}
+READ = *WRITTEN, *SEARCHED
+each_searched = pytest.mark.parametrize("name", slow_but_for(["Q4_K", "Q6_K", "IQ4_XS"], SEARCHED))
 
 
 @pytest.fixture
@@ -79,11 +92,69 @@ def test_other_dtypes_strides_and_out(rng):
     assert_same_bits(png.dequantize(memory.view(np.uint8)[:, :60], "Q4_1", out=memory), values)
 
 
-@pytest.mark.parametrize("name", WRITTEN[:-1])
+@pytest.mark.parametrize("name", slow_but_for([*WRITTEN, "Q4_K"], [*WRITTEN[:-1], *SEARCHED]))
 def test_a_nan_spoils_only_its_block(name):
-    x = np.ones((2, 32), np.float32)
+    length = 256 if name.endswith(("K", "XS")) else 32
+    x = np.ones((2, length), np.float32)
     x[0, 7] = np.nan
-    assert np.isnan(png.dequantize(png.quantize(x, name), name)).sum(1).tolist() == [32, 0]
+    assert np.isnan(png.dequantize(png.quantize(x, name), name)).sum(1).tolist() == [length, 0]
+
+
+def squared_errors(gguf, x, name, **options):
+    data = png.quantize(x, name, **options)
+    return np.square(gguf.dequantize(data, gguf.GGMLQuantizationType[name]) - np.float64(x))
+
+
+@each_searched
+def test_a_search_loses_less_than_llama_cpp(rng, gguf, name):
+    x = rng.standard_normal((101, 768), np.float32) * 0.02
+    assert np.sqrt(squared_errors(gguf, x, name).sum() / np.square(x).sum()) < SEARCHED[name]
+
+
+@each_searched
+def test_importance_moves_the_error_to_other_columns(rng, gguf, name):
+    x, importance = sample(rng, (50, 768)), np.where(rng.random(768) < 0.1, 50.0, 1.0)
+    plain, weighted = (
+        squared_errors(gguf, x, name, importance=each) for each in (None, importance)
+    )
+    assert (weighted @ importance).sum() < 0.9 * (plain @ importance).sum()
+    for same in np.zeros(768), np.full(768, 1e30), np.full(768, 1e-30):
+        assert squared_errors(gguf, x, name, importance=same).sum() < 1.01 * plain.sum()
+
+
+@each_searched
+def test_odd_blocks_have_finite_scales(rng, gguf, name):
+    normal, ones = rng.standard_normal(256), np.ones(256)
+    lone, half = np.eye(256)[77], np.repeat([0, 1], 128)
+    representable = [0 * ones, 0.3 * ones, -0.3 * ones, abs(normal), -abs(normal), normal + 9, lone]
+    representable += [-lone, normal * half, normal * 1e-3, normal * 1e3]
+    x = np.float32([*representable, *(normal * size for size in (1e-8, 1e-25, 1e-42, 1e9, 1e37))])
+    for importance in None, rng.random(256) * half:
+        errors = squared_errors(gguf, x, name, importance=importance)
+        assert np.isfinite(errors).all()
+    errors, count = squared_errors(gguf, x, name).sum(1), len(representable)
+    assert (errors[:count] <= (1.5 * SEARCHED[name]) ** 2 * np.square(x[:count]).sum(1)).all()
+
+
+@each_searched
+def test_a_block_has_the_same_bytes_anywhere(rng, name):
+    x, importance = sample(rng, (301, 768)), rng.random(768, np.float32)
+    data = png.quantize(x, name, importance=importance)
+    assert_same_bits(
+        png.quantize(x[7, 256:], name, importance=importance[256:]), data[7, data.shape[1] // 3 :]
+    )
+    assert_same_for_any_thread_count(lambda: [png.quantize(x, name, importance=importance)])
+
+
+@pytest.mark.parametrize("name", ["F32", "F16", "BF16"])
+def test_formats_without_blocks(rng, gguf, name):
+    x, qtype = sample(rng, (5, 3, 37), np.float64), gguf.GGMLQuantizationType[name]
+    theirs = gguf.quantize(x.astype(np.float32), qtype)
+    assert_same_bits(data := png.quantize(x, qtype), theirs.view(np.uint8))
+    strided = np.zeros((*data.shape, 2), np.uint8)[..., 0]
+    assert_same_bits(png.quantize(x, qtype, out=strided), data)
+    for given in theirs, data, strided:
+        assert_same_bits(png.dequantize(given, qtype), gguf.dequantize(theirs, qtype))
 
 
 def test_empty_arrays():
@@ -95,14 +166,26 @@ def test_bad_input():
     x, data = np.ones((2, 32), np.float32), np.ones((2, 18), np.uint8)
     assert_refused(png.quantize, r"x has shape \(2, 31\).*32 values", x[:, 1:], "Q4_0", out=data)
     assert_refused(png.quantize, r"x has shape \(\)", 1.0, "Q4_0")
+    assert_refused(png.quantize, "whole Q4_K blocks, of 256 values", x, "Q4_K", out=data)
+    for named, importance in [
+        (r"importance has shape \(31,\), but must have \(32,\)", np.ones(31)),
+        ("importance has shape", np.ones((2, 32))),
+        ("importance must be finite in float32, and not negative", np.arange(32) - 1),
+        ("importance must be finite", np.full(32, np.nan)),
+    ]:
+        png.quantize(x, "IQ4_NL", importance=np.ones(32, importance.dtype))
+        assert_refused(png.quantize, named, x, "IQ4_NL", importance=importance, out=data)
     assert_refused(
-        png.quantize, "qtype must be one of .* to write; got 'Q4_K'", x, "Q4_K", out=data
+        png.quantize, "importance is only for .*Q4_K", x, "Q4_0", importance=x[0], out=data
     )
+    assert_refused(png.dequantize, "whole F32 blocks, of 4 bytes", data, "F32")
     assert_refused(png.quantize, "qtype must be a name", x, 2, out=data)
     assert_refused(png.quantize, "out must have dtype uint8", x, "Q4_0", out=data.view(np.int8))
     assert_refused(png.quantize, "out has shape", x, "Q8_0", out=data)
     assert_refused(png.dequantize, "data has shape .*34 bytes", data, "Q8_0", out=x)
-    assert_refused(png.dequantize, "qtype must be one of .* to read", data, "IQ1_S", out=x)
+    assert_refused(
+        png.dequantize, "neither reads nor writes the format 'IQ1_S'.*IQ4_XS", data, "IQ1_S", out=x
+    )
     assert_refused(png.dequantize, "data must be bytes or an array of uint8", x, "Q4_0")
     assert_refused(png.dequantize, "dtype must be of a float type", data, "Q4_0", dtype="int8")
 

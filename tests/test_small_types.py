@@ -116,3 +116,20 @@ def test_bad_packing():
     assert_refused(pn.unpack_bits, "dtype must be one of .*int4", data, "float6_e2m3fn", 4)
     assert_refused(pn.unpack_bits, "data must be bytes", data.view(np.int8), "int4", 6)
     assert_refused(pn.unpack_bits, "shape must be a shape", data, "int4", (-1, 2))
+
+
+@pytest.mark.parametrize("dtype", ["int4", "uint2"])
+@pytest.mark.parametrize("shape", [(5,), (3, 8), (2, 3, 131), (3, 70_001), (4, 0), (0, 3)], ids=str)
+def test_packing_each_row(rng, shape, dtype):
+    q, per_byte = sample(rng, shape, dtype), 8 // int(dtype[-1])
+    data = pn.pack_bits(q, axis=-1)
+    assert data.shape == (*shape[:-1], -(-shape[-1] // per_byte))
+    for row in np.ndindex(shape[:-1]):
+        assert_same_bits(data[row], pn.pack_bits(q[row]))
+    assert_same_bits(pn.unpack_bits(data, dtype, shape, axis=len(shape) - 1), q)
+
+
+def test_only_rows_are_packed():
+    q = np.zeros((2, 3), "int4")
+    assert_refused(pn.pack_bits, "axis must be None or the last", q, 0)
+    assert_refused(pn.unpack_bits, "takes 4", pn.pack_bits(q), "int4", (2, 3), -1)

@@ -75,6 +75,7 @@ def second():
 )
 def test_packed_bits_and_block_scales(second, dtype, keys):
     data, quant, expected = map(second.get, keys)
+    assert quant.dtype is None and pn.quantize(second["x"], quant).dtype == np.int8
     assert_same_bits(pn.dequantize(pn.unpack_bits(data, dtype, expected.shape), quant), expected)
     assert_same_bits(pn.pack_bits(pn.quantize(second["x"], quant, dtype=dtype)), data)
 

@@ -7,13 +7,13 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
-from primnorm._args.coerce import Array, as_ints, as_real, as_stored, brief
+from primnorm._args.coerce import Array, as_format, as_ints, as_real, as_stored, brief
 from primnorm._args.display import html_table, summary
 from primnorm._args.keys import keyed
 from primnorm._runtime.jit import DefaultArithmetic
-from primnorm._simd.formats import FORMATS
+from primnorm._simd.formats import FLOAT8_E8M0FNU, FORMATS, Format
 
 _INTEGER_LIMITS = {name: each.limits for name, each in FORMATS.items() if each.is_integer}
 _SMALLEST_FLOAT32, _LARGEST_FLOAT32 = 2.0**-149, float(np.finfo(np.float32).max)
@@ -37,6 +37,7 @@ class QuantKind(NamedTuple):
     has_zero: bool  # among the scales
     is_positive: bool
     has_nan: bool
+    dtype: np.dtype[Any] | None
 
 
 @keyed
@@ -57,6 +58,8 @@ class Quant:
     block_size : int or tuple of int, optional
         So many neighbours along each of `axis`, by default the last, share a scale. The arrays then
         have the input's shape, with those axes divided by their block sizes and rounded up.
+    dtype : dtype or str, optional
+        The type that the scales are for, which is then the default to quantize to.
 
     Examples
     --------
@@ -67,7 +70,15 @@ class Quant:
     """
 
     __module__ = "primnorm"
-    __slots__ = "_axis", "_block_size", "_known_kind", "_public_scale", "_scale", "_zero_point"
+    __slots__ = (
+        "_axis",
+        "_block_size",
+        "_dtype",
+        "_known_kind",
+        "_public_scale",
+        "_scale",
+        "_zero_point",
+    )
 
     def __init__(
         self,
@@ -75,7 +86,9 @@ class Quant:
         zero_point: ArrayLike = 0,
         axis: Axes = None,
         block_size: BlockSize = None,
+        dtype: DTypeLike | None = None,
     ) -> None:
+        self._dtype = None if dtype is None else as_quantized_format(dtype).dtype
         axis, block_size = as_granularity(axis, block_size)
         scales, points = as_stored(scale, "scale"), _as_zero_points(zero_point)
         if block_size is None:  # one element is a scalar
@@ -89,11 +102,17 @@ class Quant:
 
     @classmethod
     def _computed(
-        cls, scale: Array, zero_point: Array | None, axis: Axes, block_size: BlockSize
+        cls,
+        scale: Array,
+        zero_point: Array | None,
+        axis: Axes,
+        block_size: BlockSize,
+        dtype: np.dtype[Any] | None,
     ) -> Quant:
         """From a kernel's new arrays, which are valid, and are looked at only if they are used."""
         quant = object.__new__(cls)
         quant._axis, quant._block_size, quant._known_kind = axis, block_size, None
+        quant._dtype = dtype
         quant._scale = quant._public_scale = scale
         quant._zero_point = _ZERO if zero_point is None else zero_point
         # Read-only. The keyword that the stubs ask for is slow to parse.
@@ -134,6 +153,7 @@ class Quant:
             has_zero=has_zero,
             is_positive=is_positive and not has_nan,
             has_nan=has_nan,
+            dtype=self._dtype,
         )
 
     @property
@@ -157,6 +177,10 @@ class Quant:
     def block_size(self) -> BlockSize:
         return self._block_size
 
+    @property
+    def dtype(self) -> np.dtype[Any] | None:
+        return self._dtype
+
     def _granularity(self) -> tuple[Any, Any]:
         """The same for `axis=0` and `axis=(0,)`."""
         axes = (self._axis,) if isinstance(self._axis, int) else self._axis
@@ -165,6 +189,8 @@ class Quant:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Quant):
             return NotImplemented
+        if self._dtype is not None and other._dtype is not None and self._dtype != other._dtype:
+            return False
         pairs = (self._scale, other._scale), (self._zero_point, other._zero_point)
         return self._granularity() == other._granularity() and all(_equal(*pair) for pair in pairs)
 
@@ -173,10 +199,24 @@ class Quant:
         return hash((self._granularity(), self._scale.size, *first[first == first].tolist()))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Quant, (self._scale, self._zero_point, self._axis, self._block_size)
+        return Quant, (
+            self._scale,
+            self._zero_point,
+            self._axis,
+            self._block_size,
+            self._dtype_name,
+        )
+
+    @property
+    def _dtype_name(self) -> str | None:
+        return None if self._dtype is None else self._dtype.name
 
     def _options(self) -> list[tuple[str, Any]]:
-        options = ("axis", self._axis), ("block_size", self._block_size)
+        options = (
+            ("axis", self._axis),
+            ("block_size", self._block_size),
+            ("dtype", self._dtype_name),
+        )
         return [(name, value) for name, value in options if value is not None]
 
     def __repr__(self) -> str:
@@ -189,6 +229,12 @@ class Quant:
     def _repr_html_(self) -> str:
         arrays = ("scale", summary(self.scale)), ("zero_point", summary(self._zero_point))
         return html_table("Quant: real = scale × (q − zero_point)", [*arrays, *self._options()])
+
+
+def as_quantized_format(dtype: Any) -> Format:
+    if (stored := as_format(dtype)).kind == "bool" or stored == FLOAT8_E8M0FNU:
+        raise TypeError(f"dtype must be a type to quantize to; got {stored.name}")
+    return stored
 
 
 def as_granularity(axis: Any, block_size: Any) -> tuple[Axes, BlockSize]:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from primnorm._args.coerce import Array, as_array, as_dtype, as_out, as_real
+from primnorm._args.quant import QuantKind
 from primnorm._plan.arrays import ArrayInfo
 from primnorm._plan.builder import Builder
 from primnorm._plan.sizes import Size, same
@@ -48,12 +49,17 @@ def result_dtype(
     dtype: Any,
     is_fractional: bool = False,
     is_quantized: bool = False,
+    dst: QuantKind | None = None,
 ) -> np.dtype[Any]:
     """`is_fractional` says that the results of integers are not integers."""
     out, dtype = builder.arrays.get("out"), None if dtype is None else as_dtype(dtype)
+    if dtype is None and out is None and is_quantized and dst:
+        dtype = dst.dtype
     if dtype is None and out is None:
         if is_quantized:
-            raise ValueError("dst_quant needs dtype= or out= to say what to quantize to")
+            raise ValueError(
+                "dst_quant needs dtype= or out=, or a dtype of its own, to say what to quantize to"
+            )
         if is_fractional and (x.format.is_for_quantization or not x.format.is_float):
             return arithmetic_for(x.format).dtype
     chosen = native(dtype if dtype is not None else (out or x).dtype)

@@ -110,7 +110,9 @@ class CheckedCall:
         for name in self._inputs[1:]:
             with_shape(builder, name, self.axes.shape, f", that of {first}")
         is_quantized = is_quantized or fusion.dst is not None
-        self.dtype = result_dtype(builder, like or self.x, dtype, is_fractional, is_quantized)
+        self.dtype = result_dtype(
+            builder, like or self.x, dtype, is_fractional, is_quantized, fusion.dst
+        )
         self._result = self.y = result_array(builder, shape, self.dtype, self.order)
         crosses = copies.goes_against(builder, self.y, self.order)
         if crosses and any_order:
@@ -134,6 +136,11 @@ class CheckedCall:
             check_float(self.builder.arrays[name].dtype, name)
         self.make_result(dtype, in_place=True, is_fractional=False)
         check_float(self.dtype, "out" if dtype is None else "dtype")
+
+    def write_contiguously(self) -> None:
+        """For kernels that need a dense result in the input's order. Another gets a copy."""
+        if self.y.order != self.order or any(pitch is not None for pitch in self.y.pitches):
+            self.y = self.builder.temporary(self._result, self.order)
 
     def _check_result_scales(self, shape: Sequence[Size]) -> None:
         sizes = TrueSizes()

@@ -60,7 +60,8 @@ class Epilogue(Record):
     scale_adjust: Operand | None = None
     zero_point: Operand | None = None
     has_zero_scale: bool = False
-    through: Format | None = None  # to quantize to, and to dequantize from again
+    through: Format | None = None  # to quantize to, if not the type of `y`
+    dequantizes: bool = False  # from that again
     saturate: bool = False
     is_real: Operand | None = None  # 0 for the padding of a block, which is written as 0
 
@@ -76,9 +77,11 @@ class Epilogue(Record):
         zero_point = None if self.zero_point is None else self.zero_point[at]
         if self.scale is not None and self.through is not None:
             q = decode(self.quantize(at, t, self.through, True, zero_point), self.through)
-            real = self.scale.loaded
-            t = q.astype(real) if zero_point is None else difference(q, zero_point, real)
-            raw = encode(t * self.scale[at], self.y.stored, self.saturate)
+            if self.dequantizes:
+                real = self.scale.loaded
+                q = q.astype(real) if zero_point is None else difference(q, zero_point, real)
+                q *= self.scale[at]
+            raw = encode(q, self.y.stored, self.saturate)
         else:
             raw = self.quantize(at, t, self.y.stored, self.saturate, zero_point)
         _store_raw(self.y, at, raw, self.is_real)

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from primnorm._args import scales
-from primnorm._args.coerce import Array, as_axes
+from primnorm._args.coerce import Array, as_array, as_axes
 from primnorm._args.quant import Quant
 from primnorm._args.results import (
     check_float,
@@ -132,8 +132,9 @@ class _Forward(Operation):
             mean, var = _without_padding(mean, channels), _without_padding(var, channels)
             results += (trusted_stats(mean, var, elements, is_given == 1),)
         if self.is_dynamic:
-            axis = _kept_axes(self.kind.axis, outputs[0].ndim)
-            results += (Quant._computed(outputs[count], None, axis, None),)
+            y = as_array(outputs[0], "out")
+            axis = _kept_axes(self.kind.axis, y.ndim)
+            results += (Quant._computed(outputs[count], None, axis, None, native(y.dtype)),)
         return results if len(results) > 1 else results[0]
 
 

@@ -217,6 +217,14 @@ def resize_tile_bytes(target: Target) -> int:
     return min(target.l2 // 4, 256 << 10)
 
 
+# ---- GGUF
+
+SEARCH_WORK = 128  # searching for a value's scales takes as long as moving so many bytes
+SEARCH_UNROLL = 2  # registers of sub-blocks, so that no sum waits for its last addition
+SEARCH_TILE_BYTES = (
+    128 << 10
+)  # of float32: so many groups of sub-blocks that the last matters little
+
 # ---- Reorders
 
 LONGEST_GROUP = 32  # a run under this that both sides share moves as one element

@@ -5,12 +5,17 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-from primnorm._args.coerce import as_axes, as_format, as_out, as_stored
+from primnorm._args.coerce import as_array, as_axes, as_format, as_out, as_stored
 from primnorm._args.quant import BlockSize, Quant, block_sizes
 from primnorm._args.results import native, result_dtype
 from primnorm._call.operation import Operation, shared
 from primnorm._family.calibration.kernels import Extremes, ScaleRule, StoreExtrema
-from primnorm._family.calibration.plan import add_scales, check_target, new_scales
+from primnorm._family.calibration.plan import (
+    add_scales,
+    add_signed_scales,
+    check_target,
+    new_scales,
+)
 from primnorm._family.checked import CheckedCall
 from primnorm._family.reduction.folding import add_fold
 from primnorm._family.reduction.kernels.folds import Accumulator
@@ -47,6 +52,7 @@ class _Calibrating(_Ranging):
     block_size: BlockSize
     symmetric: bool
     scale_dtype: Any
+    full_range: bool
     quantizes: bool
 
     def build(self, builder: Builder) -> None:
@@ -56,9 +62,17 @@ class _Calibrating(_Ranging):
             raise TypeError("dtype must be the type to quantize to; got None")
         target = as_format(result_dtype(builder, x, self.dtype, is_quantized=True))
         check_target(target, self.symmetric)
+        self._target = target.dtype  # without an `out`, it is the same for all calls
         axes = () if self.axis is None else as_axes(self.axis, len(x.shape))
         blocks = () if self.block_size is None else block_sizes(self.block_size, len(axes))
         cells, scale_format = Cells(call, axes, blocks), self._scale_format()
+        if self.full_range and (
+            target.kind != "signed" or not self.symmetric or scale_format == FLOAT8_E8M0FNU
+        ):
+            raise ValueError(
+                "full_range=True needs a signed integer dtype, symmetric=True, and scales with a"
+                f" sign; got dtype {target.name}, symmetric={self.symmetric}"
+            )
         if self.quantizes:
             call.make_result(target.dtype, in_place=True)
         arithmetic = FLOAT64 if x.format.native == FLOAT64 else FLOAT32
@@ -73,7 +87,7 @@ class _Calibrating(_Ranging):
             scale_format=scale_format,
         )
         if not x.is_empty:
-            _plan_scales(call, cells, rule, call.y if self.quantizes else None)
+            _plan_scales(call, cells, rule, call.y if self.quantizes else None, self.full_range)
         (call if self.quantizes else builder).finish(scale, zero_point)
 
     def _scale_format(self) -> Format | None:
@@ -87,8 +101,10 @@ class _Calibrating(_Ranging):
 
     def finish(self, outputs: tuple[Any, ...], arrays: Arrays) -> Any:
         if self.quantizes:
-            return outputs[0], Quant._computed(outputs[1], outputs[2], self.axis, self.block_size)
-        return Quant._computed(outputs[0], outputs[1], self.axis, self.block_size)
+            q, scale, zero_point = outputs[:3]
+            dtype = native(as_array(q, "out").dtype)
+            return q, Quant._computed(scale, zero_point, self.axis, self.block_size, dtype)
+        return Quant._computed(outputs[0], outputs[1], self.axis, self.block_size, self._target)
 
 
 def _zero_point_format(target: Format) -> Format:
@@ -96,17 +112,27 @@ def _zero_point_format(target: Format) -> Format:
     return target if target.bits == 64 else INT32 if target.limits[1] < 1 << 31 else INT64
 
 
-def _plan_scales(call: CheckedCall, cells: Cells, rule: ScaleRule, q: ArrayInfo | None) -> None:
+def _plan_scales(
+    call: CheckedCall, cells: Cells, rule: ScaleRule, q: ArrayInfo | None, full_range: bool
+) -> None:
     """Find the scales of a tile; and if there is a `q`, quantize it while it is in cache."""
     builder, x = call.builder, cells.data(call.x).but(loaded=rule.scale.stored)
     moved = call.x.nbytes + (q.nbytes if q else 0)
     is_far, streams = (f(builder.target, moved) for f in (tuning.is_far, tuning.is_beyond_cache))
     y = q and cells.data(q).but(streams=streams)
-    for nest, kept, (own_x, own_y, own_rule) in cells.pieces((x, y, rule)):
+    positions = cells.positions() if full_range else None
+    for nest, kept, (own_x, own_y, own_rule, own_positions) in cells.pieces(
+        (x, y, rule, positions)
+    ):
         builder.reuse_scratch()
         schedule = Schedule(builder, nest, kept, x.stored.size)
         next_tile = schedule.next_tile([own_x], 0, 2, is_far) if q else NextTile()
-        add_scales(schedule, Source(x=own_x), own_x, kept, own_rule, next_tile)
+        if own_positions:
+            add_signed_scales(
+                schedule, own_x, own_positions, cells.key_format, kept, own_rule, next_tile
+            )
+        else:
+            add_scales(schedule, Source(x=own_x), own_x, kept, own_rule, next_tile)
         if q:
             kernel = replace(
                 _quantizing(own_x, own_y, own_rule),

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from primnorm._family.checked import CheckedCall
 from primnorm._plan.arrays import ArrayInfo
 from primnorm._plan.sizes import Size, ceil_div
-from primnorm._plan.views import Nest, View, all_pieces, map_views, merged, views_in
+from primnorm._plan.views import Nest, View, all_pieces, dense_strides, map_views, merged, views_in
+from primnorm._simd.formats import INT32, INT64, UINT8, Format
 
 T = TypeVar("T")
 
@@ -61,6 +63,18 @@ class Cells:
         for axis, block in self._blocks.items():
             view = view.split(axis, _blocks_of(axis), axis, block)
         return view
+
+    def positions(self) -> View:
+        """No memory: an element's address is its number within its cell, in C order."""
+        within = {
+            a: self._blocks.get(a, n) for a, n in self._sizes.items() if a not in self._cell_axes
+        }
+        return View(0, UINT8, dense_strides(within, 1), access="strided")
+
+    @property
+    def key_format(self) -> Format:
+        """What holds twice such a number."""
+        return INT32 if self._blocks and math.prod(self._blocks.values()) < 1 << 30 else INT64
 
     def per_cell(self, array: ArrayInfo) -> View:
         return array.view(self._cell_axes)

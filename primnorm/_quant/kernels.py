@@ -9,9 +9,9 @@ from primnorm._simd.spec import Function, Kernel, KernelSpec, Operand
 
 
 class _Packed(Kernel):
-    """Its one level counts the values."""
+    """Its levels are (rows, values)."""
 
-    levels = 1
+    levels = 2
 
     x: Operand
     y: Operand
@@ -26,12 +26,13 @@ class _Packed(Kernel):
 
         def kernel(address: int) -> int:
             args = open_args()
-            (count,) = args.sizes
+            rows, count = args.sizes
             unrolled = count - count % step
-            for i in range(0, unrolled, step):
-                _compute(args, whole(i, step))
-            if unrolled < count:
-                _compute(args, span(unrolled, count, step))
+            for row in range(rows):
+                for i in range(0, unrolled, step):
+                    _compute(args[row], whole(i, step))
+                if unrolled < count:
+                    _compute(args[row], span(unrolled, count, step))
             return 0
 
         return kernel

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,14 +11,19 @@ import numpy as np
 from primnorm._args import scales
 from primnorm._args.coerce import Array, as_array, as_format
 from primnorm._args.layout import Layout, as_layout
-from primnorm._args.quant import LARGEST_INVERTIBLE, SMALLEST_INVERTIBLE, Quant, QuantKind
+from primnorm._args.quant import (
+    LARGEST_INVERTIBLE,
+    SMALLEST_INVERTIBLE,
+    Quant,
+    QuantKind,
+    as_quantized_format,
+)
 from primnorm._call.operation import shared
 from primnorm._fusion.arguments import Fusion
 from primnorm._norm.operations import plan_moments_of
 from primnorm._plan.builder import Arrays, Builder
 from primnorm._quant.packed import PackedWeights
 from primnorm._reorder.operations import Reordering
-from primnorm._simd.formats import FLOAT8_E8M0FNU
 
 _SCALAR_FLOATS = float, np.float32, np.float64
 _SCALAR_INTEGERS = int, np.int8, np.uint8, np.int16, np.uint16, np.int32, np.int64
@@ -62,15 +67,28 @@ class _WithDefaultDtype(Reordering):
         builder.finish(self.move(builder, self.default_dtype if is_open else self.dtype).y)
 
 
+class _Quantizing(_WithDefaultDtype):
+    def build(self, builder: Builder) -> None:
+        """Scales for 2- or 4-bit integers give those, but held in int8."""
+        own, out = self.fusion.dst and self.fusion.dst.dtype, builder.arrays.get("out")
+        if own is None or self.dtype is not None:
+            super().build(builder)
+            return
+        stored = as_format(own)
+        is_held = stored.is_integer and stored.spare_bits and (not out or out.dtype == np.int8)
+        options = replace(
+            self, through=stored if is_held else None, default_dtype=np.int8 if is_held else own
+        )
+        _WithDefaultDtype.build(options, builder)
+
+
 class _Dequantizing(_WithDefaultDtype):
     names = "q", "out", *scales.NAMES
 
 
 @shared
 def quantizing(dtype: Any, kind: QuantKind, default: Any) -> Reordering:
-    return _WithDefaultDtype(
-        dtype, fusion=Fusion(dst=kind), keeps_order=True, default_dtype=default
-    )
+    return _Quantizing(dtype, fusion=Fusion(dst=kind), keeps_order=True, default_dtype=default)
 
 
 @shared
@@ -80,9 +98,10 @@ def dequantizing(dtype: Any, kind: QuantKind) -> Reordering:
 
 @shared
 def fake_quantizing(dtype: Any, kind: QuantKind) -> Reordering:
-    if (through := as_format(dtype)).kind == "bool" or through == FLOAT8_E8M0FNU:
-        raise TypeError(f"dtype must be a type to quantize to; got {through.name}")
-    return Reordering(fusion=Fusion(dst=kind), keeps_order=True, through=through)
+    through = as_quantized_format(
+        next(each for each in (dtype, kind.dtype, np.int8) if each is not None)
+    )
+    return Reordering(fusion=Fusion(dst=kind), keeps_order=True, through=through, dequantizes=True)
 
 
 class _Packing(Reordering):

@@ -55,7 +55,8 @@ class ReorderOptions:
     saturate: bool = False
     keeps_order: bool = False  # a new result has the input's memory order
     scale_adjust: float = 1.0
-    through: Format | None = None  # for `fake_quantize`: what `fusion.dst` quantizes to
+    through: Format | None = None  # what `fusion.dst` quantizes to, if not the result's type
+    dequantizes: bool = False  # from that again, as `fake_quantize` does
 
 
 class Checked(NamedTuple):
@@ -176,8 +177,10 @@ def check(builder: Builder, name: str, options: ReorderOptions, dtype: Any) -> C
 
     sizes = {d: int(n) if is_fixed(d, n) else n for d, n in true_sizes.settle().items()}
     x = x.shaped(src.shape(sizes))
-    is_quantized = fusion.dst is not None and not options.through
-    dtype = result_dtype(builder, x, dtype, bool(fusion.src or fusion.post_ops), is_quantized)
+    is_quantized = fusion.dst is not None and not options.dequantizes
+    dtype = result_dtype(
+        builder, x, dtype, bool(fusion.src or fusion.post_ops), is_quantized, fusion.dst
+    )
     y = result_array(builder, dst.shape(sizes), dtype, x.order if options.keeps_order else None)
     permutes = src.tag != dst.tag
     if not permutes:
@@ -221,6 +224,7 @@ def check(builder: Builder, name: str, options: ReorderOptions, dtype: Any) -> C
             else builder.constant(options.scale_adjust, arithmetic),
             has_zero_scale=both_scales[1].has_zero,
             through=options.through,
+            dequantizes=options.dequantizes,
             saturate=saturate,
         ),
         beta=builder.constant(options.beta, arithmetic) if options.beta else None,

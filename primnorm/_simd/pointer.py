@@ -22,6 +22,7 @@ from primnorm._simd.vector import (
     constant,
     from_lanes,
     index,
+    iota,
     maximum,
     minimum,
 )
@@ -163,6 +164,13 @@ class Pointer(Traced):
     def reload(self, at: Span) -> Vector:
         """Load from an operand that this kernel also writes."""
         return self._converted(self.load_raw(at, unchanging=False))
+
+    def addresses(self, at: Span, element: Format) -> Vector:
+        """Of the lanes, as integers."""
+        (between, within), channels = self._strides, self.spec.row.channels
+        pixel = iota(element, lanes := at.width * channels, channels)
+        offsets = pixel * between + (iota(element, lanes) - pixel * channels) * within
+        return offsets + (memory.as_number(self.address) + at.start * between)  # type: ignore[no-any-return]
 
     def gather(self, elements: Vector, group: int = 1) -> Vector:
         """The elements at these distances from here. Each `group` of them is consecutive."""

@@ -22,8 +22,17 @@ class Ring(Traced):
 
     @classmethod
     def of(cls, slots: int, element: Format, lanes: int = 1) -> Ring:
-        ring = cls(stack_buffer(slots * lanes * element.size), slots, element, lanes)
-        ring[0] = constant(0, element, slots * lanes)
+        return cls.holding(constant(0, element, slots * lanes), lanes)
+
+    @classmethod
+    def unset(cls, slots: int, element: Format, lanes: int) -> Ring:
+        return cls(stack_buffer(slots * lanes * element.size), slots, element, lanes)
+
+    @classmethod
+    def holding(cls, value: Vector, lanes: int) -> Ring:
+        """With so many of the value's lanes in each slot."""
+        ring = cls.unset(value.lanes // lanes, value.element, lanes)
+        ring[0] = value
         return ring
 
     @property

@@ -96,7 +96,9 @@ def with_numbered_quants(x: da.Array, options: dict[str, Any], letters: str = ""
         if (quant := options.get(name)) is not None and (axis := quant.axis) is not None:
             axes = map(letters.index, axis) if isinstance(axis, str) else axes_of(x, axis)
             from_end = tuple(a - x.ndim for a in axes)
-            numbered[name] = pn.Quant(quant.scale, quant.zero_point, from_end, quant.block_size)
+            numbered[name] = pn.Quant(
+                quant.scale, quant.zero_point, from_end, quant.block_size, quant.dtype
+            )
     return numbered
 
 

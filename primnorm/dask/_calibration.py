@@ -8,7 +8,7 @@ import dask.array as da
 import numpy as np
 
 import primnorm as pn
-from primnorm._args.coerce import Array
+from primnorm._args.coerce import Array, as_format
 from primnorm._args.quant import as_granularity
 from primnorm.dask._arguments import axes_of, blocks_of
 from primnorm.dask._chunks import map_chunks, unzip
@@ -21,7 +21,7 @@ def calibrated(x: da.Array, axis: Any, block_size: Any, options: dict[str, Any])
     axes, blocks = () if axis is None else axes_of(x, axis), blocks_of(x, axis, block_size)
     reduced = () if blocks else tuple(a for a in range(x.ndim) if a not in axes)
     if x.size and any(x.numblocks[a] > 1 for a in reduced):
-        x = _extrema_of_chunks(x, reduced)
+        x = _extrema_of_chunks(x, reduced, options["full_range"])
     x = x.rechunk(dict.fromkeys(reduced, -1))
     chunks = tuple(
         (1,) if a in reduced else tuple(-(-size // blocks.get(a, 1)) for size in sizes)
@@ -41,7 +41,7 @@ def calibrated(x: da.Array, axis: Any, block_size: Any, options: dict[str, Any])
         kept = tuple(0 if a in reduced else slice(None) for a in range(x.ndim))
         arrays = tuple(each[kept].transpose(order) for each in arrays)
     zero_point = da.zeros((), dtype=np.int32) if options["symmetric"] else arrays[1]
-    return LazyQuant(arrays[0], zero_point, axis, block_size)
+    return LazyQuant(arrays[0], zero_point, axis, block_size, as_format(options["dtype"]).dtype)
 
 
 def _calibrate(chunk: Array, reduced: tuple[int, ...], **options: Any) -> tuple[Array, Array]:
@@ -50,13 +50,24 @@ def _calibrate(chunk: Array, reduced: tuple[int, ...], **options: Any) -> tuple[
     return np.expand_dims(quant.scale, reduced), np.expand_dims(zero_point, reduced)
 
 
-def _extrema_of_chunks(x: da.Array, reduced: tuple[int, ...]) -> da.Array:
+def _extrema_of_chunks(x: da.Array, reduced: tuple[int, ...], keeps_first: bool) -> da.Array:
     """A small array that has the same scales."""
+    if keeps_first:  # of equal magnitudes. For that, chunks must follow each other in C order
+        x = x.rechunk(dict.fromkeys(reduced[1:], -1))
     chunks = tuple(
         (1 + (a == reduced[0]),) * len(sizes) if a in reduced else sizes
         for a, sizes in enumerate(x.chunks)
     )
-    return map_chunks(_finite_extrema, x, {"reduced": reduced}, x.dtype, chunks)
+    function = _first_largest if keeps_first else _finite_extrema
+    return map_chunks(function, x, {"reduced": reduced}, x.dtype, chunks)
+
+
+def _first_largest(chunk: Array, reduced: tuple[int, ...]) -> Array:
+    """Twice, in place of the extrema."""
+    kept = tuple(axis for axis in range(chunk.ndim) if axis not in reduced)
+    is_negative = pn.calibrate(chunk, axis=kept or None, full_range=True).scale > 0
+    low, high = np.split(_finite_extrema(chunk, reduced), 2, reduced[0])
+    return np.where(np.expand_dims(is_negative, reduced), low, high).repeat(2, reduced[0])
 
 
 def _finite_extrema(chunk: Array, reduced: tuple[int, ...]) -> Array:

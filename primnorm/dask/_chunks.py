@@ -121,7 +121,7 @@ def _cuttable(name: str, value: Any) -> Any:
         sizes = block_sizes(value.block_size, len(value.axis)) if value.block_size else ()
         blocks = dict(zip(value.axis, sizes, strict=False))
         arrays = [of_quant(a, value.axis, blocks) for a in (value.scale, value.zero_point)]
-        return _Made(Quant, [*arrays, value.axis, value.block_size])
+        return _Made(Quant, [*arrays, value.axis, value.block_size, value.dtype])
     return value
 
 

@@ -131,6 +131,7 @@ def dynamic_quantize(
     block_size: BlockSize = None,
     symmetric: bool = True,
     scale_dtype: DTypeLike | None = None,
+    full_range: bool = False,
 ) -> tuple[da.Array, LazyQuant]:
     """`primnorm.dynamic_quantize`, lazily.
 
@@ -148,6 +149,9 @@ def dynamic_quantize(
         Map the largest magnitude to the type's largest value. Otherwise find zero points too.
     scale_dtype : dtype or str, optional
         A float type to round the scales to.
+    full_range : bool, default False
+        For symmetric signed integers: map the first value of largest magnitude to the type's
+        lowest, as int4's -8. The scale may then be negative.
 
     Returns
     -------
@@ -160,9 +164,14 @@ def dynamic_quantize(
     --------
     >>> import dask, dask.array as da, primnorm.dask as pnd
     >>> dask.compute(*pnd.dynamic_quantize(da.from_array([1.0, -254.0, 20.0], chunks=2)))
-    (array([   0, -127,   10], dtype=int8), Quant(2))
+    (array([   0, -127,   10], dtype=int8), Quant(2, dtype='int8'))
     """
-    options = {"dtype": dtype, "symmetric": symmetric, "scale_dtype": scale_dtype}
+    options = {
+        "dtype": dtype,
+        "symmetric": symmetric,
+        "scale_dtype": scale_dtype,
+        "full_range": full_range,
+    }
     x = as_chunked(x)
     check_call(pn.dynamic_quantize, x, axis=axis, block_size=block_size, **options)
     x = with_whole_blocks(x, blocks_of(x, axis, block_size))
@@ -180,13 +189,22 @@ def _scaled(
     dtype: Any,
 ) -> da.Array:
     options = {"scale": scale, "zero_point": zero_point, "axis": axis, "block_size": block_size}
+    own_dtype = None
     if isinstance(scale, pn.Quant | LazyQuant):
         # A stand-in raises for what may not be given beside a Quant, and tells the default dtype.
-        dtype = result_dtype(function, x, **options | {"scale": pn.Quant(1)}, dtype=dtype)
+        own_dtype = scale.dtype if dtype is None else None
+        stand_in = pn.Quant(1, dtype=own_dtype)
+        dtype = result_dtype(function, x, **options | {"scale": stand_in}, dtype=dtype)
         options = {name: getattr(scale, name) for name in options}
-    options["dtype"] = result_dtype(function, x, **options, dtype=dtype)
+    dtype = result_dtype(function, x, **options, dtype=dtype)
     axes = () if options["axis"] is None else axes_of(x, options["axis"])
     blocks = blocks_of(x, options["axis"], options["block_size"])
     for name in ("scale", "zero_point"):
         options[name] = of_quant(lazy_or_array(options[name], name), axes, blocks)
-    return map_chunks(function, with_whole_blocks(x, blocks), options, options["dtype"])
+    if function is pn.quantize and own_dtype is not None:
+        function, options = _quantize_by_quant, options | {"dtype": own_dtype}
+    return map_chunks(function, with_whole_blocks(x, blocks), {"dtype": dtype} | options, dtype)
+
+
+def _quantize_by_quant(chunk: Any, **quant: Any) -> Any:
+    return pn.quantize(chunk, pn.Quant(**quant))

@@ -85,27 +85,25 @@ class LazyStats(_LazyValue):
         raise TypeError("these statistics are lazy; use stats.compute().update_running(...)")
 
 
-def _quant(scale: Any, zero_point: Any, axis: Any, block_size: Any) -> pn.Quant:
+def _quant(scale: Any, zero_point: Any, axis: Any, block_size: Any, dtype: Any) -> pn.Quant:
     arrays = (np.array(each, order="C") for each in (scale, zero_point))
-    return pn.Quant._computed(next(arrays), next(arrays), axis, block_size)
+    return pn.Quant._computed(next(arrays), next(arrays), axis, block_size, dtype)
 
 
 class LazyQuant(_LazyValue):
     """Its `scale` and `zero_point` are Dask arrays."""
 
-    __slots__ = "axis", "block_size", "scale", "zero_point"
+    __slots__ = "axis", "block_size", "dtype", "scale", "zero_point"
 
-    def __init__(self, scale: da.Array, zero_point: da.Array, axis: Any, block_size: Any) -> None:
-        super().__init__(_quant, scale, zero_point, axis, block_size)
-        self.scale, self.zero_point, self.axis, self.block_size = (
-            scale,
-            zero_point,
-            axis,
-            block_size,
-        )
+    def __init__(
+        self, scale: da.Array, zero_point: da.Array, axis: Any, block_size: Any, dtype: Any = None
+    ) -> None:
+        super().__init__(_quant, scale, zero_point, axis, block_size, dtype)
+        self.scale, self.zero_point = scale, zero_point
+        self.axis, self.block_size, self.dtype = axis, block_size, dtype
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return LazyQuant, (self.scale, self.zero_point, self.axis, self.block_size)
+        return LazyQuant, (self.scale, self.zero_point, self.axis, self.block_size, self.dtype)
 
     def __repr__(self) -> str:
         return (

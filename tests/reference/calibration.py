@@ -35,7 +35,9 @@ def per_cell(ufunc, x, axis=None, block_size=None):
 
 
 @np.errstate(all="ignore")
-def calibrate(x, dtype="int8", axis=None, block_size=None, symmetric=True, scale_dtype=None):
+def calibrate(
+    x, dtype="int8", axis=None, block_size=None, symmetric=True, scale_dtype=None, full_range=False
+):
     """The scale and the zero point."""
     real = np.float64 if x.dtype == np.float64 else np.float32
     x = widen(x).astype(real)
@@ -47,12 +49,19 @@ def calibrate(x, dtype="int8", axis=None, block_size=None, symmetric=True, scale
         exponent = np.where(largest > 0, np.frexp(largest)[1] - np.frexp(qmax)[1], -127)
         return np.ldexp(1.0, np.clip(exponent, -127, 127)).astype(real), 0
     scale = largest / real(qmax) if symmetric else (high - low) / real(qmax - qmin)
+    if full_range:
+        scale = largest / real(-qmin)
     if scale_dtype is not None:
         scale = narrow(scale, scale_dtype, saturate=True).astype(real)
     types = {np.dtype(real), np.dtype(scale_dtype or real)}
     least = max(float(ml_dtypes.finfo(each).smallest_subnormal) for each in types)
     has_range = (largest > 0) & (qmax <= np.finfo(real).max)
     scale = np.where(scale == 0, np.where(has_range, real(least), real(1)), scale)
+    if full_range:
+        is_largest = abs(x) == expand(largest, x.shape, axis, block_size)
+        keys = np.where(is_largest, 2 * np.arange(x.size).reshape(x.shape) + (x < 0), 2 * x.size)
+        is_positive = (per_cell(np.minimum, keys, axis, block_size) % 2 == 0) & (largest > 0)
+        return np.where(is_positive, -scale, scale), 0
     zero_point = widen(narrow(real(qmin) - low / scale, dtype)).astype(np.int64)
     return scale, 0 if symmetric else zero_point
 

@@ -285,6 +285,13 @@ OTHER_KERNELS = {
     "gguf_quantize": lambda r, m, n: _moved(
         r, "gguf.quantize", (m, 32 * (n // 8 + 1)), qtype="Q5_0"
     ),
+    "gguf_search": lambda r, m, n: _moved(
+        r, "gguf.quantize", (m, 256 * (n // 64 + 1)), qtype="Q2_K"
+    ).but(importance=r.uniform(1, 2, 256 * (n // 64 + 1)).astype(F32)),
+    "full_range_quantize": partial(
+        _matrix, "dynamic_quantize", types=BF16, axis=0, full_range=True
+    ),
+    "pack_rows": partial(_matrix, "pack_bits", types="uint4", key="q", axis=-1),
     "gguf_dequantize": lambda r, m, n: _moved(
         r, "gguf.dequantize", (m, 84 * (n // 64 + 1)), U8, "data", qtype="Q2_K"
     ),

@@ -261,7 +261,7 @@ def _reorder(name, given, first, *compensations):
 
 
 def _calibrated(given, scale, zero_point):
-    options = _some(given, "dtype", "axis", "block_size", "symmetric", "scale_dtype")
+    options = _some(given, "dtype", "axis", "block_size", "symmetric", "scale_dtype", "full_range")
     expected = calibration.calibrate(arrays_of(given["x"])[0], **options)
     assert_same(scale, expected[0])
     np.testing.assert_array_equal(zero_point, expected[1])
@@ -290,6 +290,24 @@ def _extrema(given, low, high):
     np.testing.assert_array_equal(widen([low, high]), [x.min(axis), x.max(axis)])
 
 
+def _packed(given, data):
+    q = np.asarray(given["q"])
+    rows = (
+        [calibration.pack_bits(row, 4) for row in q]
+        if "axis" in given
+        else calibration.pack_bits(q, 4)
+    )
+    assert_same(data, np.array(rows, np.uint8).reshape(data.shape))
+
+
+def _gguf_written(given, data):
+    if given["qtype"] == "Q5_0":
+        assert_same(data, blocks.quantize_q5_0(given["x"]))
+    else:  # four levels lose about a tenth of a normal distribution's variance
+        x = widen(given["x"])
+        assert np.square(blocks.dequantize_q2_k(data) - x).sum() <= 0.11 * np.square(x).sum()
+
+
 def _unpacked(given, q):
     assert q.shape == given["shape"]
     data = calibration.pack_bits(q, 4)
@@ -302,8 +320,8 @@ QUANTIZATION = {
     "dynamic_quantize": _dynamic,
     "fake_quantize": _fake,
     "extrema": _extrema,
-    "pack_bits": lambda given, data: assert_same(data, calibration.pack_bits(given["q"], 4)),
+    "pack_bits": _packed,
     "unpack_bits": _unpacked,
-    "gguf.quantize": lambda given, data: assert_same(data, blocks.quantize_q5_0(given["x"])),
+    "gguf.quantize": _gguf_written,
     "gguf.dequantize": lambda given, y: assert_same(y, blocks.dequantize_q2_k(given["data"])),
 }

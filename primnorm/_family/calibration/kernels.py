@@ -52,6 +52,19 @@ class FiniteRange(Fold):
         return (where(is_finite, value, 0),) * 2
 
 
+class FirstLargest(Fold):
+    """Twice the position of the first value of a cell's largest magnitude, plus its sign bit."""
+
+    x: Operand
+    largest: Operand
+    positions: Operand  # only its addresses count
+
+    def terms(self, at: Span) -> State:
+        x, (keys,) = self.x[at], self.accumulators
+        key = self.positions.addresses(at, keys.element) * 2 + (x < 0).astype(keys.element)
+        return (where(abs(x) == self.largest[at], key, keys.identity - 1),)
+
+
 class ScaleRule(Record):
     """How scales are found, and where they go. It is symmetric if there is no zero point."""
 
@@ -85,6 +98,19 @@ class FindScales(FoldTotals):
         origin = zero_point.astype(scale.element)
         rule.scale[at] = _capped(rule, scale, maximum(qmax - origin, origin - qmin))
         rule.zero_point[at] = zero_point
+
+
+class FindSignedScales(FoldTotals):
+    """After `FirstLargest`: that value becomes the type's lowest."""
+
+    largest: Operand
+    rule: ScaleRule
+
+    def compute(self, at: Span) -> None:
+        rule, (key,), largest = self.rule, self.results(at), self.largest[at]
+        steps = -rule.target.limits[0]
+        scale = _capped(rule, _rounded(rule, largest / steps, largest > 0), steps)
+        rule.scale[at] = where(((key & 1) == 0) & (largest > 0), -scale, scale)
 
 
 def _rounded(rule: ScaleRule, scale: Vector, has_range: Vector) -> Vector:

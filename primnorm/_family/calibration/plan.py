@@ -6,11 +6,18 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from primnorm._family.calibration.kernels import FindScales, FiniteRange, ScaleRule
+from primnorm._family.calibration.kernels import (
+    FindScales,
+    FindSignedScales,
+    FiniteRange,
+    FirstLargest,
+    ScaleRule,
+)
 from primnorm._family.reduction.folding import add_fold
-from primnorm._family.reduction.kernels.folds import Accumulator
+from primnorm._family.reduction.kernels.folds import Accumulator, StoreResult
 from primnorm._family.reduction.schedule import Schedule
 from primnorm._fusion.elementwise import NextTile
+from primnorm._fusion.epilogue import Source
 from primnorm._plan.arrays import ArrayInfo
 from primnorm._plan.builder import Builder
 from primnorm._plan.sizes import Size
@@ -56,3 +63,30 @@ def add_scales(
     high, low = Accumulator("max", element), Accumulator("min", element)
     fold = FiniteRange(accumulators=(low, high) if rule.zero_point else (high,), source=source)
     add_fold(schedule, fold, x, cells, lambda f: FindScales(folded=f, rule=rule), next_tile, unroll)
+
+
+def add_signed_scales(
+    schedule: Schedule,
+    x: View,
+    positions: View,
+    keys: Format,
+    cells: Nest,
+    rule: ScaleRule,
+    next_tile: NextTile,
+) -> None:
+    """One fold finds each cell's largest magnitude, and a second the sign that it first has."""
+    element = rule.scale.stored
+    largest = schedule.table(cells, element)
+    magnitudes = FiniteRange(accumulators=(Accumulator("max", element),), source=Source(x=x))
+    add_fold(schedule, magnitudes, x, cells, lambda f: StoreResult(folded=f, y=largest), next_tile)
+    first = FirstLargest(
+        accumulators=(Accumulator("min", keys),), x=x, largest=largest, positions=positions
+    )
+    add_fold(
+        schedule,
+        first,
+        x,
+        cells,
+        lambda f: FindSignedScales(folded=f, largest=largest, rule=rule),
+        NextTile(),
+    )

@@ -14,7 +14,13 @@ from primnorm._quant.calibrating import calibrating, ranging
 
 
 def _operation(
-    dtype: Any, axis: Any, block_size: Any, symmetric: Any, scale_dtype: Any, quantizes: bool
+    dtype: Any,
+    axis: Any,
+    block_size: Any,
+    symmetric: Any,
+    scale_dtype: Any,
+    full_range: Any,
+    quantizes: bool,
 ) -> Operation:
     if axis is not None:
         axis = as_ints(axis, "axis")
@@ -22,7 +28,15 @@ def _operation(
         axis, block_size = as_granularity(axis, block_size)
     symmetric = as_flag(symmetric, "symmetric")
     scale_dtype = dtype_key(scale_dtype, "scale_dtype")
-    return calibrating(dtype_key(dtype), axis, block_size, symmetric, scale_dtype, quantizes)
+    return calibrating(
+        dtype_key(dtype),
+        axis,
+        block_size,
+        symmetric,
+        scale_dtype,
+        as_flag(full_range, "full_range"),
+        quantizes,
+    )
 
 
 @public
@@ -34,6 +48,7 @@ def calibrate(
     block_size: BlockSize = None,
     symmetric: bool = True,
     scale_dtype: DTypeLike | None = None,
+    full_range: bool = False,
 ) -> Quant:
     """The scales with which a type covers the finite values of `x`.
 
@@ -52,18 +67,23 @@ def calibrate(
         values, 0 included, to that of an integer type, with a zero point.
     scale_dtype : dtype or str, optional
         A float type to round the scales to. "float8_e8m0fnu" gives the powers of two of OCP MX.
+    full_range : bool, default False
+        For symmetric signed integers: map the first value of largest magnitude to the type's
+        lowest, as int4's -8. The scale may then be negative.
 
     Returns
     -------
     Quant
-        With float32 scales, or float64 ones for float64 data. None is 0.
+        With this `dtype`, and float32 scales, or float64 ones for float64 data. None is 0.
 
     Examples
     --------
     >>> pn.calibrate([[0.5, -3.5], [14.0, np.inf]], "int4", axis=0)
-    Quant([0.5, 2], axis=0)
+    Quant([0.5, 2], axis=0, dtype='int4')
     """
-    operation = _operation(dtype, axis, block_size, symmetric, scale_dtype, quantizes=False)
+    operation = _operation(
+        dtype, axis, block_size, symmetric, scale_dtype, full_range, quantizes=False
+    )
     return operation.on(x)
 
 
@@ -76,6 +96,7 @@ def dynamic_quantize(
     block_size: BlockSize = None,
     symmetric: bool = True,
     scale_dtype: DTypeLike | None = None,
+    full_range: bool = False,
     out: Any = None,
 ) -> tuple[Array, Quant]:
     """`calibrate` and `quantize`, reading each row or block from memory once.
@@ -95,6 +116,9 @@ def dynamic_quantize(
         values, 0 included, to that of an integer type, with a zero point.
     scale_dtype : dtype or str, optional
         A float type to round the scales to. "float8_e8m0fnu" gives the powers of two of OCP MX.
+    full_range : bool, default False
+        For symmetric signed integers: map the first value of largest magnitude to the type's
+        lowest, as int4's -8. The scale may then be negative.
     out : ndarray or tensor, optional
         Filled and returned.
 
@@ -113,7 +137,9 @@ def dynamic_quantize(
     >>> pn.dequantize(q, quant)[1]
     array([254.,  10.], dtype=float32)
     """
-    operation = _operation(dtype, axis, block_size, symmetric, scale_dtype, quantizes=True)
+    operation = _operation(
+        dtype, axis, block_size, symmetric, scale_dtype, full_range, quantizes=True
+    )
     return operation.on(x, out)
 
 

@@ -7,12 +7,12 @@ from typing import Any
 
 from numpy.typing import ArrayLike, DTypeLike
 
-from primnorm._args.coerce import Array, as_float, dtype_key, shape_only
+from primnorm._args.coerce import Array, as_float, as_int, dtype_key, shape_only
 from primnorm._args.layout import Layout, as_layout
 from primnorm._args.quant import BlockSize, Quant, unpack
 from primnorm._call.public import public
 from primnorm._fusion.arguments import gather
-from primnorm._quant.bit_packing import BIT_PACKING, bit_unpacking
+from primnorm._quant.bit_packing import bit_packing, bit_unpacking
 from primnorm._quant.operations import (
     default_dtype,
     dequantizing,
@@ -51,7 +51,8 @@ def quantize(
     block_size : int or tuple of int, optional
         So many neighbours along each of `axis`, by default the last, share a scale.
     dtype : dtype or str, optional
-        By default that of `out`, else the zero point's if it has 8 or 16 bits, else int8.
+        By default that of `out`; else a `Quant`'s own, but with 2- and 4-bit integers held in int8;
+        else the zero point's if it has 8 or 16 bits; else int8.
     out : ndarray or tensor, optional
         Filled and returned.
 
@@ -115,7 +116,7 @@ def dequantize(
 
 @public
 def fake_quantize(
-    x: ArrayLike, quant: Quant, dtype: DTypeLike = "int8", *, out: Any = None
+    x: ArrayLike, quant: Quant, dtype: DTypeLike | None = None, *, out: Any = None
 ) -> Array:
     """``dequantize(quantize(x))`` in one pass: the values that quantization would leave.
 
@@ -123,8 +124,8 @@ def fake_quantize(
     ----------
     x : array_like
     quant : Quant
-    dtype : dtype or str, default "int8"
-        The type to quantize to on the way.
+    dtype : dtype or str, optional
+        The type to quantize to on the way. By default that of `quant`, else int8.
     out : ndarray or tensor, optional
         Filled and returned. It may be `x`.
 
@@ -145,29 +146,33 @@ def fake_quantize(
 
 
 @public
-def pack_bits(q: ArrayLike) -> Array:
+def pack_bits(q: ArrayLike, axis: int | None = None) -> Array:
     """Pack 2- or 4-bit values as ONNX stores them: in C order, the first in the lowest bits.
 
     Parameters
     ----------
     q : array_like
         Of int4, uint4, float4_e2m1fn, int2 or uint2.
+    axis : -1, optional
+        Pack each row on its own, and keep the other axes. By default the result is flat.
 
     Returns
     -------
     ndarray
-        Flat, of uint8. The bits that are left over in the last byte are 0.
+        Of uint8. The bits that are left over in a row's last byte are 0.
 
     Examples
     --------
     >>> pn.pack_bits(pn.cast([1, -1, 7], "int4")).tobytes().hex(" ")
     'f1 07'
     """
-    return BIT_PACKING.on(q)
+    return bit_packing(None if axis is None else as_int(axis, "axis")).on(q)
 
 
 @public
-def unpack_bits(data: ArrayLike | bytes, dtype: DTypeLike, shape: int | Sequence[int]) -> Array:
+def unpack_bits(
+    data: ArrayLike | bytes, dtype: DTypeLike, shape: int | Sequence[int], axis: int | None = None
+) -> Array:
     """The reverse of `pack_bits`.
 
     Parameters
@@ -177,6 +182,8 @@ def unpack_bits(data: ArrayLike | bytes, dtype: DTypeLike, shape: int | Sequence
     dtype : dtype or str
         int4, uint4, float4_e2m1fn, int2 or uint2.
     shape : int or sequence of int
+    axis : -1, optional
+        Each row starts at a whole byte.
 
     Returns
     -------
@@ -187,7 +194,8 @@ def unpack_bits(data: ArrayLike | bytes, dtype: DTypeLike, shape: int | Sequence
     >>> pn.unpack_bits(bytes([0xF1, 0x07]), "int4", 3).tolist()
     [1, -1, 7]
     """
-    return bit_unpacking(dtype_key(dtype)).on(data, shape_only(shape, "shape"))
+    axis = None if axis is None else as_int(axis, "axis")
+    return bit_unpacking(dtype_key(dtype), axis).on(data, shape_only(shape, "shape"))
 
 
 @public

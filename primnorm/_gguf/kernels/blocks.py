@@ -1,4 +1,4 @@
-"""Writes and reads a block of any format, with the roundings of llama.cpp's reference code."""
+"""Reads a block of any format, and writes those that have a rule, as llama.cpp rounds them."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import itertools
 import math
 
 from primnorm._gguf.formats import BlockFormat, Field
-from primnorm._simd import bits
+from primnorm._gguf.kernels.fields import load_integers, looked_up, store_codes
 from primnorm._simd.bridge import inline, opener
 from primnorm._simd.convert import decode, encode
 from primnorm._simd.formats import FLOAT4_E2M1FN, FLOAT16, FLOAT32, FLOAT64, INT32, UINT8, UINT16
@@ -18,7 +18,6 @@ from primnorm._simd.vector import (
     Vector,
     constant,
     copysign,
-    from_lanes,
     iota,
     maximum,
     minimum,
@@ -76,8 +75,9 @@ class DecodeBlocks(_Blocks):
         if block.dmin is not None:
             offsets = -(self._half(block.dmin).lane(0) * self._floats(block.mins))
         for start in range(0, block.length, _LANES):
-            codes = self._integers(block.codes, range(start, start + _LANES))
+            codes = load_integers(self.x, block.codes, range(start, start + _LANES))
             sub_blocks = [(start + i) * scales.lanes // block.length for i in range(_LANES)]
+            codes = looked_up(block.table, codes) if block.table else codes
             values = _doubled_e2m1(codes) if is_mx else codes.astype(FLOAT32)
             values *= scales.shuffle(sub_blocks)
             if offsets is not None:
@@ -88,19 +88,9 @@ class DecodeBlocks(_Blocks):
         return decode(self.x[whole(offset, 2)].view(UINT16), FLOAT16)
 
     def _floats(self, fields: tuple[Field, ...]) -> Vector:
-        return concatenate([self._integers(f, range(f.length)) for f in fields]).astype(FLOAT32)
-
-    def _integers(self, field: Field, numbers: range) -> Vector:
-        total, width = constant(0, INT32, len(numbers)), 0
-        for part in field.parts:
-            offsets, shifts = zip(*map(part.place, numbers), strict=True)
-            first = min(offsets)
-            stored = self.x[whole(first, max(offsets) + 1 - first)].astype(INT32)
-            spread = stored.shuffle([offset - first for offset in offsets])
-            shifted = spread >> from_lanes([constant(shift, INT32) for shift in shifts])
-            total |= (shifted & (1 << part.width) - 1) << width
-            width += part.width
-        return total << 32 - width >> 32 - width if field.is_signed else total - field.zero
+        return concatenate([load_integers(self.x, f, range(f.length)) for f in fields]).astype(
+            FLOAT32
+        )
 
 
 def _half_power_of_two(exponent: Vector) -> Vector:
@@ -122,11 +112,7 @@ class EncodeBlocks(_Blocks):
             "range": self._by_range,
             "exponent": self._by_exponent,
         }
-        codes = rules[block.rule or ""](x).astype(UINT8)
-        for part in block.codes.parts:
-            packed = bits.pack(codes, part.width, part.run)
-            self.y[whole(part.offset, packed.lanes)] = packed
-            codes = codes >> part.width % 8
+        store_codes(self.y, block.codes, rules[block.rule or ""](x).astype(UINT8))
 
     def _by_magnitude(self, x: Vector) -> Vector:
         highest = (1 << self.format.codes.width - 1) - 1

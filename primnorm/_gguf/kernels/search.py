@@ -1,0 +1,103 @@
+"""Writes the formats that leave the choice of scales to the writer, several blocks at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from primnorm._gguf.formats import BlockFormat
+from primnorm._gguf.kernels.fields import store_codes, store_fields
+from primnorm._gguf.kernels.fitting import SubBlocks, nearest_code
+from primnorm._simd.bridge import inline, opener
+from primnorm._simd.control import loop, repeat
+from primnorm._simd.convert import encode
+from primnorm._simd.formats import FLOAT16, FLOAT32, INT32, UINT8
+from primnorm._simd.ring import Ring
+from primnorm._simd.spans import whole
+from primnorm._simd.spec import Function, Kernel, KernelSpec, Operand
+from primnorm._simd.vector import (
+    Vector,
+    fma,
+    minimum,
+    where,
+)
+
+_PIECE = 32  # values that get their codes at once
+
+
+class SearchBlocks(Kernel):
+    """Its levels are (rows, blocks, a block's values or bytes). Its lanes count sub-blocks."""
+
+    levels = 3
+
+    x: Operand
+    importance: Operand | None
+    y: Operand
+    format: BlockFormat
+
+    @staticmethod
+    def build(spec: KernelSpec) -> Function:
+        open_args = opener(spec)
+
+        def kernel(address: int) -> int:
+            _encode_all(open_args())
+            return 0
+
+        return kernel
+
+
+@inline
+def _encode_all(p: SearchBlocks) -> None:
+    members = p.spec.row.width // p.format.sub_blocks
+    repeat(0, p.sizes[0] * p.sizes[1], members, lambda first: _encode_group(p, first, members))
+
+
+def _encode_group(p: SearchBlocks, first: Vector, members: int) -> None:
+    """The last group repeats the last block."""
+    (rows, blocks, _), block = p.sizes, p.format
+
+    def member(number: Vector) -> SearchBlocks:
+        place = minimum(first + number, rows * blocks - 1)
+        return p[place // blocks, place - place // blocks * blocks]
+
+    def gathered(operand: Callable[[SearchBlocks], Any]) -> Ring:
+        pieces, each = (
+            Ring.unset(members * block.length // _PIECE, FLOAT32, _PIECE),
+            block.length // _PIECE,
+        )
+        with loop(members) as number:
+            source = operand(member(number))
+            with loop(each) as piece:
+                pieces[number * each + piece] = source[whole(piece * _PIECE, _PIECE)]
+        return pieces
+
+    values = gathered(lambda own: own.x)
+    importance = None if p.importance is None else gathered(lambda own: own.importance)
+    choice = SubBlocks(block, values, importance).search()
+    spilled = {name: Ring.holding(value, block.sub_blocks) for name, value in choice.items()}
+    with loop(members) as number:
+        own = {name: ring[number] for name, ring in spilled.items()}
+        _store_block(member(number), own, values, number * (block.length // _PIECE))
+
+
+def _store_block(p: SearchBlocks, own: dict[str, Vector], values: Ring, first: Vector) -> None:
+    """`own` has the block's lanes of what `search` returns, and its `values` start at `first`."""
+    block, count = p.format, p.format.length // _PIECE
+    for name in ("d", "dmin"):
+        if name in own:
+            half = encode(own[name].part(0, 1), FLOAT16)
+            p.y[whole(getattr(block, name), 2)] = half.view(UINT8)
+    if groups := [(getattr(block, name), own[name]) for name in ("scales", "mins") if name in own]:
+        store_fields(p.y, groups)
+    per_piece = block.sub_blocks // count
+    inverses, shifts = (Ring.holding(own[name], per_piece) for name in ("inverse", "shift"))
+    codes, spread = (
+        Ring.unset(count, UINT8, _PIECE),
+        [i * per_piece // _PIECE for i in range(_PIECE)],
+    )
+    with loop(count) as piece:
+        place = fma(values[first + piece], *(r[piece].shuffle(spread) for r in (inverses, shifts)))
+        codes[piece] = (
+            nearest_code(block, where(place == place, place, 0)).astype(INT32).astype(UINT8)
+        )
+    store_codes(p.y, block.codes, codes.all)

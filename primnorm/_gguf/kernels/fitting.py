@@ -165,11 +165,7 @@ class SubBlocks:
 
         def four(start: Vector, state: State) -> State:
             for i in (start + n for n in range(4)):
-                state = step(
-                    self.x[i],
-                    self.weights[i], self.weighted[i]
-                    state,
-                )
+                state = step(self.x[i], self.weights[i], self.weighted[i], state)
             return state
 
         return carry(0, self.length, 4, state, four)

@@ -37,8 +37,8 @@ from primnorm._simd.vector import (
 )
 
 _LEAST_IMPORTANCE = 1e-6  # beside a block's largest. It keeps every fit defined
-# A value of its sub-block's mean square counts so much more than 0. For about 2% more squared error,
-# that spares the large weights, and brought SmolLM2's predictions 9% closer in KL divergence.
+# Without an importance, a value of its sub-block's mean square counts so much more than 0. That
+# spares large weights: for 2% more squared error, SmolLM2 predicts 9% closer in KL divergence.
 _EMPHASIS = 0.3
 _SQUARE = 16  # elements and sub-blocks that are transposed at once
 
@@ -147,17 +147,17 @@ class SubBlocks:
         def over_all(step: Callable[[Vector, Vector], Vector]) -> Vector:
             return carry(0, self.length, 1, (self.zeros,), lambda i, s: (step(i, s[0]),))[0]
 
-        squares = over_all(lambda i, total: fma(self.x[i], self.x[i], total))
-        emphasis = _EMPHASIS * self.length / maximum(squares, 2.0**-100)
-        if importance is not None:
+        weights = Ring.unset(self.length, FLOAT32, self.lanes)
+        if importance is None:
+            squares = over_all(lambda i, total: fma(self.x[i], self.x[i], total))
+            emphasis = _EMPHASIS * self.length / maximum(squares, 2.0**-100)
+            with loop(self.length) as i:
+                weights[i] = fma(self.x[i] * emphasis, self.x[i], 1)
+        else:
             largest = over_all(lambda i, top: maximum(importance[i], top))
             factor = 1 / maximum(self._per_block(maximum, largest), 2.0**-126)
-        weights = Ring.unset(self.length, FLOAT32, self.lanes)
-        with loop(self.length) as i:
-            weight = fma(self.x[i] * emphasis, self.x[i], 1)
-            if importance is not None:
-                weight *= maximum(importance[i] * factor, _LEAST_IMPORTANCE)
-            weights[i] = weight
+            with loop(self.length) as i:
+                weights[i] = maximum(importance[i] * factor, _LEAST_IMPORTANCE)
         return weights
 
     def _over(self, step: Callable[[Vector, Vector, Vector, State], State], state: State) -> State:

@@ -235,6 +235,7 @@ class _Assembler:
             tiles=phase.tiles,
             chunks=phase.chunks,
             threads=phase.threads,
+            descends=phase.descends,
             scratch_bytes=phase.scratch_bytes,
             tape_at=per_tile.at,
             stages_at=8 * first,

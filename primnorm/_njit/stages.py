@@ -50,7 +50,7 @@ def norm(
         for view in (weight, bias)
     )
     size = rows * length * x.stored.size
-    is_far = tuning.is_far(dispatch.target(), 2 * size)
+    is_far = tuning.is_beyond_cache(dispatch.target(), 2 * size)
     x = x.but(extent=(x.address, x.address + size), prefetches=is_far)
     kernel = NormalizeRows(
         terms=MomentTerms(

@@ -75,10 +75,7 @@ class NormPlanner:
         self.read_bytes = sum(view.stored.size for view in problem.inputs)
         written = problem.epilogue.y.stored.size if problem.epilogue else 0
         moved = volume(self.nest) * (self.read_bytes + written)
-        self.is_far, self.streams = (
-            tuning.is_far(self.target, moved),
-            tuning.is_beyond_cache(self.target, moved),
-        )
+        self.is_far = tuning.is_beyond_cache(self.target, moved)
         self.unroll = tuning.unroll_with(self.target, long_formulas(problem.post_ops))
         self._fetched_parts = 0  # of the next tile, before the last pass
         self._cell_strides: Mapping[str, Size] | None = None  # one object, to share registers
@@ -256,7 +253,7 @@ class NormPlanner:
                 y=residual.total,
             )
             self.schedule.add_elementwise(adding, residual.addend.in_registers.size, self.unroll)
-        epilogue = replace(problem.epilogue, y=problem.epilogue.y.but(streams=self.streams))
+        epilogue = replace(problem.epilogue, y=problem.epilogue.y.but(streams=self.is_far))
         if has_rows:
             self.add_rows(
                 NormalizeRows,

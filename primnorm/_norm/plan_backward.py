@@ -81,7 +81,7 @@ class _BackwardPlanner(NormPlanner):
             centering=centering,
         )
         downstream = Downstream(
-            y=self.dx.y.but(streams=self.streams), dy_scale=dy_scale, addend=gradients.addend
+            y=self.dx.y.but(streams=self.is_far), dy_scale=dy_scale, addend=gradients.addend
         )
         if has_rows:
             self._by_rows(upstream, standardization, downstream)

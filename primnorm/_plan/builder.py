@@ -62,6 +62,7 @@ class Phase(NamedTuple):
     scratch_bytes: Size  # for each thread
     moved: Size  # bytes, as a measure of the work
     threads: Size  # the most that would help
+    descends: bool  # threads go backwards, and so start on what their last pass left in cache
 
 
 class Overlap(NamedTuple):
@@ -240,13 +241,20 @@ class Builder:
             self.plan.overlaps.append(Overlap(mine.origin, other.origin, may_coincide))
 
     def add_phase(
-        self, stages: Sequence[Stage], moved: Size, tiles: Size, chunks: Size | None = None
+        self,
+        stages: Sequence[Stage],
+        moved: Size,
+        tiles: Size,
+        chunks: Size | None = None,
+        descends: bool = False,
     ) -> None:
         """By default each tile is a chunk."""
         chunks = tiles if chunks is None else chunks
         threads = 1 if same(chunks, 1) else minimum(chunks, tuning.threads_for(self.target, moved))
         scratch = 0 if same(self._scratch_bytes, 0) else self._scratch_bytes + _OVERREAD
-        self.plan.phases.append(Phase(tuple(stages), tiles, chunks, scratch, moved, threads))
+        self.plan.phases.append(
+            Phase(tuple(stages), tiles, chunks, scratch, moved, threads, descends)
+        )
 
     def finish(self, *results: ArrayInfo | Output | Size | None) -> None:
         """Put these first among the outputs."""

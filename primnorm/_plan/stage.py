@@ -10,7 +10,7 @@ from typing import Any
 
 from primnorm._plan import tuning
 from primnorm._plan.sizes import Expression, Size, is_fixed, maximum, same, value_of, where
-from primnorm._plan.tiles import Loops, cut, tile_sizes_for
+from primnorm._plan.tiles import Loops, balanced, cut, tile_sizes_for
 from primnorm._plan.views import Nest, View, innermost, merged, rebuilt, views_in, volume
 from primnorm._runtime.program import ALWAYS
 from primnorm._simd.spec import (
@@ -216,6 +216,10 @@ def elementwise_stage(
         row = with_known_end(row, list(pixels.values())[-1])
     if tiles:
         elements = tuning.tile_bytes(target, volume(nest) * size) // (size * channels)
-        tile = cut(nest, tile_sizes_for(pixels, elements, tuning.ROW_MULTIPLE), tiles)
+        sizes = tile_sizes_for(pixels, elements, tuning.ROW_MULTIPLE)
+        multiples = dict.fromkeys(pixels, 1) | dict.fromkeys(list(pixels)[-1:], tuning.ROW_MULTIPLE)
+        multiples = {axis: n for axis, n in multiples.items() if not is_fixed(sizes[axis])}
+        threads = tuning.busy_threads(target, 2 * size * volume(nest))
+        tile = cut(nest, balanced(nest, sizes, threads, multiples), tiles)
         kernel, nest = tile.of(kernel), tile.sizes
     return make_stage(kernel, nest, innermost(list(pixels), kernel.levels), row, channel)

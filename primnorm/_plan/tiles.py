@@ -17,6 +17,7 @@ from primnorm._plan.sizes import (
     minimum,
     round_up,
     same,
+    where,
 )
 from primnorm._plan.views import Nest, map_views, volume
 
@@ -91,6 +92,26 @@ def settled(nest: Nest, tile_sizes: Mapping[str, Size]) -> dict[str, Size]:
     return {
         axis: 1 if size == 1 else size for axis, size in tile_sizes.items() if size < nest[axis]
     }
+
+
+def balanced(
+    nest: Nest, tile_sizes: Mapping[str, Size], threads: Size, multiples: Mapping[str, int]
+) -> dict[str, Size]:
+    """Tiles of like sizes, and if they are few, as many for each thread.
+
+    Only the axes in `multiples` shrink, the first by preference, and each to a multiple of its own.
+    """
+    sizes = dict(tile_sizes)
+    if same(threads, 1):
+        return sizes
+    counts = {axis: ceil_div(nest[axis], size) for axis, size in sizes.items()}
+    for axis, multiple in multiples.items():
+        total = volume(counts)
+        is_uneven = (total % threads > 0) & (total < tuning.MANY_TILES * threads)
+        count = round_up(counts[axis], where(is_uneven, threads, 1))
+        sizes[axis] = minimum(round_up(ceil_div(nest[axis], count), multiple), sizes[axis])
+        counts[axis] = ceil_div(nest[axis], sizes[axis])
+    return sizes
 
 
 def tile_sizes_for(nest: Nest, elements: Size, multiple: int = 1) -> dict[str, Size]:

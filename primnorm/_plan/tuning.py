@@ -7,10 +7,16 @@ AVX2 EPYC; those that are functions follow the caches and cores of the machine.
 from __future__ import annotations
 
 import math
+import os
 
 from primnorm._plan.sizes import Size, clamp, is_fixed, maximum, minimum, round_up, where
 from primnorm._simd.spec import RowShape
 from primnorm.dispatch import Target
+
+
+def E(n, d):
+    return int(os.environ.get(n, d))
+
 
 # ---- Calls
 
@@ -28,6 +34,10 @@ def threads_for(target: Target, moved: Size) -> Size:
     return maximum(1, moved // _least_share(target))
 
 
+def busy_threads(target: Target, moved: Size) -> Size:
+    return 1 if target.cores == 1 else minimum(target.cores, threads_for(target, moved))
+
+
 def is_tiny(target: Target, moved: Size) -> bool:
     """Such a call gets a plan without tiles, whose sizes are quicker to work out."""
     return bool(moved <= target.l1)
@@ -37,29 +47,34 @@ def _least_share(target: Target) -> int:
     return min(target.l2 // 4, 256 << 10)
 
 
+def _usable_l3(target: Target) -> int:
+    """What the cores of one last-level cache can count on.
+
+    A virtual machine reports all of its host's, which it shares with others. And where the cache is
+    small, a result that has bypassed it costs the next call more than streaming saved.
+    """
+    return min(max(target.l3, 16 << 20), max(32 << 20, target.l3_cores * (4 << 20)))
+
+
 def is_beyond_cache(target: Target, moved: Size) -> Size:
-    """Whether the result would leave the cache anyway, so that its stores should stream."""
-    return moved > 2 * target.l3 * max(1, target.cores // target.l3_cores) // 3
-
-
-def is_far(target: Target, moved: Size) -> Size:
-    """Whether to prefetch. In cache that only costs instructions."""
-    return is_beyond_cache(target, 2 * moved)
+    """Whether to prefetch and to stream. In cache, one costs instructions and the other hits."""
+    return moved > 3 * _usable_l3(target) * max(1, target.cores // target.l3_cores) // 4
 
 
 def cache_per_core(target: Target) -> int:
     """The most that a thread can expect to find again in some cache."""
-    return max(target.l2, target.l3 // (2 * target.l3_cores))
+    return max(target.l2, min(target.l3, _usable_l3(target)) // (2 * target.l3_cores))
 
 
 def tile_bytes(target: Target, total: Size) -> Size:
     """Long beside a kernel call, yet leaving several tiles for every core."""
     if target.cores == 1:  # there is nothing to share, so tiles only keep data in L2
         return where(total <= target.l2 // 2, total, target.l2 // 4)
-    shared = clamp(total // (8 * target.cores), target.l1 // 2, max(target.l1 // 2, target.l2 // 4))
+    shared = clamp(total // (4 * target.cores), target.l1 // 2, max(target.l1 // 2, target.l2 // 4))
     return where(total < _least_share(target), total, shared)
 
 
+MANY_TILES = 8  # for each thread, beside which one more matters little
 PAGE = 4096
 LONG_STREAMED_ROW = 4096  # in a longer row, one line of plain stores at each end does no harm
 
@@ -185,10 +200,16 @@ FEWEST_RUNNING_TAPS = 7  # along a row, from which prefix sums are quicker than 
 FEWEST_RUNNING_WINDOWS = 4  # that hold each element, on each axis
 RUNNING_OVERLAPS = 16  # as `TILE_OVERLAPS`, where the cores still get a tile each
 GLOBAL_TILE_BYTES = 256 << 10  # about the least that is worth another thread
-NARROWEST_ACROSS = 16  # lanes; with fewer, a register of floats does no better
+NARROWEST_ACROSS = 16  # bytes of a register
 FEWEST_BLOCK_CHANNELS = 4  # with fewer, scattering whole vectors of dy is quicker
 MOST_BLOCK_TAPS = 16  # of a window, and pixels of a block; more would not stay in registers
-SCATTER_TILE_ELEMENTS = 1 << 14  # of dx, which stays in L2 with the tables of its windows
+SCATTER_WORK = 32  # adding a gradient lane by lane takes as long as moving so many bytes
+IN_LANES_WORK = 3  # times a plain pool's, with its two transpositions
+
+
+def scatter_tile_elements(target: Target, total: Size) -> Size:
+    """Of dx. They stay in L2 with the tables of their windows, which only several tiles repay."""
+    return clamp(total // (4 * target.cores), 1 << 11, 1 << 14)
 
 
 def direct_tile_bytes(target: Target, total: Size) -> Size:
@@ -234,7 +255,7 @@ COPY_LOOKAHEAD = 2048
 ENOUGH_FOR_A_SIDE = 64  # elements along a side of a transposition, which repay its tables
 ALIASING = 1024  # rows a multiple of this apart fight over a few sets of the cache
 SHORT_READ_ROW, STREAMED_ROW = 1024, 256  # that a streaming tile reads, and writes, in a row
-CACHED_ROW = 1024  # that a transposing tile in cache writes in a row
+CACHED_ROW = 4096  # that a transposing tile in cache writes in a row
 SHORTEST_TILE_RUN = 16  # elements
 SHORT_SCALED_RUN, REPEATED_SCALES = 32, 2048  # elements: fewer scales are repeated to so many
 PIECES_PER_PHASE = 24  # whose args stay in L1

@@ -21,7 +21,7 @@ from primnorm._plan.sizes import (
     same,
     where,
 )
-from primnorm._plan.tiles import Loops, Tile, cut, settled
+from primnorm._plan.tiles import Loops, Tile, balanced, cut, settled
 from primnorm._plan.views import Nest, View, innermost, map_views, merged, volume
 from primnorm._simd.formats import Format
 from primnorm.dispatch import Target
@@ -160,6 +160,12 @@ class Axes:
             )
             tiles[axis] = even_tile(self.planes[axis], elements // (area * channels))
         return tiles
+
+    def balanced(self, target: Target, tile_sizes: Nest, moved: Size) -> dict[str, Size]:
+        """By cutting more planes or more rows, so that no kernel's row changes."""
+        outer = [axis for axis in (*self.planes, *self.windows) if axis != self.row]
+        multiples = {axis: 1 for axis in outer if not is_fixed(tile_sizes[axis])}
+        return balanced(self.outputs, tile_sizes, tuning.busy_threads(target, moved), multiples)
 
 
 class Piece(NamedTuple):

@@ -107,6 +107,7 @@ class _Phase:
         is_plain = not (source.argmax or source.scaling or source.sums)
         moved, chunks = axes.volume * (max(x.stored.size, self.size) + 2), None
         if is_plain and self._wants_planes_in_lanes(passes, x, ending):
+            moved *= tuning.IN_LANES_WORK
             stages = self._with_planes_in_lanes(x, ending, source_divided_by)
         else:
             if passes[0].kernel is PoolScan and is_plain and not source_divided_by:
@@ -114,7 +115,7 @@ class _Phase:
             elif passes[0].kernel is PoolRunning:
                 grid = self._running_grid(passes[0].axes[0])
             else:
-                grid = self._grid(passes)
+                grid = self._grid(passes, moved)
             if not source.scaling:  # the first pass finds its own way around these axes
                 grid = grid.without_circling(
                     passes[0].axes[: 1 if passes[0].kernel is PoolRunning else None]
@@ -124,14 +125,14 @@ class _Phase:
             stages = self._pooling(grid, passes, source, ending, source_divided_by)
         self.builder.add_phase(stages, moved, self.tiles.total, chunks)
 
-    def _grid(self, passes: list[Pass]) -> Grid:
+    def _grid(self, passes: list[Pass], moved: Size) -> Grid:
         axes = self.axes
         if len(passes) > 1:  # scratch, which holds what the first pass leaves, should stay in L1
             budget = tuning.tile_bytes(self.target, axes.volume * self.size)
             budget = minimum(budget, self.target.l1 * min(2, _shrinking(axes, passes[0])))
         else:
             budget = tuning.direct_tile_bytes(self.target, axes.volume * self.size)
-        sizes = axes.tile_sizes(self.target, budget // self.size)
+        sizes = axes.balanced(self.target, axes.tile_sizes(self.target, budget // self.size), moved)
         return Grid.of(self.builder, axes, sizes, self.tiles)
 
     def _running_grid(self, axis: str) -> Grid:

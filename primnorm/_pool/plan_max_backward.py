@@ -16,7 +16,7 @@ from primnorm._family.windows import Anywhere, Covers, Sliding, Windows
 from primnorm._fusion.epilogue import Epilogue, Source
 from primnorm._plan import tuning
 from primnorm._plan.builder import Builder
-from primnorm._plan.sizes import Size, is_fixed, maximum, minimum, same
+from primnorm._plan.sizes import Size, is_fixed, maximum, same
 from primnorm._plan.stage import Stage, elementwise_stage, make_stage
 from primnorm._plan.tiles import Loops
 from primnorm._plan.views import View, innermost, merged, views_in, volume
@@ -160,6 +160,7 @@ class _MaxBackward:
         pixels = math.prod(each.stride for each in windows.values())
         elements = tuning.direct_tile_bytes(self.target, 4 * self.axes.volume) // (4 * pixels)
         sizes, tiles = axes.tile_sizes(self.target, elements) | axes.channel, Loops.over_tiles()
+        sizes = axes.balanced(self.target, sizes, self.moved)
         self.builder.reuse_scratch()
         grid, stages = Grid.of(self.builder, axes, sizes, tiles), list[Stage]()
         dy = grid.inputs.of(self.dy).but(loaded=self.problem.arithmetic)
@@ -222,10 +223,8 @@ class _MaxBackward:
         }
         is_deep = math.prod(each.taps for each in covers.values()) > tuning.FLOAT32_DEPTH
         wide = FLOAT64 if anywhere or builder.size_class(is_deep) else self.problem.arithmetic
-        elements = minimum(
-            tuning.tile_bytes(self.target, self.axes.volume * wide.size) // wide.size,
-            tuning.SCATTER_TILE_ELEMENTS,
-        )
+        work = self.moved + tuning.SCATTER_WORK * volume(self.axes.outputs)
+        elements = tuning.scatter_tile_elements(self.target, self.axes.volume)
         axes = replace(self.axes, windows=covers)
         builder.reuse_scratch()
         tile_sizes = axes.tile_sizes(self.target, _ANYWHERE_TILE_ELEMENTS if anywhere else elements)
@@ -243,7 +242,7 @@ class _MaxBackward:
         stages.append(elementwise_stage(self.target, zero, nest, wide.size, is_general=True))
         stages += self._scattering(grid, argmax, sums, anywhere)
         (builder.plan.companions if is_direct else stages).append(copy)
-        builder.add_phase(stages, self.moved, tiles.total)
+        builder.add_phase(stages, work, tiles.total)
 
     def _find_argmax(self, grid: Grid, stages: list[Stage]) -> View:
         """That of just the windows that touch a tile."""

@@ -40,6 +40,7 @@ from primnorm._simd.spec import CACHE_LINE, RowShape
 # Bytes. A load waits for a recent store to the same place in another page, so a row that a sweep
 # writes starts a little earlier in its page than the one that it reads.
 _ROW_STAGGER = 256
+_FLOAT_LANES = 16  # in the widest register, which is as quick as a narrower one
 
 
 class TileStages:
@@ -254,8 +255,8 @@ class TileStages:
             longest = self.axes.channel_tile(self.target)  # it is a multiple of that
         shortest = (channels - 1) % longest + 1
         # Narrower registers are quicker than partial ones, or two that overlap by half.
-        while row.width > tuning.NARROWEST_ACROSS and (
-            channels < row.width or 2 * channels == 3 * row.width
+        while row.width * self._size > tuning.NARROWEST_ACROSS and (
+            channels < row.width or (2 * channels == 3 * row.width and row.width > _FLOAT_LANES)
         ):
             row = row._replace(width=row.width // 2)
         if shortest < row.width:
@@ -360,7 +361,7 @@ class TileStages:
     def _is_far(self, x: View, size: int = 1) -> Size:
         """`size` is that of a result, if it may be larger than an input."""
         moved = self.axes.volume * max(x.stored.size, size)
-        return not x.is_scratch and tuning.is_far(self.target, moved)
+        return not x.is_scratch and tuning.is_beyond_cache(self.target, moved)
 
     def _tap_lookahead(self, x: View, axis: str) -> Size:
         """To the same taps of a later window, unless windows are whole long rows."""

@@ -118,8 +118,8 @@ def _plan_scales(
     """Find the scales of a tile; and if there is a `q`, quantize it while it is in cache."""
     builder, x = call.builder, cells.data(call.x).but(loaded=rule.scale.stored)
     moved = call.x.nbytes + (q.nbytes if q else 0)
-    is_far, streams = (f(builder.target, moved) for f in (tuning.is_far, tuning.is_beyond_cache))
-    y = q and cells.data(q).but(streams=streams)
+    is_far = tuning.is_beyond_cache(builder.target, moved)
+    y = q and cells.data(q).but(streams=is_far)
     positions = cells.positions() if full_range else None
     for nest, kept, (own_x, own_y, own_rule, own_positions) in cells.pieces(
         (x, y, rule, positions)

@@ -13,7 +13,7 @@ from primnorm._plan import tuning
 from primnorm._plan.builder import Builder
 from primnorm._plan.sizes import Size, ceil_div, even_tile, maximum, round_up, same, where
 from primnorm._plan.stage import Stage
-from primnorm._plan.tiles import Loops, Tile, cut, settled
+from primnorm._plan.tiles import Loops, Tile, balanced, cut, settled
 from primnorm._plan.views import Nest, View, map_views, merged, views_in, volume
 from primnorm._reorder.kernels.convert import Convert
 from primnorm._reorder.kernels.lookahead import Lookahead
@@ -260,7 +260,16 @@ class Move:
         for factor in (16, 16, 4, 2):
             fits = 2 * itemsize * volume(with_runs_of(length * factor)) <= budget
             length *= where(fits, factor, 1)
-        return with_runs_of(2 * length)
+        sizes = with_runs_of(2 * length)
+        if self.streams:
+            return sizes
+        # Threads that wrote parts of one row would fetch each other's cache lines.
+        *outer, _ = self.target_order
+        multiples = dict.fromkeys(outer, 1) | {
+            axis: tuning.SHORTEST_TILE_RUN for axis in self.source_order[-1:] if axis in outer
+        }
+        threads = tuning.busy_threads(self.target, 2 * itemsize * volume(nest))
+        return balanced(nest, sizes, threads, multiples)
 
     def _with_repeated_scales(self, *direct: View) -> tuple[Convert, Tile] | None:
         """Repeat scales that vary along a few channels, which would keep the runs short.

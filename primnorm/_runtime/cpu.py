@@ -39,6 +39,14 @@ def compile_target() -> tuple[str, str, str]:
     return triple, name, flags
 
 
+def is_x86() -> bool:
+    return "sse2" in features()
+
+
+def is_arm() -> bool:
+    return "neon" in features()
+
+
 @functools.cache
 def features() -> frozenset[str]:
     """What compiled code may use. NUMBA_CPU_NAME can make that less than the CPU has."""

@@ -65,9 +65,11 @@ def run_share(
         taken = fetch_and_add(claims + owner * CLAIMS_PITCH, _FROM_END if robbed else _FROM_START)
         from_start, from_end = taken % _FROM_END, taken // _FROM_END
         if from_start + from_end >= portions:
-            robbed += 1
+            # A worker that was robbed is the slow one. The caller sees to all that is left.
+            robbed += shares if share and from_end and not robbed else 1
             continue
-        portion = owner * portions + (portions - 1 - from_end if robbed else from_start)
+        own = portions - 1 - from_end if robbed else from_start
+        portion = owner * portions + (portions - 1 - own if phase.descends else own)
         first = phase.chunks * portion // (shares * portions)
         stop = phase.chunks * (portion + 1) // (shares * portions)
         tally += _run_chunks(program, address, first, stop)

@@ -19,17 +19,9 @@ from primnorm._runtime.native import C_INT, emit_call
 _MXCSR_DEFAULT, _MXCSR_MODES, _MXCSR_OVERFLOW = 0x1F80, 0xFFC0, 0x8
 
 
-def _is_x86() -> bool:
-    return "sse2" in cpu.features()
-
-
-def _is_arm() -> bool:
-    return "neon" in cpu.features()
-
-
 def _read(builder: Any) -> Any:
-    if not _is_x86():
-        return emit_call(builder, "llvm.aarch64.get.fpcr", WORD) if _is_arm() else WORD(0)
+    if not cpu.is_x86():
+        return emit_call(builder, "llvm.aarch64.get.fpcr", WORD) if cpu.is_arm() else WORD(0)
     slot = cgutils.alloca_once(builder, C_INT)
     emit_call(
         builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), builder.bitcast(slot, cgutils.voidptr_t)
@@ -38,23 +30,23 @@ def _read(builder: Any) -> Any:
 
 
 def _write(builder: Any, state: Any) -> None:
-    if _is_x86():
+    if cpu.is_x86():
         slot = cgutils.alloca_once_value(builder, builder.trunc(state, C_INT))
         pointer = builder.bitcast(slot, cgutils.voidptr_t)
         emit_call(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), pointer)
-    elif _is_arm():
+    elif cpu.is_arm():
         emit_call(builder, "llvm.aarch64.set.fpcr", ir.VoidType(), state)
 
 
 def _write_if_unusual(builder: Any, hosts: Any, state: Any) -> None:
     """Writing is slow, and a host's state is nearly always the default."""
-    relevant = builder.and_(hosts, WORD(_MXCSR_MODES | _MXCSR_OVERFLOW)) if _is_x86() else hosts
+    relevant = builder.and_(hosts, WORD(_MXCSR_MODES | _MXCSR_OVERFLOW)) if cpu.is_x86() else hosts
     with builder.if_then(builder.icmp_unsigned("!=", relevant, _default()), likely=False):
         _write(builder, state)
 
 
 def _default() -> Any:
-    return WORD(_MXCSR_DEFAULT if _is_x86() else 0)
+    return WORD(_MXCSR_DEFAULT if cpu.is_x86() else 0)
 
 
 @Primitive
@@ -72,7 +64,7 @@ def restore_modes(builder: Any, hosts: Any) -> Any:
 
 def emit_may_have_overflowed(builder: Any) -> Any:
     """A bit that is 0 only if nothing has overflowed on this thread since its modes were reset."""
-    if not _is_x86():  # older LLVMs cannot read another CPU's flags
+    if not cpu.is_x86():  # older LLVMs cannot read another CPU's flags
         return cgutils.true_bit
     flag = builder.and_(_read(builder), WORD(_MXCSR_OVERFLOW))
     return builder.icmp_unsigned("!=", flag, WORD(0))

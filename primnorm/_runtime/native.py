@@ -10,6 +10,7 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
+from primnorm._runtime import cpu
 from primnorm._runtime.lowering import WORD, Pointer, Primitive, Record, as_word
 
 STACK_BYTES = 16 << 10
@@ -67,9 +68,9 @@ def permanent_records(fields: Any, count: int, pitch: int | None = None) -> Any:
     """Zeroed records that are never freed, since workers outlive the interpreter."""
     layout = {"names": fields._fields, "formats": [np.int64] * len(fields._fields)}
     dtype = np.dtype({**layout, "itemsize": pitch or 8 * len(fields._fields)})  # type: ignore[call-overload]
-    memory = np.zeros(count * dtype.itemsize + 64, np.uint8)
+    memory = np.zeros(count * dtype.itemsize + 128, np.uint8)
     permanent_address(memory)
-    return np.ndarray(count, dtype, memory, -memory.ctypes.data % 64).view(np.recarray)
+    return np.ndarray(count, dtype, memory, -memory.ctypes.data % 128).view(np.recarray)
 
 
 def permanent_address(value: Any) -> int:
@@ -114,6 +115,15 @@ def store_atomically(builder: Any, address: Any, value: Any) -> None:
 @Primitive
 def fence(builder: Any) -> None:
     builder.fence("seq_cst")
+
+
+@Primitive
+def pause(builder: Any) -> None:
+    """In a loop that waits: it leaves the core to its other hardware thread for a moment."""
+    if cpu.is_x86():
+        emit_call(builder, "llvm.x86.sse2.pause", _VOID)
+    elif cpu.is_arm():
+        emit_call(builder, "llvm.aarch64.isb", _VOID, C_INT(15))  # its `yield` takes no time
 
 
 @Primitive

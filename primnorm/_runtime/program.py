@@ -76,6 +76,7 @@ class Phase(NamedTuple):
     tiles: int
     chunks: int
     threads: int
+    descends: int  # whether each thread starts at the end of its share
     scratch_bytes: int
     tape_at: int  # for each tile
     stages_at: int

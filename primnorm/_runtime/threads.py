@@ -15,7 +15,6 @@ import numpy as np
 import threadpoolctl
 
 from primnorm._runtime import cpu, openmp, os_threads, workers
-from primnorm._runtime.executor import CLAIMS_PITCH
 from primnorm._runtime.interrupts import is_own_thread, uninterrupted
 from primnorm._runtime.jit import Compiled, compiler_lock, jit, runtime_code
 from primnorm._runtime.native import permanent_records
@@ -51,18 +50,14 @@ class Launcher:
         self.threads = default_threads()
         self._team = permanent_records(workers.Team, 1)
         self._seats = permanent_records(workers.Seat, MAX_THREADS, workers.SEAT_BYTES)
-        self._counts = permanent_records(workers.Seat, MAX_THREADS + 2, CLAIMS_PITCH)
         self.address: int = self._team.ctypes.data
         self._team.seats = self._seats.ctypes.data
-        self._team.tally = self._counts.ctypes.data
-        self._team.shares_by_workers = self._counts[1:].ctypes.data
-        self._team.claims = self._counts[2:].ctypes.data
         self._reset(cpu.is_forked())
 
     def _reset(self, is_forked: bool) -> None:
         self.layer, self.is_forked = NOT_STARTED, is_forked
-        self._seats[: self._size] = self._counts[0] = 0, 0, 0
-        self._team.is_busy, self._team.members = 0, 1
+        self._seats[: self._size] = 0
+        self._team.members = 1
         self._may_use_threads = not is_forked
         self.limit_threads(self.threads)
 
@@ -84,7 +79,7 @@ class Launcher:
 
     @property
     def shares_by_workers(self) -> int:
-        return int(self._counts.state[1])
+        return int(self._seats.shares_done.sum())
 
     @contextlib.contextmanager
     def waiting_for_all(self) -> Iterator[None]:

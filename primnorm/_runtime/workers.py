@@ -26,9 +26,10 @@ from primnorm._runtime.native import (
     load_atomically,
     memcpy,
     nanoseconds,
+    pause,
     record_view,
     release_lock,
-    words,
+    store_atomically,
     yield_cpu,
 )
 from primnorm._runtime.program import header_at, host_at, phase_at
@@ -36,41 +37,46 @@ from primnorm._runtime.program import header_at, host_at, phase_at
 # A seat's states. Only the caller invites, and only the worker works or falls asleep.
 POLLING, INVITED, WORKING, ASLEEP = range(4)
 
-SEAT_BYTES = 128  # so that no two seats are fetched together
+SEAT_BYTES = CLAIMS_PITCH
 _MOST_VICTIMS = 3  # neighbours that a worker steals from; the caller steals from all
 
 # Nanoseconds for which a worker polls before it sleeps.
 LONGEST_POLL = 2_000_000  # bridges the other work between a program's calls
 _SHORTEST_POLL = 50_000  # bridges the phases of a call
 
+_PAUSES_PER_YIELD = 256  # a system call would delay most hand-overs by half a microsecond
+
 _FOREVER, _CREW_IDLE_MICROSECONDS = -1, 500_000
 
 
 class Seat(NamedTuple):
-    """Seat 0 is the caller's."""
+    """Seat 0 is the caller's, and `WORKING` while one has the team.
+
+    A cache line can take a quarter of a microsecond from core to core. So all that passes between
+    the caller and a worker is in the seat's first line.
+    """
 
     state: int  # first, so that the seat's address is this word's
     lock: int  # the worker sleeps by acquiring it
     is_dismissed: int
-
-
-_DISMISSED_AT = 8 * Seat._fields.index("is_dismissed")
-
-
-class Team(NamedTuple):
-    is_busy: int  # first, so that the team's address is this word's
-    members: int  # the caller, and the workers that have started
-    allowed: int  # threads for one call
-    longest_poll: int
-    seats: int
-    claims: int  # of the shares' portions
-    waits_for_all: int  # for tests: every share is done by its own worker, however late
-    shares_by_workers: int  # the address of their count
-    tally: int  # the address of the sum of their results
     # The phase on offer.
     program: int
     phase_offset: int
     shares: int
+    claims: int  # of its share's portions
+    tally: int  # of what its thread has done
+    shares_done: int  # for tests
+
+
+_DISMISSED_AT, _CLAIMS_AT = (8 * Seat._fields.index(name) for name in ("is_dismissed", "claims"))
+
+
+class Team(NamedTuple):
+    members: int  # the caller, and the workers that have started
+    allowed: int  # threads for one call
+    longest_poll: int
+    seats: int
+    waits_for_all: int  # for tests: every share is done by its own worker, however late
     thread_number: int  # as in `LentTeam`
 
 
@@ -91,70 +97,85 @@ def launch(program: int, phase_offset: int, shares: int, lent: int) -> int:
     """Run a phase with the help of our team, or a `lent` one; alone, if another caller has it."""
     host = host_at(header_at(program).host)
     team = team_at(host.team)
-    if shares == 1 or not compare_and_swap(host.team, 0, 1):
+    if shares == 1 or not compare_and_swap(team.seats, POLLING, WORKING):
         return call_c(host.run_share, program, phase_offset, 0, 1, 0, 0)
-    team.program, team.phase_offset, team.shares = program, phase_offset, shares
     for share in range(shares):
-        words(team.claims + share * CLAIMS_PITCH)[0] = 0
+        seat = seat_at(team.seats + share * SEAT_BYTES)
+        seat.program, seat.phase_offset, seat.shares = program, phase_offset, shares
+        seat.claims = seat.tally = 0
     if lent:
-        team.thread_number = lent_team_at(lent).thread_number
-        # All of its threads, since OpenMP ends those that a smaller team leaves out.
         own = lent_team_at(lent)
+        team.thread_number = own.thread_number
+        # All of its threads, since OpenMP ends those that a smaller team leaves out.
         call_c(own.parallel, own.work, host.team, own.threads, 0)
-        tally = 0
     else:
-        tally = _run_with_workers(program, phase_offset, shares)
-    tally += exchange(team.tally, 0)
-    exchange(host.team, 0)
+        _run_with_workers(host.team, program, shares)
+    tally = 0
+    for share in range(shares):
+        tally += seat_at(team.seats + share * SEAT_BYTES).tally
+    store_atomically(team.seats, POLLING)
     return tally
 
 
-def _run_with_workers(program: int, phase_offset: int, shares: int) -> int:
-    host = host_at(header_at(program).host)
-    team = team_at(host.team)
+def _run_with_workers(address: int, program: int, shares: int) -> None:
+    team = team_at(address)
     for share in range(1, shares):
         if exchange(team.seats + share * SEAT_BYTES, INVITED) == ASLEEP:
             release_lock(seat_at(team.seats + share * SEAT_BYTES).lock)
-    victims = 0 if team.waits_for_all else shares - 1
-    tally = call_c(host.run_share, program, phase_offset, 0, shares, team.claims, victims)
+    _run_share(address, program, 0, 0 if team.waits_for_all else shares - 1)
     for share in range(1, shares):
         seat = team.seats + share * SEAT_BYTES
         if not team.waits_for_all:
             compare_and_swap(seat, INVITED, POLLING)
-        while INVITED <= load_atomically(seat) <= WORKING:
-            yield_cpu()
-    return tally
+        state = load_atomically(seat)
+        while INVITED <= state <= WORKING:
+            state = _poll(seat, state)
+
+
+def _poll(seat: int, state: int) -> int:
+    """Returns the seat's state as soon as it is another, or after a few microseconds."""
+    for _ in range(_PAUSES_PER_YIELD):
+        if load_atomically(seat) != state:
+            return load_atomically(seat)  # type: ignore[no-any-return]
+        pause()
+    yield_cpu()
+    return state
 
 
 def _work(address: int, share: int) -> None:
     """Do a share on a copy of the caller's program. Without memory, leave it to the caller."""
     team = team_at(address)
-    header = header_at(team.program)
+    seat = seat_at(team.seats + share * SEAT_BYTES)
+    header = header_at(seat.program)
     slot = workspace.workers_slot(host_at(header.host).workspaces, share)
-    scratch_bytes = phase_at(team.program + team.phase_offset).scratch_bytes
+    scratch_bytes = phase_at(seat.program + seat.phase_offset).scratch_bytes
     program = workspace.take(slot, header.nbytes + 64 + scratch_bytes)
     if program:
-        memcpy(program, team.program, header.nbytes)
+        nbytes = header.nbytes
+        memcpy(program, seat.program, nbytes)
         header_at(program).version = -2  # the caller is running its tapes meanwhile
-        header_at(program).scratch = (program + header.nbytes + 63) & -64
-        victims = 0 if team.waits_for_all else min(_MOST_VICTIMS, team.shares - 1)
+        header_at(program).scratch = (program + nbytes + 63) & -64
+        victims = 0 if team.waits_for_all else min(_MOST_VICTIMS, seat.shares - 1)
         _run_share(address, program, share, victims)
-        fetch_and_add(team.shares_by_workers, 1)
+        seat.shares_done += 1
         workspace.give_back(slot, program)
 
 
 def _run_share(address: int, program: int, share: int, victims: int) -> None:
-    team, function = team_at(address), host_at(header_at(program).host).run_share
-    tally = call_c(function, program, team.phase_offset, share, team.shares, team.claims, victims)
-    fetch_and_add(team.tally, tally)
+    seats, function = team_at(address).seats, host_at(header_at(program).host).run_share
+    seat, claims = seat_at(seats + share * SEAT_BYTES), seats + _CLAIMS_AT
+    tally = call_c(function, program, seat.phase_offset, share, seat.shares, claims, victims)
+    if tally:
+        seat.tally = tally
 
 
 def work_on_lent_thread(address: int) -> None:
     team = team_at(address)
     share = call_c(team.thread_number) & 0xFFFFFFFF  # a C int
+    callers = seat_at(team.seats)
     if share == 0:
-        _run_share(address, team.program, 0, team.shares - 1)
-    elif share < team.shares:
+        _run_share(address, callers.program, 0, callers.shares - 1)
+    elif share < callers.shares:
         _work(address, share)
 
 
@@ -200,7 +221,7 @@ def serve(address: int, share: int, crew: int) -> int:
             exchange(seat, POLLING)
             idle_since = nanoseconds()
         elif nanoseconds() - idle_since < poll:
-            yield_cpu()
+            _poll(seat, POLLING)
         elif _sleep(seat, _CREW_IDLE_MICROSECONDS if crew > 1 else _FOREVER):
             poll = _next_poll(poll, nanoseconds() - idle_since, team.longest_poll)
             idle_since = nanoseconds()

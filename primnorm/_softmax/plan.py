@@ -140,7 +140,7 @@ class _Planner:
         self._arithmetic, self._long = epilogue.y.in_registers, long_formulas(epilogue.post_ops)
         self.read_bytes = sum(view.stored.size for view in inputs)
         moved = volume(nest) * (self.read_bytes + epilogue.y.stored.size)
-        self._is_far = tuning.is_far(self._target, moved)
+        self._is_far = tuning.is_beyond_cache(self._target, moved)
         # Exponentials leave memory idle, so for rows even a prefetch from L3 pays.
         self.is_beyond_l2 = moved > self._target.l2
         self._work = moved + volume(nest) * tuning.EXP_WORK

@@ -10,7 +10,7 @@ from primnorm._plan import tuning
 from primnorm._plan.builder import Builder
 from primnorm._plan.sizes import Size, even_tile, is_fixed, maximum, minimum, round_up, same, where
 from primnorm._plan.stage import Stage, elementwise_stage
-from primnorm._plan.tiles import Loops, cut, uncut
+from primnorm._plan.tiles import Loops, balanced, cut, uncut
 from primnorm._plan.views import Nest, View, map_views, volume
 from primnorm._simd.formats import Format, unsigned
 
@@ -38,6 +38,7 @@ class Schedule:
         self.builder, self.nest, self._stages = builder, nest, list[Stage]()
         self.moved = volume(nest) * (max(read_bytes, 4) + 4)
         self._read_bytes, self._loops = read_bytes, Loops.over_tiles()
+        self._passes = 0  # over the data, in phases of their own
         self.chunks: Size | None = None  # of tiles, if each tile is not one
         if is_tiled is not False:
             self.tile = cut(nest, self._tile_sizes(kept, fewest), self._loops)
@@ -51,7 +52,7 @@ class Schedule:
 
     @property
     def is_far(self) -> Size:
-        return tuning.is_far(self.builder.target, self.moved)
+        return tuning.is_beyond_cache(self.builder.target, self.moved)
 
     @property
     def _tile_bytes(self) -> Size:
@@ -86,14 +87,18 @@ class Schedule:
             )
             tile_sizes[axis] = where(is_whole, tile, 1)
             is_whole = False if has_outer else is_whole
-        return tile_sizes
+        multiples = {
+            axis: tuning.COLUMN_MULTIPLE if axis == axes[-1] else 1
+            for axis in list(tile_sizes)[:1]
+            if not is_fixed(tile_sizes[axis])
+        }
+        return balanced(nest, tile_sizes, tuning.busy_threads(target, self.moved), multiples)
 
     def _tiles_pay(self) -> Size:
         target, size = self.builder.target, self._tile_bytes
-        threads = minimum(target.cores, tuning.threads_for(target, self.moved))
+        threads = tuning.busy_threads(target, self.moved)
         # If all of the data stays in L3 anyway, large tiles only pay if there are many.
-        is_far = tuning.is_far(target, volume(self.nest) * self._read_bytes)
-        gains = (size <= target.l2) | is_far | (self.tiles >= 4 * threads)
+        gains = (size <= target.l2) | self.is_far | (self.tiles >= 4 * threads)
         return (
             tuning.keeps_cores_busy(self.tiles, threads)
             & gains
@@ -129,7 +134,10 @@ class Schedule:
         if own_tiles is None:
             self._stages.append(stage)
         else:
-            self.builder.add_phase([stage], self.moved if moved is None else moved, own_tiles.total)
+            descends = moved is None and self._passes % 2 == 1
+            self._passes += moved is None
+            moved = self.moved if moved is None else moved
+            self.builder.add_phase([stage], moved, own_tiles.total, descends=descends)
 
     def add_elementwise(self, kernel: Elementwise, size: int, unroll: int | None = None) -> None:
         """A pass over the data, which computes with elements of `size` bytes."""

@@ -34,7 +34,7 @@ from primnorm._simd.vector import Vector, index, maximum, minimum, where
 SMALLEST_STREAMED = 4  # bytes; with smaller elements there are no registers for whole lines
 MOST_INTERLEAVED = 4  # rows or columns, as of a pixel's colours
 PACKED_RUN = 16  # columns
-_SHORT_ROW_LINES = 3
+_SHORT_ROW_LINES, _LONG_COLUMN_LINES = 3, 8
 _MOST_KEPT_ROWS = 16  # whose addresses a loop across the columns keeps
 _TARGET_LOOKAHEAD = 2 * CACHE_LINE
 
@@ -113,7 +113,8 @@ def _ways(p: Transpose) -> Iterator[_Way]:
         # Whole lines of one side, so that none has to wait in L1 for its other half.
         are_short = (columns <= _SHORT_ROW_LINES * line) & (rows > columns)
         may_prefetch = (rows >= _TARGET_LOOKAHEAD // size) & (p.columns_ascend != 0)
-        suits = (are_short | _splits_lines(p)) & may_prefetch & in_cache
+        are_long = (rows >= _LONG_COLUMN_LINES * line) & (p.rows_alias == 0)
+        suits = (are_short | are_long | _splits_lines(p)) & may_prefetch & in_cache
         yield _Way(_transpose_tile, line, lanes, suits, goes_down=True)
         if lanes < line:
             fill_lines = ((rows & line - 1) == 0) | (rows >= _SHORT_ROW_LINES * line)

@@ -7,16 +7,9 @@ AVX2 EPYC; those that are functions follow the caches and cores of the machine.
 from __future__ import annotations
 
 import math
-import os
-
 from primnorm._plan.sizes import Size, clamp, is_fixed, maximum, minimum, round_up, where
 from primnorm._simd.spec import RowShape
 from primnorm.dispatch import Target
-
-
-def E(n, d):
-    return int(os.environ.get(n, d))
-
 
 # ---- Calls
 

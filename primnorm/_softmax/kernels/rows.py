@@ -183,7 +183,9 @@ class SoftmaxRows(_Rows):
         row, length, kept = self.spec.row, self.sizes[-1], self.row_of(self.kept_logits, i)
 
         def keep(at: Span, top: State) -> State:
-            kept[at] = logit = at.keep(self.logits.load(at), -math.inf)
+            logit = at.keep(self.logits.load(at), -math.inf)
+            if not self.logits.is_plain:
+                kept[at] = logit
             return (maximum(top[0], logit),)
 
         lowest = constant(-math.inf, kept.stored, row.unrolled_width)
@@ -193,16 +195,17 @@ class SoftmaxRows(_Rows):
     def keep_values(self, i: Vector, top: Vector) -> Vector:
         """Returns the exponentials' sum in each lane. Memory is idle now, so it prefetches."""
         logits, values = self.row_of(self.kept_logits, i), self.row_of(self.kept_values, i)
-        prefetch = self.next_tile.prefetcher()
+        prefetch, is_plain = self.next_tile.prefetcher(), self.logits.is_plain
 
         def exponential(at: Span) -> Vector:
             prefetch(at)
-            distance = self.logits.distance(at, logits[at], top)
+            logit = self.logits.load(at) if is_plain else logits[at]
+            distance = self.logits.distance(at, logit, top)
             power = fn.exp_of_negative(distance)
             values[at] = distance if self.is_log else power
             return power
 
-        return self.summed(values.stored, exponential, is_padded=True)  # type: ignore[no-any-return]
+        return self.summed(values.stored, exponential, is_padded=not is_plain)  # type: ignore[no-any-return]
 
 
 class SoftmaxRowGradients(_Rows):

@@ -32,6 +32,13 @@ class Logits(Record):
     is_kept: Operand | None = None
     empty_is_nan: bool = False  # a set with nothing left, as in PyTorch
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether loading them again is quicker than keeping them."""
+        others = self.early_scale, self.addend, self.is_kept
+        is_as_stored = self.x.operand.access == "dense" and self.x.stored == self.x.loaded
+        return is_as_stored and all(each is None for each in others)
+
     def load(self, at: Span) -> Vector:
         logit: Vector = self.x[at]
         if self.early_scale is not None:

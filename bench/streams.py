@@ -83,6 +83,11 @@ STREAMS = {
         lambda pn, x, w: pn.group_norm(x, 32, w, w),
         lambda f, x, w: f.group_norm(x, 32, w, w),
     ),
+    "group_norm nhwc": Stream(
+        (1, *_sides(8, 72), 320),
+        lambda pn, x, w: pn.group_norm(x, 32, w, w, layout="nhwc"),
+        lambda f, x, w: f.group_norm(_as_nchw(x), 32, w, w),
+    ),
     "max_pool nchw": Stream(
         (1, 64, *_sides(20, 200)),
         lambda pn, x, _: pn.max_pool(x, 3, 2, 1),
@@ -102,6 +107,11 @@ STREAMS = {
         (1, 512, *_sides(7, 40)),
         lambda pn, x, _: pn.adaptive_avg_pool(x, 7),
         lambda f, x, _: f.adaptive_avg_pool2d(x, 7),
+    ),
+    "global average": Stream(
+        (1, 512, *_sides(7, 40)),
+        lambda pn, x, _: pn.adaptive_avg_pool(x, 1),
+        lambda f, x, _: f.adaptive_avg_pool2d(x, 1),
     ),
     "reorder": Stream(
         (1, *_sides(20, 200), 48),

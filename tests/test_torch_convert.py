@@ -256,3 +256,29 @@ def test_exported():
     program = torch.export.export(model, (x,))
     assert "primnorm" not in str(program.graph)
     torch.testing.assert_close(program.module()(x), model(x))
+
+
+def test_kinds_choose_the_layers():
+    model = network().extend([nn.InstanceNorm1d(2), nn.Softmax(-1), nn.AdaptiveMaxPool1d(1)])
+    names = {
+        "batch_norm": ["0.1"],
+        "max_pool": ["1", "9"],
+        "group_norm": ["2"],
+        "avg_pool": ["3"],
+        "layer_norm": ["5"],
+        "rms_norm": ["6"],
+        "instance_norm": ["7"],
+        "softmax": ["8"],
+    }
+    for kind, expected in names.items():
+        assert pnt.converted(pnt.convert(copy.deepcopy(model), kinds=kind)) == expected
+    pnt.convert(model, kinds=iter(["softmax", "avg_pool"]))
+    assert pnt.converted(pnt.convert(model, kinds={"batch_norm"})) == ["0.1", "3", "8"]
+
+
+@pytest.mark.parametrize("kinds", ["LayerNorm", ["rms_norm", "norm"], [nn.LayerNorm]])
+def test_an_unknown_kind_converts_nothing(kinds):
+    model = network()
+    with pytest.raises(ValueError, match="kinds must be among layer_norm, rms_norm"):
+        pnt.convert(model, kinds=kinds)
+    assert pnt.converted(model) == []

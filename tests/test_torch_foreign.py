@@ -100,3 +100,9 @@ def test_it_stays_converted_when_the_kernels_package_resets_it():
     compiled = torch.compile(layer, fullgraph=True, backend="eager")
     torch.testing.assert_close(compiled(x), scaled(layer, x))
     assert not vars(pnt.revert(layer)).keys() & {"forward", "_call_impl"}
+
+
+def test_it_is_of_the_kind_rms_norm():
+    model = nn.Sequential(Candidate(scaled), nn.LayerNorm(8))
+    assert pnt.converted(pnt.convert(copy.deepcopy(model), kinds="rms_norm")) == ["0"]
+    assert pnt.converted(pnt.convert(model, kinds="layer_norm")) == ["1"]

@@ -7,6 +7,7 @@ AVX2 EPYC; those that are functions follow the caches and cores of the machine.
 from __future__ import annotations
 
 import math
+
 from primnorm._plan.sizes import Size, clamp, is_fixed, maximum, minimum, round_up, where
 from primnorm._simd.spec import RowShape
 from primnorm.dispatch import Target
@@ -248,7 +249,7 @@ COPY_LOOKAHEAD = 2048
 ENOUGH_FOR_A_SIDE = 64  # elements along a side of a transposition, which repay its tables
 ALIASING = 1024  # rows a multiple of this apart fight over a few sets of the cache
 SHORT_READ_ROW, STREAMED_ROW = 1024, 256  # that a streaming tile reads, and writes, in a row
-CACHED_ROW = 4096  # that a transposing tile in cache writes in a row
+CACHED_ROW = 2048  # that a transposing tile in cache writes in a row
 SHORTEST_TILE_RUN = 16  # elements
 SHORT_SCALED_RUN, REPEATED_SCALES = 32, 2048  # elements: fewer scales are repeated to so many
 PIECES_PER_PHASE = 24  # whose args stay in L1

@@ -140,7 +140,20 @@ class Move:
         """By default tiles follow each other in the target; or beyond the cache, in the source."""
         order = order or (self.source_order if self.streams else self.target_order)
         nest = {axis: self.nest[axis] for axis in order}
-        return cut(nest, settled(nest, tile_sizes), self.tiles).in_order(self.target_order)
+        sizes = settled(nest, tile_sizes)
+        if not self.streams:
+            sizes = self._balanced(sizes)
+        return cut(nest, sizes, self.tiles).in_order(self.target_order)
+
+    def _balanced(self, tile_sizes: Nest) -> dict[str, Size]:
+        """The target's rows stay as they are: threads that share one fetch each other's lines."""
+        multiples = {
+            axis: tuning.SHORTEST_TILE_RUN if axis == self.source_order[-1] else 1
+            for axis in self.target_order[:-1]
+            if not same(tile_sizes.get(axis, 1), 1)
+        }
+        moved = volume(self.nest) * (self.x.stored.size + self.y.stored.size)
+        return balanced(self.nest, tile_sizes, tuning.busy_threads(self.target, moved), multiples)
 
     def _next(self, tile: Tile, half: int | None = None) -> Lookahead | None:
         return next_tile(tile.of(self.x), tile, self.source_order, half) if self.streams else None
@@ -260,16 +273,7 @@ class Move:
         for factor in (16, 16, 4, 2):
             fits = 2 * itemsize * volume(with_runs_of(length * factor)) <= budget
             length *= where(fits, factor, 1)
-        sizes = with_runs_of(2 * length)
-        if self.streams:
-            return sizes
-        # Threads that wrote parts of one row would fetch each other's cache lines.
-        *outer, _ = self.target_order
-        multiples = dict.fromkeys(outer, 1) | {
-            axis: tuning.SHORTEST_TILE_RUN for axis in self.source_order[-1:] if axis in outer
-        }
-        threads = tuning.busy_threads(self.target, 2 * itemsize * volume(nest))
-        return balanced(nest, sizes, threads, multiples)
+        return with_runs_of(2 * length)
 
     def _with_repeated_scales(self, *direct: View) -> tuple[Convert, Tile] | None:
         """Repeat scales that vary along a few channels, which would keep the runs short.

@@ -11,7 +11,7 @@ import functools
 import inspect
 import types
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from primnorm.torch._failures import UNEXPECTED, warn_of_failure
 from primnorm.torch._foreign import recognised
-from primnorm.torch._runners import RUNNERS, Runner
+from primnorm.torch._runners import KINDS, RUNNERS, Runner, kind_of
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -170,7 +170,15 @@ def _check(model: Any) -> None:
         raise TypeError(f"model must be a torch.nn.Module; got {type(model).__name__}")
 
 
-def convert(model: Model) -> Model:
+def _wanted_kinds(kinds: str | Iterable[str] | None) -> set[str]:
+    wanted = set(KINDS if kinds is None else [kinds] if isinstance(kinds, str) else kinds)
+    if unknown := wanted - set(KINDS):
+        names = ", ".join(sorted(map(repr, unknown)))
+        raise ValueError(f"kinds must be among {', '.join(KINDS)}; got {names}")
+    return wanted
+
+
+def convert(model: Model, *, kinds: str | Iterable[str] | None = None) -> Model:
     """Make a model's norms, pools and softmax layers run on primnorm, in place.
 
     Each stays the same object, of the same class. Wherever no kernel applies, it runs its own code.
@@ -181,6 +189,10 @@ def convert(model: Model) -> Model:
     ----------
     model : torch.nn.Module
         A model, or a single layer.
+    kinds : str or iterable of str, optional
+        Convert only these: "layer_norm", "rms_norm", "group_norm", "batch_norm", "instance_norm",
+        "softmax", "max_pool" and "avg_pool". The pools include the adaptive ones. Layers of other
+        kinds stay as they are, converted or not.
 
     Returns
     -------
@@ -197,7 +209,10 @@ def convert(model: Model) -> Model:
     )
     """
     _check(model)
+    wanted = _wanted_kinds(kinds)
     for layer in model.modules():
+        if kind_of(layer) not in wanted:
+            continue
         if isinstance(layer, torch.jit.ScriptModule) or not inspect.isfunction(type(layer).forward):
             continue
         place = _place_of_forward(layer)

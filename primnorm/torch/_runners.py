@@ -132,3 +132,22 @@ RUNNERS: dict[type, Runner] = {
         for name, runner in _of_rank(rank).items()
     },
 }
+
+# What `convert` calls them, and what the names of their classes hold.
+KINDS = {
+    "layer_norm": "LayerNorm",
+    "rms_norm": "RMSNorm",
+    "group_norm": "GroupNorm",
+    "batch_norm": "BatchNorm",
+    "instance_norm": "InstanceNorm",
+    "softmax": "Softmax",
+    "max_pool": "MaxPool",
+    "avg_pool": "AvgPool",
+}
+
+
+def kind_of(layer: nn.Module) -> str:
+    """Another library's layer can only be converted as an RMS norm, whatever its name."""
+    if type(layer) not in RUNNERS:
+        return "rms_norm"
+    return next(kind for kind, name in KINDS.items() if name in type(layer).__name__)

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import pytest
 
+from bench import machine, markdown
 from bench.race import contenders
 from bench.race.worker import Worker
 from bench.regression import DEFAULT_TOLERANCE, Baseline
-from bench.targets import FIGURE, Target
+from bench.targets import FIGURE, Figure, Target
 
 ALL_PEERS = ("numpy", *contenders.PEERS)
 _PEERS = pytest.StashKey[list[str]]()
@@ -23,6 +25,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--peers", help=f"'none', or some of {','.join(ALL_PEERS)} (default: those installed)")
     add("--baseline", type=Path, help="fail where primnorm is slower than in this --benchmark-json")
     add("--tolerance", type=float, default=DEFAULT_TOLERANCE, help="the slowdown that fails")
+    add("--publish", action="store_true", help="write the targets' figures to docs/results.md")
     add("--slow-down", metavar="REGEX", help="do these workloads twice per call, as a drill")
 
 
@@ -42,9 +45,24 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
     stats = terminalreporter.stats
     reports = [r for r in stats.get("passed", []) + stats.get("failed", []) if r.when == "call"]
-    if figures := [text for r in reports for key, text in r.user_properties if key == FIGURE]:
+    figures: dict[str, list[Any]] = {}  # by their file
+    for report in sorted(reports, key=lambda report: report.start):
+        for figure in (value for key, value in report.user_properties if key == FIGURE):
+            figures.setdefault(Path(report.fspath).name, []).append(figure)
+    if figures:
         terminalreporter.section("targets")
-        terminalreporter.write_line("\n".join(figures))
+        terminalreporter.write_line("\n".join(str(f) for own in figures.values() for f in own))
+    if terminalreporter.config.getoption("publish", False):
+        for name, own in figures.items():
+            _publish(name, own)
+
+
+def _publish(name: str, figures: Sequence[Figure]) -> None:
+    """Each file has a section of its own, so that it can be measured alone."""
+    rows = [[each.label, f"{each.value:,.2f}"] for each in figures]
+    origin = f"`pytest bench/{name} --publish`. {machine.hardware()}."
+    text = f"### {name}\n\n{origin}\n\n{markdown.table(['Measure', 'Figure'], rows)}"
+    markdown.replace_section(markdown.DOCS / "results.md", name, text)
 
 
 @pytest.fixture(scope="session")

@@ -21,6 +21,7 @@ TITLES = {
     "openvino": "OpenVINO",
     "xla": "XLA",
     "opencv": "OpenCV",
+    "pillow": "Pillow",
     "numpy": "NumPy",
 }
 _CARRIERS = {"xnnpack": "ai-edge-litert", "xla": "jaxlib"}  # the packages that they come in

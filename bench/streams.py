@@ -8,12 +8,13 @@ speedup: PyTorch's total over ours.  stalls: our calls that took 20 ms more than
 
 from __future__ import annotations
 
+import itertools
 import math
 import os
 import re
 import statistics
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 from unittest import mock
@@ -21,9 +22,11 @@ from unittest import mock
 import numpy as np
 
 from bench.cli import new_parser
-from bench.race.worker import Worker
+from bench.race.scoreboard import Results, Row, describe
+from bench.race.worker import Worker, field
 from bench.timing import time_once
 
+TITLE = "streams"
 CALLS, STALL_SECONDS = 100, 0.02
 WARM_UP = 1, 0.5, 0.2, 0.05, 0  # how far along their ranges the sizes are
 
@@ -163,6 +166,24 @@ def race(name: str, seed: int, calls: int = CALLS, is_cold: bool = True) -> tupl
     return outcomes[0], outcomes[1]
 
 
+def race_table(names: Sequence[str], seeds: Iterable[int]) -> Results:
+    """It prints each line as it finishes. A row's times are those of the average call."""
+    print(f"{f'ms for {CALLS} calls':24} {'torch':>9} {'primnorm':>9} speedup stalls")
+    rows = list[Row]()
+    for seed, name in itertools.product(seeds, names):
+        theirs, ours = race(name, seed)
+        speedup = theirs.seconds / ours.seconds
+        times = f"{1e3 * theirs.seconds:9.1f} {1e3 * ours.seconds:9.1f}"
+        print(f"{name:24} {times} {speedup:7.2f} {ours.stalls:6}", flush=True)
+        us = {"torch": theirs.seconds * 1e6 / CALLS, "primnorm_new": ours.seconds * 1e6 / CALLS}
+        line, speedups = f"{name}, seed {seed}", {"torch": speedup}
+        rows.append(Row(workload=line, us=us, speedups=speedups, faults=[], speedup=speedup))
+    figures = [row["speedup"] for row in rows]
+    print(f"speedup: worst {min(figures):.2f}, median {statistics.median(figures):.2f}")
+    with field(["primnorm", "torch"]) as workers:
+        return {"table": TITLE, "machine": describe(workers), "rows": rows}
+
+
 def main() -> None:
     parser = new_parser(__doc__)
     parser.add_argument(
@@ -172,14 +193,7 @@ def main() -> None:
     args = parser.parse_args()
     if not (names := [name for name in STREAMS if re.search(args.pattern, name)]):
         parser.error(f"no stream matches {args.pattern!r}")
-    print(f"{f'ms for {CALLS} calls':24} {'torch':>9} {'primnorm':>9} speedup stalls")
-    speedups = []
-    for name in names:
-        theirs, ours = race(name, args.seed)
-        speedups.append(theirs.seconds / ours.seconds)
-        times = f"{1e3 * theirs.seconds:9.1f} {1e3 * ours.seconds:9.1f}"
-        print(f"{name:24} {times} {speedups[-1]:7.2f} {ours.stalls:6}", flush=True)
-    print(f"speedup: worst {min(speedups):.2f}, median {statistics.median(speedups):.2f}")
+    race_table(names, [args.seed])
 
 
 if __name__ == "__main__":

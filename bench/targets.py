@@ -6,12 +6,24 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 from bench import timing
 
 FIGURE = "figure"  # the key among a test's user properties
 
 Call = Callable[[], object]
+
+
+class Figure(NamedTuple):
+    label: str
+    value: float
+    target: str
+    is_met: bool
+
+    def __str__(self) -> str:
+        verdict = "met   " if self.is_met else "MISSED"
+        return f"{verdict} {self.label}: {self.value:.2f} (target: {self.target})"
 
 
 @dataclass
@@ -44,15 +56,15 @@ class Target:
         return seconds["theirs"] / seconds["ours"]
 
     def at_least(self, bound: float, value: float, label: str) -> None:
-        self._check(value >= bound, f"{label}: {value:.2f} (target: at least {bound:.3g})")
+        self._check(Figure(label, value, f"at least {bound:.3g}", value >= bound))
 
     def at_most(self, bound: float, value: float, label: str) -> None:
-        self._check(value <= bound, f"{label}: {value:.2f} (target: at most {bound:.3g})")
+        self._check(Figure(label, value, f"at most {bound:.3g}", value <= bound))
 
-    def _check(self, met: bool, figure: str) -> None:
+    def _check(self, figure: Figure) -> None:
         __tracebackhide__ = True
         if self.timed:
-            self.properties.append((FIGURE, f"{'met   ' if met else 'MISSED'} {figure}"))
-            if not met:
-                self._missed.append(figure)
+            self.properties.append((FIGURE, figure))
+            if not figure.is_met:
+                self._missed.append(str(figure))
             assert self._is_collecting or not self._missed, self._missed

@@ -43,7 +43,11 @@ def test_a_window_costs_the_same_at_any_size(pool, dtype, target):
     x = np.random.default_rng(0).integers(256, size=(2048, 2048)).astype(dtype)
     call = partial(getattr(pn, pool), x, stride=1, layout="hw", dtype=dtype)
     small, large = (partial(call, kernel=k, padding=k // 2) for k in (31, 301))
-    target.at_most(1.5, target.speedup(small, large, 15), f"{pool} of {dtype}, 301 over 31")
+    target.at_most(
+        1.5,
+        target.speedup(small, large, 15),
+        f"{pool} of {dtype}, time of a window of 301 over one of 31",
+    )
 
 
 @pytest.mark.parametrize("window", [(8,), (3, 1, 1), (31, 1, 15)], ids=str)

@@ -3,7 +3,7 @@
 from bench.race import contenders, random_workloads
 from bench.race.printed import race_table
 from bench.race.workload import FAMILIES, Workload
-from bench.report import tables
+from bench.report import headline, tables
 
 LINES = [
     "layer_norm 9x40 ab float32",
@@ -34,11 +34,21 @@ def test_random_workloads_are_seeded_and_of_every_family():
     assert {Workload(line).family for line in lines} == set(FAMILIES)
 
 
-def test_the_report_gives_each_family_and_the_lost_lines_of_a_random_race():
-    def row(line, speedup):
-        us = {"primnorm": 10.0, "primnorm_new": 10.0, "xnnpack": 10 * speedup}
-        return {"workload": line, "us": us, "speedups": {"xnnpack": speedup}, "speedup": speedup}
+def row(line, speedup):
+    us = {"primnorm": 10.0, "primnorm_new": 10.0, "xnnpack": 10 * speedup}
+    return {"workload": line, "us": us, "speedups": {"xnnpack": speedup}, "speedup": speedup}
 
+
+def test_the_headline_counts_every_line():
+    def race(table, *speedups, gap=0):
+        return {"table": table, "gap": gap, "rows": [row(LINES[0], each) for each in speedups]}
+
+    races = race("workloads", 0.5, 2), race("further", 3), race("further", 4, gap=1), race("own", 1)
+    figures = [line.split(" | ", 2)[2] for line in headline.table(races).splitlines()[2:]]
+    assert figures == ["2.00 | 0.50 | 1 of 3 |", "4.00 | 4.00 | 0 of 1 |", "1.00 | 1.00 | 0 of 1 |"]
+
+
+def test_the_report_gives_each_family_and_the_lost_lines_of_a_random_race():
     rows = [row(LINES[1], 0.5), row(LINES[2], 2.5), row(LINES[3], 3.0)]
     text = tables.section([{"table": random_workloads.title(7), "machine": "", "rows": rows}])
     assert "| pool | 2 | **0.50** | 1.00 | 1.50 | 2.00 | 1 |" in text

@@ -38,7 +38,7 @@ class Target(NamedTuple):
     unroll: int
     l1: int
     l2: int
-    l3: int
+    l3: int  # as far as it is `usable`
     l3_cores: int  # that share one last-level cache
     cores: int  # that the process may use
 
@@ -64,7 +64,17 @@ def target() -> Target:
     if isa not in VARIANTS:
         raise ValueError(f"PRIMNORM_ISA is {isa!r}; it must be one of {', '.join(VARIANTS)}")
     variant = VARIANTS[isa]
-    return Target(isa, variant.register, variant.unroll, *cpu.caches(), cpu.usable_cores())
+    return Target(isa, variant.register, variant.unroll, *usable(cpu.caches()), cpu.usable_cores())
+
+
+def usable(caches: cpu.Caches) -> cpu.Caches:
+    """With an L3 that plans can count on.
+
+    A virtual machine reports all of its host's, which others use too. And under a small one,
+    streaming a few megabytes would cost the next call more than it saves.
+    """
+    most = max(32 << 20, caches.l3_cores * (4 << 20))
+    return caches._replace(l3=min(max(caches.l3, 16 << 20), most))
 
 
 def has(capability: Capability) -> bool:

@@ -1,1 +1,1 @@
-"""The published speed table and chart."""
+"""The published tables of speed, and their chart."""

@@ -10,10 +10,19 @@ import numpy as np
 from bench import markdown
 from bench.machine import TITLES
 from bench.race import random_workloads
-from bench.race.contenders import PEERS
+from bench.race.contenders import PEERS, RIVALS
 from bench.race.scoreboard import Results, Row, by_family
 
-HEADINGS = {"workloads": "Main workloads", "further": "Further shapes", "images": "Images"}
+HEADINGS = {
+    "workloads": "Main workloads",
+    "further": "Further shapes",
+    "streams": "A new size at every call",
+    "images": "Images",
+    "resizes": "Resizing",
+    "one_core": "One core, against plain C",
+}
+_PEER_TITLES = TITLES | {"plain_c": "Plain C"}
+_OUR_TITLES = {"primnorm": "`out=`", "primnorm_new": "Allocating"}
 # Only oneDNN names its kernels. Another peer counts as tuned if it beats oneDNN's fallback by this.
 TUNED_MARGIN = 2
 GAP = 1e-3  # seconds of other work between calls, in the second race of each table
@@ -110,13 +119,12 @@ def _summary(title: str, rows: Sequence[Row]) -> str:
 
 
 def _cells(row: Row, with_pauses: float | None) -> dict[str, str]:
-    peers = {TITLES[peer]: _speedup(row["speedups"].get(peer)) for peer in PEERS}
+    peers = {_PEER_TITLES[peer]: _speedup(row["speedups"].get(peer)) for peer in RIVALS}
     if not row.get("onednn_tuned", True):
         peers[TITLES["onednn"]] += " †"
     return {
         "Workload": f"`{row['workload']}`" + " ‡" * no_tuned_peer(row),
-        "`out=`": f"{row['us']['primnorm']:,.1f}",
-        "Allocating": f"{row['us']['primnorm_new']:,.1f}",
+        **{title: f"{row['us'][c]:,.1f}" for c, title in _OUR_TITLES.items() if c in row["us"]},
         **peers,
         "Fastest peer": _speedup(row.get("speedup")),
         "With pauses": _speedup(with_pauses),

@@ -1,7 +1,7 @@
 """Every threshold that planners use, with its reason. To tune for another CPU, start here.
 
-Sizes are in bytes unless a name or a comment says otherwise. They were measured on two cores of an
-AVX2 EPYC; those that are functions follow the caches and cores of the machine.
+Sizes are in bytes unless a name or a comment says otherwise. They were measured on two cores of
+EPYCs with AVX2 and with AVX-512; those that are functions follow the machine's caches and cores.
 """
 
 from __future__ import annotations
@@ -41,23 +41,16 @@ def _least_share(target: Target) -> int:
     return min(target.l2 // 4, 256 << 10)
 
 
-def _usable_l3(target: Target) -> int:
-    """What the cores of one last-level cache can count on.
-
-    A virtual machine reports all of its host's, which it shares with others. And where the cache is
-    small, a result that has bypassed it costs the next call more than streaming saved.
-    """
-    return min(max(target.l3, 16 << 20), max(32 << 20, target.l3_cores * (4 << 20)))
-
-
 def is_beyond_cache(target: Target, moved: Size) -> Size:
-    """Whether to prefetch and to stream. In cache, one costs instructions and the other hits."""
-    return moved > 3 * _usable_l3(target) * max(1, target.cores // target.l3_cores) // 4
+    """Whether to prefetch and to stream. In cache, the first only costs instructions, and the second
+    leaves the next call to read the result from memory.
+    """
+    return moved > 3 * target.l3 * max(1, target.cores // target.l3_cores) // 4
 
 
 def cache_per_core(target: Target) -> int:
     """The most that a thread can expect to find again in some cache."""
-    return max(target.l2, min(target.l3, _usable_l3(target)) // (2 * target.l3_cores))
+    return max(target.l2, target.l3 // (2 * target.l3_cores))
 
 
 def tile_bytes(target: Target, total: Size) -> Size:

@@ -21,7 +21,7 @@ from primnorm._plan.builder import Builder
 from primnorm._plan.sizes import Size, ceil_div, clamp, round_up
 from primnorm._plan.stage import make_stage
 from primnorm._plan.tiles import Loops, cut, tile_sizes_for
-from primnorm._plan.views import Nest, View, innermost, merged, views_in, volume
+from primnorm._plan.views import Nest, View, hint, innermost, merged, views_in, volume
 from primnorm._simd.formats import FLOAT64, Format
 from primnorm._simd.spec import Kernel, Record
 from primnorm._softmax.kernels import passes
@@ -43,11 +43,7 @@ def plan_forward(
         kept_logits, kept_values = row_scratch(
             lambda stored: builder.scratch({axis: group * pitch}, stored), logits
         )
-        # A result that streams must not be fetched.
-        y = epilogue.y
-        own_result = y.but(
-            prefetches=planner.is_beyond_l2 & (y.streams == 0), streams=None, is_hint=True
-        )
+        own_result = hint(epilogue.y, planner.is_beyond_l1)
         kernel = SoftmaxRows(
             logits=logits,
             is_log=is_log,
@@ -141,8 +137,8 @@ class _Planner:
         self.read_bytes = sum(view.stored.size for view in inputs)
         moved = volume(nest) * (self.read_bytes + epilogue.y.stored.size)
         self._is_far = tuning.is_beyond_cache(self._target, moved)
-        # Exponentials leave memory idle, so for rows even a prefetch from L3 pays.
-        self.is_beyond_l2 = moved > self._target.l2
+        # Exponentials leave memory idle, so for rows even a prefetch from L2 pays.
+        self.is_beyond_l1 = moved > 2 * self._target.l1
         self._work = moved + volume(nest) * tuning.EXP_WORK
         inner = list(nest)[list(nest).index(axis) + 1 :]
         if inner and builder.size_class(volume(nest, inner) == 1):
@@ -157,9 +153,7 @@ class _Planner:
 
     def next_group(self, group: Size) -> tuple[View, ...]:
         rows = dict.fromkeys(list(self._kept)[-1:], group)
-        return tuple(
-            view.at(rows).but(prefetches=self.is_beyond_l2, is_hint=True) for view in self._inputs
-        )
+        return tuple(hint(view.at(rows), self.is_beyond_l1) for view in self._inputs)
 
     def add_rows(self, kernel: Kernel) -> None:
         target, nest, loops = self._target, self._nest, Loops.over_tiles()

@@ -190,7 +190,8 @@ class _MaxBackward:
             dy=unpooled(dy),
             argmax=unpooled(argmax).but(loaded=INT32),
             axes=tuple(block_axis(*each) for each in windows.items()),
-            dx=unpooled(dx).but(streams=self.streams),
+            # Streaming to several pixels in turn leaves lines half written: 5× slower on a Zen 3.
+            dx=unpooled(dx).but(streams=self.streams if pixels == 1 else None),
             has_dense_rows=all(map(axes.has_dense_rows, (dy, argmax, dx))),
         )
         nest = grid.outputs.sizes

@@ -31,7 +31,7 @@ from primnorm._plan.builder import Builder
 from primnorm._plan.sizes import Size, ceil_div, maximum, minimum
 from primnorm._plan.stage import make_stage, with_known_end
 from primnorm._plan.tiles import cut, tile_sizes_for
-from primnorm._plan.views import Nest, View, hint, innermost, map_views, merged, prefetching, volume
+from primnorm._plan.views import Nest, View, innermost, map_views, merged, prefetching, volume
 from primnorm._simd.formats import FLOAT64, INT64
 from primnorm._simd.spec import RareFlag
 
@@ -237,12 +237,6 @@ class NormPlanner:
 
     def add_last_pass(self, kernel: Elementwise) -> None:
         next_tile = self.next_tile(self._fetched_parts, self._fetched_parts + 1)
-        if self.problem.epilogue and not self._fetched_parts:
-            # With several passes, fetching the result gains on a Xeon what it loses on a Zen.
-            y = self.problem.epilogue.y.but(streams=self.is_far)
-            is_on = tuning.is_beyond_l2(self.target, self.schedule.moved)
-            result = hint(y, is_on, tuning.PASS_LOOKAHEAD)
-            next_tile = NextTile(operands=(*next_tile.operands, result))
         kernel = replace(kernel, next_tile=next_tile)
         self.schedule.add_elementwise(kernel, self.problem.arithmetic.size, self.unroll)
         self.schedule.close()

@@ -42,13 +42,12 @@ def _least_share(target: Target) -> int:
 
 
 def is_beyond_cache(target: Target, moved: Size) -> Size:
-    """Whether to stream. In cache, that would leave the next call to read from memory."""
+    """Whether to prefetch and to stream.
+
+    In cache, a prefetch gains on a Xeon what it costs on a Zen 3, and streaming would leave the
+    next call to read the result from memory.
+    """
     return moved > 3 * target.l3 * max(1, target.cores // target.l3_cores) // 4
-
-
-def is_beyond_l2(target: Target, moved: Size) -> Size:
-    """Whether a pass that computes should prefetch. In L2 that would only cost instructions."""
-    return moved > target.l2 * target.cores
 
 
 def cache_per_core(target: Target) -> int:
@@ -112,7 +111,6 @@ COLUMN_MULTIPLE = 64  # elements in a tile of channels: whole vectors in every v
 GRADIENT_UNROLL = 2  # two sums, their coefficients and any post-ops leave registers for no more
 SHORTEST_PIECE = 4096  # of a tile that lies together; memory is slow at less
 ROW_LOOKAHEAD = 4096  # how far ahead rows are prefetched
-PASS_LOOKAHEAD = 1024  # and the operands of a pass that walks memory in order
 TINY_PLANE = 32  # elements, below which vectors span the channels of a planar input too
 LARGE_BATCH = 8  # which repays the larger tables that this takes
 ROWS_PER_RESIDUAL_TILE = 8  # that fill the row kernel's pipeline

@@ -95,11 +95,11 @@ def prefetching(operands: T, inputs: Sequence[Any], condition: Size) -> T:
     return map_views(operands, marked)
 
 
-def hint(view: View, condition: Size, ahead: Size = 0) -> View:
-    """For prefetching so many bytes ahead, if the condition holds. What streams is not fetched."""
+def hint(view: View, condition: Size) -> View:
+    """Only for prefetching, if the condition holds. What streams is not fetched."""
     if view.streams is not None:
         condition &= view.streams == 0
-    return view.but(address=view.address + ahead, prefetches=condition, streams=None, is_hint=True)
+    return view.but(prefetches=condition, streams=None, is_hint=True)
 
 
 def views_in(value: Any) -> Iterator[View]:

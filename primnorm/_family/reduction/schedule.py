@@ -11,7 +11,7 @@ from primnorm._plan.builder import Builder
 from primnorm._plan.sizes import Size, even_tile, is_fixed, maximum, minimum, round_up, same, where
 from primnorm._plan.stage import Stage, elementwise_stage
 from primnorm._plan.tiles import Loops, balanced, cut, uncut
-from primnorm._plan.views import Nest, View, hint, map_views, volume
+from primnorm._plan.views import Nest, View, map_views, volume
 from primnorm._simd.formats import Format, unsigned
 
 T = TypeVar("T")
@@ -150,18 +150,12 @@ class Schedule:
             self.builder.add_phase(self._stages, self.moved, self.tiles, self.chunks)
 
     def next_tile(self, inputs: Sequence[View], part: int, parts: int, is_far: Size) -> NextTile:
-        """To keep memory busy, each of 1 or 2 passes over a tile fetches its part of the next.
-
-        A single pass without tiles fetches what is just ahead.
-        """
+        """To keep memory busy, each of 1 or 2 passes over a tile fetches its part of the next."""
         target, is_on = self.builder.target, self.is_tiled and bool(self.tile.starts)
         if is_on:  # two tiles that are far beyond L2 would only crowd each other out of L3
             is_on = is_far & (self.tiles > 2 * target.cores) & (self._tile_bytes <= 2 * target.l2)
-        ahead = 0
-        if parts == 1 and not self.is_tiled:
-            is_on, ahead = tuning.is_beyond_l2(target, self.moved), tuning.PASS_LOOKAHEAD
         views = (self._part_of_next_tile(view, part, parts) for view in inputs)
-        return NextTile(operands=tuple(hint(view, is_on, ahead) for view in views if view))
+        return NextTile(operands=tuple(view.but(prefetches=is_on) for view in views if view))
 
     def _part_of_next_tile(self, view: View, part: int, parts: int) -> View | None:
         """Its elements are smaller, so a pass that walks it like `view` covers just that."""

@@ -34,7 +34,7 @@ from primnorm._simd.vector import Vector, index, maximum, minimum, where
 SMALLEST_STREAMED = 4  # bytes; with smaller elements there are no registers for whole lines
 MOST_INTERLEAVED = 4  # rows or columns, as of a pixel's colours
 PACKED_RUN = 16  # columns
-_SHORT_ROW_LINES, _LONG_COLUMN_LINES = 3, 8
+_SHORT_ROW_LINES, _RAGGED_ROW_LINES, _LONG_COLUMN_LINES = 3, 4, 8
 _MOST_KEPT_ROWS = 16  # whose addresses a loop across the columns keeps
 _TARGET_LOOKAHEAD = 2 * CACHE_LINE
 
@@ -79,6 +79,7 @@ class _Way(NamedTuple):
     only_if: Vector | bool = True
     goes_down: bool = False  # first, and then across
     prefetches: bool = False  # the next tile of the source
+    prefetches_below: bool = False  # in the target
     streams: bool = False
     overreads: bool = False  # if it may, so that it suits fewer columns too
 
@@ -110,12 +111,17 @@ def _ways(p: Transpose) -> Iterator[_Way]:
     if size >= SMALLEST_STREAMED:
         if (half := lanes // 2) > MOST_INTERLEAVED:
             yield _Way(_interleave, lanes, half, (p.target_is_packed != 0) & (rows == half))
+        if lanes < line:
+            # Going down writes columns of a few ragged lines in the order of their memory.
+            is_ragged = (rows < _RAGGED_ROW_LINES * line) & ((rows & line - 1) != 0)
+            suits = is_ragged & (p.rows_alias == 0) & in_cache
+            yield _Way(_transpose_tile, side, lanes, suits, goes_down=True)
         # Whole lines of one side, so that none has to wait in L1 for its other half.
         are_short = (columns <= _SHORT_ROW_LINES * line) & (rows > columns)
         may_prefetch = (rows >= _TARGET_LOOKAHEAD // size) & (p.columns_ascend != 0)
         are_long = (rows >= _LONG_COLUMN_LINES * line) & (p.rows_alias == 0)
         suits = (are_short | are_long | _splits_lines(p)) & may_prefetch & in_cache
-        yield _Way(_transpose_tile, line, lanes, suits, goes_down=True)
+        yield _Way(_transpose_tile, line, lanes, suits, goes_down=True, prefetches_below=True)
         if lanes < line:
             fill_lines = ((rows & line - 1) == 0) | (rows >= _SHORT_ROW_LINES * line)
             yield _Way(_transpose_tile, side, line, fill_lines & (p.rows_alias == 0) & in_cache)
@@ -225,7 +231,7 @@ def _transpose_tile(plane: _Plane, column: Vector, row: Vector) -> None:
             may_lack = way.overreads and k > MOST_INTERLEAVED
             with when(plane.columns > k, likely=True) if may_lack else contextlib.nullcontext():
                 target = plane.target(column + k)
-                if way.goes_down and not way.streams:
+                if way.prefetches_below:
                     _prefetch_below(plane, target, row, is_last=k == way.columns - 1)
                 target.store_raw(whole(row, way.rows), line)
 

@@ -49,6 +49,9 @@ class Transpose(Kernel):
     row_offsets: Operand  # each row's, in `x`; one that is `MISSING` is read from `zeros`
     column_offsets: Operand  # each column's, in `y`
     zeros: Operand
+    are_spaced_evenly: Parameter  # whether these two give all offsets
+    row_pitch: Parameter
+    column_pitch: Parameter
     group_bytes: Parameter  # if more than an element's, as for a pixel, groups move whole
     streams: Parameter  # whether to write whole cache lines around the cache. Rows must be such
     source_is_packed: Parameter  # its rows follow each other without gaps
@@ -81,6 +84,7 @@ class _Way(NamedTuple):
     prefetches: bool = False  # the next tile of the source
     prefetches_below: bool = False  # in the target
     streams: bool = False
+    by_pitches: bool = False  # and not by the tables
     overreads: bool = False  # if it may, so that it suits fewer columns too
 
     @property
@@ -96,6 +100,13 @@ def _ways(p: Transpose) -> Iterator[_Way]:
     side, line = HALF_LINE // size, CACHE_LINE // size
     broad = max(side, 8)  # enough columns to repay finding the rows
     in_cache = p.lookahead.row_bytes == 0
+
+    def also_by_pitches(way: _Way) -> Iterator[_Way]:
+        """Beside the small tiles of narrow registers, reading the tables costs an eighth."""
+        if lanes < line and size >= SMALLEST_STREAMED:
+            yield way._replace(only_if=(p.are_spaced_evenly != 0) & way.only_if, by_pitches=True)
+        yield way
+
     yield _Way(_move_group, 1, 1, p.group_bytes > size)
     if size >= SMALLEST_STREAMED:
         streamed = _Way(_transpose_tile, side, line, p.streams != 0, streams=True)
@@ -115,17 +126,22 @@ def _ways(p: Transpose) -> Iterator[_Way]:
             # Going down writes columns of a few ragged lines in the order of their memory.
             is_ragged = (rows < _RAGGED_ROW_LINES * line) & ((rows & line - 1) != 0)
             suits = is_ragged & (p.rows_alias == 0) & in_cache
-            yield _Way(_transpose_tile, side, lanes, suits, goes_down=True)
+            yield from also_by_pitches(_Way(_transpose_tile, side, lanes, suits, goes_down=True))
         # Whole lines of one side, so that none has to wait in L1 for its other half.
         are_short = (columns <= _SHORT_ROW_LINES * line) & (rows > columns)
         may_prefetch = (rows >= _TARGET_LOOKAHEAD // size) & (p.columns_ascend != 0)
         are_long = (rows >= _LONG_COLUMN_LINES * line) & (p.rows_alias == 0)
         suits = (are_short | are_long | _splits_lines(p)) & may_prefetch & in_cache
-        yield _Way(_transpose_tile, line, lanes, suits, goes_down=True, prefetches_below=True)
+        yield from also_by_pitches(
+            _Way(_transpose_tile, line, lanes, suits, goes_down=True, prefetches_below=True)
+        )
         if lanes < line:
             fill_lines = ((rows & line - 1) == 0) | (rows >= _SHORT_ROW_LINES * line)
-            yield _Way(_transpose_tile, side, line, fill_lines & (p.rows_alias == 0) & in_cache)
-    yield _Way(_transpose_tile, broad, lanes, prefetches=True, overreads=side == broad)
+            suits = fill_lines & (p.rows_alias == 0) & in_cache
+            yield from also_by_pitches(_Way(_transpose_tile, side, line, suits))
+    yield from also_by_pitches(
+        _Way(_transpose_tile, broad, lanes, prefetches=True, overreads=side == broad)
+    )
     # Smaller tiles, so that few shapes are left to move element by element.
     if (fewer := min(2 * side, 16)) < lanes or (fewer == lanes and side < broad):
         yield _Way(_transpose_tile, side, fewer)
@@ -154,6 +170,7 @@ class _Plane:
         self.columns, self.rows = p.sizes[2:]
         self.x, self.y = p.x, p.y if way.streams else p.y.but(stream_mask=None)
         self.group_bytes = p.group_bytes
+        self._row_pitch, self._column_pitch = p.row_pitch, p.column_pitch
         self._row_offsets, self._column_offsets = p.row_offsets, p.column_offsets
         self._to_zeros = as_number(p.zeros.address) - as_number(self.x.address)
 
@@ -161,6 +178,9 @@ class _Plane:
         """Rows from this one on, at a column."""
         x, offsets = self.x + column * self.x.stored.size, self._row_offsets + row * INT64.size
         for k in range(count):
+            if self.way.by_pitches:
+                yield x + row * self._row_pitch + k * self._row_pitch
+                continue
             # A load that LLVM moved out of its loop would only come back from the stack.
             offset = load((offsets + k * INT64.size).address, INT64, 0, self.way.takes_padding)
             if self.way.takes_padding:
@@ -168,7 +188,11 @@ class _Plane:
             yield x + offset
 
     def target(self, column: Vector | int) -> Pointer:
-        target: Pointer = self.y + (self._column_offsets + column * INT64.size).scalar
+        if self.way.by_pitches:
+            offset = column * self._column_pitch
+        else:
+            offset = (self._column_offsets + column * INT64.size).scalar
+        target: Pointer = self.y + offset
         return target
 
 

@@ -100,13 +100,6 @@ def _ways(p: Transpose) -> Iterator[_Way]:
     side, line = HALF_LINE // size, CACHE_LINE // size
     broad = max(side, 8)  # enough columns to repay finding the rows
     in_cache = p.lookahead.row_bytes == 0
-
-    def also_by_pitches(way: _Way) -> Iterator[_Way]:
-        """Beside the small tiles of narrow registers, reading the tables costs an eighth."""
-        if lanes < line and size >= SMALLEST_STREAMED:
-            yield way._replace(only_if=(p.are_spaced_evenly != 0) & way.only_if, by_pitches=True)
-        yield way
-
     yield _Way(_move_group, 1, 1, p.group_bytes > size)
     if size >= SMALLEST_STREAMED:
         streamed = _Way(_transpose_tile, side, line, p.streams != 0, streams=True)
@@ -123,30 +116,32 @@ def _ways(p: Transpose) -> Iterator[_Way]:
         if (half := lanes // 2) > MOST_INTERLEAVED:
             yield _Way(_interleave, lanes, half, (p.target_is_packed != 0) & (rows == half))
         if lanes < line:
-            # Going down writes columns of a few ragged lines in the order of their memory.
-            is_ragged = (rows < _RAGGED_ROW_LINES * line) & ((rows & line - 1) != 0)
-            suits = is_ragged & (p.rows_alias == 0) & in_cache
-            yield from also_by_pitches(_Way(_transpose_tile, side, lanes, suits, goes_down=True))
+            yield from _ways_by_pitches(p, side, in_cache)
         # Whole lines of one side, so that none has to wait in L1 for its other half.
         are_short = (columns <= _SHORT_ROW_LINES * line) & (rows > columns)
         may_prefetch = (rows >= _TARGET_LOOKAHEAD // size) & (p.columns_ascend != 0)
         are_long = (rows >= _LONG_COLUMN_LINES * line) & (p.rows_alias == 0)
         suits = (are_short | are_long | _splits_lines(p)) & may_prefetch & in_cache
-        yield from also_by_pitches(
-            _Way(_transpose_tile, line, lanes, suits, goes_down=True, prefetches_below=True)
-        )
+        yield _Way(_transpose_tile, line, lanes, suits, goes_down=True, prefetches_below=True)
         if lanes < line:
             fill_lines = ((rows & line - 1) == 0) | (rows >= _SHORT_ROW_LINES * line)
-            suits = fill_lines & (p.rows_alias == 0) & in_cache
-            yield from also_by_pitches(_Way(_transpose_tile, side, line, suits))
-    yield from also_by_pitches(
-        _Way(_transpose_tile, broad, lanes, prefetches=True, overreads=side == broad)
-    )
+            yield _Way(_transpose_tile, side, line, fill_lines & (p.rows_alias == 0) & in_cache)
+    yield _Way(_transpose_tile, broad, lanes, prefetches=True, overreads=side == broad)
     # Smaller tiles, so that few shapes are left to move element by element.
     if (fewer := min(2 * side, 16)) < lanes or (fewer == lanes and side < broad):
         yield _Way(_transpose_tile, side, fewer)
     for square in sorted({min(side, 8), min(side, 4), 1}, reverse=True):
         yield _Way(_transpose_tile, square, square)
+
+
+def _ways_by_pitches(p: Transpose, side: int, in_cache: Vector) -> Iterator[_Way]:
+    """Beside the small tiles of narrow registers, reading the tables would cost an eighth."""
+    lanes, line, rows = p.spec.row.width, CACHE_LINE // p.x.stored.size, p.sizes[-1]
+    suits = (p.are_spaced_evenly != 0) & (p.rows_alias == 0) & in_cache
+    # Going down writes columns of a few ragged lines in the order of their memory.
+    is_ragged = (rows < _RAGGED_ROW_LINES * line) & ((rows & line - 1) != 0)
+    yield _Way(_transpose_tile, side, lanes, suits & is_ragged, goes_down=True, by_pitches=True)
+    yield _Way(_transpose_tile, side, line, suits, by_pitches=True)
 
 
 def _splits_lines(p: Transpose) -> Vector:

@@ -116,7 +116,7 @@ def _ways(p: Transpose) -> Iterator[_Way]:
         if (half := lanes // 2) > MOST_INTERLEAVED:
             yield _Way(_interleave, lanes, half, (p.target_is_packed != 0) & (rows == half))
         if lanes < line:
-            yield from _ways_by_pitches(p, side, in_cache)
+            yield from _ways_by_pitches(p, side, broad, in_cache)
         # Whole lines of one side, so that none has to wait in L1 for its other half.
         are_short = (columns <= _SHORT_ROW_LINES * line) & (rows > columns)
         may_prefetch = (rows >= _TARGET_LOOKAHEAD // size) & (p.columns_ascend != 0)
@@ -134,14 +134,16 @@ def _ways(p: Transpose) -> Iterator[_Way]:
         yield _Way(_transpose_tile, square, square)
 
 
-def _ways_by_pitches(p: Transpose, side: int, in_cache: Vector) -> Iterator[_Way]:
+def _ways_by_pitches(p: Transpose, side: int, broad: int, in_cache: Vector) -> Iterator[_Way]:
     """Beside the small tiles of narrow registers, reading the tables would cost an eighth."""
     lanes, line, rows = p.spec.row.width, CACHE_LINE // p.x.stored.size, p.sizes[-1]
-    suits = (p.are_spaced_evenly != 0) & (p.rows_alias == 0) & in_cache
+    is_even = p.are_spaced_evenly != 0
+    suits = is_even & (p.rows_alias == 0) & in_cache
     # Going down writes columns of a few ragged lines in the order of their memory.
     is_ragged = (rows < _RAGGED_ROW_LINES * line) & ((rows & line - 1) != 0)
     yield _Way(_transpose_tile, side, lanes, suits & is_ragged, goes_down=True, by_pitches=True)
     yield _Way(_transpose_tile, side, line, suits, by_pitches=True)
+    yield _Way(_transpose_tile, broad, lanes, is_even, prefetches=True, by_pitches=True)
 
 
 def _splits_lines(p: Transpose) -> Vector:

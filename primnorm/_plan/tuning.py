@@ -237,6 +237,12 @@ SEARCH_TILE_BYTES = (
 
 # ---- Reorders
 
+
+def reorder_streams(target: Target, moved: Size) -> Size:
+    """Later than other work, since no arithmetic hides the slower stores."""
+    return is_beyond_cache(target, 3 * moved // 4)
+
+
 LONGEST_GROUP = 32  # a run under this that both sides share moves as one element
 LONGEST_ZEROS = 1024  # elements in a row of zeros, which stays in L1
 WIDEST_COPY = 32  # a cache feeds no wider register, and those slow a Skylake's clock by a quarter

@@ -256,6 +256,9 @@ class Move:
         is_cramped = not self.streams and _aliases(self.y, self.source_order[-1], nest)
         budget = self.target.l1 // 2 if is_cramped else 2 * self.target.l1
         is_lopsided, row = self.streams and is_crossed, tuning.STREAMED_ROW
+        if is_lopsided and (size := self.y.stored.size) >= SMALLEST_STREAMED:
+            # Ragged rows make tiles share lines, and a line that is streamed in two goes is slow.
+            row *= 2 if nest[self.target_order[-1]] * size % CACHE_LINE != 0 else 1
 
         # In cache too, long pieces of the source repay their prefetching; bytes need squarer tiles.
         moved = self.y if self.problem.narrows else self.x

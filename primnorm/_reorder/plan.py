@@ -53,9 +53,9 @@ class _Planner:
         work = read + written if problem.is_pure else max(read + written, tuning.CONVERSION_WORK)
         self.moved = volume(problem.padded) * work
         self.is_tiny = tuning.is_tiny(builder.target, self.moved)
-        self.streams = not (self.is_tiny or problem.conversion.beta) and tuning.is_beyond_cache(
-            builder.target, volume(problem.sizes) * read + volume(problem.padded) * written
-        )
+        touched = volume(problem.sizes) * read + volume(problem.padded) * written
+        may_stream = not (self.is_tiny or problem.conversion.beta)
+        self.streams = may_stream and tuning.reorder_streams(builder.target, touched)
 
     def plan(self) -> None:
         problem = self.problem

@@ -103,6 +103,14 @@ def test_the_variant_follows_the_features(monkeypatch, features, isa):
     assert dispatch.target.__wrapped__().isa == isa
 
 
+@pytest.mark.parametrize(
+    ("reported", "sharing", "expected"), [(4, 4, 16), (24, 8, 24), (480, 2, 32), (256, 32, 128)]
+)
+def test_plans_count_on_a_plausible_l3(reported, sharing, expected):
+    caches = cpu.caches()._replace(l3=reported << 20, l3_cores=sharing)
+    assert dispatch.usable(caches) == caches._replace(l3=expected << 20)
+
+
 def test_an_unknown_variant_names_the_known_ones(monkeypatch):
     monkeypatch.setenv("PRIMNORM_ISA", "mmx")
     assert_refused(dispatch.target.__wrapped__, "PRIMNORM_ISA.*mmx.*avx2")

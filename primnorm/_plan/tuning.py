@@ -223,8 +223,13 @@ MOST_WEIGHT_TOTALS = 1 << 15  # outputs whose sums of weights a thread keeps
 
 
 def resize_tile_bytes(target: Target) -> int:
-    """For the scratch between two passes. Two of those and the tables should stay in L2."""
-    return min(target.l2 // 4, 256 << 10)
+    """For the scratch between two passes. Smaller tiles would repeat more of each other's rows."""
+    return min(target.l2 // 2, 256 << 10)
+
+
+def resize_unroll(target: Target) -> int:
+    """For photos, whose rows are long: each tap has a cost of its own, which 256 bytes repay."""
+    return min(2 * target.unroll, 256 // target.register)
 
 
 # ---- GGUF

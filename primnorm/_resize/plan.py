@@ -166,6 +166,8 @@ class _TileStages:
         if problem.row in this.axes and is_fixed(channels):  # narrow registers, not partial ones
             register = working.size << channels.bit_length() - 1
             target = target._replace(register=min(target.register, register))
+        if taps and problem.row not in this.axes and problem.source.x.stored.size == 1:
+            target = target._replace(unroll=tuning.resize_unroll(target))
         unroll = tuning.unroll_with(target, long_formulas(epilogue.post_ops))
         return elementwise_stage(target, kernel, self.nest, working.size, unroll)
 

@@ -155,6 +155,7 @@ def most_parameter_sums(elements: Size) -> Size:
 EXP_WORK = 16  # an exponential takes as long as moving so many bytes
 # Elements. A longer row is shared by the threads, at the price of taking each exponential twice.
 # It is fixed, so that a row's bits depend only on its length.
+LONG_SOFTMAX_ROW = 256  # elements, which repay setting up a prefetch from L2
 LONGEST_SOFTMAX_ROW = 1 << 18
 
 # ---- Pools

@@ -18,7 +18,7 @@ from primnorm._fusion.elementwise import Elementwise, NextTile
 from primnorm._fusion.epilogue import Epilogue, long_formulas
 from primnorm._plan import tuning
 from primnorm._plan.builder import Builder
-from primnorm._plan.sizes import Size, ceil_div, clamp, round_up
+from primnorm._plan.sizes import Size, ceil_div, clamp, round_up, where
 from primnorm._plan.stage import make_stage
 from primnorm._plan.tiles import Loops, cut, tile_sizes_for
 from primnorm._plan.views import Nest, View, hint, innermost, merged, views_in, volume
@@ -43,7 +43,7 @@ def plan_forward(
         kept_logits, kept_values = row_scratch(
             lambda stored: builder.scratch({axis: group * pitch}, stored), logits
         )
-        own_result = hint(epilogue.y, planner.is_beyond_l1)
+        own_result = hint(epilogue.y, planner.prefetches)
         kernel = SoftmaxRows(
             logits=logits,
             is_log=is_log,
@@ -137,8 +137,9 @@ class _Planner:
         self.read_bytes = sum(view.stored.size for view in inputs)
         moved = volume(nest) * (self.read_bytes + epilogue.y.stored.size)
         self._is_far = tuning.is_beyond_cache(self._target, moved)
-        # Exponentials leave memory idle, so for rows even a prefetch from L2 pays.
-        self.is_beyond_l1 = moved > 2 * self._target.l1
+        # Exponentials leave memory idle, so a prefetch from L3 pays; for long rows, one from L2.
+        near = where(nest[axis] < tuning.LONG_SOFTMAX_ROW, self._target.l2, 2 * self._target.l1)
+        self.prefetches = moved > near
         self._work = moved + volume(nest) * tuning.EXP_WORK
         inner = list(nest)[list(nest).index(axis) + 1 :]
         if inner and builder.size_class(volume(nest, inner) == 1):
@@ -153,7 +154,7 @@ class _Planner:
 
     def next_group(self, group: Size) -> tuple[View, ...]:
         rows = dict.fromkeys(list(self._kept)[-1:], group)
-        return tuple(hint(view.at(rows), self.is_beyond_l1) for view in self._inputs)
+        return tuple(hint(view.at(rows), self.prefetches) for view in self._inputs)
 
     def add_rows(self, kernel: Kernel) -> None:
         target, nest, loops = self._target, self._nest, Loops.over_tiles()

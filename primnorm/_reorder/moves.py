@@ -76,6 +76,8 @@ class Move:
         # A run that both sides share, and that fills a vector on neither, moves as one element.
         run = self.nest[inner] * max(x.stored.size, y.stored.size)
         has_runs = inner == self.source_order[-1] and run >= tuning.LONGEST_GROUP
+        if has_runs and self.streams and self.problem.is_pure and run < CACHE_LINE:
+            return self._gathered(tile)
         if has_runs or not contiguous_axis(self.nest, x, x.stored.size):
             # The outer loops follow the source, so that its lines are read in turn.
             inside = self.target_order[-_LOOPS_IN_TARGET_ORDER:]
@@ -171,6 +173,14 @@ class Move:
             return self._convert(*repeated, is_last=True)
         tiles = self.tiles if self.target.cores > 1 else None  # they only serve to share the work
         return convert_stage(self.builder, self.conversion, self.nest, tiles, self.streams)
+
+    def _gathered(self, tile: Tile) -> list[Stage]:
+        """Streaming is slow to start a row, so short runs are first joined in scratch."""
+        x, y, joined = tile.of(self.x), tile.of(self.y), self._scratch(tile, self.x)
+        return [
+            self._convert(copying(x, joined), tile, False),
+            self._convert(copying(joined, y), tile, True, self._next(tile)),
+        ]
 
     def _transposed(self, tile: Tile) -> list[Stage]:
         conversion, stages, builder = tile.of(self.conversion), [], self.builder

@@ -147,3 +147,22 @@ def test_a_transposition_that_streams_from_its_registers(rng, shape, src, dst, t
         )
         assert_same_bits(call.run(), to_layout(logical, "nchw", dst))
         pages.check_between_pages(call)
+
+
+@pytest.mark.parametrize(("src", "dst"), [("nhwc", "nChw8c"), ("nChw8c", "nhwc")])
+def test_short_runs_are_joined_before_they_stream(rng, src, dst):
+    logical = sample(rng, (5, 40, 33, 31), F32)
+    call = Call("reorder", {"x": to_layout(logical, "nchw", src), "src": src, "dst": dst})
+    with pages.planning_for("64 larger cores"):
+        assert [streams(s) for p in call.plan().phases for s in p.stages] == [False, True]
+        assert_same_bits(call.run(), to_layout(logical, "nchw", dst))
+        pages.check_between_pages(call)
+
+
+@pytest.mark.parametrize("types", [F32, F64])
+@pytest.mark.parametrize(("channels", "pixels"), [(19, 45), (48, 45), (90, 7), (19, 512), (9, 5)])
+def test_a_transposition_of_ragged_whole_or_aliasing_rows(rng, channels, pixels, types):
+    x = sample(rng, (3, channels, pixels), types)
+    call = Call("reorder", {"x": x, "src": "ncw", "dst": "nwc"})
+    assert_same_bits(call.run(), x.transpose(0, 2, 1))
+    pages.check_between_pages(call)

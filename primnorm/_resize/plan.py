@@ -17,7 +17,7 @@ from primnorm._reorder.stages import (
     transposition_companions,
     transposition_stages,
 )
-from primnorm._resize.kernels.across import Lookahead, ResizeAcross, Start, Taps
+from primnorm._resize.kernels.across import LaterRows, ResizeAcross, Start, Taps
 from primnorm._resize.kernels.along import ResizeAlong
 from primnorm._resize.passes import Pass, choose_passes
 from primnorm._resize.problem import ResizeProblem
@@ -171,16 +171,16 @@ class _TileStages:
         unroll = tuning.unroll_with(target, long_formulas(epilogue.post_ops))
         return elementwise_stage(target, kernel, self.nest, working.size, unroll)
 
-    def _lookahead(self, axis: str | None = None) -> Lookahead:
+    def _lookahead(self, axis: str | None = None) -> LaterRows:
         """The hardware loses track of the many rows that a window reads in turn."""
         if axis is None:
-            return Lookahead(distance=0, rows=0)
+            return LaterRows(distance=0, rows=0)
         windows, order = self.problem.windows[axis], list(self.nest)
         rows = minimum(windows.advance, windows.taps + 1)
         elements = rows * volume(self.largest, order[order.index(axis) + 1 :])
         outputs = ceil_div(tuning.RESIZE_LOOKAHEAD, elements * self.problem.source.x.stored.size)
         distance = outputs * windows.inputs // windows.outputs + maximum(windows.taps - rows, 0)
-        return Lookahead(distance=distance, rows=rows)
+        return LaterRows(distance=distance, rows=rows)
 
     def _along(self, x: View, y: View) -> Stage:
         problem, tables = self.problem, self.tables[self.problem.row]

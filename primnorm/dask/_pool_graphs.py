@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -74,8 +75,17 @@ def _padded(x: da.Array, axis: int, windows: Any) -> da.Array:
     ends = ends[(ends >= 0) & (ends < windows.inputs)]
     sources = np.pad(ends, (windows.before, windows.after), windows.mode)
     sides = sources[: windows.before], sources[windows.before + len(ends) :]
-    before, after = ([da.take(x, side, axis)] if len(side) else [] for side in sides)
+    before, after = ([_taken(x, side, axis)] if len(side) else [] for side in sides)
     return da.concatenate([*before, x, *after], axis)  # type: ignore[no-any-return]
+
+
+def _taken(x: da.Array, indices: Array, axis: int) -> da.Array:
+    """`da.take` of indices that lie close together. Dask lacks it under query planning."""
+    first, last = int(indices.min()), int(indices.max())
+    near = with_halos(x, {axis: [range(first, last + 1)]})
+    take = functools.partial(np.take, indices=indices - first, axis=axis)
+    chunks = *x.chunks[:axis], (len(indices),), *x.chunks[axis + 1 :]
+    return near.map_blocks(take, chunks=chunks, meta=x._meta)  # type: ignore[no-any-return]
 
 
 def _tiles(windows: Any, sizes: Sequence[int]) -> list[_Tile]:

@@ -31,7 +31,7 @@ class Taps(Record):
     empty_sum: float  # -0.0 changes no term, not even -0.0
 
 
-class Lookahead(Record):
+class LaterRows(Record):
     """The rows that a later window is the first to need."""
 
     distance: Parameter  # in rows, from this window's first
@@ -46,7 +46,7 @@ class ResizeAcross(Elementwise):
     source: Source
     starts: tuple[Start, ...]
     taps: Taps | None
-    lookahead: Lookahead | None = None
+    lookahead: LaterRows | None = None
     gain: Operand | None = None
     epilogue: Epilogue
 

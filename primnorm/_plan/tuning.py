@@ -153,9 +153,9 @@ def most_parameter_sums(elements: Size) -> Size:
 # ---- Softmax and post-ops on their own
 
 EXP_WORK = 16  # an exponential takes as long as moving so many bytes
+LONG_SOFTMAX_ROW = 256  # elements, which repay setting up a prefetch from L2
 # Elements. A longer row is shared by the threads, at the price of taking each exponential twice.
 # It is fixed, so that a row's bits depend only on its length.
-LONG_SOFTMAX_ROW = 256  # elements, which repay setting up a prefetch from L2
 LONGEST_SOFTMAX_ROW = 1 << 18
 
 # ---- Pools

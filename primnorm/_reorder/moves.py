@@ -77,7 +77,7 @@ class Move:
         run = self.nest[inner] * max(x.stored.size, y.stored.size)
         has_runs = inner == self.source_order[-1] and run >= tuning.LONGEST_GROUP
         if has_runs and self.streams and self.problem.is_pure and run < CACHE_LINE:
-            return self._gathered(tile)
+            return self._with_joined_runs(tile)
         if has_runs or not contiguous_axis(self.nest, x, x.stored.size):
             # The outer loops follow the source, so that its lines are read in turn.
             inside = self.target_order[-_LOOPS_IN_TARGET_ORDER:]
@@ -174,7 +174,7 @@ class Move:
         tiles = self.tiles if self.target.cores > 1 else None  # they only serve to share the work
         return convert_stage(self.builder, self.conversion, self.nest, tiles, self.streams)
 
-    def _gathered(self, tile: Tile) -> list[Stage]:
+    def _with_joined_runs(self, tile: Tile) -> list[Stage]:
         """Streaming is slow to start a row, so short runs are first joined in scratch."""
         x, y, joined = tile.of(self.x), tile.of(self.y), self._scratch(tile, self.x)
         return [
@@ -266,9 +266,9 @@ class Move:
         is_cramped = not self.streams and _aliases(self.y, self.source_order[-1], nest)
         budget = self.target.l1 // 2 if is_cramped else 2 * self.target.l1
         is_lopsided, row = self.streams and is_crossed, tuning.STREAMED_ROW
-        if is_lopsided and (size := self.y.stored.size) >= SMALLEST_STREAMED:
-            # Ragged rows make tiles share lines, and a line that is streamed in two goes is slow.
-            row *= 2 if nest[self.target_order[-1]] * size % CACHE_LINE != 0 else 1
+        is_streamed = is_lopsided and self.y.stored.size >= SMALLEST_STREAMED
+        if is_streamed and nest[self.target_order[-1]] * self.y.stored.size % CACHE_LINE != 0:
+            row *= 2  # so that fewer cache lines are split between two tiles, which stream slowly
 
         # In cache too, long pieces of the source repay their prefetching; bytes need squarer tiles.
         moved = self.y if self.problem.narrows else self.x

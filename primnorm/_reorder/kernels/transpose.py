@@ -49,7 +49,7 @@ class Transpose(Kernel):
     row_offsets: Operand  # each row's, in `x`; one that is `MISSING` is read from `zeros`
     column_offsets: Operand  # each column's, in `y`
     zeros: Operand
-    are_spaced_evenly: Parameter  # whether these two give all offsets
+    are_spaced_evenly: Parameter  # whether the two pitches give the same offsets as the tables
     row_pitch: Parameter
     column_pitch: Parameter
     group_bytes: Parameter  # if more than an element's, as for a pixel, groups move whole

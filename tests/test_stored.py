@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose
 
 import primnorm as pn
 import primnorm.gguf
+from tests.safety.oracle import arrays_of
 from tests.support import assert_same_bits, need
 
 STORED = Path(__file__).with_name("stored")
@@ -102,3 +103,42 @@ def test_another_librarys_converted_layer(torch):
     layer, tokens, expected = torch.load(STORED / "foreign_2.pt", weights_only=False)
     assert list(need("primnorm.torch").converted(layer)) == [""]
     torch.testing.assert_close(layer(tokens), expected)
+
+
+@pytest.fixture(scope="module")
+def third():
+    return pickle.loads((STORED / "values_3.pickle").read_bytes())
+
+
+def test_quants_that_name_their_dtype_and_int4_codes_held_in_int8(third):
+    for name, (quant, codes, expected) in third["quantized"].items():
+        assert quant.dtype == name
+        assert_same_bits(pn.dequantize(codes, quant), expected)
+        assert pn.quantize(third["x"], quant).tolist() == codes.tolist()
+
+
+def test_packed_rows(third):
+    for name, (codes, data) in third["packed_rows"].items():
+        assert_same_bits(pn.unpack_bits(data, name, codes.shape, axis=-1), codes)
+        assert_same_bits(pn.pack_bits(codes, axis=-1), data)
+
+
+@pytest.mark.slow
+def test_further_gguf_formats(third):
+    for qtype, (data, expected) in third["gguf"].items():
+        assert_same_bits(pn.gguf.dequantize(data, qtype), expected)
+
+
+def test_every_operation_of_a_formula(third):
+    x = third["x"]
+    for step, y, dx in third["steps"]:
+        assert_allclose(pn.apply(x, step), y, rtol=1e-5, atol=1e-5)
+        assert_allclose(pn.apply_backward(x[::-1], x, step), dx, rtol=1e-5, atol=1e-5)
+
+
+def test_prepared_calls(third):
+    for name, (op, arrays, expected) in third["prepared"].items():
+        assert repr(op).startswith(name.removeprefix("gguf."))
+        for got, wanted in zip(arrays_of(op(*arrays)), arrays_of(expected), strict=True):
+            assert got.dtype == wanted.dtype
+            assert_allclose(got, wanted, rtol=1e-5, atol=1e-5)

@@ -107,7 +107,8 @@ object_type = _reader("object_type")
 tuple_length, tuple_items = _reader("tuple_length"), _reader("tuple_items", is_pointer=True)
 array_data, array_dtype = _reader("array_data"), _reader("array_dtype")
 array_data_field = _reader("array_data", is_pointer=True)
-array_shape = _reader("array_shape")  # the strides follow the shape
+# The strides need not follow the shape in memory: `squeeze` shortens both where they are.
+array_shape, array_strides = _reader("array_shape"), _reader("array_strides")
 array_rank, array_flags = _reader("array_rank", C_INT), _reader("array_flags", C_INT)
 dtype_metadata = _reader("dtype_metadata")
 
@@ -122,7 +123,7 @@ def _find(field: str, samples: Sequence[Any], values: Any, kind: Any = ctypes.c_
 
 
 def _shape_and_strides(arrays: Sequence[Any], rank: int, dtype: int) -> tuple[int, int]:
-    """NumPy keeps both in one block, so their pointers are known by their distance."""
+    """In these samples the strides follow the shape, so the two pointers are known by that."""
     for offset in range(rank + _POINTER_BYTES, dtype - _POINTER_BYTES, _POINTER_BYTES):
         starts = [_read(id(array) + offset) for array in arrays]
         middles = [_read(id(array) + offset + _POINTER_BYTES) for array in arrays]

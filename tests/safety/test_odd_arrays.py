@@ -8,10 +8,10 @@ import pytest
 from numpy.lib.stride_tricks import as_strided
 
 from primnorm._plan.sizes import value_of
-from tests.safety.calls import FAMILIES, make
+from tests.safety.calls import FAMILIES, RECIPES, make
 from tests.safety.oracle import arrays_of
 from tests.safety.pages import Fence
-from tests.support import assert_same_bits
+from tests.support import assert_same_bits, slow_but_for
 
 
 def filled(view, array):
@@ -79,6 +79,26 @@ def test_a_strided_out_keeps_what_lies_between_its_rows(recipe):
     call.verify(call.but(out=out).run())
     out[...] = 77
     assert (out.base == 77).all()
+
+
+def squeezed(rng, array):
+    """The same view, from `squeeze`, which leaves a gap between the shape and the strides."""
+    added = rng.integers(1, 4)
+    axes = tuple(rng.choice(array.ndim + added, added, replace=False))
+    return np.expand_dims(array, axes).squeeze(axes)
+
+
+@pytest.mark.parametrize("recipe", slow_but_for(FAMILIES, RECIPES))
+def test_squeezed_arrays_in_a_first_and_a_repeated_call(rng, recipe):
+    for m in (5, 5, 6):
+        call = make(recipe, m).with_out()
+        views = call.placed(cropped)
+        call.verify(views.placed(lambda array: squeezed(rng, array)).run())
+        for key, view in views.arrays.items():
+            if key != "out":
+                assert_same_bits(view, call.arguments[key])
+            view[...] = view.base.flat[0]
+            assert_same_bits(view.base, np.full_like(view.base, 77))
 
 
 @pytest.mark.slow

@@ -98,3 +98,31 @@ def test_quantize_sends_each_extreme_to_its_own_end():
 def test_transpose_of_large_int32_is_exact():
     x = np.arange(2**24 + 1, 2**24 + 401, dtype=np.int32).reshape(20, 20)
     assert_same(pn.transpose(x), x.T)
+
+
+def test_cast_of_a_squeezed_column():
+    x = np.arange(12, dtype=F32).reshape(4, 3)
+    assert_same(pn.cast(x[:, :1].squeeze(), "float64"), np.float64([0, 3, 6, 9]))
+
+
+def test_softmax_of_the_last_tokens_logits():
+    logits = np.log(np.float32([[[1, 1], [1, 3]], [[1, 1], [4, 1]]]))
+    assert_allclose(pn.softmax(logits[:, -1:].squeeze(1)), [[0.25, 0.75], [0.8, 0.2]], rtol=1e-6)
+
+
+def test_a_squeezed_out_is_all_that_is_written():
+    whole = np.zeros((2, 8), F32)
+    pn.softmax(np.ones(4, F32), out=whole[:1, ::2].squeeze())
+    assert_same(whole, np.float32([[0.25, 0] * 4, [0] * 8]))
+
+
+def test_moments_of_a_long_squeezed_row():
+    stats = pn.moments(np.ones((1, 200_000), F32)[:, ::2].squeeze())
+    assert (stats.mean, stats.var, stats.count) == (1, 0, 100_000)
+
+
+def test_the_gradient_of_a_volume_that_was_pooled_to_a_width_of_one():
+    dy, shape = np.ones((2, 1, 2, 1, 3), F32), (2, 3, 13, 10, 3)
+    expected = np.full(shape, 1 / (3 * 7 * 10))
+    expected[:, :, 6] *= 2  # both windows of 7 rows hold the middle one
+    assert_allclose(pn.adaptive_avg_pool_backward(dy, shape, layout="ndhwc"), expected, rtol=1e-6)

@@ -301,6 +301,13 @@ class Grid:
         return view if self.circling else view.but(slack="write")
 
     def levels(self, nest: Nest, spatial: Sequence[str], count: int) -> list[str | None]:
-        """A kernel's level for the planes, and `count` more that end with these axes."""
+        """A kernel's level for the planes, and `count` more that end with these axes.
+
+        Axes without a level are looped over outside the kernel. They must be the slowest, or
+        `scratch` would not be filled in address order. So a further spatial axis takes the place
+        of the planes.
+        """
+        if len(spatial) > count:
+            return innermost(spatial, 1 + count)
         planes = [axis for axis in self.axes.planes if axis in nest]
         return [*innermost(planes, 1), *innermost(spatial, count)]

@@ -5,17 +5,14 @@ import pytest
 
 from tests.reference import layouts
 from tests.safety.calls import pool_call
+from tests.support import slow_but_for
 
 DRAWS = 25
 TAGS = ["ncw", "nwc", "nchw", "nhwc", "ncdhw", "ndhwc"]
 # The number of channels shapes a kernel only where they are the innermost axis.
 PIXELS = [(tag, c) for tag in TAGS for c in (range(1, 10) if tag.endswith("c") else [2])]
 each_pixel = pytest.mark.parametrize(
-    ("tag", "channels"),
-    [
-        pytest.param(*each, marks=[] if each == ("ndhwc", 3) else pytest.mark.slow)
-        for each in PIXELS
-    ],
+    "pixel", slow_but_for([("ndhwc", 3)], PIXELS), ids="{0[0]}-{0[1]}".format
 )
 
 
@@ -40,7 +37,8 @@ def check_dense_and_cropped(rng, call):
 
 @each_pixel
 @pytest.mark.parametrize("name", ["adaptive_avg_pool", "adaptive_avg_pool_backward"])
-def test_adaptive_windows(rng, name, tag, channels):
+def test_adaptive_windows(rng, name, pixel):
+    tag, channels = pixel
     for _ in range(DRAWS):
         shape = random_shape(rng, tag, channels)
         size = tuple(rng.choice([1, 1, 2, 3], len(shape) - 2).tolist())
@@ -50,11 +48,12 @@ def test_adaptive_windows(rng, name, tag, channels):
 
 @each_pixel
 @pytest.mark.parametrize("name", ["max_pool", "avg_pool_backward"])
-def test_sliding_windows(rng, name, tag, channels):
-    """Along the last axis alone, with gaps; and along all, with a divisor that varies."""
+def test_sliding_windows(rng, name, pixel):
+    tag, channels = pixel
     outer = (1,) * (len(layouts.letters_of(tag)) - 3)
+    along_rows_with_gaps = {"kernel": (*outer, 2), "stride": (*outer, 7)}
+    overlapping = {"kernel": 3, "stride": 2}  # whose divisor varies at the borders
     for _ in range(DRAWS):
         print(shape := random_shape(rng, tag, channels))
-        for kernel, stride in ((*outer, 2), (*outer, 7)), (3, 2):
-            window = {"kernel": kernel, "stride": stride, "padding": "same"}
-            check_dense_and_cropped(rng, pool_call(rng, name, shape, tag, **window))
+        for window in (along_rows_with_gaps, overlapping):
+            check_dense_and_cropped(rng, pool_call(rng, name, shape, tag, padding="same", **window))

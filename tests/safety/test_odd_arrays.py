@@ -90,14 +90,14 @@ def squeezed(rng, array):
 
 @pytest.mark.parametrize("recipe", slow_but_for(FAMILIES, RECIPES))
 def test_squeezed_arrays_in_a_first_and_a_repeated_call(rng, recipe):
-    for m in (5, 5, 6):
+    for m in (5, 5, 6):  # the first call, the same again, and one of another size
         call = make(recipe, m).with_out()
         views = call.placed(cropped)
         call.verify(views.placed(lambda array: squeezed(rng, array)).run())
         for key, view in views.arrays.items():
             if key != "out":
                 assert_same_bits(view, call.arguments[key])
-            view[...] = view.base.flat[0]
+            view[...] = view.base.flat[0]  # the margin's value, so only stray writes differ
             assert_same_bits(view.base, np.full_like(view.base, 77))
 
 

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from primnorm._runtime.jit import DefaultArithmetic
+from primnorm._runtime.jit import DefaultArithmetic, has_default_modes
 from primnorm._simd.formats import FORMATS, Format, format_of, named_dtype
 
 Array = NDArray[Any]
@@ -242,6 +242,9 @@ def as_ints(value: Any, name: str, depth: int = 1) -> Any:
 
 def as_float(value: Any, name: str, infinite: bool = False) -> float:
     """One real number, which is not NaN, and is finite unless allowed otherwise."""
+    if type(value) is not float and not has_default_modes():
+        with DefaultArithmetic():  # or a subnormal would become 0 as it is widened
+            return as_float(value, name, infinite)
     if isinstance(value, range) and value[1:]:  # which may be too long to become an array
         raise TypeError(f"{name} must be one number; got {brief(value)}")
     if not isinstance(value, numbers.Real):

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from primnorm._runtime.repeating import FLOAT, IDENTITY, INTEGER, LIST, PARTS, TUPLE
+from primnorm._runtime.repeating import FLOAT, FLOAT32, IDENTITY, INTEGER, LIST, PARTS, TUPLE
 
 T = TypeVar("T", bound=type)
 
@@ -16,7 +16,8 @@ KEY_PARTS = "_key_parts"
 WAYS: dict[type, int] = {
     list: LIST,
     frozenset: IDENTITY,
-    **dict.fromkeys((np.float32, np.float64), FLOAT),
+    np.float32: FLOAT32,
+    np.float64: FLOAT,
     **dict.fromkeys((np.int8, np.uint8, np.int32, np.int64), INTEGER),
 }
 

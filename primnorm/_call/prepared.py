@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -81,9 +82,8 @@ class Prepared:
         self._leading = parameters[: _common_length(parameters, names)]
         self._others = [held[count:] for count in range(len(self._leading) + 1)]
         self._out_slot = names.index("out") if "out" in parameters else None
-        self._is_direct = self._arguments.get("sum_out") is None and not any(
-            _is_read_as_option(name, value, held) for name, value in self._arguments.items()
-        )
+        has_sum_out = self._arguments.get("sum_out") is not None
+        self._is_direct = not has_sum_out and not _reads_an_array(self._arguments, held)
 
     def __call__(self, *arrays: Any, out: Any = None, sum_out: Any = None) -> Any:
         if len(arrays) >= len(self._others):
@@ -123,11 +123,15 @@ class Prepared:
         return self._explanation._repr_html_()
 
 
-def _is_read_as_option(name: str, value: Any, arrays: Arrays) -> bool:
-    """Whether it is an array whose values went into the operation, or into a copy."""
-    is_array = hasattr(value, "__array__") and not isinstance(value, np.generic)
-    is_data = is_array or (isinstance(value, list) and name in ("scale", "zero_point"))
-    return is_data and not any(value is array for array in arrays)
+def _reads_an_array(arguments: Arguments, passed_on: Arrays) -> bool:
+    """Whether the values of an array went into the operation, or into a copy."""
+
+    def is_data(name: str, value: Any) -> bool:
+        is_array = hasattr(value, "__array__") and not isinstance(value, np.generic)
+        return is_array or (isinstance(value, list) and name in ("scale", "zero_point"))
+
+    given = Counter(id(value) for name, value in arguments.items() if is_data(name, value))
+    return bool(given - Counter(map(id, passed_on)))
 
 
 def _common_length(first: list[str], second: tuple[str, ...]) -> int:

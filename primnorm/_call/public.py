@@ -7,6 +7,7 @@ native step, which looks its raw arguments up: see `_runtime/repeating.py`.
 from __future__ import annotations
 
 import functools
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -17,6 +18,7 @@ from primnorm._call.host import builtin, host_address
 from primnorm._call.operation import Call
 from primnorm._plan import tuning
 from primnorm._runtime import repeating
+from primnorm._runtime.jit import DefaultArithmetic, has_default_modes
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -43,7 +45,7 @@ def public(describe: F) -> F:
     def function(*args: Any, **kwargs: Any) -> Any:
         result = _repeat(_host, find, args, kwargs)
         if result is None:
-            result = execute(*(call := describe(*args, **kwargs)))
+            result = execute(*(call := _described(describe, args, kwargs)))
             _remember(known, call, args, kwargs)
         return result
 
@@ -55,7 +57,14 @@ def public(describe: F) -> F:
 
 def described(function: Any, /, *args: Any, **kwargs: Any) -> Call:
     """The operation and arrays of a call of a public function, which is not executed."""
-    return function.__wrapped__(*args, **kwargs)  # type: ignore[no-any-return]
+    return _described(function.__wrapped__, args, kwargs)
+
+
+def _described(describe: Callable[..., Call], args: Any, kwargs: Any) -> Call:
+    if has_default_modes():
+        return describe(*args, **kwargs)
+    with DefaultArithmetic():  # or a subnormal option would equal 0
+        return describe(*args, **kwargs)
 
 
 def _remember(known: dict[bytes, Any], call: Call, args: Any, kwargs: Any) -> None:
@@ -68,9 +77,11 @@ def _remember(known: dict[bytes, Any], call: Call, args: Any, kwargs: Any) -> No
         return
     key, *objects = found
     numbers = {id(each): n for n, each in enumerate(objects) if type(each) is np.ndarray}
-    # An array that is not passed on has been read, as a scale is. A list has to be read each time.
-    if numbers.keys() - map(id, arrays) or not set(map(type, arrays)) <= {np.ndarray, type(None)}:
-        return
+    passed_on = Counter(numbers[id(array)] for array in arrays if id(array) in numbers)
+    if repeating.arrays_in(key) - passed_on:
+        return  # an array's values went into the operation, as those of a scale do
+    if not set(map(type, arrays)) <= {np.ndarray, type(None)}:
+        return  # a list or a tensor has to be converted in each call
     if len(known) >= tuning.MOST_KNOWN_CALLS:
         known.clear()
     template = tuple(numbers.get(id(array), array) for array in arrays)

@@ -40,6 +40,7 @@ class Offsets(NamedTuple):
     array_dtype: int
     array_flags: int  # a C int
     dtype_metadata: int
+    float32_bits: int  # of a NumPy scalar; a C int
 
 
 @functools.cache
@@ -56,6 +57,7 @@ def offsets() -> Offsets:
     shape, strides = _shape_and_strides(arrays, rank, dtype)
     tagged = [np.dtype(name, metadata={name: 0}) for name in ("f4", "i1")]
     metadata = [id(gc.get_referents(each.metadata)[0]) for each in tagged]  # behind a proxy
+    scalars = [np.float32(1.5), np.float32(-3.25)]
     return Offsets(
         object_type=_find("type", [*arrays, *tuples], [id(type(o)) for o in (*arrays, *tuples)]),
         tuple_length=_find("length", tuples, [len(each) for each in tuples]),
@@ -67,6 +69,7 @@ def offsets() -> Offsets:
         array_dtype=dtype,
         array_flags=_find("flags", arrays, [array.flags.num for array in arrays], ctypes.c_int),
         dtype_metadata=_find("metadata", tagged, metadata),
+        float32_bits=_find("value", scalars, [s.view(np.int32) for s in scalars], ctypes.c_int),
     )
 
 
@@ -111,6 +114,7 @@ array_data_field = _reader("array_data", is_pointer=True)
 array_shape, array_strides = _reader("array_shape"), _reader("array_strides")
 array_rank, array_flags = _reader("array_rank", C_INT), _reader("array_flags", C_INT)
 dtype_metadata = _reader("dtype_metadata")
+float32_bits = _reader("float32_bits", C_INT)
 
 
 def _find(field: str, samples: Sequence[Any], values: Any, kind: Any = ctypes.c_int64) -> int:
@@ -138,7 +142,7 @@ def _shape_and_strides(arrays: Sequence[Any], rank: int, dtype: int) -> tuple[in
 
 def _own_bytes(sample: Any) -> int:
     kind = type(sample)
-    return int(kind.__basicsize__ + kind.__itemsize__ * len(sample))
+    return int(kind.__basicsize__ + (kind.__itemsize__ and kind.__itemsize__ * len(sample)))
 
 
 def _read(address: int, kind: Any = ctypes.c_int64) -> int:

@@ -89,6 +89,8 @@ class Compiled:
         return abi.builtin(function.__name__, self.address(f"{function.__name__} of objects"))
 
 
+_LEAST_NORMAL, _HALF_A_STEP = sys.float_info.min, sys.float_info.epsilon / 4
+
 _compiled: dict[Hashable, Compiled] = {}
 
 
@@ -152,18 +154,20 @@ def _cached(spec: Hashable, options: Any, compile_: Callable[[str], Compiled]) -
     return _compiled[spec]
 
 
+def has_default_modes() -> bool:
+    """Whether this thread rounds floats to the nearest, and keeps subnormals."""
+    return 1 + _HALF_A_STEP == 1 - _HALF_A_STEP and _LEAST_NORMAL / 2 > 0
+
+
 class DefaultArithmetic:
     """A context for our own work on floats in Python and NumPy.
 
     Within it, neither the host's floating-point modes nor its `np.errstate` have a say.
     """
 
-    _LEAST_NORMAL, _HALF_A_STEP = sys.float_info.min, sys.float_info.epsilon / 4
-
     def __enter__(self) -> None:
         self._errors, self._hosts_modes = np.errstate(all="ignore"), None
-        is_nearest = 1 + self._HALF_A_STEP == 1 - self._HALF_A_STEP
-        if not (is_nearest and self._LEAST_NORMAL / 2 > 0):
+        if not has_default_modes():
             self._hosts_modes = self._switch(False, 0)
         self._errors.__enter__()
 

@@ -6,7 +6,11 @@ are. Calls with equal keys have the same operation, so only the first has its op
 
 from __future__ import annotations
 
+import struct
+from collections import Counter
 from typing import NamedTuple
+
+import numpy as np
 
 from primnorm._runtime import abi, native
 from primnorm._runtime.entry import find_and_run
@@ -14,7 +18,7 @@ from primnorm._runtime.native import record_view, words
 from primnorm._runtime.program import host_at
 
 # How the values of a type go into a key.
-INTEGER, FLOAT, STRING, TUPLE, LIST, PARTS, IDENTITY = range(1, 8)
+INTEGER, FLOAT, FLOAT32, STRING, TUPLE, LIST, PARTS, IDENTITY = range(1, 9)
 
 _LONGEST_KEY = 256  # words; a call with more, such as one with a list of data, has no key
 
@@ -81,8 +85,12 @@ def _add(address: int, value: int) -> bool:
         return (number != -1 or not native.pending_error()) and _write(address, kind, number)
     if way == FLOAT:
         return _write(address, kind, native.float_bits(value))
-    if way == STRING:  # known by its hash alone: two strings share one with a chance of 2**-64
-        return _write(address, kind, native.hash_of(value))
+    if way == FLOAT32:  # converting it would give 0 for a subnormal, if the host flushes those
+        return _write(address, kind, abi.float32_bits(value))
+    if way == STRING:
+        # The hash is that of its bytes, which a string of fewer and wider characters can share.
+        # With the length added, two strings are alike with a chance of 2**-64.
+        return _write(address, kind, native.hash_of(value) + native.length_of(value))
     if way == IDENTITY:
         _collect(address, value)
         return _write(address, kind, value)
@@ -148,6 +156,11 @@ def key_and_objects(host: int, args: int, kwargs: int) -> int:
         abi.tuple_items(found)[number] = item
     native.drop_reference(key)
     return _end(address, found)
+
+
+def arrays_in(key: bytes) -> Counter[int]:
+    """For Python: how many arguments each array fills, by its number among the objects."""
+    return Counter(item for kind, item in struct.iter_unpack("qq", key) if kind == id(np.ndarray))
 
 
 def _new_arrays(address: int, template: int) -> int:

@@ -6,6 +6,10 @@ Each lane of a vector is one sub-block, so the search has no branch and no sum a
 2. Choose the block's `d` and `dmin` so that the largest of those fits take the largest integers.
 3. Try the integer scales and minima around each fit, by their true errors.
 4. Fit `d` and `dmin` to the codes that those give, if that helps after rounding to float16.
+
+The grids of step 1 use nearly all levels, which suits values that are spread evenly. Weights that
+were quantized before lie on a *lattice*: whole steps apart, and often fewer steps than there are
+levels. A block that looks so also takes steps 2 to 4 from its lattices, and keeps what is best.
 """
 
 from __future__ import annotations
@@ -18,13 +22,14 @@ from typing import Any, NamedTuple
 
 from primnorm._gguf.formats import BlockFormat
 from primnorm._simd import memory
-from primnorm._simd.control import State, advance, carry, loop
+from primnorm._simd.control import State, advance, carry, loop, update_if
 from primnorm._simd.convert import decode, encode, rint, rounded_to
 from primnorm._simd.formats import FLOAT16, FLOAT32, UINT16
 from primnorm._simd.ring import Ring
 from primnorm._simd.shuffles import transposed, tree
 from primnorm._simd.vector import (
     Vector,
+    any_true,
     clamp,
     constant,
     copysign,
@@ -40,6 +45,8 @@ _LEAST_IMPORTANCE = 1e-6  # beside a block's largest. It keeps every fit defined
 # Without an importance, a value of its sub-block's mean square counts so much more than 0. That
 # spares large weights: for 2% more squared error, SmolLM2 predicts 9% closer in KL divergence.
 _EMPHASIS = 0.3
+# How far rounding, as to bfloat16, may have moved a value off its lattice. In the finest steps.
+_LATTICE_NOISE = 0.15
 _SQUARE = 16  # elements and sub-blocks that are transposed at once
 
 
@@ -105,6 +112,14 @@ class _Sums(NamedTuple):
     xq: Vector
 
 
+class _Fit(NamedTuple):
+    """A sub-block's grid, before it is rounded to what a block can store."""
+
+    scale: Vector
+    offset: Vector
+    centre: Vector  # the mean level
+
+
 class SubBlocks:
     """A value is `scale * level + offset`."""
 
@@ -122,7 +137,10 @@ class SubBlocks:
             return minimum(x, low), maximum(x, high), fma(x, weight, total), weights + weight
 
         start = self.x[0], self.x[0], zeros, zeros
-        self.low, self.high, total, self.weight = carry(0, self.length, 1, start, survey)
+        low, self.high, total, self.weight = carry(0, self.length, 1, start, survey)
+        # All offsets of a block have one sign. They are positive only if all its values are.
+        self.is_lifted = self._per_block(minimum, low) > 0
+        self.low = where(self.is_lifted, low, minimum(low, 0))
         self.spoilt = self._per_block(operator.add, total * 0)  # NaN if a value is not finite
         self.mean = total / self.weight if self.has_mins else zeros
         self.weighted = Ring.unset(self.length, FLOAT32, self.lanes)
@@ -199,40 +217,45 @@ class SubBlocks:
 
     def search(self) -> dict[str, Vector]:
         """The blocks' fields, and the `inverse` and `shift` from a value to its level."""
-        block = self.block
-        scale, offset, centre = self._best_fit()
-        if not block.scales:
-            d, dmin, scales, mins = (
-                rounded_to(scale, FLOAT16),
-                self.zeros,
-                self.zeros + 1,
-                self.zeros,
-            )
+        block, fit = self.block, self._best_fit()
+        if block.scales:
+            stored = self._stored(fit, *map(_half_at_least, self._units(fit)))
         else:
-            low, high = block.scales[0].limits
-            d = _half_at_least(self._per_block(_larger, scale) / (low or high))
-            dmin = _half_at_least(self._per_block(_larger, offset) / -high)
-            scales, mins = self._best_integers(d, dmin, scale, centre)
-        d, dmin = self._refitted(d, dmin, scales, mins)
+            ones, zeros = self.zeros + 1, self.zeros
+            stored = (
+                *self._refitted(rounded_to(fit.scale, FLOAT16), zeros, ones, zeros),
+                ones,
+                zeros,
+            )
+        if not block.table:  # whose uneven levels hold no lattice
+            is_likely = self._may_be_on_lattices()
+            stored = update_if(
+                any_true(is_likely), stored, lambda usual: self._or_lattices(usual, fit, is_likely)
+            )
+        d, dmin, scales, mins = stored
         inverse = _reciprocal(d * scales)
         fields = {"d": d + self.spoilt, "inverse": inverse, "shift": dmin * mins * inverse}
         fields |= {"scales": scales} if block.scales else {}
         return fields | ({"dmin": dmin, "mins": mins} if self.has_mins else {})
 
-    def _best_fit(self) -> State:
-        """The scale, the offset, and the mean level."""
-        zeros = self.zeros
+    def _units(self, fit: _Fit) -> State:
+        """The `d` and `dmin` with which the block's largest fits take the largest integers."""
+        low, high = self.block.scales[0].limits
+        scale, offset = (self._per_block(_larger, each) for each in (fit.scale, fit.offset))
+        return scale / (low or high), offset / -high
+
+    def _stored(self, fit: _Fit, d: Vector, dmin: Vector) -> State:
+        """The final `d`, `dmin`, scales and minima."""
+        scales, mins = self._best_integers(d, dmin, fit.scale, fit.centre)
+        return *self._refitted(d, dmin, scales, mins), scales, mins
+
+    def _best_fit(self) -> _Fit:
+        zeros, low, extreme = self.zeros, self.low, _larger(self.low, self.high)
         ends = Ring.holding(
             from_lanes(
                 [constant(end, FLOAT32) for grid in _padded(self.rule.grids) for end in grid]
             ),
             2,
-        )
-        # All offsets of a block have one sign. They are positive only if all its values are.
-        is_lifted = self._per_block(minimum, self.low) > 0
-        low, extreme = (
-            where(is_lifted, self.low, minimum(self.low, 0)),
-            _larger(self.low, self.high),
         )
 
         def grid(number: Any) -> tuple[Vector, Vector]:
@@ -256,14 +279,88 @@ class SubBlocks:
                 return _better(best, (-scale * moment, scale, zeros, zeros))
             scale = sums.xq / fma(sums.q, -centre, sums.qq)
             offset = self.mean - scale * centre
-            is_allowed = (scale > 0) & (scale < math.inf) & ((offset > 0) == is_lifted)
+            is_allowed = (scale > 0) & (scale < math.inf) & ((offset > 0) == self.is_lifted)
             free = -scale * sums.xq, scale, offset, centre
             return _better(best, tuple(map(where, [is_allowed] * 4, free, through_zero)))
 
         scale, offset = grid(index(0))
         is_flat = (self.high == low) if self.has_mins else extreme == 0
         start = where(is_flat, -math.inf, zeros + math.inf), scale, offset, zeros
-        return carry(0, len(self.rule.grids), 1, start, fitted)[1:]
+        return _Fit(*carry(0, len(self.rule.grids), 1, start, fitted)[1:])
+
+    @property
+    def _most_steps(self) -> int:
+        """From a sub-block's lowest value to its highest; without minima, from 0 to its extreme."""
+        return max(map(abs, self.block.levels))
+
+    def _extent(self, low: Vector, high: Vector) -> Vector:
+        """What a lattice's steps add up to. Without minima, the extreme gets a negative level."""
+        return high - low if self.has_mins else -_larger(low, high)
+
+    def _may_be_on_lattices(self) -> Vector:
+        """For each block. On a lattice, no two values are a fraction of the finest step apart.
+
+        It is enough to compare neighbours. A few sub-blocks may fail, as those with an outlier do.
+        """
+        step = abs(self._extent(self.low, self.high)) / self._most_steps
+        # With few levels even a narrow span of fractions tells, which leaves more room for noise.
+        least, most = 0.4 if self._most_steps < 16 else _LATTICE_NOISE, 1 - _LATTICE_NOISE
+        middle = step * ((least + most) / 2)
+
+        def compare(x: Vector, _weight: Vector, _weighted: Vector, state: State) -> State:
+            x = x if self.has_mins else abs(x)
+            previous, nearest = state
+            return x, minimum(abs(abs(x - previous) - middle), nearest)
+
+        _, nearest = self._over(compare, (self.low if self.has_mins else self.zeros, step))
+        fails = where(nearest < step * ((most - least) / 2), self.zeros + 1, 0)
+        return self._per_block(operator.add, fails) <= self.block.sub_blocks / 8
+
+    def _lattice(self, is_shared: Vector, otherwise: _Fit) -> _Fit:
+        """The coarsest that holds each sub-block's values, or if it `is_shared` each block's."""
+
+        def scoped(combine: Callable[[Vector, Vector], Vector], value: Vector) -> Vector:
+            return where(is_shared, self._per_block(combine, value), value)
+
+        low, high = scoped(minimum, self.low), scoped(maximum, self.high)
+        extent, most = self._extent(low, high), self._most_steps
+        offset = low if self.has_mins else self.zeros
+        tolerance = scoped(operator.add, self.weight) * (extent / most) * (extent / most)
+        tolerance *= _LATTICE_NOISE**2
+
+        def try_steps(number: Vector, best: State) -> State:
+            steps = self.zeros + number + 1
+            # Only the lowest level has no opposite. Scales of one sign can share one integer.
+            scale = where(steps < most, abs(extent), extent) / steps
+            error = scoped(operator.add, self._error(scale, offset))
+            # Each lattice lies within finer ones, which must not win by rounding errors.
+            loss = error + (error + tolerance * 1e-3) * steps * 1e-2
+            centre = (self.mean - offset) * _reciprocal(scale)
+            return _better(best, (loss, scale, offset, centre))
+
+        return _Fit(*carry(0, most, 1, (tolerance, *otherwise), try_steps)[1:])
+
+    def _or_lattices(self, usual: State, fit: _Fit, is_likely: Vector) -> State:
+        """What `_stored` gives for a lattice in each sub-block or one in all, if that is better."""
+
+        def with_loss(stored: State) -> State:
+            d, dmin, scales, mins = stored
+            return self._per_block(operator.add, self._error(d * scales, -dmin * mins)), *stored
+
+        def attempt(number: Vector, best: State) -> State:
+            is_shared = self.zeros + number == 0
+            lattice = self._lattice(is_shared, fit)
+            # A shared step is `d` itself, so that float16 holds it as exactly as it can.
+            whole = (self._per_block(_larger, each) for each in (lattice.scale, -lattice.offset))
+            d, dmin = (
+                rounded_to(where(is_shared, *units), FLOAT16)
+                for units in zip(whole, self._units(lattice), strict=True)
+            )
+            loss, *stored = with_loss(self._stored(lattice, d, dmin))
+            # A block's bytes must not depend on the blocks in the other lanes.
+            return _better(best, (where(is_likely, loss, math.inf), *stored))
+
+        return carry(0, 2, 1, with_loss(usual), attempt)[1:]
 
     def _best_integers(self, d: Vector, dmin: Vector, scale: Vector, centre: Vector) -> State:
         """A minimum follows its scale, so that the middle of the grid stays where it is."""

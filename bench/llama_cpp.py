@@ -28,6 +28,8 @@ def _library() -> ctypes.CDLL:
         size,
         address,
     ]
+    library.ggml_validate_row_data.argtypes = [ctypes.c_int, address, ctypes.c_size_t]
+    library.ggml_validate_row_data.restype = ctypes.c_bool
     return library
 
 
@@ -38,6 +40,12 @@ def quantize(x: Array, name: str, importance: Array | None = None) -> Array:
     weights = None if importance is None else importance.ctypes.data
     _library().ggml_quantize_chunk(qtype, x.ctypes.data, data.ctypes.data, 0, *x.shape, weights)
     return data
+
+
+def is_valid(data: Array, name: str) -> bool:
+    """Whether `--check-tensors` accepts these contiguous bytes."""
+    qtype = gguf.GGMLQuantizationType[name]
+    return bool(_library().ggml_validate_row_data(qtype, data.ctypes.data, data.nbytes))
 
 
 def squared_error(x: Array, data: Array, name: str, importance: Array | None = None) -> float:

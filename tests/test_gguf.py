@@ -11,6 +11,7 @@ from tests.support import (
     assert_same,
     assert_same_bits,
     assert_same_for_any_thread_count,
+    missing_peer,
     need,
     random_bits,
     sample,
@@ -23,6 +24,12 @@ SEARCHED = {"Q2_K": 0.297, "Q3_K": 0.151, "Q4_K": 0.0714, "Q5_K": 0.0361, "Q6_K"
 SEARCHED |= {"IQ4_NL": 0.0761, "IQ4_XS": 0.0767}
 READ = *WRITTEN, *SEARCHED
 each_searched = pytest.mark.parametrize("name", slow_but_for(["Q4_K", "Q6_K", "IQ4_XS"], SEARCHED))
+each_k = pytest.mark.parametrize(
+    "name", slow_but_for(["Q2_K", "Q4_K", "Q6_K"], [name for name in SEARCHED if "K" in name])
+)
+each_format = pytest.mark.parametrize(
+    "name", slow_but_for([*WRITTEN, "Q4_K", "F16"], [*READ, "F32", "F16", "BF16"])
+)
 
 
 @pytest.fixture
@@ -48,7 +55,13 @@ def hard_blocks(rng):
 @pytest.mark.parametrize("name", WRITTEN)
 def test_the_bytes_of_the_package(rng, gguf, name):
     x, qtype = hard_blocks(rng), gguf.GGMLQuantizationType[name]
-    assert_same_bits(png.quantize(x, qtype), gguf.quantize(x, qtype))
+    ours, theirs = png.quantize(x, qtype), gguf.quantize(x, qtype)
+    # The package lets a float16 scale overflow, and an exponent under 0 wrap around.
+    is_sound = np.isfinite(gguf.dequantize(theirs, qtype)).all(1)
+    if name == "MXFP4":
+        is_sound &= (abs(x).max(1) >= 2.0**-125) | ~x.any(1)
+    assert is_sound[(abs(x).max(1) > 1e-36) & (abs(x).max(1) < 65504)].all()
+    assert_same_bits(ours[is_sound], theirs[is_sound])
 
 
 @pytest.mark.parametrize("name", READ)
@@ -92,12 +105,140 @@ def test_other_dtypes_strides_and_out(rng):
     assert_same_bits(png.dequantize(memory.view(np.uint8)[:, :60], "Q4_1", out=memory), values)
 
 
-@pytest.mark.parametrize("name", slow_but_for([*WRITTEN, "Q4_K"], [*WRITTEN[:-1], *SEARCHED]))
-def test_a_nan_spoils_only_its_block(name):
-    length = 256 if name.endswith(("K", "XS")) else 32
-    x = np.ones((2, length), np.float32)
-    x[0, 7] = np.nan
-    assert np.isnan(png.dequantize(png.quantize(x, name), name)).sum(1).tolist() == [length, 0]
+def read_back(x, name, **options):
+    return png.dequantize(png.quantize(x, name, **options), name)
+
+
+@each_format
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
+def test_what_is_not_finite_is_refused(name, bad):
+    x = np.ones((67, 512), np.float32)
+    out = np.zeros_like(png.quantize(x, name))
+    for place in (0, 0), (31, 263), (66, 511):
+        x[place] = bad
+        assert_refused(png.quantize, f"x must be finite.*{name}", x, name)
+        if name in ("MXFP4", *SEARCHED):
+            assert_refused(png.quantize, "x must be finite", x, name, out=out)
+        with pytest.raises(ValueError, match="x must be finite"):
+            png.quantize(x, name, out=out)
+        x[place] = 1
+    assert_same_bits(png.quantize(x, name, out=out), png.quantize(x, name))
+
+
+@pytest.mark.parametrize(("name", "columns"), [("F16", 3), ("F16", 37), ("MXFP4", 32)])
+def test_only_the_values_of_a_view_must_be_finite_in_float32(name, columns):
+    x = np.full((3, 5, 2 * columns), np.nan)[::-1, 1:, :columns]
+    x[...] = 1
+    out = png.quantize(x, name)
+    assert (png.dequantize(png.quantize(x, name, out=out), name) == 1).all()
+    x[-1, -1, -1] = 1e300
+    with pytest.raises(ValueError, match="finite in float32"):
+        png.quantize(x, name, out=out)
+
+
+def blocks_of_every_magnitude(rng):
+    shapes = [rng.uniform(-1, 1, 256), rng.uniform(0.5, 1, 256), np.ones(256), np.eye(256)[7]]
+    shapes.append(rng.integers(-1, 2, 256))
+    sizes = [*2.0 ** np.arange(-149, 128), 1e6, 65519, 65520, np.finfo(np.float32).max]
+    return np.float32([sign * n * shape for n in sizes for shape in shapes for sign in (1, -1)])
+
+
+@each_format
+def test_any_finite_value_reads_back_finite_and_no_worse_than_zero(rng, name):
+    x = blocks_of_every_magnitude(rng)
+    for options in [{}, {"importance": np.ones(256, np.float32)}][: 1 + (name in SEARCHED)]:
+        back = np.float64(read_back(x, name, **options))
+        assert np.isfinite(back).all()
+        # But for a few steps of the smallest float16: not every block has a level of 0.
+        bound = np.linalg.norm(np.float64(x), axis=1) * (1 + 1e-6) + 2.0**-16
+        assert (np.linalg.norm(back - x, axis=1) <= bound).all()
+        is_huge = abs(x).max(1) >= 1e6
+        assert (abs(back[is_huge]).max(1) >= 65504).all()
+
+
+@each_format
+def test_llama_cpp_accepts_blocks_of_every_magnitude(rng, gguf, name):
+    from bench import llama_cpp
+
+    if not llama_cpp.is_installed():
+        missing_peer("GGML_LIB is not set")
+    assert llama_cpp.is_valid(png.quantize(blocks_of_every_magnitude(rng), name), name)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "expected"),
+    [
+        ("Q8_0", 1e9, 127 * 65504),
+        ("Q4_0", 1e6, 8 * 65504),
+        ("Q5_0", -1e9, -16 * 65504),
+        ("Q4_1", 1e6, 15 * 65504),
+        ("Q5_1", -1e6, -65504),
+        ("F16", 1e6, 65504),
+        ("BF16", 3.4e38, 255 * 2.0**120),
+        ("MXFP4", np.finfo(np.float32).max, 6 * 2.0**125),
+        ("MXFP4", 2.0**-126, 2.0**-126),
+        ("MXFP4", 2.0**-128, 2.0**-128),
+    ],
+)
+def test_the_ends_of_a_range(name, value, expected):
+    x = np.zeros(32, np.float32)
+    x[5] = value
+    assert read_back(x, name)[5] == expected
+
+
+def test_the_exponent_of_tiny_mxfp4_blocks_is_the_lowest():
+    x = np.float32(2.0 ** np.arange(-149, -124))[:, None].repeat(32, 1)
+    assert not png.quantize(x, "MXFP4")[:, 0].any()
+
+
+def relative_errors(rng, x, name):
+    """Without an importance, and with one."""
+    x, importance = np.float32(x), np.float32(rng.lognormal(0, 1, x.shape[-1]))
+    backs = (read_back(x, name, importance=each) for each in (None, importance))
+    return np.array([np.linalg.norm(back - x) / np.linalg.norm(x) for back in backs])
+
+
+@each_k
+def test_weights_with_one_step_lose_only_the_rounding_of_scales(rng, name):
+    half, shape = 2 ** (int(name[1]) - 1), (8, 512)
+    ternary = rng.integers(-1, 2, shape)
+    grids = [ternary, ternary * (rng.random(shape) < 0.2), abs(ternary), 2 * abs(ternary) - 1]
+    grids += [rng.integers(-half, half, shape), rng.integers(1 - half, half, shape)]
+    grids.append(rng.integers(-2, 2, shape) + 0.5)
+    for grid in grids:
+        assert relative_errors(rng, grid / 64, name).max() < 1e-4
+        assert relative_errors(rng, grid * 0.0137, name).max() < 1e-3
+
+
+@each_k
+def test_dequantized_blocks_keep_their_values(rng, name):
+    x = read_back(rng.standard_normal((16, 512), np.float32) * 0.02, name)
+    assert relative_errors(rng, x, name).max() < SEARCHED[name] / 4
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_four_bits_with_a_step_for_each_group(rng, dtype):
+    """llama.cpp loses 6 to 7% of these."""
+    groups = rng.standard_normal((64, 128))
+    steps = abs(groups).max(1, keepdims=True) / 7
+    x = pn.cast(np.rint(groups / steps) * steps * 0.02, dtype).reshape(-1, 512)
+    assert relative_errors(rng, x, "Q4_K").max() < 0.012
+
+
+def test_a_lattice_with_noise_or_an_outlier(rng):
+    x = rng.integers(-1, 2, (16, 512)) / 64
+    assert relative_errors(rng, x + rng.normal(0, 1e-4, x.shape), "Q4_K").max() < 0.009
+    x[:, ::256] = rng.normal(0, 0.04, (16, 2))
+    assert relative_errors(rng, x, "Q4_K").max() < 0.012
+
+
+@each_k
+def test_a_lattice_leaves_other_blocks_alone(rng, name):
+    x = sample(rng, (40, 256))
+    x[1::4] = np.rint(x[1::4] * 8) / 8 + rng.normal(0, 0.02, (10, 256))
+    expected = png.quantize(x, name)
+    x[::2] = np.sign(x[::2])
+    assert_same_bits(png.quantize(x, name)[1::2], expected[1::2])
 
 
 def squared_errors(gguf, x, name, **options):

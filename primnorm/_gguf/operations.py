@@ -17,10 +17,11 @@ from primnorm._fusion.elementwise import Apply
 from primnorm._fusion.epilogue import Epilogue, Source
 from primnorm._gguf.formats import BLOCK_FORMATS, FLOAT_FORMATS
 from primnorm._gguf.kernels.blocks import DecodeBlocks, EncodeBlocks
+from primnorm._gguf.kernels.finite import CheckFloats
 from primnorm._gguf.kernels.search import SearchBlocks
 from primnorm._plan import tuning
 from primnorm._plan.arrays import ArrayInfo
-from primnorm._plan.builder import Arrays, Builder
+from primnorm._plan.builder import TALLY, Arrays, Builder
 from primnorm._plan.sizes import Size
 from primnorm._plan.stage import elementwise_stage, make_stage
 from primnorm._plan.tiles import Loops, cut, tile_sizes_for
@@ -31,6 +32,9 @@ from primnorm._simd.spec import RowShape
 
 _BLOCK, _WITHIN = "block", "within"
 _MOST_SUB_BLOCKS = max(each.sub_blocks for each in BLOCK_FORMATS.values())
+# Beside their work, a pass that spares `out` from a refused call costs little. The other formats
+# are written about as fast as memory is read.
+_CHECKED_FIRST = {"MXFP4", *(name for name, each in BLOCK_FORMATS.items() if each.search)}
 
 
 def format_name(qtype: Any) -> str:
@@ -92,15 +96,25 @@ def _plan(builder: Builder, kernel: Any, values: ArrayInfo, blocks: Size) -> Non
     builder.add_phase([stage], moved, tiles.total)
 
 
-def _plan_cast(builder: Builder, x: View, y: View, values: ArrayInfo, blocks: Size) -> None:
-    """For a format without blocks."""
-    kernel, tiles = (
-        Apply(source=Source(x=x.but(loaded=FLOAT32)), epilogue=Epilogue(y=y)),
-        Loops.over_tiles(),
+def _plan_floats(builder: Builder, kernel: Any, values: ArrayInfo, blocks: Size) -> None:
+    """For a kernel that takes each value for a block."""
+    nest, tiles = _nest(kernel, values, blocks), Loops.over_tiles()
+    stage = elementwise_stage(
+        builder.target,
+        kernel,
+        nest,
+        FLOAT32.size,
+        tiles=tiles,
+        is_general=isinstance(kernel, CheckFloats),
     )
-    nest = _nest(kernel, values, blocks)
-    stage = elementwise_stage(builder.target, kernel, nest, FLOAT32.size, tiles=tiles)
-    builder.add_phase([stage], volume(nest) * (x.stored.size + y.stored.size), tiles.total)
+    moved = volume(nest) * sum(view.stored.size for view in views_in(kernel))
+    builder.add_phase([stage], moved, tiles.total)
+
+
+def _plan_cast(builder: Builder, x: View, y: View, values: ArrayInfo, blocks: Size) -> None:
+    """To read a format without blocks."""
+    kernel = Apply(source=Source(x=x.but(loaded=FLOAT32)), epilogue=Epilogue(y=y))
+    _plan_floats(builder, kernel, values, blocks)
 
 
 def _check_importance(importance: Array) -> None:
@@ -131,6 +145,9 @@ class _Encoding(Operation):
             raise TypeError(f"out must have dtype uint8; got {out.dtype}")
         call.make_result(UINT8.dtype, (*x.shape[:-1], blocks * size))
         if not x.is_empty:
+            if out and self.qtype in _CHECKED_FIRST:
+                floats = _by_blocks(x, x.shape[-1], 1).but(loaded=FLOAT32)
+                _plan_floats(builder, CheckFloats(x=floats), x, x.shape[-1])
             if self.qtype in FLOAT_FORMATS:
                 call.write_contiguously()
             values, data = (
@@ -138,7 +155,8 @@ class _Encoding(Operation):
                 _by_blocks(call.y, blocks, size),
             )
             if not (block := BLOCK_FORMATS.get(self.qtype)):
-                _plan_cast(builder, values, data.but(stored=FLOAT_FORMATS[self.qtype]), x, blocks)
+                data = data.but(stored=FLOAT_FORMATS[self.qtype])
+                _plan_floats(builder, CheckFloats(x=values, y=data), x, blocks)
             elif block.search:
                 weights = importance and _by_blocks(importance, blocks, length).but(loaded=FLOAT32)
                 _plan(
@@ -149,7 +167,15 @@ class _Encoding(Operation):
                 )
             else:
                 _plan(builder, EncodeBlocks(x=values, y=data, format=block), x, blocks)
-        call.finish()
+        call.finish(TALLY)
+
+    def finish(self, outputs: tuple[Any, ...], arrays: Arrays) -> Any:
+        if outputs[1] < 0:
+            raise ValueError(
+                f"x must be finite in float32 to be written as {self.qtype}, but has a NaN, an"
+                " infinity or a magnitude beyond 3.4e38"
+            )
+        return outputs[0]
 
     def _importance(self, builder: Builder, x: ArrayInfo) -> ArrayInfo | None:
         if "importance" not in builder.arrays:

@@ -7,7 +7,9 @@ import math
 
 from primnorm._gguf.formats import BlockFormat, Field
 from primnorm._gguf.kernels.fields import load_integers, looked_up, store_codes
+from primnorm._gguf.kernels.finite import tally_of
 from primnorm._simd.bridge import inline, opener
+from primnorm._simd.control import choose, unspeculated
 from primnorm._simd.convert import decode, encode
 from primnorm._simd.formats import FLOAT4_E2M1FN, FLOAT16, FLOAT32, FLOAT64, INT32, UINT8, UINT16
 from primnorm._simd.functions import log
@@ -16,8 +18,10 @@ from primnorm._simd.spans import whole
 from primnorm._simd.spec import EXACT, Function, Kernel, KernelSpec, Operand
 from primnorm._simd.vector import (
     Vector,
+    clamp,
     constant,
     copysign,
+    index,
     iota,
     maximum,
     minimum,
@@ -27,6 +31,8 @@ from primnorm._simd.vector import (
 _LANES = 32  # values that are decoded at once
 _DOUBLED_E2M1 = 0, 1, 2, 3, 4, 6, 8, 12  # MXFP4's magnitudes, for a `d` of half its power of two
 _BELOW_A_HALF = 0.5 - 2.0**-25
+_LARGEST_HALF = 65520 - 2.0**-8  # the largest float32 that rounds to a finite float16
+_LARGEST_EXPONENT = 252  # of MXFP4. With a larger one, the highest codes overflow float32
 
 
 class _Blocks(Kernel):
@@ -42,7 +48,8 @@ class _Blocks(Kernel):
     def fastmath(self) -> frozenset[str]:
         return EXACT
 
-    def compute(self) -> None:
+    def compute(self) -> Vector:
+        """Does one block, and returns its tally."""
         raise NotImplementedError
 
     @staticmethod
@@ -52,21 +59,22 @@ class _Blocks(Kernel):
         def kernel(address: int) -> int:
             args = open_args()
             rows, blocks, _ = args.sizes
+            tally = 0
             for row in range(rows):
                 for block in range(blocks):
-                    _compute(args[row, block])
-            return 0
+                    tally += _compute(args[row, block])
+            return tally
 
         return kernel
 
 
 @inline
-def _compute(p: _Blocks) -> None:
-    p.compute()
+def _compute(p: _Blocks) -> Vector:
+    return p.compute()
 
 
 class DecodeBlocks(_Blocks):
-    def compute(self) -> None:
+    def compute(self) -> Vector:
         block = self.format
         is_mx = block.rule == "exponent"
         d = _half_power_of_two(self.x[whole(block.d, 1)]) if is_mx else self._half(block.d)
@@ -83,6 +91,7 @@ class DecodeBlocks(_Blocks):
             if offsets is not None:
                 values += offsets.shuffle(sub_blocks)
             self.y[whole(start, _LANES)] = values
+        return index(0)
 
     def _half(self, offset: int) -> Vector:
         return decode(self.x[whole(offset, 2)].view(UINT16), FLOAT16)
@@ -104,7 +113,7 @@ def _doubled_e2m1(codes: Vector) -> Vector:
 
 
 class EncodeBlocks(_Blocks):
-    def compute(self) -> None:
+    def compute(self) -> Vector:
         block, x = self.format, self.x[whole(0, self.format.length)]
         rules = {
             "magnitude": self._by_magnitude,
@@ -112,12 +121,15 @@ class EncodeBlocks(_Blocks):
             "range": self._by_range,
             "exponent": self._by_exponent,
         }
-        store_codes(self.y, block.codes, rules[block.rule or ""](x).astype(UINT8))
+        codes = rules[block.rule or ""](x).astype(INT32)  # which drops their fractions
+        store_codes(self.y, block.codes, codes.astype(UINT8))
+        # All rules but one have found the largest magnitude anyway.
+        return tally_of(x if block.rule == "range" else _largest_magnitude(x))
 
     def _by_magnitude(self, x: Vector) -> Vector:
         highest = (1 << self.format.codes.width - 1) - 1
-        scaled = x * self._store_d(_largest_magnitude(x) / highest)
-        return _truncated(scaled + copysign(_BELOW_A_HALF, scaled))  # ties go away from 0
+        scaled = abs(x) * self._store_d(_largest_magnitude(x) / highest)
+        return copysign(_bounded(scaled + _BELOW_A_HALF, highest), x)  # ties go away from 0
 
     def _by_extreme(self, x: Vector) -> Vector:
         largest, zero = _largest_magnitude(x), self.format.codes.zero
@@ -126,35 +138,45 @@ class EncodeBlocks(_Blocks):
         first = fold(where(abs(x).bits == largest.bits.lane(0), keys, 2 * x.lanes), 1, minimum)
         extreme = (largest.bits | first << 31).view(FLOAT32)
         scaled = x * self._store_d(extreme / -zero)
-        return minimum(_truncated(scaled + (zero + 0.5)), 2 * zero - 1)
+        return _bounded(scaled + (zero + 0.5), 2 * zero - 1)
 
     def _by_range(self, x: Vector) -> Vector:
-        highest, largest = (1 << self.format.codes.width) - 1, _largest_magnitude(x)
-        low = where(largest != largest, largest, fold(x, 1, minimum))
-        self._store_half(self.format.m or 0, low)
+        highest = (1 << self.format.codes.width) - 1
+        low = self._store_half(self.format.m or 0, fold(x, 1, minimum))
         scaled = (x - low.lane(0)) * self._store_d((fold(x, 1, maximum) - low) / highest)
-        return minimum(_truncated(scaled + 0.5), highest)
+        return _bounded(scaled + 0.5, highest)
 
     def _by_exponent(self, x: Vector) -> Vector:
         largest = _largest_magnitude(x)
         # Rounded to float32 first, which takes what is just under a power of two up to it.
         logarithm = (log(largest.astype(FLOAT64)) * (1 / math.log(2))).astype(FLOAT32)
-        exponent = _truncated(logarithm.astype(FLOAT64) + (256 + 125)).astype(UINT8)
+        exponent = (
+            _bounded(logarithm.astype(FLOAT64) + 125, _LARGEST_EXPONENT).astype(INT32).astype(UINT8)
+        )
         self.y[whole(self.format.d, 1)] = exponent
         d, magnitude = _half_power_of_two(exponent).lane(0), abs(x)
         codes = constant(0, INT32, x.lanes)
         for low, high in itertools.pairwise(_DOUBLED_E2M1):  # a tie goes to the lower
             codes += (magnitude > d * ((low + high) / 2)).astype(INT32)
-        is_usable = (largest < math.inf).lane(0)
-        return where(is_usable, where((x < 0) & (codes > 0), codes | 8, codes), 0)
+        return where((x < 0) & (codes > 0), codes | 8, codes)
 
     def _store_d(self, d: Vector) -> Vector:
         """Returns what to multiply by."""
-        self._store_half(self.format.d, d)
-        return where(d == 0, 0, 1 / d).lane(0)
+        saturated, d = self._store_half(self.format.d, d).lane(0), d.lane(0)
 
-    def _store_half(self, offset: int, value: Vector) -> None:
+        def at_the_ends() -> Vector:
+            inverse = where(d == 0, 0, 1 / saturated)
+            return where(abs(inverse) < math.inf, inverse, math.nan)  # for codes of 0, as in `gguf`
+
+        # A branch, since every code waits for this number.
+        is_ordinary = (abs(d) >= 2.0**-126) & (abs(d) <= _LARGEST_HALF)
+        return choose(is_ordinary, lambda: 1 / d, lambda: unspeculated(at_the_ends))  # type: ignore[no-any-return]
+
+    def _store_half(self, offset: int, value: Vector) -> Vector:
+        """Returns the value saturated, but not rounded: llama.cpp finds its codes from that."""
+        value = clamp(value, -_LARGEST_HALF, _LARGEST_HALF)
         self.y[whole(offset, 2)] = encode(value, FLOAT16).view(UINT8)
+        return value
 
 
 def _largest_magnitude(x: Vector) -> Vector:
@@ -162,6 +184,6 @@ def _largest_magnitude(x: Vector) -> Vector:
     return fold(abs(x).bits, 1, maximum).view(FLOAT32)
 
 
-def _truncated(value: Vector) -> Vector:
-    """To an integer; 0 for what is not finite, as a subnormal `d` makes it."""
-    return where(abs(value) < 2.0**30, value, 0).astype(INT32)
+def _bounded(value: Vector, highest: int) -> Vector:
+    """From 0, which NaN also becomes."""
+    return minimum(maximum(value, 0), highest)  # type: ignore[no-any-return]

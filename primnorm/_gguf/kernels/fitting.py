@@ -141,7 +141,6 @@ class SubBlocks:
         # All offsets of a block have one sign. They are positive only if all its values are.
         self.is_lifted = self._per_block(minimum, low) > 0
         self.low = where(self.is_lifted, low, minimum(low, 0))
-        self.spoilt = self._per_block(operator.add, total * 0)  # NaN if a value is not finite
         self.mean = total / self.weight if self.has_mins else zeros
         self.weighted = Ring.unset(self.length, FLOAT32, self.lanes)
         with loop(self.length) as i:
@@ -234,7 +233,7 @@ class SubBlocks:
             )
         d, dmin, scales, mins = stored
         inverse = _reciprocal(d * scales)
-        fields = {"d": d + self.spoilt, "inverse": inverse, "shift": dmin * mins * inverse}
+        fields = {"d": d, "inverse": inverse, "shift": dmin * mins * inverse}
         fields |= {"scales": scales} if block.scales else {}
         return fields | ({"dmin": dmin, "mins": mins} if self.has_mins else {})
 

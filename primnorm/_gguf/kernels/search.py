@@ -7,9 +7,10 @@ from typing import Any
 
 from primnorm._gguf.formats import BlockFormat
 from primnorm._gguf.kernels.fields import store_codes, store_fields
+from primnorm._gguf.kernels.finite import tally_of
 from primnorm._gguf.kernels.fitting import SubBlocks, nearest_code
 from primnorm._simd.bridge import inline, opener
-from primnorm._simd.control import loop, repeat
+from primnorm._simd.control import State, carry, loop
 from primnorm._simd.convert import encode
 from primnorm._simd.formats import FLOAT16, FLOAT32, INT32, UINT8
 from primnorm._simd.ring import Ring
@@ -17,12 +18,16 @@ from primnorm._simd.spans import whole
 from primnorm._simd.spec import Function, Kernel, KernelSpec, Operand
 from primnorm._simd.vector import (
     Vector,
+    clamp,
     fma,
+    index,
     minimum,
     where,
 )
 
 _PIECE = 32  # values that get their codes at once
+# More than any searched block can hold, but so little that no sum of squares overflows.
+_BEYOND_REACH = 2.0**29
 
 
 class SearchBlocks(Kernel):
@@ -40,20 +45,23 @@ class SearchBlocks(Kernel):
         open_args = opener(spec)
 
         def kernel(address: int) -> int:
-            _encode_all(open_args())
-            return 0
+            return _encode_all(open_args())  # type: ignore[no-any-return]
 
         return kernel
 
 
 @inline
-def _encode_all(p: SearchBlocks) -> None:
+def _encode_all(p: SearchBlocks) -> Vector:
     members = p.spec.row.width // p.format.sub_blocks
-    repeat(0, p.sizes[0] * p.sizes[1], members, lambda first: _encode_group(p, first, members))
+
+    def group(first: Vector, tally: State) -> State:
+        return (tally[0] + _encode_group(p, first, members),)
+
+    return carry(0, p.sizes[0] * p.sizes[1], members, (index(0),), group)[0]
 
 
-def _encode_group(p: SearchBlocks, first: Vector, members: int) -> None:
-    """The last group repeats the last block."""
+def _encode_group(p: SearchBlocks, first: Vector, members: int) -> Vector:
+    """Returns its tally. The last group repeats the last block."""
     (rows, blocks, _), block = p.sizes, p.format
 
     def member(number: Vector) -> SearchBlocks:
@@ -71,13 +79,20 @@ def _encode_group(p: SearchBlocks, first: Vector, members: int) -> None:
                 pieces[number * each + piece] = source[whole(piece * _PIECE, _PIECE)]
         return pieces
 
+    def bounded(piece: Vector, tally: State) -> State:
+        given = values[piece]
+        values[piece] = clamp(given, -_BEYOND_REACH, _BEYOND_REACH)
+        return (tally[0] + tally_of(given),)
+
     values = gathered(lambda own: own.x)
+    (tally,) = carry(0, values.slots, 1, (index(0),), bounded)
     importance = None if p.importance is None else gathered(lambda own: own.importance)
     choice = SubBlocks(block, values, importance).search()
     spilled = {name: Ring.holding(value, block.sub_blocks) for name, value in choice.items()}
     with loop(members) as number:
         own = {name: ring[number] for name, ring in spilled.items()}
         _store_block(member(number), own, values, number * (block.length // _PIECE))
+    return tally
 
 
 def _store_block(p: SearchBlocks, own: dict[str, Vector], values: Ring, first: Vector) -> None:

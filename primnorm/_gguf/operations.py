@@ -166,7 +166,11 @@ class _Encoding(Operation):
                     blocks,
                 )
             else:
-                _plan(builder, EncodeBlocks(x=values, y=data, format=block), x, blocks)
+                values = values.but(prefetches=tuning.is_beyond_cache(builder.target, x.nbytes))
+                kernel = EncodeBlocks(
+                    x=values, y=data, format=block, lookahead=tuning.ROW_LOOKAHEAD
+                )
+                _plan(builder, kernel, x, blocks)
         call.finish(TALLY)
 
     def finish(self, outputs: tuple[Any, ...], arrays: Arrays) -> Any:

@@ -113,8 +113,11 @@ def _doubled_e2m1(codes: Vector) -> Vector:
 
 
 class EncodeBlocks(_Blocks):
+    lookahead: int  # bytes
+
     def compute(self) -> Vector:
         block, x = self.format, self.x[whole(0, self.format.length)]
+        self.x.prefetch(whole(0, block.length), self.lookahead)
         rules = {
             "magnitude": self._by_magnitude,
             "extreme": self._by_extreme,

@@ -5,6 +5,7 @@ import pytest
 
 import primnorm as pn
 import primnorm.gguf as png
+from primnorm._gguf.operations import encoding
 from tests.safety.isolation import python
 from tests.support import (
     assert_refused,
@@ -134,6 +135,14 @@ def test_only_the_values_of_a_view_must_be_finite_in_float32(name, columns):
     x[-1, -1, -1] = 1e300
     with pytest.raises(ValueError, match="finite in float32"):
         png.quantize(x, name, out=out)
+
+
+def test_a_prepared_call_compiles_nothing_for_out():
+    x, out = np.ones((3, 64), np.float32), np.empty((3, 34), np.uint8)
+    without, given = (encoding("MXFP4").plan((x, each, None)) for each in (None, out))
+    assert len(without.phases) == 1
+    prepared = {stage.spec for stage in (*without.companions, *without.phases[0].stages)}
+    assert {stage.spec for phase in given.phases for stage in phase.stages} == prepared
 
 
 def blocks_of_every_magnitude(rng):

@@ -117,6 +117,14 @@ def _plan_cast(builder: Builder, x: View, y: View, values: ArrayInfo, blocks: Si
     _plan_floats(builder, kernel, values, blocks)
 
 
+def _plan_check(builder: Builder, x: ArrayInfo) -> None:
+    """A pass that refuses `x` before `out` is written. A new result needs none."""
+    kernel = CheckFloats(x=_by_blocks(x, x.shape[-1], 1).but(loaded=FLOAT32))
+    _plan_floats(builder, kernel, x, x.shape[-1])
+    if "out" not in builder.arrays:  # a prepared call may yet be given one
+        builder.plan.companions += builder.plan.phases.pop().stages
+
+
 def _check_importance(importance: Array) -> None:
     with DefaultArithmetic():
         weights = importance.astype(np.float32)
@@ -145,9 +153,8 @@ class _Encoding(Operation):
             raise TypeError(f"out must have dtype uint8; got {out.dtype}")
         call.make_result(UINT8.dtype, (*x.shape[:-1], blocks * size))
         if not x.is_empty:
-            if out and self.qtype in _CHECKED_FIRST:
-                floats = _by_blocks(x, x.shape[-1], 1).but(loaded=FLOAT32)
-                _plan_floats(builder, CheckFloats(x=floats), x, x.shape[-1])
+            if self.qtype in _CHECKED_FIRST:
+                _plan_check(builder, x)
             if self.qtype in FLOAT_FORMATS:
                 call.write_contiguously()
             values, data = (

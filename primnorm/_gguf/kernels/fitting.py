@@ -233,6 +233,7 @@ class SubBlocks:
             )
         d, dmin, scales, mins = stored
         inverse = _reciprocal(d * scales)
+        d += 0.0  # which turns -0 into 0
         fields = {"d": d, "inverse": inverse, "shift": dmin * mins * inverse}
         fields |= {"scales": scales} if block.scales else {}
         return fields | ({"dmin": dmin, "mins": mins} if self.has_mins else {})

@@ -37,6 +37,24 @@ def pytest_configure(config: pytest.Config) -> None:
     config.stash[_PEERS] = peers
 
 
+@pytest.hookimpl(trylast=True)  # after `-k` has chosen
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Function]) -> None:
+    """A baseline that is compared with nothing must not pass."""
+    if config.getoption("baseline", None) is None:
+        return
+    uncompared = [item.nodeid for item in items if "baseline" not in item.fixturenames]
+    if uncompared or not _is_timed(config):
+        what = uncompared[0] if uncompared else "benchmarks that are not timed"
+        raise pytest.UsageError(
+            f"--baseline compares only bench/test_workloads.py, and not {what}; for other"
+            " benchmarks use --benchmark-compare with --benchmark-compare-fail=median:20%"
+        )
+
+
+def _is_timed(config: pytest.Config) -> bool:
+    return bool(config.option.benchmark_enable or not config.option.benchmark_disable)
+
+
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if "contender" in metafunc.fixturenames:
         metafunc.parametrize("contender", ["primnorm", *metafunc.config.stash[_PEERS]])
@@ -67,8 +85,7 @@ def _publish(name: str, figures: Sequence[Figure]) -> None:
 
 @pytest.fixture(scope="session")
 def timed(pytestconfig: pytest.Config) -> bool:
-    option = pytestconfig.option
-    return bool(option.benchmark_enable or not option.benchmark_disable)
+    return _is_timed(pytestconfig)
 
 
 @pytest.fixture

@@ -17,6 +17,7 @@ class Capability(enum.Enum):
 
     ROUNDING = "sse4.1", "neon"  # of floats to whole numbers
     HALVES = "f16c", "neon"  # conversion of float16
+    FMA = "fma", "neon"  # a multiply-add with one rounding
     AVX = ("avx",)  # 32-byte streaming stores, and conversion of eight floats to integers
     AVX2 = ("avx2",)  # packs, shuffles and multiply-adds of integers in 32-byte registers
     BYTE_MASKS = ("avx512bw",)  # masked loads and stores of elements of any size
@@ -43,13 +44,14 @@ class Target(NamedTuple):
     cores: int  # that the process may use
 
 
-_OF_AVX2 = Capability.ROUNDING, Capability.HALVES, Capability.AVX, Capability.AVX2
+_OF_NEON = Capability.ROUNDING, Capability.HALVES, Capability.FMA
+_OF_AVX2 = *_OF_NEON, Capability.AVX, Capability.AVX2
 
 # The best first. Each runs on any CPU, since LLVM splits vectors that are too wide.
 VARIANTS = {
     "avx512": Variant(frozenset({"avx512f", "avx512bw", "avx512vl"}), 64, 4, tuple(Capability)),
     "avx2": Variant(frozenset({"avx2", "fma"}), 32, 4, _OF_AVX2),
-    "neon": Variant(frozenset({"neon"}), 16, 4, (Capability.ROUNDING, Capability.HALVES)),
+    "neon": Variant(frozenset({"neon"}), 16, 4, _OF_NEON),
     "sse41": Variant(frozenset({"sse4.1"}), 16, 4, (Capability.ROUNDING,)),
     "generic": Variant(frozenset(), 16, 2, ()),
 }

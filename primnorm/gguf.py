@@ -30,8 +30,8 @@ def quantize(
     Parameters
     ----------
     x : array_like
-        Its last axis holds whole blocks. It is rounded to float32 first, and must then be finite.
-        A value beyond the format's range saturates.
+        Its last axis holds whole blocks. It is rounded to float32 first. A finite value beyond the
+        range of a block saturates. One that is not finite makes its block NaN, or in MXFP4 raises.
     qtype : str or gguf.GGMLQuantizationType
         Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, MXFP4 or IQ4_NL, with blocks of 32 values; Q2_K, Q3_K, Q4_K,
         Q5_K, Q6_K or IQ4_XS, with 256; or F32, F16 or BF16.
@@ -45,12 +45,6 @@ def quantize(
     -------
     ndarray of uint8
         C-contiguous, with the shape of `x` but for its last axis, which counts a row's bytes.
-
-    Raises
-    ------
-    ValueError
-        If `x` has a NaN or an infinity. MXFP4 and the K and IQ formats then leave `out` alone;
-        the others may have written to it.
 
     Examples
     --------

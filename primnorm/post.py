@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import inspect
 import math
+import numbers
 from collections.abc import Callable
 from typing import Any
 
@@ -71,6 +72,13 @@ def _number(value: Any, name: str, infinite: bool = False) -> float:
     except TypeError:
         _refuse_data(name, value)
         raise
+
+
+def _unrounded(value: Any, name: str, infinite: bool = False) -> float:
+    """A 64-bit integer stays one if float64 would round it."""
+    number = _number(value, name, infinite)
+    is_long = isinstance(value, numbers.Integral) and -(2**63) <= int(value) < 2**64
+    return int(value) if is_long and int(value) != number else number
 
 
 def _numbers(**arguments: Any) -> dict[str, float]:
@@ -315,7 +323,7 @@ def linear(alpha: float, beta: float) -> Step:
     >>> pn.apply([-1.0, 2.0], pn.post.linear(2, 1)).round(3)
     array([-1.,  5.])
     """
-    return Step("linear", _numbers(alpha=alpha, beta=beta))
+    return Step("linear", {"alpha": _unrounded(alpha, "alpha"), "beta": _unrounded(beta, "beta")})
 
 
 def clip(lo: float | None, hi: float | None) -> Step:
@@ -331,8 +339,8 @@ def clip(lo: float | None, hi: float | None) -> Step:
     >>> pn.apply([-1.0, 2.0], pn.post.clip(0, 3)).round(3)
     array([0., 2.])
     """
-    low = -math.inf if lo is None else _number(lo, "lo", infinite=True)
-    high = math.inf if hi is None else _number(hi, "hi", infinite=True)
+    low = -math.inf if lo is None else _unrounded(lo, "lo", infinite=True)
+    high = math.inf if hi is None else _unrounded(hi, "hi", infinite=True)
     return Step("clip", {"lo": low, "hi": high})
 
 

@@ -113,12 +113,12 @@ def test_fake_quantize(rng, through, dtype):
 
 def test_quants_with_equal_contents_are_equal():
     quant = pn.Quant(np.float32([[0.5, 2]]), [[1, 2]], block_size=4)
-    same = pn.Quant([[0.5, 2]], np.uint8([[1, 2]]), (-1,), (4,))
+    same = pn.Quant([[0.5, 2]], np.int64([[1, 2]]), (-1,), (4,))
     assert quant == same == pickle.loads(pickle.dumps(quant))
     assert len({quant, same, pn.Quant(2), pn.Quant([2.0])}) == 2
     assert quant != pn.Quant([[0.5, 2]], [[1, 2]], block_size=8)
     assert quant != pn.Quant([[0.5, 2]], [[1, 3]], block_size=4)
-    assert quant.scale.dtype == np.float64
+    assert (quant.scale.dtype, same.scale.dtype) == (np.float32, np.float64)
     assert repr(quant).endswith("axis=-1, block_size=4)")
 
 

@@ -61,6 +61,7 @@ def test_every_granularity(rng, shape, options):
     x = rough(rng, shape)
     Call("calibrate", {"x": x, **options}).check()
     Call("dynamic_quantize", {"x": x, **options}).check()
+    Call("dynamic_quantize", {"x": x, "skip_nan": True, **options}).check()
 
 
 @slow
@@ -242,17 +243,15 @@ def test_a_quant_remembers_its_type(rng, dtype):
     assert quant.dtype == dtype == pickle.loads(pickle.dumps(quant)).dtype
     assert f"dtype='{dtype}'" in repr(quant)
     codes = pn.quantize(x, quant, dtype=dtype)
-    held = codes.astype(I8) if dtype[-1] in "24" else codes
-    assert_same_bits(pn.quantize(x, quant), held)
+    held = codes.astype(F32 if "float" in dtype else "int16")
+    assert_same_bits(pn.quantize(x, quant), codes)
     assert_same_bits(pn.quantize(x, quant, out=np.zeros_like(held)), held)
     assert_same_bits(pn.fake_quantize(x, quant), pn.dequantize(codes, quant))
     assert_same_bits(pn.reorder(x, dst_quant=quant), codes)
     assert pn.layer_norm(x, dst_quant=quant).dtype == dtype
     bare = pn.Quant(quant.scale, quant.zero_point, axis=0)
-    assert_same_bits(pn.quantize(x, quant, dtype="int16"), pn.quantize(x, bare, dtype="int16"))
-    assert bare.dtype is None and bare == quant != pn.Quant(
-        bare.scale, bare.zero_point, 0, dtype="int16"
-    )
+    assert bare.dtype is None
+    assert bare != quant == pn.Quant(bare.scale, bare.zero_point, 0, dtype=dtype)
 
 
 def test_computed_and_bad_types_of_a_quant():

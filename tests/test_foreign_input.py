@@ -110,6 +110,7 @@ def test_a_given_variance_may_lie_below_0_by_up_to_eps(rng):
     dx = case.backward(dy, x, None, None, stats=pickle.loads(pickle.dumps(stats))).dx
     np.testing.assert_allclose(dx, dy / np.sqrt(stats.var + 1e-5)[:, None], rtol=1e-6)
     assert_refused(pn.batch_norm, r"var \+ eps", x, **given, eps=1e-6)
+    stats = pn.Stats(stats.mean, stats.var, stats.count, fixed=True)
     assert_refused(pn.batch_norm_backward, r"var \+ eps", dy, x, None, None, stats=stats, eps=1e-6)
     assert_refused(pn.Stats, "var", [0], [-6e-6], 3)
 

@@ -28,9 +28,7 @@ each_searched = pytest.mark.parametrize("name", slow_but_for(["Q4_K", "Q6_K", "I
 each_k = pytest.mark.parametrize(
     "name", slow_but_for(["Q2_K", "Q4_K", "Q6_K"], [name for name in SEARCHED if "K" in name])
 )
-each_format = pytest.mark.parametrize(
-    "name", slow_but_for([*WRITTEN, "Q4_K", "F16"], [*READ, "F32", "F16", "BF16"])
-)
+each_format = pytest.mark.parametrize("name", slow_but_for([*WRITTEN, "Q4_K"], READ))
 
 
 @pytest.fixture
@@ -112,29 +110,28 @@ def read_back(x, name, **options):
 
 @each_format
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
-def test_what_is_not_finite_is_refused(name, bad):
+def test_what_is_not_finite_spoils_its_block_or_is_refused(name, bad):
     x = np.ones((67, 512), np.float32)
+    length = 256 if name.endswith(("K", "XS")) else 32
     out = np.zeros_like(png.quantize(x, name))
     for place in (0, 0), (31, 263), (66, 511):
         x[place] = bad
-        assert_refused(png.quantize, f"x must be finite.*{name}", x, name)
-        if name in ("MXFP4", *SEARCHED):
+        if name == "MXFP4":
+            assert_refused(png.quantize, "x must be finite.*MXFP4", x, name)
             assert_refused(png.quantize, "x must be finite", x, name, out=out)
-        with pytest.raises(ValueError, match="x must be finite"):
-            png.quantize(x, name, out=out)
+        else:
+            is_spoilt = (x != 1).reshape(-1, length).any(1).repeat(length)
+            assert_same(np.isnan(read_back(x, name)).ravel(), is_spoilt)
         x[place] = 1
-    assert_same_bits(png.quantize(x, name, out=out), png.quantize(x, name))
 
 
-@pytest.mark.parametrize(("name", "columns"), [("F16", 3), ("F16", 37), ("MXFP4", 32)])
-def test_only_the_values_of_a_view_must_be_finite_in_float32(name, columns):
-    x = np.full((3, 5, 2 * columns), np.nan)[::-1, 1:, :columns]
+def test_only_the_values_of_a_view_must_be_finite_in_float32():
+    x = np.full((3, 5, 64), np.nan)[::-1, 1:, :32]
     x[...] = 1
-    out = png.quantize(x, name)
-    assert (png.dequantize(png.quantize(x, name, out=out), name) == 1).all()
+    out = png.quantize(x, "MXFP4")
+    assert (png.dequantize(png.quantize(x, "MXFP4", out=out), "MXFP4") == 1).all()
     x[-1, -1, -1] = 1e300
-    with pytest.raises(ValueError, match="finite in float32"):
-        png.quantize(x, name, out=out)
+    assert_refused(png.quantize, "finite in float32", x, "MXFP4", out=out)
 
 
 def test_a_prepared_call_compiles_nothing_for_out():
@@ -182,8 +179,6 @@ def test_llama_cpp_accepts_blocks_of_every_magnitude(rng, gguf, name):
         ("Q5_0", -1e9, -16 * 65504),
         ("Q4_1", 1e6, 15 * 65504),
         ("Q5_1", -1e6, -65504),
-        ("F16", 1e6, 65504),
-        ("BF16", 3.4e38, 255 * 2.0**120),
         ("MXFP4", np.finfo(np.float32).max, 6 * 2.0**125),
         ("MXFP4", 2.0**-126, 2.0**-126),
         ("MXFP4", 2.0**-128, 2.0**-128),

@@ -19,6 +19,7 @@ from tests.support import (
     U16,
     NormCase,
     Scaling,
+    assert_refused,
     assert_same,
     assert_same_bits,
     sample,
@@ -80,6 +81,10 @@ def test_any_axes(rng, kind, shape, axis):
 )
 def test_channel_layouts(rng, kind, tag):
     rank = sum(letter in tag for letter in "dhw")
+    if kind == "instance" and not rank:
+        case = NormCase(kind, (2, 3), tag)
+        assert_refused(case.forward, "x .* has no spatial axes", sample(rng, case.shape))
+        return
     for channels, groups in [(1, 1), (3, 1), (16, 4), (19, 19), (30, 5), (200, 8)]:
         batch = int(rng.integers(1, 5)) if "n" in tag else 1
         shape = (batch, channels, *rng.integers(1, [40, 12, 6][rank - 1], rank).tolist())

@@ -219,11 +219,11 @@ def test_an_empty_batch_gives_an_empty_result(name):
     ],
     ids=repr,
 )
-def test_statistics_of_nothing_are_zero(case):
+def test_statistics_of_nothing_are_nan(case):
     y, stats = case.forward(np.empty(case.shape, F32), return_stats=True)
     assert (y.shape, stats.count) == (case.shape, 0)
     for values in [stats.var] if case.kind == "rms" else [stats.mean, stats.var]:
-        assert_same(values, np.zeros(case.stats_shape))
+        assert_same(values, np.full(case.stats_shape, np.nan))
 
 
 @pytest.mark.parametrize("kind", ["layer", "rms", "batch", "instance"])
@@ -244,4 +244,4 @@ def test_other_empty_results():
     assert_same(pn.avg_pool_backward(y, x, 2), x)
     assert [a.shape for a in pn.add_layer_norm(x, x)] == [x.shape] * 2
     stats = pn.moments(x)
-    assert (stats.mean, stats.var, stats.count) == (0, 0, 0)
+    assert np.isnan([stats.mean, stats.var]).all() and stats.count == 0

@@ -1,7 +1,5 @@
 """Softmax and log softmax, forward and backward."""
 
-import warnings
-
 import numpy as np
 import pytest
 
@@ -215,12 +213,8 @@ def test_a_dropped_entry_counts_for_nothing_in_a_gradient(rng, name, axis, unbou
     np.testing.assert_allclose(got, expected, atol=1e-5)
 
 
-def test_a_tokenizers_mask_is_added_with_a_warning():
+@pytest.mark.parametrize("function", [pn.softmax, pn.log_softmax])
+def test_a_mask_of_integers_is_refused(function):
     x, mask = np.zeros(4, F32), np.int64([1, 1, 0, 0])
-    with pytest.warns(UserWarning, match=r"astype\(bool\)") as caught:
-        y = pn.softmax(x, mask=mask)
-    assert caught[0].filename == __file__
-    np.testing.assert_allclose(y, softmax.forward(mask)[0], 1e-6)
-    with warnings.catch_warnings(action="error"):
-        for added in (mask * -10_000, mask * 0, mask * 2, np.float32(mask)):
-            pn.softmax(x, mask=added)
+    for given in (mask, mask.tolist(), mask * -10_000, np.uint8(mask), 0):
+        assert_refused(function, r"mask\.astype\(bool\)", x, mask=given, out=np.ones(4, F32))

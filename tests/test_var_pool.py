@@ -58,7 +58,7 @@ def check(case, x, src=None, **options):
     )
     known = {name: options[name] for name in ("ddof", "skip_nan") if name in options}
     var, exact_mean, largest = pool.var_pool(case.real(x, src), case.table, **known)
-    assert_close(deviation, np.sqrt(var), 1e-5 * np.sqrt(var) + 4e-7 * largest)
+    assert_close(deviation, np.sqrt(var), 1e-5 * np.sqrt(var))
     assert_close(mean, exact_mean, 4e-7 * largest)
     return deviation
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, ClassVar
 
 from primnorm._apply.kernels import ApplyGradient, Gradients, OperandGradient
@@ -37,7 +38,8 @@ class _Forward(Operation):
         call = CheckedCall(builder, ["x"], self.fusion)
         call.fix_colours()
         call.make_result(self.dtype, in_place=True)
-        source, epilogue = replace(call.source(), x=call.data("x")), call.epilogue(picks=True)
+        source = replace(call.source(), x=call.data("x")).unrounded()
+        epilogue = call.epilogue(picks=True)
         if not call.y.is_empty:
             call.add_pass(Apply(source=source, epilogue=epilogue), epilogue)
         call.finish()
@@ -95,7 +97,7 @@ class _Backward(Operation):
         schedule = Schedule(builder, call.nest, cells, 2 * x.stored.size)
         unroll = tuning.unroll_with(builder.target, long_formulas(gradients.post_ops))
         unroll = min(unroll, tuning.GRADIENT_UNROLL)
-        add_fold(schedule, fold, x, cells, lambda f: StoreResult(folded=f, y=y), NextTile(), unroll)
+        add_fold(schedule, fold, x, cells, partial(StoreResult, y=y), NextTile(), unroll)
         schedule.close()
 
     def finish(self, outputs: tuple[Any, ...], arrays: Arrays) -> Any:

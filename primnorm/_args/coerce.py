@@ -7,8 +7,6 @@ import numbers
 import operator
 import reprlib
 import sys
-import traceback
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -37,13 +35,6 @@ _BRIEF = reprlib.Repr()
 _BRIEF.maxstring = _BRIEF.maxother = 80
 
 
-def warn(message: str) -> None:
-    """At the caller's line, however deep within the package it is found."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    is_ours = [frame.f_globals.get("__name__", "").startswith("primnorm.") for frame in frames]
-    warnings.warn(message, stacklevel=[*is_ours, False].index(False) + 1)
-
-
 def as_array(value: Any, name: str) -> Array:
     """A plain ndarray that shares the value's memory where it has any."""
     if type(value) is np.ndarray:
@@ -52,6 +43,8 @@ def as_array(value: Any, name: str) -> Array:
         return _from_tensor(sys.modules["torch"], value, name)
     _refuse_masks(value, name)
     try:
+        if hasattr(value, "__dask_graph__"):  # its `__array__` would drop a mask
+            value = value.compute()
         has_numpy_protocol = hasattr(value, "__array__") or hasattr(value, "__array_interface__")
         if hasattr(value, "__dlpack__") and not has_numpy_protocol:
             return np.from_dlpack(value)

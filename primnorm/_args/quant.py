@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+import math
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from primnorm._args.coerce import Array, as_format, as_ints, as_real, as_stored, brief
+from primnorm._args.coerce import Array, as_array, as_format, as_ints, as_real, as_stored, brief
 from primnorm._args.display import html_table, summary
 from primnorm._args.keys import keyed
 from primnorm._runtime.jit import DefaultArithmetic
@@ -37,7 +38,18 @@ class QuantKind(NamedTuple):
     has_zero: bool  # among the scales
     is_positive: bool
     has_nan: bool
-    dtype: np.dtype[Any] | None
+    dtype: np.dtype[Any] | None  # of its codes
+    default_dtype: np.dtype[Any] | None  # to quantize to: that, or else its zero point's
+
+    def codes_in(self, stored: Format, name: str) -> Format:
+        """The format of its codes, which an array of the `stored` one has to hold."""
+        codes = stored if self.dtype is None else as_format(self.dtype)
+        if not stored.holds(codes):
+            raise TypeError(
+                f"the dtype of {name} is {stored.name}, which cannot hold the {codes.name} codes"
+                " that the Quant is for"
+            )
+        return codes
 
 
 @keyed
@@ -48,9 +60,10 @@ class Quant:
     ----------
     scale : float or array_like
         Finite. With a scale of 0, every ``q`` means 0, and everything is stored as the zero point.
-        Scales of an 8-bit float type, as in OCP MX, may also be NaN; such a `Quant` only reads.
+        An array may also hold NaN, the computed scale of values with a NaN. They all read as NaN.
     zero_point : int or array_like, default 0
-        Within the range of the integer type that it is used with, and 0 for a float type.
+        Within the range of the integer type that it is used with, and 0 for a float type. If
+        it has 8 or 16 bits, its type is the default to quantize to.
     axis : int, tuple of int or str, optional
         What the arrays vary over: axes of the input if it is not blocked, or layout letters such
         as ``"c"`` or ``"go"``. They are shaped by those dimensions' true sizes, in this order; or
@@ -59,7 +72,7 @@ class Quant:
         So many neighbours along each of `axis`, by default the last, share a scale. The arrays then
         have the input's shape, with those axes divided by their block sizes and rounded up.
     dtype : dtype or str, optional
-        The type that the scales are for, which is then the default to quantize to.
+        The type of its codes, and so the default to quantize to. A wider type may hold them.
 
     Examples
     --------
@@ -75,9 +88,9 @@ class Quant:
         "_block_size",
         "_dtype",
         "_known_kind",
-        "_public_scale",
         "_scale",
         "_zero_point",
+        "_zero_point_dtype",
     )
 
     def __init__(
@@ -91,6 +104,7 @@ class Quant:
         self._dtype = None if dtype is None else as_quantized_format(dtype).dtype
         axis, block_size = as_granularity(axis, block_size)
         scales, points = as_stored(scale, "scale"), _as_zero_points(zero_point)
+        self._zero_point_dtype = _dtype_named_by(zero_point)
         if block_size is None:  # one element is a scalar
             scales, points = (a.reshape(()) if a.size == 1 else a for a in (scales, points))
         self._axis = _axes_of_keepdims(scales, points) if axis is None else axis
@@ -98,7 +112,8 @@ class Quant:
         with DefaultArithmetic():
             self._scale = _frozen(scales, _kept_dtype(scales))
             self._known_kind: QuantKind | None = self._examine()
-        self._public_scale = self._scale if self._known_kind.has_nan else None
+        if self._known_kind.has_nan and isinstance(scale, float | np.generic | list | tuple):
+            raise ValueError("scale must be finite; got NaN")
 
     @classmethod
     def _computed(
@@ -112,8 +127,7 @@ class Quant:
         """From a kernel's new arrays, which are valid, and are looked at only if they are used."""
         quant = object.__new__(cls)
         quant._axis, quant._block_size, quant._known_kind = axis, block_size, None
-        quant._dtype = dtype
-        quant._scale = quant._public_scale = scale
+        quant._scale, quant._dtype, quant._zero_point_dtype = scale, dtype, None
         quant._zero_point = _ZERO if zero_point is None else zero_point
         # Read-only. The keyword that the stubs ask for is slow to parse.
         scale.setflags(False)  # type: ignore[call-arg]
@@ -131,10 +145,9 @@ class Quant:
     _key_parts = property(attrgetter("_kind", "_scale", "_zero_point"))
 
     def _examine(self) -> QuantKind:
-        scales, has_nan = self._scale, self._scale.itemsize == 1
-        if has_nan:
-            scales = scales[~np.isnan(scales)].astype(np.float32)
-        least, most = _range(scales, 1)
+        least, most = _range(scales := self._scale, 1)
+        if has_nan := math.isnan(least):
+            least, most = _range(scales := scales[~np.isnan(scales)], 1)
         if not -np.inf < least <= most < np.inf:
             raise ValueError(f"scale must be finite; got values from {least} to {most}")
         is_positive, has_zero = least > 0, False
@@ -154,16 +167,17 @@ class Quant:
             is_positive=is_positive and not has_nan,
             has_nan=has_nan,
             dtype=self._dtype,
+            default_dtype=self._default_dtype,
         )
 
     @property
+    def _default_dtype(self) -> np.dtype[Any] | None:
+        return self._zero_point_dtype if self._dtype is None else self._dtype
+
+    @property
     def scale(self) -> Array:
-        """In float64. A computed one keeps its type, and so does one with NaN."""
-        if self._public_scale is None:
-            is_wide = self._scale.dtype == np.float64
-            with DefaultArithmetic():
-                self._public_scale = self._scale if is_wide else _frozen(self._scale, np.float64)
-        return self._public_scale
+        """In float32 if it was given in a type that this holds, else in float64."""
+        return self._scale
 
     @property
     def zero_point(self) -> Array:
@@ -186,10 +200,15 @@ class Quant:
         axes = (self._axis,) if isinstance(self._axis, int) else self._axis
         return axes, axes and self._block_size and block_sizes(self._block_size, len(axes))
 
+    def _type_names(self) -> tuple[str | None, str]:
+        """Those of its `dtype`, and of the type that `quantize` gives with it."""
+        default = self._default_dtype
+        return self._dtype_name, "int8" if default is None else default.name
+
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Quant):
             return NotImplemented
-        if self._dtype is not None and other._dtype is not None and self._dtype != other._dtype:
+        if self._type_names() != other._type_names():
             return False
         pairs = (self._scale, other._scale), (self._zero_point, other._zero_point)
         return self._granularity() == other._granularity() and all(_equal(*pair) for pair in pairs)
@@ -199,13 +218,10 @@ class Quant:
         return hash((self._granularity(), self._scale.size, *first[first == first].tolist()))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Quant, (
-            self._scale,
-            self._zero_point,
-            self._axis,
-            self._block_size,
-            self._dtype_name,
-        )
+        zero_point = self._zero_point
+        if self._zero_point_dtype is not None:
+            zero_point = zero_point.astype(self._zero_point_dtype)
+        return Quant, (self._scale, zero_point, self._axis, self._block_size, self._dtype_name)
 
     @property
     def _dtype_name(self) -> str | None:
@@ -261,12 +277,14 @@ def block_sizes(block_size: int | tuple[int, ...], count: int) -> tuple[int, ...
 
 
 def _kept_dtype(scales: Array) -> Any:
-    """Only scales that may be NaN, and are, stay in their 8-bit type."""
-    if scales.itemsize == 1 and np.isnan(scales.astype(np.float32)).any():
-        return scales.dtype
-    # Kernels read float32 as it is, where float64 would be narrowed in every call.
     is_narrow = scales.itemsize <= (2 if scales.dtype.kind in "iu" else 4)
-    return np.float32 if is_narrow and scales.ndim else np.float64
+    return np.float32 if is_narrow else np.float64
+
+
+def _dtype_named_by(zero_point: Any) -> np.dtype[Any] | None:
+    """As in ONNX, a zero point of 8 or 16 bits says what to quantize to."""
+    given = as_array(zero_point, "zero_point").dtype
+    return np.dtype(given.type) if given.kind in "iu" and given.itemsize <= 2 else None
 
 
 def _as_zero_points(zero_point: Any) -> Array:

@@ -54,7 +54,7 @@ def result_dtype(
     """`is_fractional` says that the results of integers are not integers."""
     out, dtype = builder.arrays.get("out"), None if dtype is None else as_dtype(dtype)
     if dtype is None and out is None and is_quantized and dst:
-        dtype = dst.dtype
+        dtype = dst.default_dtype
     if dtype is None and out is None:
         if is_quantized:
             raise ValueError(

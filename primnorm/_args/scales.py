@@ -43,8 +43,11 @@ class Scales:
         """`dimensions` are the input's. `is_spelled_out` says that the caller passed no `Quant`."""
         self._builder, self._side, self.kind = builder, side, kind
         self._owner = "" if is_spelled_out else f" of {side}_quant"
-        if kind and kind.has_nan and side == "dst":
-            raise ValueError(f"to quantize, the scale{self._owner} must be finite; got NaN")
+        if kind and kind.has_nan and side == "dst" and kind.dtype is None:
+            raise ValueError(
+                f"to quantize, the scale{self._owner} must be finite, or be that of a Quant with a"
+                " dtype, as a computed one is; got NaN"
+            )
         self._all = tuple(dimensions)
         self.dimensions: tuple[str, ...] = ()
         axis = kind.axis if kind else None
@@ -99,6 +102,10 @@ class Scales:
     @property
     def has_zero(self) -> bool:
         return bool(self.kind and self.kind.has_zero)
+
+    def codes_in(self, stored: Format, name: str) -> Format:
+        """See `QuantKind.codes_in`."""
+        return self.kind.codes_in(stored, name) if self.kind else stored
 
     def refuse_blocks(self) -> None:
         if self.blocks:

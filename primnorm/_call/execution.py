@@ -37,6 +37,8 @@ def execute(operation: Operation, arrays: Arrays) -> Any:
         outputs = False
     if type(outputs) is ndarray:
         return outputs
+    if outputs is None:
+        return execute(operation.careful(), arrays)
     if type(outputs) is not tuple:
         outputs = execute_with_help(operation, arrays)
     return operation.finish(outputs, arrays)

@@ -63,6 +63,7 @@ def host_address() -> int:
         ways=permanent_address(WAYS),
         key_parts=permanent_address(sys.intern(KEY_PARTS)),
         programs=permanent_address(sys.intern("programs")),
+        careful_programs=permanent_address(sys.intern("careful_programs")),
         retried_errors=permanent_address((MemoryError, OverflowError)),
         new_array=new_array,
         set_base=set_base,

@@ -41,6 +41,11 @@ class Operation:
             self._careful = twin
         return self._careful
 
+    @property
+    def careful_programs(self) -> tuple[Any, ...]:
+        """For native code."""
+        return self.careful().programs
+
     def build(self, builder: Builder) -> None:
         """Check the call, and plan it."""
         raise NotImplementedError

@@ -15,6 +15,7 @@ from primnorm._fusion.arguments import (
     Fusion,
     broadcast_operands,
     broadcast_view,
+    needs_float64,
     post_op_records,
 )
 from primnorm._fusion.elementwise import Elementwise
@@ -26,7 +27,7 @@ from primnorm._plan.sizes import Size, is_fixed, same
 from primnorm._plan.stage import elementwise_stage
 from primnorm._plan.tiles import Loops
 from primnorm._plan.views import Nest, View, map_views, volume
-from primnorm._simd.formats import FLOAT64, Format, arithmetic_for
+from primnorm._simd.formats import BOOL, FLOAT64, UINT1, Format, arithmetic_for
 
 
 class CheckedCall:
@@ -122,7 +123,7 @@ class CheckedCall:
             self.y = builder.temporary(self._result, self.order)
         formats = (builder.arrays[name].format for name in self._inputs)
         self.arithmetic = arithmetic_for(self.y.format, *formats)
-        if fusion.needs_float64:
+        if needs_float64(builder, fusion):
             self.arithmetic = FLOAT64
         broadcast_operands(builder, fusion, self.y)
         if in_place:
@@ -160,6 +161,7 @@ class CheckedCall:
     def source(self, arithmetic: Format | None = None) -> Source:
         """The first input as it is stored, with its `src_quant`."""
         axes, arithmetic = self.axes, arithmetic or self.arithmetic
+        axes.src.codes_in(self.x.format, self._inputs[0])
         scales = axes.src.views(self.x.format, arithmetic, axes.true_size, axes.place)
         return Source(
             x=self.x.view(axes.names),
@@ -173,25 +175,35 @@ class CheckedCall:
         axes = self.axes
         return axes.channels if dimension == "c" else self.y.shape[axes.names.index(dimension)]
 
-    def epilogue(self, picks: bool = False) -> Epilogue:
-        """The post-ops, `dst_quant` and result. If it `picks`, it gets the input's values."""
+    def epilogue(self, picks: bool = False, averages: bool = False) -> Epilogue:
+        """The post-ops, `dst_quant` and result. If it `picks`, it gets the input's values.
+
+        If it `averages` bools to bools, they are rounded as integers are. A cast would make a mask
+        grow, since it takes all but 0 for True.
+        """
         axes, y, arithmetic = self.axes, self.y, self.arithmetic
+        result = y.view(axes.names, arithmetic)
+        if averages and self.x.format == y.format == BOOL and self.fusion == NO_FUSION:
+            result = result.but(stored=UINT1)
+        codes = axes.dst.codes_in(y.format, "the result")
         scales = axes.dst.views(
-            y.format, arithmetic, self.result_size, axes.place, prefers_reciprocal=True
+            codes, arithmetic, self.result_size, axes.place, prefers_reciprocal=True
         )
         return Epilogue(
-            y=y.view(axes.names, arithmetic),
+            y=result,
             post_ops=post_op_records(
                 self.builder,
                 self.fusion,
                 arithmetic,
                 lambda array, loaded: broadcast_view(array, axes.names).but(loaded=loaded),
                 self.x.format if picks else None,
+                y.format,
             ),
             scale=scales.scale,
             reciprocal=scales.reciprocal,
             zero_point=scales.zero_point,
             has_zero_scale=axes.dst.has_zero,
+            through=None if codes.native == y.format.native else codes,
             saturate=self.fusion.dst is not None and y.format.is_float,
             is_real=axes.padding_mask(),
         )

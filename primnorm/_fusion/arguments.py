@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from primnorm._args.coerce import brief
 from primnorm._args.quant import Quant, QuantKind, unpack
 from primnorm._call.operation import operand_name
+from primnorm._fusion import exact
 from primnorm._fusion.custom import for_types, formula_of
 from primnorm._fusion.epilogue import Epilogue, PostOp
 from primnorm._fusion.formulas import FORMULAS
@@ -17,7 +18,7 @@ from primnorm._plan.arrays import ArrayInfo
 from primnorm._plan.builder import Builder
 from primnorm._plan.sizes import Size
 from primnorm._plan.views import View
-from primnorm._simd.formats import FLOAT64, Format
+from primnorm._simd.formats import FLOAT64, INT64, UINT64, Format
 
 PostOps = str | Step | Sequence[str | Step]
 
@@ -28,11 +29,6 @@ class Fusion(NamedTuple):
     post_ops: tuple[StepKind, ...] = ()
     src: QuantKind | None = None
     dst: QuantKind | None = None
-
-    @property
-    def needs_float64(self) -> bool:
-        """Whether float32 would turn a scale into 0 or infinity."""
-        return any(kind and not kind.fits_float32 for kind in (self.src, self.dst))
 
     @property
     def operand_names(self) -> list[str]:
@@ -46,6 +42,21 @@ class Fusion(NamedTuple):
 
 
 NO_FUSION = Fusion()
+
+
+def needs_float64(builder: Builder, fusion: Fusion) -> bool:
+    """Whether float32 would turn a scale into 0 or infinity, or round an operand's integers."""
+    if any(kind and not kind.fits_float32 for kind in (fusion.src, fusion.dst)):
+        return True
+    return any(each.is_integer and each.is_wide for each in _operand_formats(builder, fusion))
+
+
+def _operand_formats(builder: Builder, fusion: Fusion) -> Iterator[Format]:
+    """Of the operands that are converted to the arithmetic's type."""
+    for name, (step, place) in fusion.operand_places.items():
+        kind = fusion.post_ops[step]
+        if len(kind.constants) + place not in formula_of(kind.formula).own_types:
+            yield builder.arrays[name].format
 
 
 def gather(
@@ -142,25 +153,40 @@ def post_op_records(
     fusion: Fusion,
     arithmetic: Format,
     view_of: Callable[[ArrayInfo, Format], View],
-    picked_from: Format | None = None,
+    picked_from: Format | None,
+    result: Format,
 ) -> tuple[PostOp, ...]:
     """`view_of` gets an operand, and the type to load it as.
 
     `picked_from` is the type of the input, if its very values reach the first step.
     """
     records: list[PostOp] = []
-    names = iter(fusion.operand_names)
+    names, picked_from = iter(fusion.operand_names), None if fusion.src else picked_from
+    ends = picked_from, result, *_operand_formats(builder, fusion)
+    has_long_integers = any(each and each.is_long_integer for each in ends)
+    is_exact = has_long_integers and picked_from is not None and not picked_from.is_float
     for kind in fusion.post_ops:
         own_types = formula_of(kind.formula).own_types
+        is_exact = is_exact and kind.name in exact.FORMULAS
         views = [
-            builder.constant(value, FLOAT64 if place in own_types else arithmetic)
+            builder.constant(value, _exact_format(value))
+            if is_exact or place in own_types
+            else builder.constant(value, arithmetic)
             for place, value in enumerate(kind.constants)
         ]
         operands = [builder.arrays[next(names)] for _ in range(kind.operands)]
         for place, operand in enumerate(operands, len(views)):
-            loaded = operand.format.in_registers if place in own_types else arithmetic
+            is_as_stored = is_exact or place in own_types
+            loaded = operand.format.in_registers if is_as_stored else arithmetic
             views.append(view_of(operand, loaded))
-        types = None if records or fusion.src else picked_from, *(each.format for each in operands)
+        types = None if records else picked_from, *(each.format for each in operands)
         narrower = [each if each and each.bits < arithmetic.bits else None for each in types]
-        records.append(PostOp(formula=for_types(kind.formula, narrower), operands=tuple(views)))
+        formula = kind.name if is_exact else for_types(kind.formula, narrower)
+        records.append(PostOp(formula=formula, operands=tuple(views), is_exact=is_exact))
     return tuple(records)
+
+
+def _exact_format(constant: float) -> Format:
+    if isinstance(constant, float):
+        return FLOAT64
+    return INT64 if constant <= INT64.limits[1] else UINT64

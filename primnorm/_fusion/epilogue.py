@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
-from primnorm._fusion import quotients
+from primnorm._fusion import exact, quotients
 from primnorm._fusion.custom import formula_of
-from primnorm._simd.convert import decode, difference, encode
+from primnorm._simd.convert import decode, difference, encode, float64_parts
 from primnorm._simd.formats import Format
 from primnorm._simd.spans import Span
 from primnorm._simd.spec import CONTRACT, EXACT, Operand, Record
@@ -20,6 +21,18 @@ class Source(Record):
     scale: Operand | None = None
     zero_point: Operand | None = None
     has_zero_scale: bool = False
+
+    def unrounded(self) -> Source:
+        """The same, but a 64-bit integer loads as one, for an `Epilogue` that takes it as it is."""
+        stays_whole = self.x.stored.is_long_integer and self.scale is None
+        return replace(self, x=self.x.but(loaded=self.x.stored.native)) if stays_whole else self
+
+    def rest(self, at: Span) -> Vector | None:
+        """What `load` leaves out, if it rounds a 64-bit integer to float64."""
+        is_quantized = self.scale is not None or self.zero_point is not None
+        if is_quantized or not self.x.stored.is_long_integer:
+            return None
+        return float64_parts(decode(self.x.load_raw(at), self.x.stored))[1]
 
     def load(self, at: Span, offset: Vector | None = None) -> Vector:
         """From `offset` bytes further on, where the scale must be the same."""
@@ -45,6 +58,7 @@ class PostOp(Record):
     formula: str  # for `formula_of`
     operands: tuple[Operand, ...]  # its constants first
     gradients: tuple[Operand | None, ...] = ()  # where a backward pass stores those of the arrays
+    is_exact: bool = False  # one of `exact.FORMULAS`. Only the first steps can be
 
     def load_operands(self, at: Span) -> list[Vector]:
         return [operand[at] for operand in self.operands]
@@ -69,15 +83,22 @@ class Epilogue(Record):
     def has_arithmetic(self) -> bool:
         return bool(self.post_ops) or self.scale is not None or self.reciprocal is not None
 
-    def finish(self, at: Span, t: Vector) -> None:
+    def finish(self, at: Span, value: Vector | exact.Pair) -> None:
         """Apply the post-ops, quantize, narrow once, and store."""
-        if self.has_arithmetic:
-            t = t.astype(self.y.loaded)
-        t = after(self.post_ops, at, t)
+        others = tuple(each for each in self.post_ops if not each.is_exact)
+        for step in self.post_ops[: len(self.post_ops) - len(others)]:
+            value = exact.FORMULAS[step.formula](
+                *map(exact.pair_of, (value, *step.load_operands(at)))
+            )
+        needs_float = bool(others) or self.scale is not None or self.reciprocal is not None
+        if isinstance(value, exact.Pair):
+            value = value.nearest if needs_float else exact.rounded(value, self.y.stored)
+        t = after(others, at, value.astype(self.y.loaded) if needs_float else value)
         zero_point = None if self.zero_point is None else self.zero_point[at]
-        if self.scale is not None and self.through is not None:
+        if self.through is not None:
             q = decode(self.quantize(at, t, self.through, True, zero_point), self.through)
             if self.dequantizes:
+                assert self.scale is not None
                 real = self.scale.loaded
                 q = q.astype(real) if zero_point is None else difference(q, zero_point, real)
                 q *= self.scale[at]

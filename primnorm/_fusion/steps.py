@@ -56,7 +56,7 @@ class Step:
         for operand in operands:
             if type(operand) is not np.ndarray or operand.dtype is not _FLOAT32:
                 names = [f"{key} of post_ops {self._name}" for key in self._operand_keys]
-                operands = tuple(map(as_real, operands, names))
+                operands = tuple(map(_as_operand, operands, names))
                 break
         step = object.__new__(Step)
         step._name, step._arguments, step._kind = self._name, self._arguments, self._kind
@@ -88,6 +88,15 @@ class Step:
             (name, summary(value) if isinstance(value, np.ndarray) else repr(value))
             for name, value in self._all_arguments.items()
         ]
+
+
+def _as_operand(value: Any, name: str) -> Array:
+    """An integer that float32 holds becomes a float: an array of int64 would need float64."""
+    if isinstance(value, int | np.integer) and not isinstance(value, bool):
+        whole = int(value)
+        if whole.bit_length() <= 64 and float(np.float32(whole)) == whole:
+            value = float(whole)
+    return as_real(value, name)
 
 
 # The post-ops that need no arguments, and so may be given by name. `primnorm.post` fills it.

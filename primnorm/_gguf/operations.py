@@ -17,7 +17,7 @@ from primnorm._fusion.elementwise import Apply
 from primnorm._fusion.epilogue import Epilogue, Source
 from primnorm._gguf.formats import BLOCK_FORMATS, FLOAT_FORMATS
 from primnorm._gguf.kernels.blocks import DecodeBlocks, EncodeBlocks
-from primnorm._gguf.kernels.finite import CheckFloats
+from primnorm._gguf.kernels.finite import CheckFinite
 from primnorm._gguf.kernels.search import SearchBlocks
 from primnorm._plan import tuning
 from primnorm._plan.arrays import ArrayInfo
@@ -32,9 +32,6 @@ from primnorm._simd.spec import RowShape
 
 _BLOCK, _WITHIN = "block", "within"
 _MOST_SUB_BLOCKS = max(each.sub_blocks for each in BLOCK_FORMATS.values())
-# Beside their work, a pass that spares `out` from a refused call costs little. The other formats
-# are written about as fast as memory is read.
-_CHECKED_FIRST = {"MXFP4", *(name for name, each in BLOCK_FORMATS.items() if each.search)}
 
 
 def format_name(qtype: Any) -> str:
@@ -96,33 +93,26 @@ def _plan(builder: Builder, kernel: Any, values: ArrayInfo, blocks: Size) -> Non
     builder.add_phase([stage], moved, tiles.total)
 
 
-def _plan_floats(builder: Builder, kernel: Any, values: ArrayInfo, blocks: Size) -> None:
-    """For a kernel that takes each value for a block."""
-    nest, tiles = _nest(kernel, values, blocks), Loops.over_tiles()
-    stage = elementwise_stage(
-        builder.target,
-        kernel,
-        nest,
-        FLOAT32.size,
-        tiles=tiles,
-        is_general=isinstance(kernel, CheckFloats),
-    )
-    moved = volume(nest) * sum(view.stored.size for view in views_in(kernel))
-    builder.add_phase([stage], moved, tiles.total)
-
-
 def _plan_cast(builder: Builder, x: View, y: View, values: ArrayInfo, blocks: Size) -> None:
-    """To read a format without blocks."""
-    kernel = Apply(source=Source(x=x.but(loaded=FLOAT32)), epilogue=Epilogue(y=y))
-    _plan_floats(builder, kernel, values, blocks)
+    """For a format without blocks."""
+    kernel, tiles = (
+        Apply(source=Source(x=x.but(loaded=FLOAT32)), epilogue=Epilogue(y=y)),
+        Loops.over_tiles(),
+    )
+    nest = _nest(kernel, values, blocks)
+    stage = elementwise_stage(builder.target, kernel, nest, FLOAT32.size, tiles=tiles)
+    builder.add_phase([stage], volume(nest) * (x.stored.size + y.stored.size), tiles.total)
 
 
 def _plan_check(builder: Builder, x: ArrayInfo) -> None:
     """A pass that refuses `x` before `out` is written. A new result needs none."""
-    kernel = CheckFloats(x=_by_blocks(x, x.shape[-1], 1).but(loaded=FLOAT32))
-    _plan_floats(builder, kernel, x, x.shape[-1])
-    if "out" not in builder.arrays:  # a prepared call may yet be given one
-        builder.plan.companions += builder.plan.phases.pop().stages
+    kernel = CheckFinite(x=_by_blocks(x, x.shape[-1], 1).but(loaded=FLOAT32))
+    nest, tiles = _nest(kernel, x, x.shape[-1]), Loops.over_tiles()
+    stage = elementwise_stage(builder.target, kernel, nest, 4, tiles=tiles, is_general=True)
+    if "out" in builder.arrays:
+        builder.add_phase([stage], x.nbytes, tiles.total)
+    else:  # a prepared call may yet be given one
+        builder.plan.companions.append(stage)
 
 
 def _check_importance(importance: Array) -> None:
@@ -153,8 +143,6 @@ class _Encoding(Operation):
             raise TypeError(f"out must have dtype uint8; got {out.dtype}")
         call.make_result(UINT8.dtype, (*x.shape[:-1], blocks * size))
         if not x.is_empty:
-            if self.qtype in _CHECKED_FIRST:
-                _plan_check(builder, x)
             if self.qtype in FLOAT_FORMATS:
                 call.write_contiguously()
             values, data = (
@@ -162,8 +150,7 @@ class _Encoding(Operation):
                 _by_blocks(call.y, blocks, size),
             )
             if not (block := BLOCK_FORMATS.get(self.qtype)):
-                data = data.but(stored=FLOAT_FORMATS[self.qtype])
-                _plan_floats(builder, CheckFloats(x=values, y=data), x, blocks)
+                _plan_cast(builder, values, data.but(stored=FLOAT_FORMATS[self.qtype]), x, blocks)
             elif block.search:
                 weights = importance and _by_blocks(importance, blocks, length).but(loaded=FLOAT32)
                 _plan(
@@ -173,18 +160,23 @@ class _Encoding(Operation):
                     blocks,
                 )
             else:
+                if block.rule == "exponent":
+                    _plan_check(builder, x)
                 values = values.but(prefetches=tuning.is_beyond_cache(builder.target, x.nbytes))
-                kernel = EncodeBlocks(
-                    x=values, y=data, format=block, lookahead=tuning.ROW_LOOKAHEAD
+                ahead = tuning.ROW_LOOKAHEAD
+                _plan(
+                    builder,
+                    EncodeBlocks(x=values, y=data, format=block, lookahead=ahead),
+                    x,
+                    blocks,
                 )
-                _plan(builder, kernel, x, blocks)
         call.finish(TALLY)
 
     def finish(self, outputs: tuple[Any, ...], arrays: Arrays) -> Any:
         if outputs[1] < 0:
             raise ValueError(
-                f"x must be finite in float32 to be written as {self.qtype}, but has a NaN, an"
-                " infinity or a magnitude beyond 3.4e38"
+                f"x must be finite in float32 to be written as {self.qtype}, which would read a"
+                " NaN or an infinity back as a number"
             )
         return outputs[0]
 

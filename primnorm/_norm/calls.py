@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
-from primnorm._args.coerce import as_flag, as_float, as_int, as_ints, brief, dtype_key
+from primnorm._args.coerce import as_flag, as_int, as_ints, brief, dtype_key
 from primnorm._args.layout import layout_key
 from primnorm._fusion.arguments import gather
 from primnorm._norm import operations
 from primnorm._norm.checked import Kind
-from primnorm._norm.stats import Stats
+from primnorm._norm.stats import Stats, as_eps
 
 _ABSENT: Any = object()
+_DEFAULT_EPS = 1e-5  # that of the forward passes
 
 
 def _kind(name: Any, axis: Any = None, layout: Any = None, groups: Any = 0) -> Kind:
@@ -48,12 +50,25 @@ def forward(
             )
         dst_quant = None
     fusion, operands = gather(post_ops, src_quant, dst_quant)
-    eps, return_stats = as_float(eps, "eps"), as_flag(return_stats, "return_stats")
+    eps, return_stats = as_eps(eps), as_flag(return_stats, "return_stats")
     options = kind, eps, return_stats, fusion, dtype_key(dtype), is_dynamic
     if residual is _ABSENT:
         return operations.forward(*options).on(x, weight, bias, out, mean, var, *operands)
     arrays = x, residual, weight, bias, out, sum_out, mean, var, *operands
     return operations.adding_forward(*options).on(*arrays)
+
+
+def _eps_of_forward(given: Any, stats: Stats | None) -> float:
+    recorded = None if stats is None else stats.eps
+    if given is None:
+        return _DEFAULT_EPS if recorded is None else recorded
+    eps = as_eps(given)
+    # Rounded to float32, it is still the same one.
+    if recorded is not None and not math.isclose(eps, recorded, rel_tol=1e-7):
+        raise ValueError(
+            f"eps is {eps}, but the forward that returned stats had eps={recorded}; leave it out"
+        )
+    return eps if recorded is None else recorded
 
 
 def backward(
@@ -83,7 +98,7 @@ def backward(
     fusion, operands = gather(post_ops, None, None)
     operation = operations.backward(
         _kind(name, **sets),
-        as_float(eps, "eps"),
+        _eps_of_forward(eps, stats),
         is_fixed,
         as_flag(param_grads, "param_grads"),
         as_flag(return_operand_grads, "return_operand_grads"),

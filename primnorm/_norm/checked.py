@@ -67,6 +67,11 @@ class NormCall(CheckedCall):
 
     def _arrange_channels(self) -> None:
         axes, name, groups = self.axes, self.kind.name, self.kind.groups
+        if name == "instance" and not axes.spatial:
+            raise ValueError(
+                f"x of shape {self.x.shape} has no spatial axes for instance norm to normalize"
+                " over; name them with layout=, or use layer_norm"
+            )
         batch = ["n"] if "n" in axes.sizes and name != "batch" else []
         self.parameter_axes = ["c"]
         self.statistic_axes = [*batch, "group" if name == "group" else "c"]
@@ -158,18 +163,23 @@ class NormCall(CheckedCall):
         view = self._grouped(array.view(axes))
         return view.but(strides={axis: step for axis, step in view.strides.items() if axis != "c"})
 
-    def new_small(self, axes: list[str], stored: Format) -> ArrayInfo:
+    def _small_shape(self, axes: list[str]) -> list[Size]:
         """With room for padded channels, which the caller then cuts off."""
         is_padded = not self.kind.groups
-        shape = [
-            self.axes.room if axis == "c" and is_padded else self.size_of(axis) for axis in axes
-        ]
-        return self.builder.allocate(shape, stored.dtype)
+        return [self.axes.room if a == "c" and is_padded else self.size_of(a) for a in axes]
+
+    def new_small(self, axes: list[str], stored: Format) -> ArrayInfo:
+        return self.builder.allocate(self._small_shape(axes), stored.dtype)
 
     def new_statistics(self) -> tuple[ArrayInfo | None, ArrayInfo]:
         """Room for the mean and the variance."""
-        mean = None if self.kind.name == "rms" else self.new_small(self.statistic_axes, FLOAT64)
-        return mean, self.new_small(self.statistic_axes, FLOAT64)
+        return None if self.kind.name == "rms" else self._new_statistic(), self._new_statistic()
+
+    def _new_statistic(self) -> ArrayInfo:
+        if not self.x.is_empty:
+            return self.new_small(self.statistic_axes, FLOAT64)
+        shape = self._small_shape(self.statistic_axes)
+        return self.builder.filled(shape, FLOAT64.dtype, math.nan, "statistics of no values")
 
     @property
     def channels_to_keep(self) -> int | None:

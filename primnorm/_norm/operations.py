@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar
 
@@ -24,6 +23,7 @@ from primnorm._family.calibration.plan import check_target, new_scales
 from primnorm._fusion.arguments import (
     Fusion,
     check_differentiable,
+    needs_float64,
     with_gradients,
 )
 from primnorm._fusion.epilogue import Epilogue, Source
@@ -38,11 +38,6 @@ from primnorm._plan.sizes import Size
 from primnorm._simd.formats import FLOAT64, Format, arithmetic_for
 
 _GRADIENTS = "dweight", "dbias"
-
-
-def _check_eps(eps: float) -> None:
-    if not 0 <= eps < math.inf:
-        raise ValueError(f"eps must be finite and at least 0; got {eps}")
 
 
 def _check_given_variance(builder: Builder, eps: float) -> None:
@@ -68,7 +63,6 @@ class _Forward(Operation):
 
     def build(self, builder: Builder) -> None:
         arrays, fusion = builder.arrays, self.fusion
-        _check_eps(self.eps)
         if self.kind.name != "rms" and ("mean" in arrays) != ("var" in arrays):
             raise ValueError("give both mean and var, or neither")
         call = NormCall(builder, self.inputs, self.kind, fusion)
@@ -124,13 +118,13 @@ class _Forward(Operation):
             return outputs[0]
         if len(outputs) == 6 and self.return_stats and outputs[5] is None:  # nothing else to do
             y, mean, var, elements, is_given, _ = outputs
-            return y, trusted_stats(mean, var, elements, is_given == 1)
+            return y, trusted_stats(mean, var, elements, is_given == 1, self.eps)
         count = len(self.written)
         results, first = outputs[:count], count + self.is_dynamic
         if self.return_stats:
             mean, var, elements, is_given, channels = outputs[first : first + 5]
             mean, var = _without_padding(mean, channels), _without_padding(var, channels)
-            results += (trusted_stats(mean, var, elements, is_given == 1),)
+            results += (trusted_stats(mean, var, elements, is_given == 1, self.eps),)
         if self.is_dynamic:
             y = as_array(outputs[0], "out")
             axis = _kept_axes(self.kind.axis, y.ndim)
@@ -207,7 +201,7 @@ class _Moments(Operation):
         builder.finish(*plan_moments_of(builder, "x", self.axis))
 
     def finish(self, outputs: tuple[Any, ...], arrays: Arrays) -> Stats:
-        mean, var, count = outputs
+        mean, var, count = outputs[:3]
         return trusted_stats(mean, var, count, fixed=False)
 
 
@@ -229,16 +223,15 @@ class _Backward(Operation):
 
     def build(self, builder: Builder) -> None:
         arrays, fusion = builder.arrays, self.fusion
-        _check_eps(self.eps)
         call = self._checked_call(builder)
         call.make_gradient(self.dtype)
-        x = call.x
-        call.arithmetic = arithmetic = arithmetic_for(x.format, arrays["dy"].format, call.y.format)
+        x, of_parameters = call.x, arithmetic_for(call.x.format, arrays["dy"].format, call.y.format)
+        call.arithmetic = arithmetic = FLOAT64 if needs_float64(builder, fusion) else of_parameters
         data = {n: call.of_data(call.data(n)) for n in ("x", "dy", "add_to_dx") if n in arrays}
         epilogue, operand_gradients = self._with_operand_gradients(call)
         dweight = dbias = None
         if self.param_grads and arrays.keys() & {"weight", "bias"}:
-            dweight, dbias = (self._room_for(name, call, arithmetic) for name in _GRADIENTS)
+            dweight, dbias = (self._room_for(name, call, of_parameters) for name in _GRADIENTS)
         if not x.is_empty:
             gradients = Gradients(
                 dy=data["dy"],
@@ -248,7 +241,8 @@ class _Backward(Operation):
                 are_statistics_fixed=self.are_statistics_fixed,
             )
             # The mask must be the forward's, whose mean had more digits than `stats` holds.
-            recomputes = arithmetic == FLOAT64 and fusion.post_ops and not self.are_statistics_fixed
+            needs_digits = self.is_careful or (arithmetic == FLOAT64 and fusion.post_ops)
+            recomputes = needs_digits and not self.are_statistics_fixed
             problem = call.problem(
                 arithmetic,
                 uses_given=not recomputes,

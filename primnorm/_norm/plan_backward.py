@@ -17,7 +17,7 @@ from primnorm._norm.kernels.moments import Standardization
 from primnorm._norm.kernels.rows import RowGradients
 from primnorm._norm.kernels.tables import Tables
 from primnorm._norm.kernels.terms import GradientTerms, ParameterTerms
-from primnorm._norm.kernels.totals import GradientCoefficients, ParameterGradients
+from primnorm._norm.kernels.totals import CheckStatistics, GradientCoefficients, ParameterGradients
 from primnorm._norm.kernels.values import Affine, Downstream, Forward, Upstream
 from primnorm._norm.plan import NormPlanner, in_float64
 from primnorm._norm.problem import NormProblem
@@ -25,7 +25,8 @@ from primnorm._norm.reduction import Partials, Sums, accumulators
 from primnorm._plan import tuning
 from primnorm._plan.builder import Builder
 from primnorm._plan.sizes import CHUNK, clamp, maximum, minimum
-from primnorm._plan.views import Nest, volume
+from primnorm._plan.stage import elementwise_stage
+from primnorm._plan.views import Nest, View, volume
 from primnorm._simd.formats import FLOAT64
 
 
@@ -48,6 +49,9 @@ class _BackwardPlanner(NormPlanner):
 
     def backward(self) -> None:
         problem, gradients = self.problem, self.gradients
+        is_float64 = problem.source.x.stored.native == FLOAT64
+        if is_float64 and problem.given_var and not gradients.are_statistics_fixed:
+            self._check_statistics(problem.given_var)
         has_one_weight = not gradients.dweight or list(self.parameters) == list(self.nest)[-1:]
         has_rows = self.is_by_rows and has_one_weight and not gradients.are_statistics_fixed
         self.schedule = schedule = self._backward_schedule(has_rows)
@@ -120,6 +124,16 @@ class _BackwardPlanner(NormPlanner):
             )
         elif self.sums_parameters:
             self._add_parameter_totals(partials, self.parameters)
+
+    def _check_statistics(self, var: View) -> None:
+        """In a phase of its own, since dx may be written in place."""
+        builder, nest = self.builder, self.statistics
+        eps = builder.constant(abs(self.problem.eps), FLOAT64)
+        kernel = CheckStatistics(
+            mean=self.problem.given_mean, var=var, eps=eps, doubt=builder.doubt()
+        )
+        stage = elementwise_stage(self.target, kernel, nest, FLOAT64.size, 1, is_general=True)
+        builder.add_phase([stage], volume(nest) * FLOAT64.size, tiles=1)
 
     def _backward_schedule(self, has_rows: bool) -> Schedule:
         builder, cores, elements = self.builder, self.target.cores, volume(self.nest)

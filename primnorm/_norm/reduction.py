@@ -78,14 +78,15 @@ class Sums(Reduction):
     def _tables(self, chunks: Size, shared: bool) -> PartialSums:
         nest = {CHUNKS: chunks, **self._cells}
         total, products = (self._schedule.table(nest, FLOAT64, shared) for _ in range(2))
-        if not self._terms.has_pivot:
-            return PartialSums(total=total, products=products.but(strides=total.strides))
-        return PartialSums(
-            total=total,
-            products=products.but(strides=total.strides),
-            pivot=self._schedule.table(nest, self._x.in_registers, shared),
-            count=self._schedule.table(nest, FLOAT64, shared).but(strides=total.strides),
-        )
+        tables = PartialSums(total=total, products=products.but(strides=total.strides))
+
+        def like_total() -> View:
+            return self._schedule.table(nest, FLOAT64, shared).but(strides=total.strides)
+
+        if self._terms.has_pivot:
+            pivot = self._schedule.table(nest, self._x.in_registers, shared)
+            tables = replace(tables, pivot=pivot, count=like_total())
+        return replace(tables, unit=like_total()) if self._terms.has_unit else tables
 
     def _kernel(
         self, terms: Terms, tables: PartialSums, next_tile: NextTile

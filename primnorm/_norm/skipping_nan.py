@@ -3,22 +3,27 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-import numpy as np
-
-from primnorm._call.execution import execute
 from primnorm._call.operation import Operation, shared
 from primnorm._family.reduction.folding import add_fold
 from primnorm._family.reduction.schedule import Schedule
 from primnorm._fusion.elementwise import NextTile
 from primnorm._fusion.epilogue import Source
 from primnorm._norm.checked import Kind, NormCall
-from primnorm._norm.kernels.present import SUMS, PresentMoments, PresentSums
+from primnorm._norm.kernels.present import (
+    SUMS,
+    SURVEY,
+    FindFrame,
+    Frame,
+    PresentMoments,
+    PresentSums,
+    Survey,
+)
 from primnorm._norm.stats import Stats, trusted_stats
 from primnorm._plan.builder import Arrays, Builder
-from primnorm._plan.views import merged, views_in
-from primnorm._runtime.jit import DefaultArithmetic
+from primnorm._plan.views import merged
 from primnorm._simd.formats import FLOAT64, INT64, arithmetic_for
 
 # How many variances the square of a mean may be, for sums around 0 to keep enough digits.
@@ -27,49 +32,44 @@ _MOST_CANCELLATION = {4: 1e4, 8: 16.0}  # by the size of the data's arithmetic
 
 @dataclass(eq=False)
 class _PresentMoments(Operation):
-    """One pass sums around 0. If that cancels too much, a second sums around the means."""
+    """One pass sums around 0. If that cancels or overflows, the careful twin finds a frame."""
 
     axis: Any
 
-    names = "x", "origin"
+    names = ("x",)
 
     def build(self, builder: Builder) -> None:
         call = NormCall(builder, ["x"], Kind("moments", self.axis))
-        x = call.x
-        results = [call.new_small(call.statistic_axes, f) for f in (FLOAT64, FLOAT64, INT64)]
-        if not x.is_empty:
-            given = builder.arrays.get("origin")
-            mean, var, count, origin = (
-                call.small(array, call.statistic_axes, "")
-                for array in (*results, given and given.shaped(results[0].shape))
-            )
-            data = call.view(x, FLOAT64)
-            fold = PresentSums(accumulators=SUMS, x=data, origin=origin)
-            problem = call.problem(FLOAT64, source=Source(x=data))
-            views = list(views_in((fold, mean, var, count)))
-            nest = merged(problem.nest, views, problem.kept.__contains__)
-            kept = {axis: size for axis, size in nest.items() if axis in problem.kept}
-            schedule = Schedule(builder, nest, kept, x.format.size)
-            fields: Any = {"origin": origin, "mean": mean, "var": var, "count": count}
-            add_fold(
-                schedule,
-                fold,
-                data,
-                kept,
-                lambda f: PresentMoments(folded=f, **fields),
-                NextTile(),
-                2,
-            )
-            schedule.close()
-        builder.finish(*results, builder.originals["x"], arithmetic_for(x.format).size)
+        results = *call.new_statistics(), call.new_small(call.statistic_axes, INT64)
+        if not call.x.is_empty:
+            self._plan(call, *(call.small(each, call.statistic_axes, "") for each in results))
+        builder.finish(*results)
+
+    def _plan(self, call: NormCall, mean: Any, var: Any, count: Any) -> None:
+        builder, x = call.builder, call.view(call.x, FLOAT64)
+        problem = call.problem(FLOAT64, source=(source := Source(x=x)))
+        nest = merged(problem.nest, [x, mean, var, count], problem.kept.__contains__)
+        kept = {axis: size for axis, size in nest.items() if axis in problem.kept}
+        schedule, frame = Schedule(builder, nest, kept, x.stored.size), None
+        if self.is_careful:
+            frame = Frame(origin=schedule.table(kept, FLOAT64), unit=schedule.table(kept, FLOAT64))
+            survey = Survey(accumulators=SURVEY, source=source)
+            add_fold(schedule, survey, x, kept, partial(FindFrame, frame=frame), NextTile(), 1)
+        moments = partial(
+            PresentMoments,
+            frame=frame,
+            mean=mean,
+            var=var,
+            count=count,
+            most_cancellation=_MOST_CANCELLATION[arithmetic_for(x.stored).size],
+            doubt=None if frame else builder.doubt(),
+        )
+        sums = PresentSums(accumulators=SUMS, source=source, frame=frame)
+        add_fold(schedule, sums, x, kept, moments, NextTile(), 2)
+        schedule.close()
 
     def finish(self, outputs: tuple[Any, ...], arrays: Arrays) -> Stats:
-        mean, var, count, x, size = outputs[:5]
-        if x.size and arrays[1] is None:
-            with DefaultArithmetic():
-                is_accurate = (mean * mean <= _MOST_CANCELLATION[size] * var) & (var < np.inf)
-            if (np.isfinite(mean) & ~is_accurate).any():
-                return execute(self, (x, np.where(np.isfinite(mean), mean, 0)))  # type: ignore[no-any-return]
+        mean, var, count = outputs[:3]
         return trusted_stats(mean, var, count, fixed=False)
 
 

@@ -24,6 +24,12 @@ from primnorm._runtime.jit import DefaultArithmetic
 from primnorm._simd.formats import format_of
 
 
+def as_eps(value: Any) -> float:
+    if (eps := as_float(value, "eps")) < 0:
+        raise ValueError(f"eps must be finite and at least 0; got {eps}")
+    return eps
+
+
 def check_variance(var: Array, eps: float = 0.0) -> None:
     """NaN passes: it spoils only its own row or channel."""
     # `argmin` is several times quicker than any reduction on a small array.
@@ -57,6 +63,8 @@ class Stats:
         The elements behind each statistic. An array has the shape of `var`.
     fixed : bool, default False
         True if they were constants, through which no gradient flows.
+    eps : float, optional
+        That of the norm which returned them. Its backward pass then uses it too.
 
     Examples
     --------
@@ -65,16 +73,23 @@ class Stats:
     """
 
     __module__ = "primnorm"
-    __slots__ = "count", "fixed", "mean", "var"
+    __slots__ = "count", "eps", "fixed", "mean", "var"
 
     mean: Array | None
     var: Array
     count: Any  # an int, or an array of int64
     fixed: bool
+    eps: float | None
 
     def __init__(
-        self, mean: ArrayLike | None, var: ArrayLike, count: ArrayLike, fixed: bool = False
+        self,
+        mean: ArrayLike | None,
+        var: ArrayLike,
+        count: ArrayLike,
+        fixed: bool = False,
+        eps: float | None = None,
     ) -> None:
+        self.eps = None if eps is None else as_eps(eps)
         self.var = as_real(var, "var").astype(np.float64, copy=False)
         self.mean = None if mean is None else as_real(mean, "mean").astype(np.float64, copy=False)
         self.count, self.fixed = _as_count(count, self.var.shape), as_flag(fixed, "fixed")
@@ -87,7 +102,7 @@ class Stats:
         if np.any(self.count < 0):
             raise ValueError(f"count cannot be negative; got {np.min(self.count)}")
 
-    _key_parts = property(attrgetter("mean", "var", "fixed"))  # which needs no frame of Python
+    _key_parts = property(attrgetter("mean", "var", "fixed", "eps"))  # it needs no Python frame
 
     @property
     def std(self) -> Array:
@@ -101,7 +116,8 @@ class Stats:
         Parameters
         ----------
         other : Stats
-            Of the same shape and kind. Neither may be fixed.
+            Of the same shape and kind. Neither may be fixed. The result keeps their `eps`, unless
+            they have two different ones.
 
         Returns
         -------
@@ -131,8 +147,10 @@ class Stats:
             if self.mean is not None and other.mean is not None:
                 distance = other.mean - self.mean
                 mean = unless_one_is_empty(self.mean + theirs * distance, self.mean, other.mean)
-                var = var + mine * theirs * distance**2
-        return Stats(mean, unless_one_is_empty(var, self.var, other.var), count)
+                var = var + (mine * distance) * (theirs * distance)
+        known = {self.eps, other.eps} - {None}
+        eps = known.pop() if len(known) == 1 else None
+        return Stats(mean, unless_one_is_empty(var, self.var, other.var), count, eps=eps)
 
     def update_running(
         self, running_mean: Any, running_var: Any, momentum: float = 0.1, unbiased: bool = True
@@ -158,6 +176,8 @@ class Stats:
         (array([1.]), array([1.5]))
         """
         momentum, unbiased = as_float(momentum, "momentum"), as_flag(unbiased, "unbiased")
+        if self.fixed:
+            raise ValueError("fixed statistics describe no data, so they cannot move running ones")
         if (self.mean is None) != (running_mean is None):
             raise ValueError("running_mean must be None exactly when the statistics have no mean")
         updates = [(self._running(running_var, "running_var"), self.var)]
@@ -189,7 +209,7 @@ class Stats:
         return running
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Stats, (self.mean, self.var, self.count, self.fixed)
+        return Stats, (self.mean, self.var, self.count, self.fixed, self.eps)
 
     @property
     def _shown_count(self) -> str:
@@ -202,14 +222,17 @@ class Stats:
 
     def _repr_html_(self) -> str:
         rows = ("mean", summary(self.mean)), ("var", summary(self.var))
-        return html_table("Stats", [*rows, ("count", self._shown_count), ("fixed", self.fixed)])
+        options = ("count", self._shown_count), ("fixed", self.fixed), ("eps", self.eps)
+        return html_table("Stats", [*rows, *options])
 
 
-def trusted_stats(mean: Array | None, var: Array, count: Any, fixed: bool) -> Stats:
+def trusted_stats(
+    mean: Array | None, var: Array, count: Any, fixed: bool, eps: float | None = None
+) -> Stats:
     """Skips the checks, for float64 arrays that a kernel made."""
     stats = object.__new__(Stats)
     stats.mean, stats.var = mean, var
-    stats.count, stats.fixed = count, fixed
+    stats.count, stats.fixed, stats.eps = count, fixed, eps
     return stats
 
 

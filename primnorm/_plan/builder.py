@@ -161,13 +161,15 @@ class Builder:
         self.plan.outputs.append(output := Output(program.COMPUTED, compute))
         return dense_array(output, output.address, shape, np.dtype(dtype))
 
-    def check_values(
-        self, source: ArrayInfo, check: Callable[[Array], None], is_error: bool = True
-    ) -> None:
-        """In every call before anything is written; and if it can raise, now too."""
+    def filled(self, shape: Sequence[Size], dtype: Any, value: float, why: str) -> ArrayInfo:
+        """A result of an empty call, which has no kernels to fill it."""
+        sizes = [int(size) for size in shape]
+        return self.derive([], lambda: np.full(sizes, value), sizes, dtype, why)
+
+    def check_values(self, source: ArrayInfo, check: Callable[[Array], None]) -> None:
+        """Now, and in every call before anything is written."""
         get = _getter(source)
-        if is_error:
-            check(get(self._given))
+        check(get(self._given))
         self.plan.outputs.append(Output(program.COMPUTED, lambda arrays: check(get(arrays))))
 
     def check_if_negative(self, source: ArrayInfo, check: Callable[[Array], None]) -> None:
@@ -194,10 +196,10 @@ class Builder:
         return View(address, stored, dense_strides(nest, stored.size), slack="read")
 
     def doubt(self) -> View:
-        """A flag for kernels to set where a sum has left the range of its type.
+        """A flag for kernels to set where the data is too extreme for this plan.
 
-        The call is then made again, by the plan of the operation's `careful` twin. So no array of
-        the call may be written in place.
+        No later phase runs then, and the plan of the operation's `careful` twin makes the call
+        again. So only later phases may write an array in place.
         """
         self.plan.doubt = self.plan.doubt or self.table({}, INT64, zeroed=True)
         return self.plan.doubt

@@ -43,7 +43,7 @@ def forward(
     return_mean: Any = False,
     ddof: Any = 0,
     skip_nan: Any = False,
-    min_count: Any = 1,
+    min_count: Any = None,
     axes: Any = None,
     layout: Any = None,
     post_ops: Any = (),
@@ -61,7 +61,8 @@ def forward(
         raise ValueError(f"skip_nan=True cannot be combined with return_{argmax}")
     if argmax and geometry.padding_mode:
         raise ValueError(f"padding_mode cannot be combined with return_{argmax}")
-    if (min_count := _as_count(min_count, "min_count", 1)) != 1 and not skip_nan:
+    min_count = 0 if min_count is None else _as_count(min_count, "min_count", 1)
+    if min_count > 1 and not skip_nan:
         raise ValueError(f"min_count={min_count} needs skip_nan=True")
     if skip_nan or reducer.moments:
         geometry = geometry._replace(count_include_pad=False)

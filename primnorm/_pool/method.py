@@ -33,7 +33,7 @@ class Method:
         """Of the parts of a partial."""
         if self.numbering:
             return self.accumulator, self.numbering.format
-        return (self.accumulator,) * (1 + bool(self.reducer.moments) + self.counts)
+        return (self.accumulator,) * (1 + self.reducer.further_sums + self.counts)
 
     @property
     def may_subtract(self) -> bool:

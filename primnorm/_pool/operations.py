@@ -42,7 +42,7 @@ class _Forward(Operation):
     divisor: int | None
     argmax_kind: ArgmaxKind | None
     skips_nan: bool
-    min_count: int
+    min_count: int  # 0 if there is none
     ddof: int
     returns_mean: bool
     fusion: Fusion
@@ -79,7 +79,7 @@ class _Forward(Operation):
             reducer=reducer,
             arithmetic=call.arithmetic,
             source=call.source(),
-            epilogue=call.epilogue(picks),
+            epilogue=call.epilogue(picks, averages=reducer.divides),
             divisor=self.divisor,
             argmax_kind=self.argmax_kind,
             argmax=argmax.view(axes.names) if argmax else None,
@@ -180,7 +180,7 @@ class _Backward(Operation):
         if tally == expected_tally:
             return dx
         has_indices = arrays[self.names.index("indices")] is not None
-        if not has_indices or self.anywhere:
+        if tally < 0 or not has_indices or self.anywhere:
             raise _out_of_range("indices" if has_indices else "taps", positions)
         # Some index was not found near its window. It may still lie elsewhere in the plane.
         inputs = tuple(rest[: len(arrays)])

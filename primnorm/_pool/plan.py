@@ -14,12 +14,12 @@ from primnorm._plan.sizes import Size, is_fixed, same, where
 from primnorm._plan.views import View, volume
 from primnorm._pool.grid import Axes
 from primnorm._pool.kernels.base import Delivery, Division
-from primnorm._pool.kernels.variance import LONGEST_CHAIN, Spread
+from primnorm._pool.kernels.variance import LONGEST_CHAIN, Spread, are_sums_exact
 from primnorm._pool.method import Ending, Method, Partials
 from primnorm._pool.passes import choose_passes, summed_in_a_row
 from primnorm._pool.phases import add_phases
 from primnorm._pool.problem import Numbering, PoolProblem
-from primnorm._pool.reducers import by_deviations
+from primnorm._pool.reducers import pivoted
 from primnorm._simd.formats import (
     FLOAT32,
     FLOAT64,
@@ -72,7 +72,7 @@ def plan_forward(builder: Builder, problem: PoolProblem) -> None:
     elif reducer.beats:
         method = Method(reducer, source.x.stored.in_registers, numbering)
         if problem.min_count > 1:
-            method = Method(reducer, problem.arithmetic, counts=True)
+            method = Method(reducer, _to_count_in(problem), counts=True)
             delivery = replace(delivery, min_count=problem.min_count)
         division = Division(
             arithmetic=problem.arithmetic, scale=source.scale, zero_point=source.zero_point
@@ -83,6 +83,11 @@ def plan_forward(builder: Builder, problem: PoolProblem) -> None:
     add_phases(builder, axes, method, Partials(x, scaling=scaling), ending)
 
 
+def _to_count_in(problem: PoolProblem) -> Format:
+    """A float type that tells every count from `min_count`."""
+    return FLOAT64 if problem.min_count > 1 << FLOAT32.mantissa else problem.arithmetic
+
+
 def _has_keys(problem: PoolProblem) -> bool:
     """Whether it only picks among small floats, which then need not be widened."""
     x, epilogue = problem.source.x.stored, problem.epilogue
@@ -90,7 +95,7 @@ def _has_keys(problem: PoolProblem) -> bool:
         return False
     return (
         not epilogue.has_arithmetic
-        and problem.min_count == 1
+        and problem.min_count <= 1
         and x.is_float
         and x.bits < 32
         and x == x.native == epilogue.y.stored
@@ -210,16 +215,16 @@ def _accumulating(
     builder: Builder, problem: PoolProblem, axes: Axes, delivery: Delivery
 ) -> tuple[Method, Ending]:
     source, reducer, x = problem.source, problem.reducer, problem.source.x.stored
-    counts = reducer.skips_nan and (problem.divisor is None or problem.min_count > 1)
+    counts = reducer.skips_nan and (problem.divisor is None or problem.min_count > 0)
     divides_by_count = counts and reducer.divides and problem.divisor is None
     has_divisor = reducer.divides and not divides_by_count
     if counts and (problem.min_count > 1 or not divides_by_count):  # or 0 / 0 is NaN anyway
-        delivery = replace(delivery, min_count=problem.min_count)
+        delivery = replace(delivery, min_count=max(problem.min_count, 1))
     constant, divided_by = _divisors(axes.windows, problem.divisor if has_divisor else 1)
     taps, prescale, doubt = math.prod(each.taps for each in axes.windows.values()), None, None
     quotient: Format | None
     if x.is_float or reducer.prologue or counts:
-        accumulator = quotient = _float_accumulator(builder, axes, source.x, problem.arithmetic)
+        accumulator = quotient = _float_accumulator(builder, axes, source.x, _to_count_in(problem))
         if reducer.divides:
             prescale, doubt = _against_overflow(builder, problem, accumulator, taps)
         elif reducer.least_sound_sum:
@@ -250,29 +255,31 @@ def _varying(
     reducer, x = problem.reducer, problem.source.x
     taps = math.prod(each.taps for each in axes.windows.values())
     has_bytes = x.stored.bits == 8 and not (x.stored.is_float or reducer.skips_nan)
-    is_exact = has_bytes and is_fixed(taps) and taps * UINT8.limits[1] ** 2 <= INT32.limits[1]
-    if not is_exact:
-        passes = choose_passes(
-            builder, axes, FLOAT64.size, axes.has_dense_rows(x), has_argmax=False
-        )
+    if has_bytes and taps * UINT8.limits[1] ** 2 <= INT32.limits[1]:
+        accumulator, depth = INT32, 0
+    else:
+        accumulator, is_dense = FLOAT64, axes.has_dense_rows(x)
+        passes = choose_passes(builder, axes, FLOAT64.size, is_dense, has_argmax=False)
         row = tuning.row_shape(builder.target, FLOAT64.size, _lanes_of_a_pixel(axes), unroll=2)
-        is_deep = summed_in_a_row(axes, passes, row) > LONGEST_CHAIN
-        # With few degrees of freedom, what the sums cannot resolve would count many times.
-        if problem.is_careful or problem.ddof > 1 or builder.size_class(is_deep):
-            reducer = by_deviations(reducer)
-    counts = reducer.skips_nan or reducer.moments == "deviations"
+        depth = summed_in_a_row(axes, passes, row)
+    spread, doubt = Spread(ddof=problem.ddof, taps=taps, mean=problem.mean), None
+    if problem.is_careful or builder.size_class(depth > LONGEST_CHAIN):
+        reducer = pivoted(reducer)
+        if x.stored.native == FLOAT64:  # so that no sum overflows before the variance does
+            spread = replace(spread, halvings=taps.bit_length() + 1)
+    elif accumulator == FLOAT64 and not are_sums_exact(x.stored, taps):
+        spread, doubt = replace(spread, depth=depth), builder.doubt()
+    counts = reducer.skips_nan or reducer.moments == "pivoted"
     constant, divided_by = (1, {}) if counts else _divisors(axes.windows, None)
-    may_overflow = x.stored.native == FLOAT64 and reducer.moments == "sums"
     delivery = replace(
         delivery,
-        spread=Spread(ddof=problem.ddof, taps=taps, mean=problem.mean),
+        spread=spread,
         division=None if counts else Division(arithmetic=FLOAT64, divisor=constant),
         min_count=problem.min_count if problem.min_count > 1 else None,
-        doubt=builder.doubt() if may_overflow else None,
+        doubt=doubt,
     )
-    return Method(reducer, INT32 if is_exact else FLOAT64, counts=counts), Ending(
-        delivery, divided_by
-    )
+    method = Method(reducer, accumulator, counts=counts, prescale=spread.halvings)
+    return method, Ending(delivery, divided_by)
 
 
 def _is_exact(problem: PoolProblem) -> bool:

@@ -16,7 +16,7 @@ from primnorm._family.windows import Anywhere, Covers, Sliding, Windows
 from primnorm._fusion.epilogue import Epilogue, Source
 from primnorm._plan import tuning
 from primnorm._plan.builder import Builder
-from primnorm._plan.sizes import Size, is_fixed, maximum, same
+from primnorm._plan.sizes import Size, is_fixed, maximum, minimum, same
 from primnorm._plan.stage import Stage, elementwise_stage, make_stage
 from primnorm._plan.tiles import Loops
 from primnorm._plan.views import View, innermost, merged, views_in, volume
@@ -24,7 +24,7 @@ from primnorm._pool.grid import Axes, Grid
 from primnorm._pool.kernels.across import GatherGradients
 from primnorm._pool.kernels.base import Delivery
 from primnorm._pool.kernels.block_gradients import BlockAxis, BlockGradients
-from primnorm._pool.kernels.check_taps import CheckTaps
+from primnorm._pool.kernels.check_argmax import CheckArgmax
 from primnorm._pool.kernels.scatter import ScatterAxis, ScatterGradients, Zero
 from primnorm._pool.method import Ending, Method, Partials
 from primnorm._pool.passes import Pass, choose_passes
@@ -34,7 +34,7 @@ from primnorm._pool.reducers import MEAN
 from primnorm._pool.stages import TileStages
 from primnorm._reorder.kernels.convert import Convert
 from primnorm._reorder.stages import convert_stage, index_table
-from primnorm._simd.formats import FLOAT32, FLOAT64, INT32, UINT8, Format
+from primnorm._simd.formats import FLOAT32, FLOAT64, INT32, INT64, UINT8, Format, unsigned
 from primnorm._simd.spec import RowShape
 
 _EXACT_IN_FLOAT32 = 1 << 20  # coordinates, with bits to spare for their division
@@ -49,12 +49,14 @@ def plan_max_backward(builder: Builder, problem: PoolProblem, anywhere: bool) ->
     planner = _MaxBackward(builder, problem)
     argmax = problem.argmax or planner.argmax_in_advance()
     if planner.can_go_by_blocks(argmax):
-        planner.check_given_taps()
+        planner.check_given_argmax()
         planner.by_blocks(argmax)
     elif argmax and planner.can_gather(argmax):
-        planner.check_given_taps()
+        planner.check_given_argmax()
         planner.gather(argmax)
     else:
+        if "out" in builder.arrays:  # otherwise it is soon enough that the scatter finds it
+            planner.check_given_argmax()
         planner.scatter(argmax, anywhere)
 
 
@@ -123,13 +125,19 @@ class _MaxBackward:
         plan_forward(self.builder, forward)
         return table
 
-    def check_given_taps(self) -> None:
-        if (taps := self.problem.argmax) is None:
+    def check_given_argmax(self) -> None:
+        if (argmax := self.problem.argmax) is None:
             return
-        nest, tiles = self.axes.outputs, Loops.over_tiles()
-        kernel = CheckTaps(taps=taps, last=self.numbering.positions - 1)
-        stage = elementwise_stage(self.target, kernel, nest, 1, tiles=tiles, is_general=True)
-        self.builder.add_phase([stage], volume(nest), tiles.total)
+        nest, tiles, stored = self.axes.outputs, Loops.over_tiles(), argmax.stored
+        kernel = CheckArgmax(
+            argmax=argmax.but(loaded=unsigned(stored.bits)),
+            is_real=self.is_real,
+            last=minimum(self.numbering.positions - 1, min(stored.limits[1], INT64.limits[1])),
+        )
+        stage = elementwise_stage(
+            self.target, kernel, nest, stored.size, tiles=tiles, is_general=True
+        )
+        self.builder.add_phase([stage], volume(nest) * stored.size, tiles.total)
 
     def _has_byte_taps(self, argmax: View | None) -> bool:
         """For sliding windows, and channels that a model fixes."""

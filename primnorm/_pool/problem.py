@@ -44,7 +44,7 @@ class PoolProblem:
     argmax: View | None = None  # where it goes; or for a backward pass, where it is
     forward_input: View | None = None  # for a backward pass that has to find it
     has_positive_scale: bool = True  # of the source, if it has one
-    min_count: int = 1
+    min_count: int = 0
     ddof: int = 0
     mean: View | None = None  # where a variance's goes
     is_careful: bool = False  # a plan for ordinary data has had its doubts

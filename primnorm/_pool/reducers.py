@@ -36,10 +36,15 @@ class Reducer:
     p: float = 1  # the power that it takes of each element
     skips_nan: bool = False
     # For a variance: what a partial holds. See `kernels.variance`.
-    moments: Literal["sums", "deviations"] | None = None
+    moments: Literal["sums", "pivoted"] | None = None
     least_sound_sum: float = 0  # if it has one, a smaller sum may have lost terms to underflow
     # See `kernels.base.in_order`: 1 sorts the keys of NaNs last, -1 first, and 0 uses no keys.
     nan_order: int = 0
+
+    @property
+    def further_sums(self) -> int:
+        """The parts of a partial between its value and any count."""
+        return {None: 0, "sums": 1, "pivoted": 2}[self.moments]
 
     def __repr__(self) -> str:
         return self.name
@@ -102,7 +107,7 @@ def lp_norm(p: float) -> Reducer:
 def for_range_of(reducer: Reducer, stored: Format, is_careful: bool) -> Reducer:
     """The reducer itself, unless it takes powers of such values that float64 may not hold."""
     exponents = math.log2(stored.limits[1]), -math.log2(stored.least_positive)
-    if reducer.p <= 1 or reducer.p == 2 or reducer.p * max(exponents) <= _SOUND_EXPONENTS:
+    if reducer.p <= 1 or reducer.p * max(exponents) <= _SOUND_EXPONENTS:
         return reducer
     return _by_ratios(reducer) if is_careful else _showing_underflow(reducer)
 
@@ -112,7 +117,7 @@ def _showing_underflow(reducer: Reducer) -> Reducer:
     """Only 0 has a power of 0, so a sum tells whether it is sound."""
 
     def power(x: Vector) -> Vector:
-        return where(x == 0, 0, maximum(sys.float_info.min, reducer.prologue(x)))  # type: ignore[misc]
+        return reducer.prologue(x) + minimum(abs(x), sys.float_info.min)  # type: ignore[misc, no-any-return]
 
     least = 2.0**-_SOUND_EXPONENTS
     return replace(reducer, name=f"CHECKED{reducer.name}", prologue=power, least_sound_sum=least)
@@ -133,8 +138,8 @@ def _by_ratios(reducer: Reducer) -> Reducer:
 
 
 @functools.lru_cache
-def by_deviations(variance: Reducer) -> Reducer:
-    return replace(variance, name=f"CAREFUL{variance.name}", moments="deviations")
+def pivoted(variance: Reducer) -> Reducer:
+    return replace(variance, name=f"CAREFUL{variance.name}", moments="pivoted")
 
 
 @functools.lru_cache

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, ClassVar
 
 from primnorm._args.coerce import as_array, as_axes, as_format, as_out, as_stored
@@ -28,7 +29,9 @@ from primnorm._plan.builder import Arrays, Builder
 from primnorm._plan.sizes import same
 from primnorm._quant.cells import Cells
 from primnorm._simd.formats import (
+    BFLOAT16,
     FLOAT8_E8M0FNU,
+    FLOAT16,
     FLOAT32,
     FLOAT64,
     INT32,
@@ -53,6 +56,7 @@ class _Calibrating(_Ranging):
     symmetric: bool
     scale_dtype: Any
     full_range: bool
+    skips_nan: bool
     quantizes: bool
 
     def build(self, builder: Builder) -> None:
@@ -73,6 +77,11 @@ class _Calibrating(_Ranging):
                 "full_range=True needs a signed integer dtype, symmetric=True, and scales with a"
                 f" sign; got dtype {target.name}, symmetric={self.symmetric}"
             )
+        if self.is_careful:  # a kernel has set `is_too_large`
+            raise ValueError(
+                f"x has values whose scale for {target.name} is too large for scale_dtype"
+                f" {self.scale_dtype}; use a wider one, or divide x by a factor of its own first"
+            )
         if self.quantizes:
             call.make_result(target.dtype, in_place=True)
         arithmetic = FLOAT64 if x.format.native == FLOAT64 else FLOAT32
@@ -85,10 +94,22 @@ class _Calibrating(_Ranging):
             scale=cells.per_cell(scale),
             zero_point=zero_point and cells.per_cell(zero_point),
             scale_format=scale_format,
+            skips_nan=self.skips_nan or not x.format.is_float,
+            read_back_as=x.format.native if x.format.native in (FLOAT16, BFLOAT16) else None,
+            is_too_large=builder.doubt() if _may_overflow(x.format, target, scale_format) else None,
         )
         if not x.is_empty:
-            _plan_scales(call, cells, rule, call.y if self.quantizes else None, self.full_range)
+            self._plan(call, cells, rule)
         (call if self.quantizes else builder).finish(scale, zero_point)
+
+    def _plan(self, call: CheckedCall, cells: Cells, rule: ScaleRule) -> None:
+        q = call.y if self.quantizes else None
+        if q and rule.is_too_large and "out" in call.builder.arrays:
+            # Nothing may be written before all scales are known to fit.
+            _plan_scales(call, cells, rule, None, self.full_range)
+            _plan_quantizing(call, cells, rule, q)
+        else:
+            _plan_scales(call, cells, rule, q, self.full_range)
 
     def _scale_format(self) -> Format | None:
         if self.scale_dtype is None:
@@ -105,6 +126,13 @@ class _Calibrating(_Ranging):
             dtype = native(as_array(q, "out").dtype)
             return q, Quant._computed(scale, zero_point, self.axis, self.block_size, dtype)
         return Quant._computed(outputs[0], outputs[1], self.axis, self.block_size, self._target)
+
+
+def _may_overflow(x: Format, target: Format, scale_format: Format | None) -> bool:
+    """Whether such data can need a scale beyond the range of its format."""
+    (low, high), (qmin, qmax) = x.limits, target.limits
+    largest = max(-low, high) / min(qmax, (qmax - qmin) / 2)
+    return scale_format is not None and largest > scale_format.limits[1]
 
 
 def _zero_point_format(target: Format) -> Format:
@@ -142,9 +170,18 @@ def _plan_scales(
         schedule.close()
 
 
+def _plan_quantizing(call: CheckedCall, cells: Cells, rule: ScaleRule, q: ArrayInfo) -> None:
+    """In phases of its own."""
+    x = cells.data(call.x)
+    for nest, kept, operands in cells.pieces((x, cells.data(q), rule)):
+        schedule = Schedule(call.builder, nest, kept, x.stored.size, is_tiled=False)
+        kernel = _quantizing(*operands)
+        schedule.add_elementwise(kernel, kernel.source.x.loaded.size)
+
+
 def _quantizing(x: Any, y: Any, rule: ScaleRule) -> Apply:
     """With the arithmetic of `quantize`."""
-    arithmetic = conversion_arithmetic(x.stored, y.stored)
+    arithmetic = conversion_arithmetic(x.stored, y.stored, y.stored)
     epilogue = Epilogue(
         y=y.but(loaded=arithmetic),
         scale=rule.scale.but(loaded=arithmetic),
@@ -181,7 +218,7 @@ class _Extrema(_Ranging):
                 Extremes(accumulators=accumulators, x=data, skips_nan=skips_nan),
                 data,
                 kept,
-                lambda folded: StoreExtrema(folded=folded, low=lows, high=highs),
+                partial(StoreExtrema, low=lows, high=highs),
                 NextTile(),
             )
             schedule.close()

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from primnorm._args import scales
-from primnorm._args.coerce import Array, as_array, as_format
+from primnorm._args.coerce import Array
 from primnorm._args.layout import Layout, as_layout
 from primnorm._args.quant import (
     LARGEST_INVERTIBLE,
@@ -46,16 +46,9 @@ def unpacked(
     return quant._kind, quant._scale, quant._zero_point
 
 
-@functools.lru_cache(maxsize=512)
+@functools.lru_cache(maxsize=512, typed=True)
 def _with_zero_point(zero_point: int) -> Quant:
     return Quant(1.0, zero_point)
-
-
-def default_dtype(zero_point: Any) -> Any:
-    if type(zero_point) is int:
-        return np.int8
-    given = as_array(zero_point, "zero_point").dtype
-    return given.type if given.kind in "iu" and given.itemsize <= 2 else np.int8
 
 
 @dataclass(eq=False)
@@ -67,28 +60,20 @@ class _WithDefaultDtype(Reordering):
         builder.finish(self.move(builder, self.default_dtype if is_open else self.dtype).y)
 
 
-class _Quantizing(_WithDefaultDtype):
-    def build(self, builder: Builder) -> None:
-        """Scales for 2- or 4-bit integers give those, but held in int8."""
-        own, out = self.fusion.dst and self.fusion.dst.dtype, builder.arrays.get("out")
-        if own is None or self.dtype is not None:
-            super().build(builder)
-            return
-        stored = as_format(own)
-        is_held = stored.is_integer and stored.spare_bits and (not out or out.dtype == np.int8)
-        options = replace(
-            self, through=stored if is_held else None, default_dtype=np.int8 if is_held else own
-        )
-        _WithDefaultDtype.build(options, builder)
-
-
 class _Dequantizing(_WithDefaultDtype):
     names = "q", "out", *scales.NAMES
 
 
 @shared
-def quantizing(dtype: Any, kind: QuantKind, default: Any) -> Reordering:
-    return _Quantizing(dtype, fusion=Fusion(dst=kind), keeps_order=True, default_dtype=default)
+def quantizing(dtype: Any, kind: QuantKind) -> Reordering:
+    default = _default_dtype(kind)
+    return _WithDefaultDtype(
+        dtype, fusion=Fusion(dst=kind), keeps_order=True, default_dtype=default
+    )
+
+
+def _default_dtype(kind: QuantKind) -> Any:
+    return np.int8 if kind.default_dtype is None else kind.default_dtype
 
 
 @shared
@@ -98,10 +83,8 @@ def dequantizing(dtype: Any, kind: QuantKind) -> Reordering:
 
 @shared
 def fake_quantizing(dtype: Any, kind: QuantKind) -> Reordering:
-    through = as_quantized_format(
-        next(each for each in (dtype, kind.dtype, np.int8) if each is not None)
-    )
-    return Reordering(fusion=Fusion(dst=kind), keeps_order=True, through=through, dequantizes=True)
+    through = as_quantized_format(_default_dtype(kind) if dtype is None else dtype)
+    return Reordering(fusion=Fusion(dst=kind), keeps_order=True, through=through)
 
 
 class _Packing(Reordering):

@@ -10,7 +10,13 @@ from primnorm._args.coerce import as_axes
 from primnorm._args.layout import Layout, TrueSizes, as_layout
 from primnorm._args.results import required, result_array, result_dtype
 from primnorm._args.scales import Place, Scales
-from primnorm._fusion.arguments import NO_FUSION, Fusion, broadcast_operands, post_op_records
+from primnorm._fusion.arguments import (
+    NO_FUSION,
+    Fusion,
+    broadcast_operands,
+    needs_float64,
+    post_op_records,
+)
 from primnorm._fusion.epilogue import Epilogue, Source
 from primnorm._plan.arrays import ArrayInfo
 from primnorm._plan.builder import Builder
@@ -55,8 +61,8 @@ class ReorderOptions:
     saturate: bool = False
     keeps_order: bool = False  # a new result has the input's memory order
     scale_adjust: float = 1.0
-    through: Format | None = None  # what `fusion.dst` quantizes to, if not the result's type
-    dequantizes: bool = False  # from that again, as `fake_quantize` does
+    # As in `fake_quantize`: what `fusion.dst` quantizes to, before it dequantizes again.
+    through: Format | None = None
 
 
 class Checked(NamedTuple):
@@ -177,16 +183,15 @@ def check(builder: Builder, name: str, options: ReorderOptions, dtype: Any) -> C
 
     sizes = {d: int(n) if is_fixed(d, n) else n for d, n in true_sizes.settle().items()}
     x = x.shaped(src.shape(sizes))
-    is_quantized = fusion.dst is not None and not options.dequantizes
-    dtype = result_dtype(
-        builder, x, dtype, bool(fusion.src or fusion.post_ops), is_quantized, fusion.dst
-    )
+    is_quantized = fusion.dst is not None and not options.through
+    is_fractional = bool(fusion.src or fusion.post_ops or options.through)
+    dtype = result_dtype(builder, x, dtype, is_fractional, is_quantized, fusion.dst)
     y = result_array(builder, dst.shape(sizes), dtype, x.order if options.keeps_order else None)
     permutes = src.tag != dst.tag
     if not permutes:
         builder.allow_in_place("out", [name])
     padded = {d: round_up(size, dst.block(d)) for d, size in sizes.items()}
-    saturate = y.format.is_float and (options.saturate or is_quantized)
+    saturate = y.format.is_float and (options.saturate or fusion.dst is not None)
     has_arithmetic = fusion != NO_FUSION or options.beta or options.scale_adjust != 1
     ends = src.digits(x.strides), dst.digits(y.strides)
     if not (has_arithmetic or saturate) and x.format.native == y.format.native:
@@ -194,11 +199,20 @@ def check(builder: Builder, name: str, options: ReorderOptions, dtype: Any) -> C
 
     if y.format == FLOAT8_E8M0FNU:
         raise TypeError(f"{name} has dtype {x.dtype}, which can only be moved or converted from")
-    quantized = x.format, options.through or y.format
-    arithmetic = FLOAT64 if fusion.needs_float64 else conversion_arithmetic(y.format, *quantized)
+    both_scales[0].codes_in(x.format, name)
+    codes = both_scales[1].codes_in(options.through or y.format, "the result")
+    quantized = x.format, codes
+    arithmetic = conversion_arithmetic(
+        x.format, codes, y.format, bool(fusion.post_ops or options.beta)
+    )
+    if needs_float64(builder, fusion):
+        arithmetic = FLOAT64
     x_view, y_view = (
         a.view((), arithmetic if has_arithmetic else a.format.in_registers) for a in (x, y)
     )
+    is_beta_exact = _accumulates_long_integers(x.format, y.format, options)
+    if x.format.is_long_integer and not fusion.src and (is_beta_exact or not options.beta):
+        x_view = x_view.but(loaded=x.format.native)  # the epilogue rounds it, if it has to
     operands = _Operands(dst.dimensions)
     sides = [
         scales.views(stored, arithmetic, sizes.__getitem__, operands.placing(scales))
@@ -215,7 +229,12 @@ def check(builder: Builder, name: str, options: ReorderOptions, dtype: Any) -> C
         epilogue=Epilogue(
             y=y_view,
             post_ops=post_op_records(
-                builder, fusion, arithmetic, operands.of_post_op, None if options.beta else x.format
+                builder,
+                fusion,
+                arithmetic,
+                operands.of_post_op,
+                x.format if is_beta_exact or not options.beta else None,
+                y.format,
             ),
             scale=sides[1].scale,
             zero_point=sides[1].zero_point,
@@ -223,17 +242,23 @@ def check(builder: Builder, name: str, options: ReorderOptions, dtype: Any) -> C
             if options.scale_adjust == 1
             else builder.constant(options.scale_adjust, arithmetic),
             has_zero_scale=both_scales[1].has_zero,
-            through=options.through,
-            dequantizes=options.dequantizes,
+            through=codes if options.through or codes.native != y.format.native else None,
+            dequantizes=options.through is not None,
             saturate=saturate,
         ),
         beta=builder.constant(options.beta, arithmetic) if options.beta else None,
+        is_beta_exact=is_beta_exact,
         may_repeat=False if options.beta else IF_OUT_OF_PLACE,
     )
     digits, arrays = operands.of(conversion)
     digits |= {x_view: ends[0], y_view: ends[1]}
     problem = ReorderProblem(sizes, padded, conversion, digits, False, permutes, arrays=arrays)
     return Checked(problem, y, sizes)
+
+
+def _accumulates_long_integers(x: Format, y: Format, options: ReorderOptions) -> bool:
+    is_unscaled = not (options.fusion.src or options.fusion.dst)
+    return bool(options.beta) and is_unscaled and y.is_long_integer and not x.is_float
 
 
 def moving_bits(

@@ -8,8 +8,8 @@ from primnorm._args.coerce import as_flag, as_ints, brief, dtype_key, shape_of_x
 from primnorm._family.windowed import spatial_axes
 from primnorm._fusion.arguments import gather
 from primnorm._resize import operations
-from primnorm._resize.kernels.filters import RADII, Filter
-from primnorm._resize.operations import LARGEST_SIZE, NEAREST, Sampling
+from primnorm._resize.kernels.filters import NEAREST, RADII, Filter
+from primnorm._resize.operations import LARGEST_SIZE, Sampling
 from primnorm._resize.windows import Region
 
 

@@ -21,17 +21,15 @@ from primnorm._plan.sizes import Size, same
 from primnorm._pool.plan import plan_forward
 from primnorm._pool.problem import PoolProblem
 from primnorm._pool.reducers import MEAN
-from primnorm._resize.kernels.filters import Filter
+from primnorm._resize.kernels.filters import NEAREST, Filter
 from primnorm._resize.plan import plan_resize
 from primnorm._resize.problem import ResizeProblem
-from primnorm._resize.windows import Placement, Region, Resampling, resampling
+from primnorm._resize.windows import Placement, Region, Resampling, resampling, unchanged
 from primnorm._simd.formats import INT32, arithmetic_for, unsigned
 
 LARGEST_SIZE = 1 << 31
 _LONGEST_AXIS_PRODUCT = 1 << 58  # of an axis's two sizes, so that positions fit in 64 bits
 _UNIT = "unit"  # the axis within an element that moves as several integers
-
-NEAREST = Filter("nearest", False)
 
 
 class Sampling(NamedTuple):
@@ -88,10 +86,6 @@ def _resamplings(call: WindowedCall) -> dict[str, Resampling]:
     return {axis: each for axis, each in call.windows.items() if isinstance(each, Resampling)}
 
 
-def _unchanged(size: Size) -> Resampling:
-    return resampling(size, size, NEAREST, Placement.of(Region(size, size), NEAREST, False))
-
-
 @dataclass(eq=False)
 class _Forward(Operation):
     """Its `size` is the shape of an array without memory, so that one plan serves all sizes."""
@@ -141,7 +135,7 @@ class _Forward(Operation):
             reducer=MEAN,
             arithmetic=call.arithmetic,
             source=call.source(),
-            epilogue=call.epilogue(),
+            epilogue=call.epilogue(averages=True),
             is_careful=self.is_careful,
         )
 
@@ -151,8 +145,8 @@ class _Forward(Operation):
         if stored.is_integer and stored.bits == 64 and not picks:  # which float64 would round
             picks = not call.builder.size_class(sum(each.changes for each in windows.values()) > 0)
             if picks:
-                windows = {axis: _unchanged(each.inputs) for axis, each in windows.items()}
-        source, epilogue, nest = call.source(), call.epilogue(picks), call.nest
+                windows = {axis: unchanged(each.inputs) for axis, each in windows.items()}
+        source, epilogue, nest = call.source(), call.epilogue(picks, averages=not picks), call.nest
         working = stored.in_registers if picks and not self.fusion.src else call.arithmetic
         if picks and self.fusion == NO_FUSION and stored.native == call.y.format.native:
             working = unsigned(stored.bits)

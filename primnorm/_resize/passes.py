@@ -16,27 +16,49 @@ class Pass(NamedTuple):
     grows: bool = False
 
 
-def choose_passes(builder: Builder, problem: ResizeProblem, is_mirrored: bool) -> list[Pass]:
-    """Axes shrink from the outside in, and grow from the inside out, so rows are few in between.
+class Order(NamedTuple):
+    """Axes shrink from the outside in, and grow from the inside out, so rows are few in between."""
 
-    With few channels, the first pass always ends in scratch and the last starts there. So pictures
-    of all sizes share their kernels.
-    """
-    channels = volume(problem.inputs, problem.channel_axes)
-    is_along = builder.size_class(channels < tuning.FEWEST_RESIZED_CHANNELS)
-    axes = tuple(axis for axis in problem.inputs if axis in problem.windows)
-    if problem.picks and not is_along:
-        return [Pass(axes)]
-    shrinking, along, growing = list[Pass](), list[Pass](), list[Pass]()
-    for axis in axes:
-        windows = problem.windows[axis]
-        if axis == problem.row and is_along:
-            if is_mirrored or builder.size_class(windows.changes):
-                along.append(Pass((axis,), is_along=True))
-        elif builder.size_class(windows.outputs > windows.inputs):
-            growing.insert(0, Pass((axis,), grows=True))
-        elif builder.size_class(windows.changes):
-            shrinking.append(Pass((axis,)))
-    if not is_along:
-        return [*shrinking, *growing] or [Pass()]
-    return [*(shrinking or [Pass()]), *along, *(growing or [Pass()])]
+    has_few_channels: bool  # then the row has a pass of its own kind, `along` it
+    shrinking: tuple[Pass, ...] = ()
+    along: tuple[Pass, ...] = ()
+    growing: tuple[Pass, ...] = ()
+
+    @classmethod
+    def of(cls, builder: Builder, problem: ResizeProblem, is_mirrored: bool) -> Order:
+        channels = volume(problem.inputs, problem.channel_axes)
+        has_few_channels = builder.size_class(channels < tuning.FEWEST_RESIZED_CHANNELS)
+        axes = tuple(axis for axis in problem.inputs if axis in problem.windows)
+        if problem.picks and not has_few_channels:
+            return cls(False, (Pass(axes),))
+        shrinking, along, growing = list[Pass](), list[Pass](), list[Pass]()
+        for axis in axes:
+            windows = problem.windows[axis]
+            if axis == problem.row and has_few_channels:
+                if is_mirrored or builder.size_class(windows.changes):
+                    along.append(Pass((axis,), is_along=True))
+            elif builder.size_class(windows.outputs > windows.inputs):
+                growing.insert(0, Pass((axis,), grows=True))
+            elif builder.size_class(windows.changes):
+                shrinking.append(Pass((axis,)))
+        return cls(has_few_channels, tuple(shrinking), tuple(along), tuple(growing))
+
+    @property
+    def axes(self) -> list[str]:
+        """Those that it resizes."""
+        return [axis for each in self.passes for axis in each.axes]
+
+    @property
+    def passes(self) -> list[Pass]:
+        """With few channels, the first pass always ends in scratch and the last starts there.
+
+        So pictures of all sizes share their kernels.
+        """
+        if not self.has_few_channels:
+            return [*self.shrinking, *self.growing] or [Pass()]
+        return [*(self.shrinking or [Pass()]), *self.along, *(self.growing or [Pass()])]
+
+    def split(self, row_grows: bool) -> tuple[Order, Order]:
+        """What shrinks, and what grows."""
+        first = self._replace(growing=(), along=() if row_grows else self.along)
+        return first, self._replace(shrinking=(), along=self.along if row_grows else ())

@@ -1,10 +1,10 @@
-"""Plans a resize as one phase. A tile goes through a pass for each axis, by way of scratch."""
+"""Plans a resize, as a rule in one phase. A tile takes a pass for each axis, by way of scratch."""
 
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import NamedTuple
 
-from primnorm._fusion.elementwise import Apply
 from primnorm._fusion.epilogue import Epilogue, PostOp, Source, long_formulas
 from primnorm._plan import tuning
 from primnorm._plan.builder import Builder
@@ -17,12 +17,13 @@ from primnorm._reorder.stages import (
     transposition_companions,
     transposition_stages,
 )
-from primnorm._resize.kernels.across import LaterRows, ResizeAcross, Start, Taps
+from primnorm._resize.kernels.across import CopySums, LaterRows, ResizeAcross, Start, Taps
 from primnorm._resize.kernels.along import ResizeAlong
-from primnorm._resize.passes import Pass, choose_passes
+from primnorm._resize.passes import Order, Pass
 from primnorm._resize.problem import ResizeProblem
 from primnorm._resize.tables import BLOCK, ENTRY, TAP, AxisTables, identity_columns
 from primnorm._resize.tiling import Tiling
+from primnorm._resize.windows import unchanged
 from primnorm._simd.formats import FLOAT64, Format
 from primnorm._simd.spec import CACHE_LINE, RowShape
 
@@ -31,14 +32,63 @@ _HALVINGS = 3
 _ROWS = "rows"  # all axes outside the row, as one
 
 
+class _Headroom(NamedTuple):
+    halvings: int = 0  # in the first pass
+    doublings: int | None = None  # of the result, if it may be huge
+
+
 def plan_resize(builder: Builder, problem: ResizeProblem) -> None:
+    _, mirrored = _with_dense_rows(problem)
+    order, headroom = Order.of(builder, problem, bool(mirrored)), _Headroom()
+    if (problem.source.x.stored.has_wide_range or problem.source.scale) and not problem.picks:
+        halvings = _HALVINGS if order.axes else 0
+        headroom = _Headroom(halvings, doublings=halvings)
+    long_axes = sum(problem.windows[axis].taps > tuning.MOST_RESIZE_TAPS for axis in order.axes)
+    if problem.picks or not builder.size_class(long_axes > 0):
+        _add_phase(builder, problem, order, headroom, has_parts=False)
+        return
+    row = problem.windows[problem.row]
+    first, second = order.split(bool(order.along) and builder.size_class(row.outputs > row.inputs))
+    if not (first.axes and second.axes):
+        _add_phase(builder, problem, order, headroom, has_parts=True)
+        return
+    # In one phase, each tile of the grown result would go through the long windows again.
+    shrinking, growing = _by_way_of_a_table(builder, problem, first.axes)
+    _add_phase(builder, shrinking, first, headroom._replace(doublings=None), has_parts=True)
+    builder.reuse_scratch()
+    _add_phase(builder, growing, second, headroom._replace(halvings=0), has_parts=False)
+
+
+def _add_phase(
+    builder: Builder, problem: ResizeProblem, order: Order, headroom: _Headroom, has_parts: bool
+) -> None:
     source, mirrored = _with_dense_rows(problem)
-    passes = choose_passes(builder, problem, bool(mirrored))
-    if mirrored and not any(each.is_along for each in passes):  # which alone can turn pixels back
+    if mirrored and not order.along:  # which alone can turn pixels back
         source, mirrored = problem.source, []
-    tiling = Tiling(builder, problem, passes)
-    stages = _TileStages(builder, replace(problem, source=source), passes, tiling, mirrored).all()
+    tiling, problem = (
+        Tiling(builder, problem, order.passes, has_parts),
+        replace(problem, source=source),
+    )
+    stages = _TileStages(builder, problem, order.passes, tiling, mirrored, headroom).all()
     builder.add_phase(stages, problem.work, tiling.count, tiling.chunks)
+
+
+def _by_way_of_a_table(
+    builder: Builder, problem: ResizeProblem, axes: list[str]
+) -> tuple[ResizeProblem, ResizeProblem]:
+    """One problem that resizes these axes, and one for the others."""
+    windows = problem.windows.items()
+    first = replace(
+        problem, windows={a: w if a in axes else unchanged(w.inputs) for a, w in windows}
+    )
+    table = builder.table(first.outputs, problem.working)
+    second = replace(
+        problem,
+        inputs=first.outputs,
+        windows={a: unchanged(w.outputs) if a in axes else w for a, w in windows},
+        source=Source(x=table),
+    )
+    return replace(first, epilogue=Epilogue(y=table), crossing=None), second
 
 
 def _with_dense_rows(problem: ResizeProblem) -> tuple[Source, list[str]]:
@@ -64,14 +114,13 @@ class _TileStages:
         passes: list[Pass],
         tiling: Tiling,
         mirrored: list[str],
+        headroom: _Headroom,
     ) -> None:
         """The first pass reads `mirrored` axes in memory order, and `ResizeAlong` turns them."""
         self.builder, self.target, self.problem = builder, builder.target, problem
         self.passes, self.tiling, self.mirrored = passes, tiling, mirrored
         self.tables = {axis: AxisTables(builder, problem, tiling, axis) for axis in tiling.keys}
-        is_wide = problem.source.x.stored.has_wide_range or problem.source.scale is not None
-        self.may_overflow = is_wide and not problem.picks
-        self.halvings = _HALVINGS if self.may_overflow and self.tables else 0
+        self.headroom = headroom
         # The tile after the passes so far.
         self.nest = {axis: each.size for axis, each in tiling.inputs.items()}
         self.largest = {axis: each.largest for axis, each in tiling.inputs.items()}
@@ -111,18 +160,23 @@ class _TileStages:
         if not self.tiling.has_parts:
             return [self._across(self.passes[-1], source, epilogue)]
 
-        def copy(source: Source, epilogue: Epilogue) -> Stage:
-            kernel = Apply(source=source, epilogue=epilogue)
+        def copy(source: Source, epilogue: Epilogue, gain: View | None = None) -> Stage:
+            kernel = CopySums(source=source, gain=gain, epilogue=epilogue)
             return elementwise_stage(self.target, kernel, self.nest, FLOAT64.size, unroll=1)
 
-        sums = self._scratch(FLOAT64)
+        sums, working = self._scratch(FLOAT64), self.problem.working
+        total = Source(x=sums.but(loaded=working))
         nothing = Source(x=self.builder.constant(self.problem.empty_sum, FLOAT64))
         adding = Epilogue(y=sums, post_ops=(PostOp(formula="add", operands=(sums,)),))
         return [
             copy(nothing, Epilogue(y=sums)).only_if(self.tiling.is_first_part),
             self._across(self.passes[-1], source, adding),
-            copy(Source(x=sums), epilogue).only_if(self.tiling.is_last_part),
+            copy(total, epilogue, self._gain(working)).only_if(self.tiling.is_last_part),
         ]
+
+    def _gain(self, stored: Format) -> View | None:
+        doublings = self.headroom.doublings
+        return None if doublings is None else self.builder.constant(2**doublings, stored)
 
     def _scratch(self, stored: Format) -> View:
         """Rows fill an odd number of cache lines, and follow each other in every tile."""
@@ -137,7 +191,7 @@ class _TileStages:
     def _across(self, this: Pass, source: Source, epilogue: Epilogue) -> Stage:
         builder, problem, working, x = self.builder, self.problem, self.problem.working, source.x
         is_first, is_last = this is self.passes[0], this is self.passes[-1]
-        halvings = self.halvings if is_first else 0
+        halvings = self.headroom.halvings if is_first else 0
         columns = {axis: self.tables[axis].for_across(halvings) for axis in this.axes}
         columns = columns or {"": identity_columns(builder, working, halvings)}
         starts = tuple(Start(first=own.first, stride=x.stride(a)) for a, own in columns.items())
@@ -152,13 +206,12 @@ class _TileStages:
         )
         for axis in self.mirrored if is_first else ():
             source = flipped(source, axis, self.nest[axis])
-        has_gain = is_last and self.may_overflow
         kernel = ResizeAcross(
             source=source,
             starts=starts,
             taps=taps,
             lookahead=self._lookahead(*this.axes) if prefetches else None,
-            gain=builder.constant(2**self.halvings, working) if has_gain else None,
+            gain=self._gain(working) if is_last and not self.tiling.has_parts else None,
             epilogue=epilogue,
             may_repeat=not self.tiling.has_parts,
         )

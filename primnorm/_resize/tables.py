@@ -109,7 +109,8 @@ class AxisTables:
             entries=count,
             reciprocals=table.split(ENTRY, BLOCK, ENTRY, lanes),
         )
-        self._add(kernel, count, forward.taps, lanes, where(is_whole, 0, self.key))
+        key = start * (room + 1) + count  # the same for all parts of a long window
+        self._add(kernel, count, forward.taps, lanes, key)
         reciprocals = table.at({ENTRY: own.start - start}).but(strides={})
         return Normalization(reciprocals=reciprocals, last=own.size - 1)
 

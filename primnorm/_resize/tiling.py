@@ -35,11 +35,13 @@ class Range(NamedTuple):
 class Tiling:
     """Windows that are too long for a table are taken in *parts*: tiles with the same outputs."""
 
-    def __init__(self, builder: Builder, problem: ResizeProblem, passes: list[Pass]) -> None:
+    def __init__(
+        self, builder: Builder, problem: ResizeProblem, passes: list[Pass], has_parts: bool
+    ) -> None:
         windows = {axis: problem.windows[axis] for each in passes for axis in each.axes}
         sizes = _Extents(builder.target, problem, passes).tile_sizes()
         are_long = {axis: each.taps > tuning.MOST_RESIZE_TAPS for axis, each in windows.items()}
-        self.has_parts = not problem.picks and builder.size_class(sum(are_long.values()) > 0)
+        self.has_parts = has_parts
         parts = dict.fromkeys(windows, 1)
         for axis, each in windows.items() if self.has_parts else ():
             sizes[axis] = where(are_long[axis], tuning.LONG_RESIZE_TILE, sizes[axis])

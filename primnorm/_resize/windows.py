@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from primnorm._family.windows import Bounds, Windows
 from primnorm._plan.sizes import Size, ceil_div, maximum, minimum
-from primnorm._resize.kernels.filters import Filter
+from primnorm._resize.kernels.filters import NEAREST, Filter
 from primnorm._resize.kernels.tables import Weighting
 
 
@@ -105,3 +105,7 @@ def resampling(
     step = placement.output_step if is_transposed else placement.input_step
     taps: Size = minimum(ceil_div(placement.highest - placement.lowest + 1, step), inputs)
     return Resampling(inputs, outputs, taps, 1, filter, placement, is_transposed)
+
+
+def unchanged(size: Size) -> Resampling:
+    return resampling(size, size, NEAREST, Placement.of(Region(size, size), NEAREST, False))

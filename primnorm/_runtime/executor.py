@@ -10,7 +10,7 @@ takes portions from the far end of its neighbours' shares, so a slow or late cor
 from __future__ import annotations
 
 from primnorm._runtime.float_modes import reset_modes, restore_modes
-from primnorm._runtime.native import call_kernel, fence, fetch_and_add
+from primnorm._runtime.native import call_kernel, fence, fetch_and_add, load_atomically
 from primnorm._runtime.program import ALWAYS, STAGE_BYTES, header_at, phase_at, stage_at
 from primnorm._runtime.tape import run_tape
 
@@ -20,11 +20,17 @@ _FROM_START, _FROM_END = 1, 1 << 32
 _MOST_PORTIONS = 16
 
 
+def is_doubted(program: int) -> bool:
+    """Whether the call will be made again by a careful plan, so that its other work is in vain."""
+    flag = header_at(program).doubt
+    return bool(flag != 0 and load_atomically(flag) != 0)
+
+
 def _run_chunks(program: int, address: int, first: int, stop: int) -> int:
     header, phase = header_at(program), phase_at(address)
     tally, chunk = 0, first
     tile = chunk if phase.chunks == phase.tiles else phase.tiles * chunk // phase.chunks
-    while chunk < stop:
+    while chunk < stop and not is_doubted(program):
         header.chunk, header.tile = chunk, tile
         run_tape(program, phase.tape_at, header.version, tile, 0)
         for number in range(phase.stages):

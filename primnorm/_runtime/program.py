@@ -40,7 +40,7 @@ class Header(NamedTuple):
     zeroed_offset: int  # of the workspace's second part, which starts as zeros
     scratch_offset: int  # of its third, which is the calling thread's scratch
     # Set by the output tape.
-    doubt: int  # the address of a word that a kernel sets if it has left its type's range; or 0
+    doubt: int  # the address of a word that a kernel sets if the data is too extreme; or 0
     # The variables, which the executor sets.
     workspace: int
     zeroed_workspace: int
@@ -109,7 +109,8 @@ class Host(NamedTuple):
     ndarray: int
     ways: int  # see `repeating`
     key_parts: int  # the name of an attribute
-    programs: int  # and of another
+    programs: int  # and of two others
+    careful_programs: int
     retried_errors: int
     new_array: int
     set_base: int

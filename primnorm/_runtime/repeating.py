@@ -176,6 +176,15 @@ def _new_arrays(address: int, template: int) -> int:
     return arrays  # type: ignore[no-any-return]
 
 
+def _run(address: int, operation: int, attribute: int, arrays: int) -> int:
+    """The outcome of `enter` for the programs in this attribute; or 0, with an exception set."""
+    programs = native.get_attribute(operation, attribute) if arrays else 0
+    true = host_at(_walk_at(address).host).true
+    outcome = find_and_run(programs, arrays, true, 0) if programs else 0
+    native.drop_reference(programs)
+    return outcome
+
+
 def repeat(host_object: int, find: int, args: int, kwargs: int) -> int:
     """The result of a call; or None, if it has to go through Python.
 
@@ -184,11 +193,13 @@ def repeat(host_object: int, find: int, args: int, kwargs: int) -> int:
     address, host = native.stack_memory(_WALK_BYTES), host_at(native.as_integer(host_object))
     key = _new_key(address, native.as_integer(host_object), args, kwargs)
     known = native.call_with(find, key) if key else 0
-    arrays = programs = outputs = 0
+    arrays = outputs = 0
     if known and known != host.none:
         arrays = _new_arrays(address, abi.tuple_items(known)[2])
-        programs = native.get_attribute(abi.tuple_items(known)[0], host.programs) if arrays else 0
-        outputs = find_and_run(programs, arrays, host.true, 0) if programs else 0
+        outputs = _run(address, abi.tuple_items(known)[0], host.programs, arrays)
+    if outputs == host.none:  # a kernel has had its doubts
+        native.drop_reference(outputs)
+        outputs = _run(address, abi.tuple_items(known)[0], host.careful_programs, arrays)
     kind = abi.object_type(outputs) if outputs else 0
     if (kind != host.ndarray) & (kind != host.tuple_type):
         native.drop_reference(outputs)
@@ -199,7 +210,6 @@ def repeat(host_object: int, find: int, args: int, kwargs: int) -> int:
         words(pair)[0], words(pair)[1] = outputs, arrays
         result = native.call_with_all(abi.tuple_items(known)[1], pair, 2, 0)
         native.drop_reference(outputs)
-    native.drop_reference(programs)
     native.drop_reference(arrays)
     native.drop_reference(known)
     native.drop_reference(key)

@@ -51,6 +51,7 @@ from primnorm.dispatch import Capability
 _INFINITY = 0x7F800000  # float32's bits
 _NANS_AND_SUBNORMALS = 0b1010_0001  # for vfpclassps
 _CURRENT_ROUNDING = 4
+_ROUNDING_OF_A_MEAN = 4e-6  # at most, as pools and resizes promise
 
 
 def raw_type(stored: Format) -> Format:
@@ -125,6 +126,24 @@ def rounded_to(value: Vector, stored: Format) -> Vector:
     return decode(encode(value, stored, saturate=True), stored).astype(value.element)
 
 
+def regained(value: Vector, gain: Vector) -> Vector:
+    """`value * gain`, for a mean of values that were scaled down so that their sum is finite.
+
+    A mean of the type's largest values may be rounded to just beyond them, and is then the largest.
+    """
+    largest = value.element.limits[1]
+
+    def saturated() -> Vector:
+        is_near = abs(value) * (1 - _ROUNDING_OF_A_MEAN) <= largest / gain
+        return where(is_near, clamp(value * gain, -largest, largest), value * gain)
+
+    if len(pieces(value)) > 1:  # so many lanes would cross a branch one by one
+        return saturated()
+    # A sum keeps what is not finite.
+    is_suspect = ~(abs(tree(operator.add, _registers(value * gain))) < math.inf)
+    return choose(~any_true(is_suspect), lambda: value * gain, lambda: unspeculated(saturated))  # type: ignore[no-any-return]
+
+
 def rint(value: Vector) -> Vector:
     """Round to the nearest integer, ties to even."""
     if dispatch.has(Capability.ROUNDING):
@@ -149,6 +168,13 @@ def difference(value: Vector, zero_point: Vector, result: Format) -> Vector:
     zero_point = zero_point.astype(value.element)
     distance = (maximum(value, zero_point) - minimum(value, zero_point)).view(UINT64).astype(result)
     return where(value < zero_point, -distance, distance)
+
+
+def float64_parts(value: Vector) -> tuple[Vector, Vector]:
+    """A 64-bit integer as the nearest float64, and what that leaves out."""
+    upper, lower = ((value & bits).astype(FLOAT64) for bits in (~0x7FF, 0x7FF))
+    nearest = upper + lower
+    return nearest, lower - (nearest - upper)
 
 
 def _converts_halves() -> bool:

@@ -45,6 +45,11 @@ class Format(NamedTuple):
         return self.kind in ("signed", "unsigned")
 
     @property
+    def is_long_integer(self) -> bool:
+        """Whether even float64 would round its values."""
+        return self.is_integer and self.bits == 64
+
+    @property
     def is_for_quantization(self) -> bool:
         """Norms and pools read such an input as a float32 copy."""
         return self.spare_bits > 0 or self.specials in ("fnuz", "exponent")
@@ -115,6 +120,16 @@ class Format(NamedTuple):
             return float(self.limits[0])
         return 2.0 ** (1 - self.bias - self.mantissa) if self.is_float else 1
 
+    def holds(self, other: Format) -> bool:
+        """Whether it has every finite value of the other."""
+        (low, high), (other_low, other_high) = self.limits, other.limits
+        if not low <= other_low <= other_high <= high:
+            return False
+        if not self.is_float:
+            return not other.is_float
+        digits = other.mantissa + 1 if other.is_float else other_high.bit_length()
+        return digits <= self.mantissa + 1 and self.least_positive <= other.least_positive
+
 
 def named_dtype(name: str) -> np.dtype[Any]:
     try:
@@ -144,6 +159,7 @@ FLOAT4_E2M1FN = Format("float4_e2m1fn", "float", 8, 1, "none", spare_bits=4)
 INT8, INT16, INT32, INT64, INT128 = map(signed, (8, 16, 32, 64, 128))
 UINT8, UINT16, UINT32, UINT64 = map(unsigned, (8, 16, 32, 64))
 BOOL = Format("bool", "bool", 8)
+UINT1 = Format("uint1", "unsigned", 8, spare_bits=7)  # a bool, to round to
 MASK = Format("mask", "mask", 1)
 
 FORMATS = {
@@ -177,6 +193,13 @@ def arithmetic_for(*formats: Format) -> Format:
     return FLOAT64 if any(entry.is_wide for entry in formats) else FLOAT32
 
 
-def conversion_arithmetic(*formats: Format) -> Format:
-    """The float type in which values are scaled between these formats, as ONNX does it."""
-    return FLOAT64 if any(entry.bits == 64 for entry in formats) else FLOAT32
+def conversion_arithmetic(x: Format, codes: Format, y: Format, has_steps: bool = False) -> Format:
+    """The float type in which `x` is scaled to `y`, perhaps by way of narrower `codes`.
+
+    As in ONNX, float32 will do for an int32 that is only scaled to a type with no more digits.
+    """
+    if any(entry.bits == 64 for entry in (x, codes, y)):
+        return FLOAT64
+    if has_steps:
+        return arithmetic_for(x, y)
+    return FLOAT64 if x.is_wide and codes.is_wide else FLOAT32

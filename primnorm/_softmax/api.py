@@ -39,7 +39,8 @@ def softmax(
     axis : int, default -1
     scale : float, default 1
     mask : array_like, optional
-        Broadcast against `x`. It is added; or if it is bool, it drops the entries that are False.
+        Broadcast against `x`. Floats are added, and bools drop the entries that are False. Integers
+        could mean either, so they raise.
     post_ops : step, str or sequence of them
         From `primnorm.post`; applied in order before the result is rounded.
     dst_quant : Quant, optional
@@ -86,7 +87,8 @@ def log_softmax(
     axis : int, default -1
     scale : float, default 1
     mask : array_like, optional
-        Broadcast against `x`. It is added; or if it is bool, it drops the entries that are False.
+        Broadcast against `x`. Floats are added, and bools drop the entries that are False. Integers
+        could mean either, so they raise.
     post_ops : step, str or sequence of them
         From `primnorm.post`; applied in order before the result is rounded.
     dst_quant : Quant, optional

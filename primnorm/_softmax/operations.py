@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from primnorm._args import scales
-from primnorm._args.coerce import Array, as_axes, warn
+from primnorm._args.coerce import as_axes
 from primnorm._call.operation import Operation, shared
 from primnorm._family.checked import CheckedCall
 from primnorm._fusion.arguments import Fusion, broadcast, broadcast_view
@@ -48,7 +48,11 @@ class _Forward(Operation):
             broadcast(builder, "mask", call.axes.shape, "mask is an array", full=axis)
             mask = broadcast_view(call.in_order("mask"), call.axes.names)
             if mask.stored.is_integer:
-                builder.check_values(builder.originals["mask"], _warn_of_flags, is_error=False)
+                # Tokenizers give 1 and 0 for keep and drop, but adding those drops nothing.
+                raise TypeError(
+                    f"mask has dtype {mask.stored.name}; pass mask.astype(bool) to drop the entries"
+                    " where it is 0, or floats to add them to the logits"
+                )
             if mask.stored.kind == "bool":
                 logits = replace(logits, is_kept=mask.but(loaded=INT32))
             else:
@@ -58,15 +62,6 @@ class _Forward(Operation):
         if self.scale == 1:
             return logits
         return replace(logits, late_scale=builder.constant(self.scale, call.arithmetic))
-
-
-def _warn_of_flags(mask: Array) -> None:
-    """Tokenizers give 1 and 0 for keep and drop, but adding those drops nothing."""
-    if mask.size and mask.max() == 1 and mask.min() >= 0:
-        warn(
-            f"mask holds the {mask.dtype} numbers 0 and 1, which are added to the logits;"
-            " to drop the entries with 0, pass mask.astype(bool)"
-        )
 
 
 def _in_float64(builder: Builder, logits: Logits, scale: float) -> Logits:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from primnorm._family.reduction.folding import add_fold
 from primnorm._family.reduction.kernels.folds import (
@@ -59,11 +60,11 @@ def plan_forward(
     tops, normalizers = (planner.table(stored) for stored in (logit, logits.arithmetic))
     planner.add_fold(
         passes.Tops(accumulators=(Accumulator("max", logit),), logits=logits),
-        lambda folded: passes.StoreTops(folded=folded, tops=tops, empty_is_nan=logits.empty_is_nan),
+        partial(passes.StoreTops, tops=tops, empty_is_nan=logits.empty_is_nan),
     )
     planner.add_fold(
         passes.Exponentials(accumulators=_SUM, logits=logits, tops=tops),
-        lambda f: passes.StoreNormalizers(folded=f, normalizers=normalizers, is_log=is_log),
+        partial(passes.StoreNormalizers, normalizers=normalizers, is_log=is_log),
         part=0,
     )
     planner.add_last_pass(
@@ -108,7 +109,7 @@ def plan_backward(
     totals = planner.table(gradient.x.in_registers)
     planner.add_fold(
         passes.WeightedGradients(accumulators=_SUM, gradient=gradient),
-        lambda folded: StoreResult(folded=folded, y=totals),
+        partial(StoreResult, y=totals),
         part=0,
     )
     planner.add_last_pass(

@@ -1,4 +1,4 @@
-"""Two of llama.cpp's block formats from their definitions, for where `gguf` is not installed."""
+"""Three of llama.cpp's block formats from their definitions, for where `gguf` is not installed."""
 
 import numpy as np
 
@@ -24,3 +24,10 @@ def dequantize_q2_k(data):
     pairs = blocks[:, number // 16]
     values = d * (pairs & 15) * codes.astype(np.float32) - dmin * (pairs >> 4)
     return values.reshape(*data.shape[:-1], data.shape[-1] // 84 * 256)
+
+
+def dequantize_mxfp4(data):
+    blocks = np.ascontiguousarray(data).reshape(-1, 17)
+    codes = np.hstack([blocks[:, 1:] & 15, blocks[:, 1:] >> 4])
+    values = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])[codes & 7] * np.where(codes & 8, -1, 1)
+    return np.float32(np.ldexp(values, blocks[:, :1].astype(int) - 127))

@@ -88,7 +88,7 @@ def _scatter(values, positions, shape):
     plane_starts = np.arange(math.prod(shape[:2])) * math.prod(shape[2:])
     targets = positions + plane_starts.reshape(*shape[:2], *[1] * (values.ndim - 2))
     real = positions >= 0
-    return np.bincount(targets[real], values[real], math.prod(shape)).reshape(shape)
+    return np.bincount(targets[real], np.float64(values[real]), math.prod(shape)).reshape(shape)
 
 
 def _divisors(table, count_include_pad, divisor):
@@ -143,7 +143,8 @@ def var_pool(x, table, ddof=0, skip_nan=False):
     """The variance, the mean and the largest magnitude of each window's real elements."""
     values = _gather(x, table, np.nan)
     present = ~np.isnan(values) if skip_nan else np.broadcast_to(table >= 0, values.shape)
-    count, pivot = present.sum(axis=-1), values.max(axis=-1, where=present, initial=-np.inf)
+    count = present.sum(axis=-1)
+    pivot = np.nan_to_num(values.max(axis=-1, where=present, initial=-np.inf), posinf=0, neginf=0)
     shifted = values - pivot[..., None]
     mean = shifted.sum(axis=-1, where=present) / count
     squares = ((shifted - mean[..., None]) ** 2).sum(axis=-1, where=present)

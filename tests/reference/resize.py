@@ -48,14 +48,19 @@ def _matrices(inputs, outputs, options):
 
 
 def resize(x, size, **options):
-    """The result, and the largest magnitude in each window. Only NaN may be not finite."""
+    """The result, and the largest finite magnitude in each window."""
     x, matrices = widen(x), _matrices(x.shape[2:], size, options)
-    is_nan, largest = np.isnan(x), np.nan_to_num(abs(x))
+    finite = np.where(np.isfinite(x), x, 0)
+    largest = abs(finite)
     for axis, weights in enumerate(matrices, 2):
         rows = [largest.compress(row != 0, axis).max(axis, initial=0) for row in weights]
         largest = np.stack(rows, axis)
-    has_nan = _applied([abs(each) for each in matrices], 1.0 * is_nan) > 0
-    return np.where(has_nan, np.nan, _applied(matrices, np.where(is_nan, 0, x))), largest
+    # What is not finite reaches only the results that give it a weight, and takes that one's sign.
+    signs, reach = [np.sign(each) for each in matrices], [1.0 * (each != 0) for each in matrices]
+    has_nan, infinities = (_applied(reach, 1.0 * test(x)) for test in (np.isnan, np.isinf))
+    balance = _applied(signs, np.where(np.isinf(x), np.sign(x), 0))
+    y = np.where(infinities > 0, np.copysign(np.inf, balance), _applied(matrices, finite))
+    return np.where((has_nan > 0) | (abs(balance) < infinities), np.nan, y), largest
 
 
 def resize_backward(dy, shape, **options):

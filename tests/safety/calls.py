@@ -46,6 +46,7 @@ KERNELS = {
     for kind in subclasses(Kernel)
     if not kind.__subclasses__() and kind.__module__.startswith("primnorm")
 } | {"PoolAcross", "PoolSliding"}
+KERNELS -= {"FindFrame"}  # which only a careful plan has
 
 
 def kernels_of(plans):
@@ -166,6 +167,11 @@ def _unblocked(rng, m, n):
     return _moved(rng, "reorder", (1, -(-n // 8), m, 8), src=src, dst="nwc")
 
 
+def _with_stats(call):
+    stats = pn.rms_norm(call.arguments["x"], return_stats=True)[1]
+    return call.but(stats=stats)
+
+
 def _rows(name, r, m, n, **options):
     return norm_call(r, name, (m, n), **options)
 
@@ -252,6 +258,7 @@ OTHER_KERNELS = {
     "resize_backward": lambda r, m, n: resize_call(
         r, "resize_backward", (1, 2, m, n), (2 * m, n // 3 + 1), antialias=False
     ),
+    "long_resize": lambda r, m, n: resize_call(r, "resize", (1, 1, m + 300, n), (2, n + 3)),
     "nearest_resize": lambda r, m, n: resize_call(
         r, "resize", (1, n + 7, m, 4), (m + 2, 3), "nhwc", F16, method="nearest"
     ),
@@ -260,6 +267,9 @@ OTHER_KERNELS = {
         r, "avg_pool", (1, 1, m, n), "hw", U8, kernel=(5, 9), padding_mode="wrap", **BOX_FILTER
     ),
     "moments_skipping_nan": partial(_matrix, "moments", axis=1, skip_nan=True),
+    "float64_norm_backward": lambda r, m, n: _with_stats(
+        _rows("rms_norm_backward", r, m, n, types=F64)
+    ),
     "softmax": partial(_softmax, "softmax", mask=bool, scale=0.5),
     "softmax_backward": partial(_softmax, "softmax_backward"),
     "column_log_softmax": partial(_softmax, "log_softmax", axis=0, mask=F16),
@@ -285,6 +295,9 @@ OTHER_KERNELS = {
     "gguf_quantize": lambda r, m, n: _moved(
         r, "gguf.quantize", (m, 32 * (n // 8 + 1)), qtype="Q5_0"
     ),
+    "gguf_mxfp4": lambda r, m, n: _moved(
+        r, "gguf.quantize", (m, 32 * (n // 8 + 1)), qtype="MXFP4"
+    ).with_out(),
     "gguf_search": lambda r, m, n: _moved(
         r, "gguf.quantize", (m, 256 * (n // 64 + 1)), qtype="Q2_K"
     ).but(importance=r.uniform(1, 2, 256 * (n // 64 + 1)).astype(F32)),
@@ -347,7 +360,7 @@ def threaded(recipe):
 _MODEL_FIXES = {
     "m": "instance_norm instance_norm_backward signal_max_pool block_max_pool reorder pack_weights",
     "n": """layer_norm layer_norm_backward add_layer_norm rms_norm rms_norm_backward add_rms_norm
-        dynamic_rms_norm batch_norm batch_norm_backward blocked_int8_batch_norm group_norm_backward
+        dynamic_rms_norm float64_norm_backward batch_norm batch_norm_backward blocked_int8_batch_norm group_norm_backward
         avg_pool min_pool indexed_max_pool max_pool_backward taps_max_pool_backward unblock
         small_planes_max_pool adaptive_avg_pool pack_weights nearest_resize""",
 }

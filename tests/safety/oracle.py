@@ -17,10 +17,10 @@ from tests.support import (
     ResizeCase,
     assert_close,
     assert_same,
-    assert_stats,
 )
 
 WINDOW = "kernel", "stride", "padding", "dilation", "ceil_mode", "output_size"
+SUBNORMAL = 1e-320  # a few roundings of such a float64
 FORWARD = "x", "weight", "bias", "axis", "groups", "layout"
 
 
@@ -53,15 +53,7 @@ def verify(name, arguments, result):
     if "dtype" in given:
         assert results[0].dtype == np.dtype(given["dtype"])
     if name == "moments":
-        x = widen(given["x"])
-        axis = given.get("axis", range(x.ndim))
-        case = NormCase("layer", x.shape, axis=axis)
-        zeros = [np.zeros(case.stats_shape)] * 2
-        moments = case.reference.forward(x)[2:] if x.size else zeros
-        if given.get("skip_nan"):  # of which these calls have none
-            assert (result.count == case.reference.count).all()
-            result = pn.Stats(result.mean, result.var, case.reference.count)
-        assert_stats(result, *moments, case.reference.count)
+        _moments(given, result)
     elif "softmax" in name:
         _softmax(name, given, *results)
     elif name.startswith("resize"):
@@ -98,12 +90,30 @@ def _steps(given):
     return [("mul", _logical(given["operand"], given.get("layout")))] if has_operand else []
 
 
+@np.errstate(all="ignore")
+def _moments(given, stats):
+    x = widen(given["x"])
+    axes = tuple(np.atleast_1d(given.get("axis", range(x.ndim))).astype(int))
+    present = {"where": ~np.isnan(x) | (not given.get("skip_nan")), "keepdims": True}
+    count = present["where"].sum(axes, keepdims=True)
+    pivot = np.nan_to_num(x.max(axes, initial=-np.inf, **present), posinf=0, neginf=0)
+    shift = (x - pivot).sum(axes, **present) / count
+    var = np.square(x - pivot - shift).sum(axes, **present) / count
+    mean, var, count = (each.squeeze(axes) for each in (pivot + shift, var, count))
+    np.testing.assert_array_equal(stats.count, count)
+    assert not stats.fixed
+    assert_close(stats.var, var, 2e-5 * var + SUBNORMAL)
+    # The mean of data with an infinity may be NaN.
+    known = np.where(np.isinf(mean) & np.isnan(stats.mean), np.nan, mean)
+    assert_close(stats.mean, known, np.nan_to_num(1e-5 * np.sqrt(var)))
+
+
 def _norm(name, given, first, *others):
     layout, weight = given.get("layout"), given.get("weight")
     x, constants = _logical(given["x"], layout), _some(given, "eps", "mean", "var")
     kind = name.removeprefix("add_").partition("_")[0]
     case = NormCase(kind, x.shape, _tag(layout), **_some(given, "axis", "groups"))
-    if "stats" in given:
+    if "stats" in given and given["stats"].fixed:
         constants |= {"mean": given["stats"].mean, "var": given["stats"].var}
     first = case.read(first, x.shape)
     if given.get("dst_quant") == "dynamic":
@@ -167,17 +177,21 @@ def _resize(name, given, first):
         case.assert_gradient(case.read(first, x.shape), dy)
 
 
-def _pool(name, given, first, positions=None):
+def _underflow(result):
+    """A few roundings of the smallest numbers that the arithmetic has."""
+    return SUBNORMAL if result.dtype == F64 else 1e-44
+
+
+def _pool(name, given, first, second=None):
     if "axes" in given:
-        return _pool_over_axes(name, given, first, positions)
+        return _pool_over_axes(name, given, first, second)
     layout, is_backward = given.get("layout"), name.endswith("backward")
+    skips_nan = bool(given.get("skip_nan"))
     x = _logical(np.zeros(given["x"]) if isinstance(given["x"], tuple) else given["x"], layout)
     geometry = _some(given, *WINDOW, "count_include_pad", "divisor")
     if mode := given.get("padding_mode"):
         x = pool.padded(x, mode, **_some(given, *WINDOW))
         geometry["padding"] = 0
-    if given.get("skip_nan") and "adaptive" not in name:  # these calls have no NaN
-        geometry["count_include_pad"] = False
     dy = _logical(given["dy"], layout) if is_backward else None
     if is_backward and "adaptive" in name:
         geometry["output_size"] = dy.shape[2:]
@@ -188,6 +202,9 @@ def _pool(name, given, first, positions=None):
         terms = widen(dy), abs(widen(dy))
         if case.kind == "max":
             won = _logical(given["indices"], layout) if "indices" in given else maxima.indices
+            if "taps" in given:
+                taps = _logical(given["taps"], layout)[..., None]
+                won = np.take_along_axis(case.table[None, None], taps, -1)[..., 0]
             exact, size = (pool.max_pool_backward(t, x.shape, won) for t in terms)
         else:
             exact, size = (
@@ -195,11 +212,20 @@ def _pool(name, given, first, positions=None):
             )
         assert_close(first, exact, 1e-5 * size)
     elif name == "var_pool":
-        var, _, largest = pool.var_pool(x, case.table, given.get("ddof", 0))
-        case.assert_stored(first, var, 2e-5 * var + 1e-12 * largest**2, _steps(given))
-    elif name in ("min_pool", "lp_pool"):
-        exact = pool.reduce_present(name[:-5], x, case.table, p=given.get("p"))
-        case.assert_stored(first, exact, 4e-6 * abs(exact) * ("p" in given), _steps(given))
+        var, mean, largest = pool.var_pool(x, case.table, given.get("ddof", 0), skips_nan)
+        case.assert_stored(first, var, 2e-5 * var + _underflow(first), _steps(given))
+        if second is not None:
+            assert_close(case.read(second, case.result_shape), mean, 4e-7 * largest)
+    elif name in ("min_pool", "lp_pool") or skips_nan:
+        kind, divisor = name.split("_")[-2], given.get("divisor")
+        exact, size = (
+            pool.reduce_present(
+                "sum" if divisor else kind, a, case.table, skips_nan, given.get("p")
+            )
+            / (divisor or 1)
+            for a in (x, abs(widen(x)))
+        )
+        case.assert_stored(first, exact, 4e-6 * size * (kind in ("lp", "avg")), _steps(given))
     elif case.kind == "avg":
         exact, size = (pool.avg_pool(a, case.table, **case.divide) for a in (x, abs(widen(x))))
         case.assert_stored(first, exact, 4e-6 * size, _steps(given))
@@ -207,7 +233,7 @@ def _pool(name, given, first, positions=None):
         case.assert_stored(first, maxima.y, 0, _steps(given))
         if given.get("return_indices") or given.get("return_taps"):
             expected = maxima.taps if given.get("return_taps") else maxima.indices
-            np.testing.assert_array_equal(case.read(positions, case.result_shape), expected)
+            np.testing.assert_array_equal(case.read(second, case.result_shape), expected)
 
 
 def _pool_over_axes(name, given, *results):
@@ -261,7 +287,9 @@ def _reorder(name, given, first, *compensations):
 
 
 def _calibrated(given, scale, zero_point):
-    options = _some(given, "dtype", "axis", "block_size", "symmetric", "scale_dtype", "full_range")
+    options = _some(
+        given, "dtype", "axis", "block_size", "symmetric", "scale_dtype", "full_range", "skip_nan"
+    )
     expected = calibration.calibrate(arrays_of(given["x"])[0], **options)
     assert_same(scale, expected[0])
     np.testing.assert_array_equal(zero_point, expected[1])
@@ -303,6 +331,9 @@ def _packed(given, data):
 def _gguf_written(given, data):
     if given["qtype"] == "Q5_0":
         assert_same(data, blocks.quantize_q5_0(given["x"]))
+    elif given["qtype"] == "MXFP4":
+        x, y = widen(given["x"]).reshape(-1, 32), blocks.dequantize_mxfp4(data).reshape(-1, 32)
+        assert_close(y, x, abs(x).max(1, keepdims=True) / 4)
     else:  # four levels lose about a tenth of a normal distribution's variance
         x = widen(given["x"])
         assert np.square(blocks.dequantize_q2_k(data) - x).sum() <= 0.11 * np.square(x).sum()

@@ -6,12 +6,12 @@ import math
 from typing import Any
 
 from primnorm._family.reduction.kernels.folds import Fold, FoldTotals
-from primnorm._simd.control import State
+from primnorm._simd.control import State, when
 from primnorm._simd.convert import decode, encode, rounded_to
 from primnorm._simd.formats import FLOAT8_E8M0FNU, Format
-from primnorm._simd.spans import Span
+from primnorm._simd.spans import Span, whole
 from primnorm._simd.spec import Operand, Record
-from primnorm._simd.vector import Vector, clamp, constant, maximum, minimum, where
+from primnorm._simd.vector import Vector, clamp, constant, index, maximum, minimum, where
 
 
 class Extremes(Fold):
@@ -39,17 +39,21 @@ class StoreExtrema(FoldTotals):
 class FiniteRange(Fold):
     """The largest finite magnitude; or with two accumulators, the lowest and highest value.
 
-    What is not finite counts as 0, which every range includes anyway.
+    An infinity counts as 0, which every range includes anyway. So does a NaN if it `skips_nan`;
+    otherwise it counts as infinite, which a plain maximum keeps.
     """
 
     source: Any  # a record with `load`
+    skips_nan: bool
 
     def terms(self, at: Span) -> State:
         value = self.source.load(at).astype(self.accumulators[0].element)
-        is_finite = abs(value) < math.inf
-        if len(self.accumulators) == 1:
-            return (where(is_finite, abs(value), 0),)
-        return (where(is_finite, value, 0),) * 2
+        counted = abs(value) if len(self.accumulators) == 1 else value
+        if self.skips_nan:
+            counted = where(abs(value) < math.inf, counted, 0)
+        else:
+            counted = where(abs(value) == math.inf, 0, minimum(counted, math.inf))
+        return (counted,) * len(self.accumulators)
 
 
 class FirstLargest(Fold):
@@ -72,6 +76,21 @@ class ScaleRule(Record):
     scale: Operand
     zero_point: Operand | None = None
     scale_format: Format | None = None
+    skips_nan: bool = False
+    read_back_as: Format | None = None  # a type of less range than the scale's
+    is_too_large: Operand | None = None  # a flag to set if a scale is, for its format
+
+    def store(self, at: Span, scale: Vector, highest: Vector) -> None:
+        """`highest` is from `FiniteRange`."""
+        self.scale[at] = where(highest < math.inf, scale, math.nan)
+
+    def check(self, at: Span, scale: Vector) -> None:
+        """Saturating would clip all large values. Rounding down to the limit is like any other."""
+        if self.is_too_large is None or self.scale_format is None:
+            return
+        limit = self.scale_format.limits[1] * (1 + 2.0 ** -(self.scale_format.mantissa + 2))
+        with when(at.any((scale > limit) & (scale < math.inf)), likely=False):
+            self.is_too_large[whole(0, 1)] = index(1)
 
 
 class FindScales(FoldTotals):
@@ -82,22 +101,23 @@ class FindScales(FoldTotals):
         if rule.zero_point is None:
             (largest,) = self.results(at)
             if rule.scale_format == FLOAT8_E8M0FNU:
-                rule.scale[at] = _shared_exponent(largest, qmax)
+                scale = _shared_exponent(rule, at, largest)
             elif qmax > largest.element.limits[1]:
-                rule.scale[at] = constant(1, largest.element)
+                scale = constant(1, largest.element)
             else:
                 # A scale that has been rounded down may take the lowest value one step further.
                 steps = qmax if rule.scale_format is None else -qmin
-                rule.scale[at] = _capped(rule, _rounded(rule, largest / qmax, largest > 0), steps)
+                scale = _capped(rule, _rounded(rule, at, largest / qmax, largest, qmax), steps)
+            rule.store(at, scale, largest)
             return
         low, high = self.results(at)
         low, high, steps = minimum(low, 0), maximum(high, 0), qmax - qmin
         scale = where(high - low < math.inf, (high - low) / steps, high / steps - low / steps)
-        scale = _rounded(rule, scale, high > low)
+        scale = _rounded(rule, at, scale, high - low, steps)
         zero_point = decode(encode(qmin - low / scale, rule.target), rule.target)
         origin = zero_point.astype(scale.element)
-        rule.scale[at] = _capped(rule, scale, maximum(qmax - origin, origin - qmin))
-        rule.zero_point[at] = zero_point
+        rule.store(at, _capped(rule, scale, maximum(qmax - origin, origin - qmin)), high)
+        rule.zero_point[at] = where(high < math.inf, zero_point, 0)
 
 
 class FindSignedScales(FoldTotals):
@@ -109,28 +129,38 @@ class FindSignedScales(FoldTotals):
     def compute(self, at: Span) -> None:
         rule, (key,), largest = self.rule, self.results(at), self.largest[at]
         steps = -rule.target.limits[0]
-        scale = _capped(rule, _rounded(rule, largest / steps, largest > 0), steps)
-        rule.scale[at] = where(((key & 1) == 0) & (largest > 0), -scale, scale)
+        scale = _capped(rule, _rounded(rule, at, largest / steps, largest, steps), steps)
+        rule.store(at, where(((key & 1) == 0) & (largest > 0), -scale, scale), largest)
 
 
-def _rounded(rule: ScaleRule, scale: Vector, has_range: Vector) -> Vector:
-    """Never 0: the least that there is, or 1 if all values are 0."""
-    least = scale.element.least_positive
+def _rounded(rule: ScaleRule, at: Span, scale: Vector, extent: Vector, steps: float) -> Vector:
+    """A scale with which so many steps cover the `extent`, in its format; 1 if that is 0.
+
+    A subnormal one is rounded up, since it has too few digits for the nearest to be near.
+    """
+    rule.check(at, scale)
+    formats = scale.element, rule.scale_format or scale.element
+    least = max(each.least_positive for each in formats)
+    least_normal = max(each.least_positive * 2**each.mantissa for each in formats)
     if rule.scale_format is not None:
         scale = rounded_to(scale, rule.scale_format)
-        least = max(least, rule.scale_format.least_positive)
-    return where(scale == 0, where(has_range, constant(least, scale.element), 1), scale)
+    is_short = (scale < least_normal) & (scale * steps < extent)
+    return where(extent > 0, where(is_short, scale + least, scale), 1)
 
 
 def _capped(rule: ScaleRule, scale: Vector, steps: Any) -> Vector:
     """So that a value so many steps from the zero point is finite when it is read back."""
     element = scale.element
     lost_bits = max(0, element.mantissa - (rule.scale_format or element).mantissa)
-    cap = constant(element.limits[1], element, scale.lanes) / steps
-    return where(scale * steps < math.inf, scale, (cap.bits - 1 & -1 << lost_bits).view(element))
+    read_back_as = rule.read_back_as or element
+    cap = constant(read_back_as.limits[1], element, scale.lanes) / steps
+    is_finite = decode(encode(scale * steps, read_back_as), read_back_as) < math.inf
+    return where(is_finite, scale, (cap.bits - 1 & -1 << lost_bits).view(element))
 
 
-def _shared_exponent(largest: Vector, qmax: float) -> Vector:
+def _shared_exponent(rule: ScaleRule, at: Span, largest: Vector) -> Vector:
     """The scale of an OCP Microscaling block."""
     power_of_two = (largest.bits & -1 << largest.element.mantissa).view(largest.element)
-    return clamp(power_of_two * 2.0 ** (1 - math.frexp(qmax)[1]), *FLOAT8_E8M0FNU.limits)
+    scale = power_of_two * 2.0 ** (1 - math.frexp(rule.target.limits[1])[1])
+    rule.check(at, scale)
+    return clamp(scale, *FLOAT8_E8M0FNU.limits)

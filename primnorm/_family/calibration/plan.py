@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-
-import numpy as np
+from functools import partial
 
 from primnorm._family.calibration.kernels import (
     FindScales,
@@ -45,8 +44,7 @@ def new_scales(
     """For kernels to fill; or, if the data `is_empty`, all 1."""
     if not is_empty:
         return builder.allocate(shape, stored.dtype)
-    sizes = [int(size) for size in shape]
-    return builder.derive([], lambda: np.ones(sizes), sizes, stored.dtype, "scales of no values")
+    return builder.filled(shape, stored.dtype, 1, "scales of no values")
 
 
 def add_scales(
@@ -61,8 +59,9 @@ def add_scales(
     """A scale for each cell, from the values that `source` loads. `x` is its main operand."""
     element = rule.scale.stored
     high, low = Accumulator("max", element), Accumulator("min", element)
-    fold = FiniteRange(accumulators=(low, high) if rule.zero_point else (high,), source=source)
-    add_fold(schedule, fold, x, cells, lambda f: FindScales(folded=f, rule=rule), next_tile, unroll)
+    accumulators = (low, high) if rule.zero_point else (high,)
+    fold = FiniteRange(accumulators=accumulators, source=source, skips_nan=rule.skips_nan)
+    add_fold(schedule, fold, x, cells, partial(FindScales, rule=rule), next_tile, unroll)
 
 
 def add_signed_scales(
@@ -77,8 +76,10 @@ def add_signed_scales(
     """One fold finds each cell's largest magnitude, and a second the sign that it first has."""
     element = rule.scale.stored
     largest = schedule.table(cells, element)
-    magnitudes = FiniteRange(accumulators=(Accumulator("max", element),), source=Source(x=x))
-    add_fold(schedule, magnitudes, x, cells, lambda f: StoreResult(folded=f, y=largest), next_tile)
+    magnitudes = FiniteRange(
+        accumulators=(Accumulator("max", element),), source=Source(x=x), skips_nan=rule.skips_nan
+    )
+    add_fold(schedule, magnitudes, x, cells, partial(StoreResult, y=largest), next_tile)
     first = FirstLargest(
         accumulators=(Accumulator("min", keys),), x=x, largest=largest, positions=positions
     )
@@ -87,6 +88,6 @@ def add_signed_scales(
         first,
         x,
         cells,
-        lambda f: FindSignedScales(folded=f, largest=largest, rule=rule),
+        partial(FindSignedScales, largest=largest, rule=rule),
         NextTile(),
     )

@@ -21,15 +21,18 @@ def add_fold(
     fold: Fold,
     x: View,
     cells: Nest,
-    totals: Callable[[Folded], FoldTotals],
+    totals: Callable[..., FoldTotals],
     next_tile: NextTile,
     unroll: int | None = None,
 ) -> None:
-    """Fold all axes but `cells`. `x` is the operand whose type the vectors are sized for."""
+    """Fold all axes but `cells`. `x` is the operand whose type the vectors are sized for.
+
+    `totals` makes the kernel that uses the results, given its `folded` field.
+    """
     reduction = _Folding(schedule, fold, x, cells, unroll or schedule.builder.target.unroll)
     tables, chunks = reduction.add_stage(next_tile)
     folded = Folded(accumulators=fold.accumulators, tables=tables)
-    add_totals(schedule, totals(folded), cells, {}, chunks)
+    add_totals(schedule, totals(folded=folded), cells, {}, chunks)
 
 
 class _Folding(Reduction):

@@ -9,7 +9,7 @@ from primnorm._gguf.formats import BlockFormat, Field
 from primnorm._gguf.kernels.fields import load_integers, looked_up, store_codes
 from primnorm._gguf.kernels.finite import tally_of
 from primnorm._simd.bridge import inline, opener
-from primnorm._simd.control import choose, unspeculated
+from primnorm._simd.control import choose, unspeculated, when
 from primnorm._simd.convert import decode, encode
 from primnorm._simd.formats import FLOAT4_E2M1FN, FLOAT16, FLOAT32, FLOAT64, INT32, UINT8, UINT16
 from primnorm._simd.functions import log
@@ -126,8 +126,12 @@ class EncodeBlocks(_Blocks):
         }
         codes = rules[block.rule or ""](x).astype(INT32)  # which drops their fractions
         store_codes(self.y, block.codes, codes.astype(UINT8))
-        # All rules but one have found the largest magnitude anyway.
-        return tally_of(x if block.rule == "range" else _largest_magnitude(x))
+        largest = _largest_magnitude(x)  # which all rules but one have found anyway
+        if block.rule == "exponent":
+            return tally_of(largest)
+        with when(~(largest.lane(0) < math.inf), likely=False):  # the block then reads as NaN
+            self._store_half(block.d, constant(math.nan, FLOAT32, 1))
+        return index(0)
 
     def _by_magnitude(self, x: Vector) -> Vector:
         highest = (1 << self.format.codes.width - 1) - 1

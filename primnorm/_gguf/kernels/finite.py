@@ -1,4 +1,4 @@
-"""No format may hold a NaN or an infinity. Each kernel that writes one tallies those it meets."""
+"""Looks for NaN and infinity, which MXFP4 cannot hold as llama.cpp reads it."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import math
 
 from primnorm._simd.bridge import inline, opener
 from primnorm._simd.control import State
-from primnorm._simd.convert import encode
 from primnorm._simd.spans import Span, over_row
 from primnorm._simd.spec import Function, Kernel, KernelSpec, Operand
 from primnorm._simd.vector import Vector, count_true, index
@@ -17,13 +16,12 @@ def tally_of(values: Vector) -> Vector:
     return 0 - count_true(~(abs(values) < math.inf))
 
 
-class CheckFloats(Kernel):
-    """Its levels are (rows, length). With `y`, it also writes a format without blocks."""
+class CheckFinite(Kernel):
+    """Its levels are (rows, length)."""
 
     levels = 2
 
     x: Operand
-    y: Operand | None = None
 
     @staticmethod
     def build(spec: KernelSpec) -> Function:
@@ -41,11 +39,8 @@ class CheckFloats(Kernel):
 
 
 @inline
-def _check_row(p: CheckFloats) -> Vector:
+def _check_row(p: CheckFinite) -> Vector:
     def step(at: Span, tally: State) -> State:
-        values = p.x[at]
-        if p.y is not None:
-            p.y.store_raw(at, encode(values, p.y.stored, saturate=True))
-        return (tally[0] + tally_of(at.keep(values)),)
+        return (tally[0] + tally_of(at.keep(p.x[at])),)
 
     return over_row(p.spec.row, p.sizes[-1], (index(0),), step, may_repeat=1)[0]

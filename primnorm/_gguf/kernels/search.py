@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ from primnorm._gguf.kernels.fields import store_codes, store_fields
 from primnorm._gguf.kernels.finite import tally_of
 from primnorm._gguf.kernels.fitting import SubBlocks, nearest_code
 from primnorm._simd.bridge import inline, opener
-from primnorm._simd.control import State, carry, loop
+from primnorm._simd.control import State, carry, loop, repeat, when
 from primnorm._simd.convert import encode
 from primnorm._simd.formats import FLOAT16, FLOAT32, INT32, UINT8
 from primnorm._simd.ring import Ring
@@ -18,9 +19,10 @@ from primnorm._simd.spans import whole
 from primnorm._simd.spec import Function, Kernel, KernelSpec, Operand
 from primnorm._simd.vector import (
     Vector,
-    clamp,
+    constant,
     fma,
     index,
+    maximum,
     minimum,
     where,
 )
@@ -45,23 +47,20 @@ class SearchBlocks(Kernel):
         open_args = opener(spec)
 
         def kernel(address: int) -> int:
-            return _encode_all(open_args())  # type: ignore[no-any-return]
+            _encode_all(open_args())
+            return 0
 
         return kernel
 
 
 @inline
-def _encode_all(p: SearchBlocks) -> Vector:
+def _encode_all(p: SearchBlocks) -> None:
     members = p.spec.row.width // p.format.sub_blocks
-
-    def group(first: Vector, tally: State) -> State:
-        return (tally[0] + _encode_group(p, first, members),)
-
-    return carry(0, p.sizes[0] * p.sizes[1], members, (index(0),), group)[0]
+    repeat(0, p.sizes[0] * p.sizes[1], members, lambda first: _encode_group(p, first, members))
 
 
-def _encode_group(p: SearchBlocks, first: Vector, members: int) -> Vector:
-    """Returns its tally. The last group repeats the last block."""
+def _encode_group(p: SearchBlocks, first: Vector, members: int) -> None:
+    """The last group repeats the last block."""
     (rows, blocks, _), block = p.sizes, p.format
 
     def member(number: Vector) -> SearchBlocks:
@@ -81,7 +80,7 @@ def _encode_group(p: SearchBlocks, first: Vector, members: int) -> Vector:
 
     def bounded(piece: Vector, tally: State) -> State:
         given = values[piece]
-        values[piece] = clamp(given, -_BEYOND_REACH, _BEYOND_REACH)
+        values[piece] = minimum(maximum(given, -_BEYOND_REACH), _BEYOND_REACH)  # NaN too
         return (tally[0] + tally_of(given),)
 
     values = gathered(lambda own: own.x)
@@ -92,7 +91,17 @@ def _encode_group(p: SearchBlocks, first: Vector, members: int) -> Vector:
     with loop(members) as number:
         own = {name: ring[number] for name, ring in spilled.items()}
         _store_block(member(number), own, values, number * (block.length // _PIECE))
-    return tally
+    with when(tally < 0, likely=False), loop(members) as number:
+        _spoil_if_not_finite(member(number))
+
+
+def _spoil_if_not_finite(p: SearchBlocks) -> None:
+    """The block then reads as NaN."""
+    with (
+        loop(p.format.length // _PIECE) as piece,
+        when(tally_of(p.x[whole(piece * _PIECE, _PIECE)]) < 0),
+    ):
+        p.y[whole(p.format.d, 2)] = encode(constant(math.nan, FLOAT32, 1), FLOAT16).view(UINT8)
 
 
 def _store_block(p: SearchBlocks, own: dict[str, Vector], values: Ring, first: Vector) -> None:

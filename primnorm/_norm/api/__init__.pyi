@@ -34,7 +34,7 @@ class _BatchNorm(_GroupNorm, total=False):
     bias: ArrayLike | None
 
 class _Backward(Result, total=False):
-    eps: float
+    eps: float | None
     stats: Stats | None
     add_to_dx: ArrayLike | None
     param_grads: bool

@@ -22,7 +22,7 @@ def layer_norm_backward(
     bias: ArrayLike | None,
     *,
     axis: Axis = -1,
-    eps: float = 1e-5,
+    eps: float | None = None,
     stats: Stats | None = None,
     post_ops: PostOps = (),
     add_to_dx: ArrayLike | None = None,
@@ -37,8 +37,10 @@ def layer_norm_backward(
     ----------
     dy : array_like
         The gradient of the forward's result.
-    x, weight, bias, axis, eps, post_ops
+    x, weight, bias, axis, post_ops
         The forward's. Of the binary post-ops, only add, sub and mul can be differentiated.
+    eps : float, optional
+        The forward's. By default that of `stats`, else 1e-5. One that contradicts `stats` raises.
     stats : Stats, optional
         What the forward returned. It saves a pass, and if it is fixed no gradient flows through it.
     add_to_dx : array_like, optional
@@ -75,7 +77,7 @@ def rms_norm_backward(
     bias: ArrayLike | None,
     *,
     axis: Axis = -1,
-    eps: float = 1e-5,
+    eps: float | None = None,
     stats: Stats | None = None,
     post_ops: PostOps = (),
     add_to_dx: ArrayLike | None = None,
@@ -88,8 +90,10 @@ def rms_norm_backward(
 
     Parameters
     ----------
-    x, weight, bias, axis, eps, post_ops
+    x, weight, bias, axis, post_ops
         The forward's.
+    eps : float, optional
+        The forward's. By default that of `stats`, else 1e-5. One that contradicts `stats` raises.
     dy : array_like
         The gradient of the forward's result.
     stats : Stats, optional
@@ -128,7 +132,7 @@ def batch_norm_backward(
     bias: ArrayLike | None,
     *,
     layout: Layout | str | None = None,
-    eps: float = 1e-5,
+    eps: float | None = None,
     stats: Stats | None = None,
     post_ops: PostOps = (),
     add_to_dx: ArrayLike | None = None,
@@ -141,8 +145,10 @@ def batch_norm_backward(
 
     Parameters
     ----------
-    x, weight, bias, layout, eps, post_ops
+    x, weight, bias, layout, post_ops
         The forward's.
+    eps : float, optional
+        The forward's. By default that of `stats`, else 1e-5. One that contradicts `stats` raises.
     dy : array_like
         The gradient of the forward's result.
     stats : Stats, optional
@@ -181,7 +187,7 @@ def instance_norm_backward(
     bias: ArrayLike | None,
     *,
     layout: Layout | str | None = None,
-    eps: float = 1e-5,
+    eps: float | None = None,
     stats: Stats | None = None,
     post_ops: PostOps = (),
     add_to_dx: ArrayLike | None = None,
@@ -194,8 +200,10 @@ def instance_norm_backward(
 
     Parameters
     ----------
-    x, weight, bias, layout, eps, post_ops
+    x, weight, bias, layout, post_ops
         The forward's.
+    eps : float, optional
+        The forward's. By default that of `stats`, else 1e-5. One that contradicts `stats` raises.
     dy : array_like
         The gradient of the forward's result.
     stats : Stats, optional
@@ -235,7 +243,7 @@ def group_norm_backward(
     bias: ArrayLike | None,
     *,
     layout: Layout | str | None = None,
-    eps: float = 1e-5,
+    eps: float | None = None,
     stats: Stats | None = None,
     post_ops: PostOps = (),
     add_to_dx: ArrayLike | None = None,
@@ -248,8 +256,10 @@ def group_norm_backward(
 
     Parameters
     ----------
-    x, groups, weight, bias, layout, eps, post_ops
+    x, groups, weight, bias, layout, post_ops
         The forward's.
+    eps : float, optional
+        The forward's. By default that of `stats`, else 1e-5. One that contradicts `stats` raises.
     dy : array_like
         The gradient of the forward's result.
     stats : Stats, optional

@@ -297,5 +297,5 @@ def moments(x: ArrayLike, axis: Axis | None = None, *, skip_nan: bool = False) -
     """
     axes = None if axis is None else as_ints(axis, "axis")
     if as_flag(skip_nan, "skip_nan"):
-        return present_moments(axes).on(x, None)
+        return present_moments(axes).on(x)
     return operations.moments(axes).on(x)

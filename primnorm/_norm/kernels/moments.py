@@ -9,14 +9,13 @@ import functools
 import math
 from typing import NamedTuple
 
+from primnorm._norm.kernels import units
 from primnorm._norm.kernels.terms import Sums
 from primnorm._norm.kernels.values import Affine
 from primnorm._simd.formats import FLOAT32, FLOAT64, Format
 from primnorm._simd.spans import Span
 from primnorm._simd.spec import Operand, Parameter, Record
 from primnorm._simd.vector import Vector, constant, fma, maximum, minimum, sqrt, where
-
-_EXPONENT_BITS, _EXPONENT_OF_ONE = 0x7FF << 52, 1023 << 52
 
 # In deviations. Without centering, such a mean adds at most 1e-6 of the weight to a float32 error.
 _LARGEST_ORDINARY_MEAN = 8
@@ -28,6 +27,8 @@ class Moments(NamedTuple):
     mean: Vector
     remainder: Vector  # of the mean, beyond float64's digits
     variance: Vector
+    # If that may have left float64's range: a unit, and the variance of the stored `x` times it.
+    rescaled: tuple[Vector, Vector] | None = None
 
 
 class Scaling(NamedTuple):
@@ -82,21 +83,30 @@ class Statistic(Record):
     mean: Operand | None = None  # where to store them
     var: Operand | None = None
 
-    def moments(self, at: Span, origin: Vector, shift: Vector, variance: Vector) -> Moments:
-        """The computed mean is `origin + shift`."""
+    def moments(
+        self, at: Span, origin: Vector, shift: Vector, variance: Vector, unit: Vector | None = None
+    ) -> Moments:
+        """The computed mean is `origin + shift`. With a `unit`, the last two are in that."""
         scale = None if self.source_scale is None else self.source_scale[at]
         if self.given_var is not None:
             mean = zeros(at) if self.given_mean is None else self.given_mean[at]
             return Moments(mean if scale is None else mean / scale, zeros(at), self.given_var[at])
-        mean = origin + shift
-        variance = maximum(0, variance if scale is None else variance * scale * scale)
+        variance, rescaled = maximum(0, variance), None
+        if unit is None and scale is not None and self.arithmetic == FLOAT64:
+            unit = constant(1, FLOAT64, at.width)
+        if unit is None:
+            mean = origin + shift
+            # For float32 the rounded mean is plenty, and is what a backward pass will be given.
+            remainder = origin - mean + shift if self.arithmetic == FLOAT64 else zeros(at)
+        else:
+            (mean, remainder), rescaled = units.moved(origin, shift, unit), (unit, variance)
+            variance = variance * units.inverse(unit) * units.inverse(unit)
+        variance = variance if scale is None else variance * scale * scale
         if self.mean is not None:
             self.mean[at] = mean if scale is None else mean * scale
         if self.var is not None:
             self.var[at] = variance
-        # For float32 the rounded mean is plenty, and is what a backward pass will be given.
-        remainder = origin - mean + shift if self.arithmetic == FLOAT64 else zeros(at)
-        return Moments(mean, remainder, variance)
+        return Moments(mean, remainder, variance, rescaled)
 
     def plain_scaling(self, at: Span, moments: Moments) -> PlainScaling:
         mean, variance, eps = (
@@ -115,18 +125,27 @@ class Statistic(Record):
         return PlainScaling(mean, slope, has_all_digits & (is_near | (moments.mean == 0)))
 
     def scaling(self, at: Span, moments: Moments) -> Scaling:
-        mean, remainder, variance = moments
+        mean, remainder, variance, rescaled = moments
+        scale = 1 if self.source_scale is None else self.source_scale[at]
         rstd = 1 / sqrt(variance + self.eps.scalar)
-        per_stored = rstd if self.source_scale is None else rstd * self.source_scale[at]
+        # The slope for x as it is stored, as a product that may itself be out of range.
+        per_unit, sums_unit = rstd * scale, constant(1, FLOAT64)
+        if rescaled is not None:
+            is_lost = (variance == math.inf) | (variance + self.eps.scalar < units.SMALLEST_SQUARE)
+            floor = sqrt(self.eps.scalar) / scale * rescaled[0]
+            per_unit = where(is_lost, 1 / sqrt(fma(floor, floor, rescaled[1])), per_unit)
+            sums_unit = where(is_lost, rescaled[0], sums_unit)
+            rstd = where(is_lost, per_unit * sums_unit / scale, rstd)
+        per_stored = per_unit * sums_unit
         limit = _limit(self.arithmetic)
         inverse_unit = constant(1, FLOAT64, at.width)
         if self.has_unit:
-            spread, size = _inverse(_power_of_two(per_stored)), _power_of_two(mean)
+            spread, size = units.inverse(units.power_of_two(per_stored)), units.power_of_two(mean)
             inverse_unit = minimum(maximum(maximum(size * (1 / limit), spread), 1 / limit), limit)
-        unit = _inverse(inverse_unit)
+        unit = units.inverse(inverse_unit)
         center = (-mean * unit).astype(self.arithmetic)
         lost = fma(remainder, unit, mean * unit + center.astype(FLOAT64))
-        slope = per_stored * inverse_unit
+        slope = per_unit * (sums_unit * inverse_unit)
         slope = where(slope < math.inf, minimum(slope, limit), slope)
         intercept = where((lost == 0) | (abs(mean) == math.inf), 0, -lost * slope)
         return Scaling(unit, center, slope, intercept, rstd)
@@ -161,21 +180,13 @@ def with_weight_in_unit(scaling: Scaling, weight: Vector, arithmetic: Format) ->
 
     Then neither an x̂ that a small weight brings back into range overflows, nor a huge weight.
     """
-    least = _inverse(scaling.unit) * (1 / _limit(arithmetic))
-    moved = minimum(maximum(_power_of_two(weight), least), 2)
+    least = units.inverse(scaling.unit) * (1 / _limit(arithmetic))
+    moved = minimum(maximum(units.power_of_two(weight), least), 2)
     return scaling._replace(
         unit=scaling.unit * moved,
         center=scaling.center.astype(FLOAT64) * moved,
-        slope=scaling.slope * _inverse(moved),
+        slope=scaling.slope * units.inverse(moved),
     )
-
-
-def _power_of_two(value: Vector) -> Vector:
-    return (value.bits & _EXPONENT_BITS).view(FLOAT64)
-
-
-def _inverse(power_of_two: Vector) -> Vector:
-    return (2 * _EXPONENT_OF_ONE - power_of_two.bits).view(FLOAT64)
 
 
 class Standardization(Record):

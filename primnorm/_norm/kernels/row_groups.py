@@ -53,6 +53,7 @@ class Group(NamedTuple):
     pivots: Ring
     lanes: tuple[Ring, ...]  # the two sums, before their lanes are folded
     totals: tuple[Ring, ...]  # and after; until then, those of a long row's whole stretches
+    units: Ring  # of those, if the terms have any
     results: Results
 
 
@@ -142,6 +143,7 @@ def _new_group(p: RowKernel) -> Group:
         pivots=Ring.of(p.group, arithmetic),
         lanes=tuple(Ring.of(p.group, arithmetic, p.spec.row.width) for _ in range(2)),
         totals=tuple(Ring.of(p.group, FLOAT64) for _ in range(2)),
+        units=Ring.of(p.group, FLOAT64),
         results=Results(
             tuple(Ring.of(4 * p.group, arithmetic) for _ in range(4)), Ring.of(1, INT64)
         ),
@@ -206,6 +208,8 @@ def _conclude_group(p: RowKernel, group: Group) -> None:
     if has_no_total:
         sums[0] = constant(0, FLOAT64, p.group)
     _keep(group.totals, 0, sums)
+    if p.terms.has_unit:
+        group.units[0] = constant(1, FLOAT64, p.group)
     if p.terms.may_redo:
         with (
             when(is_doubtful(p.terms, sums, length, at), likely=False),
@@ -214,24 +218,24 @@ def _conclude_group(p: RowKernel, group: Group) -> None:
             _redo_if_doubtful(p[p.indices[0], top + i], group)
     pivots = group.pivots.all if p.terms.has_pivot else constant(0, p.terms.arithmetic, p.group)
     totals = sums[0] if has_no_total else group.totals[0].all, group.totals[1].all
-    p.conclude(at, pivots, totals, group.results)
+    p.conclude(
+        at, pivots, (*totals, group.units.all) if p.terms.has_unit else totals, group.results
+    )
 
 
 def _redo_if_doubtful(p: RowKernel, group: Group) -> None:
     """Row by row, so that no row's bits depend on another's."""
     row, length, width = p.indices[1], p.sizes[-1], p.spec.row.width
-    with when(
-        is_doubtful(p.terms, (group.totals[0][row], group.totals[1][row]), length, whole(0, 1))
-    ):
-        pivot = widened(group.pivots[row])
-        exact: Any = carry(
-            0,
-            length,
-            width,
-            no_sums(pivot, width),
-            lambda i, sums: p.terms.add(sums, span(i, length, width), pivot),
-        )
-        _keep(group.totals, row, folded(exact, 1))
+    sums, pivot = (group.totals[0][row], group.totals[1][row]), group.pivots[row]
+
+    def add_all(add: Callable[..., Sums]) -> Sums:
+        def step(i: Vector, own: Sums) -> Sums:
+            return add(p.terms, own, span(i, length, width), True)
+
+        return folded(carry(0, length, width, no_sums(widened(pivot), width), step), 1)
+
+    with when(is_doubtful(p.terms, sums, length, whole(0, 1))):
+        _keep((*group.totals, group.units), row, p.terms.redone(sums, length, pivot, add_all))
 
 
 def _write_row(p: Any, group: Group) -> None:

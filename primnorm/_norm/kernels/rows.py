@@ -15,8 +15,8 @@ from primnorm._simd.vector import Vector, constant, fma, index, where
 
 
 def _moments(statistic: Statistic, at: Span, pivots: Vector, sums: Sums) -> Moments:
-    shift, mean_square = (averaged(each, statistic.count) for each in sums)
-    return statistic.moments(at, widened(pivots), shift, mean_square - shift * shift)
+    shift, mean_square = (averaged(each, statistic.count) for each in sums[:2])
+    return statistic.moments(at, widened(pivots), shift, mean_square - shift * shift, *sums[2:])
 
 
 class NormalizeRows(WritingRowKernel):
@@ -52,7 +52,9 @@ class NormalizeRows(WritingRowKernel):
             center = bias = constant(-0.0, scale.element)
         source, own_unit = self.terms.source, unit if self.statistic.has_unit else None
         if self.terms.is_centered or own_unit is not None:
-            x = centered_if(has_extremes, source, at, lambda x: centered(x, own_unit, center))
+            x = centered_if(
+                has_extremes, source, at, lambda: centered(source, at, own_unit, center)
+            )
         else:
             x = source.load(at)
         self.epilogue.finish(at, self.affine.apply(at, fma(x, scale, bias)))

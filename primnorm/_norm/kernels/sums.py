@@ -119,19 +119,18 @@ def _finish_cell(p: SumsAlong, total: Sums, pivot: Vector) -> None:
     if not p.terms.may_redo:
         return
 
-    def add_segment(segment: Vector, sums: Any) -> Any:
-        terms = p.terms[cell, segment]
-        return carry(
-            0,
-            length,
-            row.width,
-            sums,
-            lambda i, sums: terms.add(sums, span(i, length, row.width), widened(pivot)),
-        )
+    def add_all(add: Callable[..., Sums]) -> Sums:
+        def add_segment(segment: Vector, sums: Sums) -> Sums:
+            terms, width = p.terms[cell, segment], row.width
+            return carry(
+                0, length, width, sums, lambda i, own: add(terms, own, span(i, length, width), True)
+            )
+
+        nothing = no_sums(widened(pivot), total[0].lanes)
+        return folded(carry(0, segments, 1, nothing, add_segment), row.channels)
 
     with when(is_doubtful(p.terms, sums, segments * length, at)):
-        exact: Any = carry(0, segments, 1, no_sums(widened(pivot), total[0].lanes), add_segment)
-        p.partials.deposit(at, folded(exact, row.channels))
+        p.partials.deposit(at, p.terms.redone(sums, segments * length, pivot, add_all))
 
 
 class SumsAcross(_Sums):
@@ -166,7 +165,7 @@ def _sum_run(p: SumsAcross, top: Vector) -> None:
 
         def add(row: Vector, sums: Sums) -> Sums:
             prefetch(whole(row, width))
-            return _add_row(sums, p[plane, top + row], at, pivot)
+            return p[plane, top + row].terms.add(sums, at, pivot, folds_lanes=False)
 
         sums = carry(0, count, 1, no_sums(pivot, width), add)
         p.partials.deposit(at, sums, adds=top > 0)
@@ -194,10 +193,6 @@ def _pivot_across(p: SumsAcross, at: Span, top: Vector) -> Vector:
         samples = [((plane, rows * k // _SAMPLES), at) for k in range(_SAMPLES)]
         p.partials.begin(at, _pivot(p.terms, samples), rows)
     return _stored_pivot(p, at)
-
-
-def _add_row(sums: Sums, p: SumsAcross, at: Span, pivot: Vector) -> Sums:
-    return p.terms.add(sums, at, pivot, folds_lanes=False)
 
 
 def _prefetcher(p: SumsAcross, start: Vector, count: Vector) -> Callable[[Span], None]:
@@ -235,15 +230,13 @@ def _redo_doubtful_columns(p: SumsAcross) -> None:
         at = _columns(p, start)
         stored = p.partials.total.reload(at), p.partials.products.reload(at)
         with when(is_doubtful(p.terms, stored, rows, at)):
-            pivot = widened(_stored_pivot(p, at))
-            exact: Any = carry(
-                0,
-                rows,
-                1,
-                no_sums(pivot, width),
-                lambda row, sums: _add_row(sums, p[plane, row], at, pivot),
-            )
-            p.partials.deposit(at, exact)
+            pivot = _stored_pivot(p, at)
+
+            def add_all(add: Callable[..., Sums]) -> Sums:
+                nothing = no_sums(widened(pivot), width)
+                return carry(0, rows, 1, nothing, lambda i, s: add(p.terms[plane, i], s, at, False))
+
+            p.partials.deposit(at, p.terms.redone(stored, rows, pivot, add_all))
 
     if p.terms.may_redo:
         repeat(0, cells, width, redo)

@@ -2,14 +2,18 @@
 
 Each takes two sums: of its terms, and of their products with some factor. Short runs are summed in
 the arithmetic's type and then added up in float64. Moments whose pivot turns out far from the mean,
-and any sums that leave float32's range, are summed again in float64.
+and any sums that leave float32's range, are summed again in float64. Moments that leave float64's
+are summed again with a unit: see `units`.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 from primnorm._fusion.epilogue import Source, fastmath_with
+from primnorm._norm.kernels import units
 from primnorm._norm.kernels.values import Upstream
 from primnorm._simd.formats import FLOAT32, FLOAT64, Format
 from primnorm._simd.pointer import Pointer
@@ -18,7 +22,10 @@ from primnorm._simd.spans import Span, over_tail
 from primnorm._simd.spec import CONTRACT, Operand, Parameter, Record
 from primnorm._simd.vector import Vector, constant, fma, where
 
-Sums = tuple[Vector, ...]  # two
+Sums = tuple[Vector, ...]  # two; and once they are finished, their unit if they have one
+
+# Goes over all terms of some sums. Its argument is like `Terms.add`, but has its own pivot.
+AddAll = Callable[[Callable[[Any, Sums, Span, bool], Sums]], Sums]
 
 RUN = 32  # terms that one lane adds before they move to float64
 _LONGEST_CHAIN = 4  # additions that each wait for the last; in a longer row, two sums take turns
@@ -44,9 +51,17 @@ class Terms(Record):
     def may_redo(self) -> bool:
         return False
 
+    @property
+    def has_unit(self) -> bool:
+        return False
+
     def are_sound(self, sums: Sums, count: Vector) -> Vector:
         """If it `may_redo` them: for each lane, whether that is needless."""
         raise NotImplementedError
+
+    def redone(self, sums: Sums, count: Vector, pivot: Vector, add_all: AddAll) -> Sums:
+        """In place of sums that are not sound."""
+        return add_all(lambda terms, own, at, folds: terms.add(own, at, widened(pivot), folds))
 
     @property
     def fastmath(self) -> frozenset[str]:
@@ -89,10 +104,32 @@ class MomentTerms(Terms):
 
     @property
     def may_redo(self) -> bool:
-        return self.arithmetic == FLOAT32
+        return self.arithmetic == FLOAT32 or self.has_unit
+
+    @property
+    def has_unit(self) -> bool:
+        has_any_range = self.source.x.stored.native == FLOAT64 or self.source.scale is not None
+        return has_any_range and self.source.x.loaded in (None, FLOAT64)
+
+    def redone(self, sums: Sums, count: Vector, pivot: Vector, add_all: AddAll) -> Sums:
+        if not self.has_unit:
+            return Terms.redone(self, sums, count, pivot, add_all)
+        unit = units.unit_for(sums[1] / count.astype(FLOAT64))
+
+        def add(terms: MomentTerms, own: Sums, at: Span, folds_lanes: bool) -> Sums:
+            term = units.distance(terms.source.load(at), pivot, unit)
+            term = _summable(term, at, pivot, folds_lanes)
+            return own[0] + term if self.is_centered else own[0], fma(term, term, own[1])
+
+        return *add_all(add), unit
 
     def are_sound(self, sums: Sums, count: Vector) -> Vector:
         total, squares = sums
+        if self.has_unit:
+            least, most = (
+                count.astype(FLOAT64) * n for n in (units.SMALLEST_SQUARE, units.LARGEST_SQUARE)
+            )
+            return (squares >= least) & (squares < most)  # type: ignore[no-any-return]
         # The variance is what is left of the squares after the pivot's distance: at least a third.
         sound = (3 * total * total <= 2 * (squares * count)) & (squares < _LARGEST_SOUND_SUM)
         if self.source.x.stored.has_wide_range:  # only these have squares that underflow
@@ -114,7 +151,8 @@ class MomentTerms(Terms):
                 (pivot if lanes == list(range(pivot.lanes)) else pivot.shuffle(lanes)) - piece
             )
             first += piece.lanes
-        term = _summable(concatenate(differences), at, pivot, folds_lanes)
+        term, rest = concatenate(differences), self.source.rest(at)
+        term = _summable(term if rest is None else term - rest, at, pivot, folds_lanes)
         return total - term, fma(term, term, squares)
 
 
@@ -177,17 +215,22 @@ class PartialSums(Record):
     # For centered moments: what the terms are relative to, and how many there are.
     pivot: Operand | None = None
     count: Operand | None = None
+    unit: Operand | None = None  # if the terms have one
     accumulates: Parameter = None  # whether to add to what the tables hold
 
     def begin(self, at: Span, pivot: Vector, count: Vector) -> None:
         if self.pivot is not None and self.count is not None:
             self.pivot[at] = pivot
             self.count[at] = count.astype(FLOAT64)
+        if self.unit is not None:
+            self.unit[at] = constant(1, FLOAT64)
 
     def deposit(self, at: Span, sums: Sums, adds: Vector | None = None) -> None:
         if self.accumulates is not None:
             adds = self.accumulates != 0 if adds is None else adds | (self.accumulates != 0)
-        for table, value in zip((self.total, self.products), map(widened, sums), strict=True):
+        if self.unit is not None and sums[2:]:
+            self.unit[at] = sums[2]
+        for table, value in zip((self.total, self.products), map(widened, sums[:2]), strict=True):
             table[at] = value if adds is None else value + where(adds, table.reload(at), 0)
 
 

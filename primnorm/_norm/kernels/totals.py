@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 from primnorm._family.reduction.kernels.totals import Totals
+from primnorm._fusion.elementwise import Elementwise
+from primnorm._norm.kernels import units
 from primnorm._norm.kernels.moments import (
     Standardization,
     Statistic,
@@ -17,9 +20,12 @@ from primnorm._norm.kernels.tables import Tables
 from primnorm._norm.kernels.terms import PartialSums, Sums
 from primnorm._norm.kernels.values import Affine, Centering, Coefficients
 from primnorm._simd.control import State, when
+from primnorm._simd.formats import FLOAT64
 from primnorm._simd.spans import Span, whole
 from primnorm._simd.spec import EXACT, Operand, Parameter
-from primnorm._simd.vector import Vector, fma, index
+from primnorm._simd.vector import Vector, constant, fma, index, minimum, sqrt
+
+_LARGEST_GIVEN_MEAN = 2.0**30  # in deviations
 
 
 class Statistics(Totals):
@@ -39,34 +45,71 @@ class Statistics(Totals):
         if self.tables is not None:
             self.tables.fill(at, self.statistic, moments, self.over_members)
 
-    def _merged(self, at: Span) -> tuple[Vector, Vector, Vector]:
-        """A value near the mean, the mean's distance from it, and the variance.
+    def _merged(self, at: Span) -> tuple[Vector, ...]:
+        """A value near the mean, the mean's distance from it, the variance, and any unit of those.
 
         Working relative to that value keeps the digits of a small spread.
         """
+        if (partials := self.partials) is None:
+            return zeros(at), zeros(at), zeros(at)
+        origin = zeros(at) if partials.pivot is None else partials.pivot[at]
+        unit = None if partials.unit is None else self._common_unit(at, origin)
 
-        def mean_of(term: Callable[[PartialSums], Vector]) -> Vector:
+        def mean_of(term: Callable[[Any], Vector]) -> Vector:
             (total,) = self.added_up(
                 (zeros(at),), lambda p: (term(p.partials),), self.has_sums_by_member
             )
             return averaged(total, self.statistic.count)
 
+        def converted(chunk: Any, value: Vector) -> Vector:
+            """From the chunk's unit to the common one."""
+            return value if unit is None else value * (unit * units.inverse(chunk.unit[at]))
+
+        def offset(chunk: Any) -> Vector:
+            pivot: Vector = chunk.pivot[at]
+            return pivot - origin if unit is None else units.distance(pivot, origin, unit)
+
+        def products(chunk: Any) -> Vector:
+            return converted(chunk, converted(chunk, chunk.products[at]))
+
         def deviations(chunk: Any) -> Vector:
-            return fma(chunk.pivot[at] - origin, chunk.count[at], chunk.total[at])
+            return fma(offset(chunk), chunk.count[at], converted(chunk, chunk.total[at]))
 
         def squares(chunk: Any) -> Vector:
-            distance = chunk.pivot[at] - origin - shift
-            return fma(
-                distance, fma(distance, chunk.count[at], 2 * chunk.total[at]), chunk.products[at]
-            )
+            distance, total = offset(chunk) - shift, converted(chunk, chunk.total[at])
+            return fma(distance, fma(distance, chunk.count[at], 2 * total), products(chunk))
 
-        if self.partials is None:
-            return zeros(at), zeros(at), zeros(at)
-        if self.partials.pivot is None:
-            return zeros(at), zeros(at), mean_of(lambda chunk: chunk.products[at])
-        origin = self.partials.pivot[at]
-        shift = mean_of(deviations)
-        return origin, shift, mean_of(squares)
+        shift = zeros(at) if partials.pivot is None else mean_of(deviations)
+        variance = mean_of(products if partials.pivot is None else squares)
+        return (origin, shift, variance) if unit is None else (origin, shift, variance, unit)
+
+    def _common_unit(self, at: Span, origin: Vector) -> Vector:
+        """The least that any chunk needs, for its own terms or for its pivot's distance."""
+
+        def needed(p: Statistics) -> State:
+            chunk: Any = p.partials
+            offset = zeros(at) if chunk.pivot is None else chunk.pivot[at] - origin
+            return (minimum(chunk.unit[at], units.unit_for(offset * offset)),)
+
+        start = (constant(math.inf, FLOAT64, at.width),)
+        return self.added_up(start, needed, self.has_sums_by_member, minimum)[0]  # type: ignore[no-any-return]
+
+
+class CheckStatistics(Elementwise):
+    """Doubts a forward's float64 statistics where they say too little for its backward pass."""
+
+    mean: Operand | None
+    var: Operand
+    eps: Operand
+    doubt: Operand
+
+    def compute(self, at: Span) -> None:
+        spread = self.var[at] + self.eps[at]
+        is_lost = (spread < units.SMALLEST_SQUARE) | (spread == math.inf)
+        if self.mean is not None:  # whose own rounding then shows in x̂
+            is_lost |= abs(self.mean[at]) > sqrt(spread) * _LARGEST_GIVEN_MEAN
+        with when(at.any(is_lost), likely=False):
+            self.doubt[whole(0, 1)] = index(1)
 
 
 class _GradientTotals(Totals):

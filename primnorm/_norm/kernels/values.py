@@ -20,27 +20,27 @@ from primnorm._simd.spec import Operand, RareFlag, Record
 from primnorm._simd.vector import Vector, fma
 
 
-def centered(x: Vector, unit: Vector | None, center: Vector) -> Vector:
-    return x + center if unit is None else fma(x, unit, center)
+def centered(source: Source, at: Span, unit: Vector | None, center: Vector) -> Vector:
+    x, rest = source.load(at), source.rest(at)
+    x = x + center if unit is None else fma(x, unit, center)
+    if rest is None:
+        return x
+    return x + rest if unit is None else fma(rest, unit, x)
 
 
 def centered_if(
-    has_extremes: Vector, source: Source, at: Span, center: Callable[[Vector], Vector]
+    has_extremes: Vector, source: Source, at: Span, center: Callable[[], Vector]
 ) -> Vector:
     """Each side loads x itself: pixels of a few channels would cross a branch lane by lane."""
-    return choose(  # type: ignore[no-any-return]
-        has_extremes == 0,
-        lambda: source.load(at),
-        lambda: unspeculated(lambda: center(source.load(at))),
-    )
+    return choose(has_extremes == 0, lambda: source.load(at), lambda: unspeculated(center))  # type: ignore[no-any-return]
 
 
 class Centering(Record):
     unit: Operand | None
     center: Operand
 
-    def apply(self, at: Span, x: Vector) -> Vector:
-        return centered(x, None if self.unit is None else self.unit[at], self.center[at])
+    def apply(self, at: Span, source: Source) -> Vector:
+        return centered(source, at, None if self.unit is None else self.unit[at], self.center[at])
 
     def store(self, at: Span, unit: Vector, center: Vector) -> None:
         self.center[at] = center
@@ -55,11 +55,11 @@ class Coefficients(Record):
     has_extremes: RareFlag | None = None  # it is clear while all cells are ordinary
 
     def apply(self, at: Span, source: Source) -> Vector:
-        def center(x: Vector) -> Vector:
-            return self.centering.for_rare_branch().apply(at, x)
+        def center() -> Vector:
+            return self.centering.for_rare_branch().apply(at, source)
 
         if self.has_extremes is None:
-            x = self.centering.apply(at, source.load(at))
+            x = self.centering.apply(at, source)
         elif self.is_quick:
             x = source.load(at)
         else:
@@ -117,7 +117,7 @@ class Upstream(Record):
 
     def centered(self, at: Span) -> Vector:
         centering = self.centering or self.forward.coefficients.centering
-        return centering.apply(at, self.forward.source.load(at))  # type: ignore[no-any-return]
+        return centering.apply(at, self.forward.source)  # type: ignore[no-any-return]
 
     def gradient(self, at: Span, stores_operands: bool = False) -> Vector:
         """That of the result before its post-ops. Recomputing it gives the forward's own mask."""

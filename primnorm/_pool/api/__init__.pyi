@@ -24,7 +24,7 @@ class _MaxPool(_Pool, total=False):
     dilation: Sizes
     ceil_mode: bool
     padding_mode: PaddingMode | None
-    min_count: int
+    min_count: int | None
 
 class _VarPool(_MaxPool, total=False):
     ddof: int

@@ -30,7 +30,7 @@ def max_pool(
     return_indices: bool = False,
     return_taps: bool = False,
     skip_nan: bool = False,
-    min_count: int = 1,
+    min_count: int | None = None,
     axes: Axis | None = None,
     layout: Layout | str | None = None,
     post_ops: PostOps = (),
@@ -59,7 +59,7 @@ def max_pool(
         Also return its position in its window instead: uint8 up to 256 taps, else uint32.
     skip_nan : bool, default False
         Leave out NaN, and padding. A window with nothing else gives NaN.
-    min_count : int, default 1
+    min_count : int, optional
         With `skip_nan`, a window with fewer elements gives NaN.
     axes : int or tuple of int, optional
         The one to three axes to pool, in place of `layout`. Sizes and positions follow their order.
@@ -104,7 +104,7 @@ def min_pool(
     return_indices: bool = False,
     return_taps: bool = False,
     skip_nan: bool = False,
-    min_count: int = 1,
+    min_count: int | None = None,
     axes: Axis | None = None,
     layout: Layout | str | None = None,
     post_ops: PostOps = (),
@@ -133,7 +133,7 @@ def min_pool(
         Also return its position in its window instead: uint8 up to 256 taps, else uint32.
     skip_nan : bool, default False
         Leave out NaN, and padding. A window with nothing else gives NaN.
-    min_count : int, default 1
+    min_count : int, optional
         With `skip_nan`, a window with fewer elements gives NaN.
     axes : int or tuple of int, optional
         The one to three axes to pool, in place of `layout`. Sizes and positions follow their order.
@@ -178,7 +178,7 @@ def avg_pool(
     count_include_pad: bool | None = None,
     divisor: int | None = None,
     skip_nan: bool = False,
-    min_count: int = 1,
+    min_count: int | None = None,
     axes: Axis | None = None,
     layout: Layout | str | None = None,
     post_ops: PostOps = (),
@@ -206,10 +206,10 @@ def avg_pool(
     count_include_pad : bool, optional
         Whether padding counts in the divisor. By default it does, except with ``padding="same"``.
     divisor : int, optional
-        Divide by this instead; 1 gives sums. The sum of no elements is 0.
+        Divide by this instead; 1 gives sums. Without `min_count`, the sum of no elements is 0.
     skip_nan : bool, default False
         Leave out NaN, and padding. A window with nothing else gives NaN.
-    min_count : int, default 1
+    min_count : int, optional
         With `skip_nan`, a window with fewer elements gives NaN.
     axes : int or tuple of int, optional
         The one to three axes to pool, in place of `layout`. Sizes and positions follow their order.
@@ -250,7 +250,7 @@ def lp_pool(
     ceil_mode: bool = False,
     padding_mode: PaddingMode | None = None,
     skip_nan: bool = False,
-    min_count: int = 1,
+    min_count: int | None = None,
     axes: Axis | None = None,
     layout: Layout | str | None = None,
     post_ops: PostOps = (),
@@ -279,7 +279,7 @@ def lp_pool(
         Pad with real elements, as `numpy.pad` does. Not with `ceil_mode`.
     skip_nan : bool, default False
         Leave out NaN, and padding. A window with nothing else gives NaN.
-    min_count : int, default 1
+    min_count : int, optional
         With `skip_nan`, a window with fewer elements gives NaN.
     axes : int or tuple of int, optional
         The one to three axes to pool, in place of `layout`. Sizes and positions follow their order.
@@ -322,7 +322,7 @@ def var_pool(
     ddof: int = 0,
     return_mean: bool = False,
     skip_nan: bool = False,
-    min_count: int = 1,
+    min_count: int | None = None,
     axes: Axis | None = None,
     layout: Layout | str | None = None,
     post_ops: PostOps = (),
@@ -353,7 +353,7 @@ def var_pool(
         Also return each window's mean, without post-ops or `dst_quant`.
     skip_nan : bool, default False
         Leave out NaN, and padding. A window with nothing else gives NaN.
-    min_count : int, default 1
+    min_count : int, optional
         With `skip_nan`, a window with fewer elements gives NaN.
     axes : int or tuple of int, optional
         The one to three axes to pool, in place of `layout`. Sizes and positions follow their order.

@@ -11,9 +11,10 @@ import operator
 from collections.abc import Callable, Sequence
 
 from primnorm._fusion.epilogue import Epilogue, fastmath_with, store
-from primnorm._pool.kernels.variance import Partial, Spread, merged
+from primnorm._pool.kernels.variance import Partial, Spread, about_itself, merged
 from primnorm._pool.reducers import Reducer
 from primnorm._simd.control import State, carry, may_have_overflowed, when
+from primnorm._simd.convert import regained
 from primnorm._simd.formats import (
     FLOAT32,
     INT16,
@@ -96,13 +97,13 @@ class Division(Record):
             value -= tree(operator.mul, [self.zero_point[at].astype(self.arithmetic), *counts])
         if self.divisor is not None:
             divisor = self.divisor.astype(self.arithmetic)
-            if self.prescale is not None:
-                divisor *= _half_to_the(self.prescale, self.arithmetic)
             value = (
                 value * (1 / divisor)
                 if self.is_power_of_two
                 else value / tree(operator.mul, [divisor, *factors])
             )
+        if self.prescale is not None:
+            value = regained(value, 1 / _half_to_the(self.prescale, self.arithmetic))
         return value if self.scale is None else value * self.scale[at].astype(self.arithmetic)
 
 
@@ -159,7 +160,7 @@ class Delivery(Record):
     division: Division | None = None
     fits: Format | None = None  # an integer type that holds every quotient, so none is clamped
     finalizes: bool = False
-    doubt: Operand | None = None  # to set if a sum has left the range of its type
+    doubt: Operand | None = None  # to set if a sum has left the range of its type, or cancelled
 
 
 class PoolKernel(Kernel):
@@ -188,14 +189,15 @@ class PoolKernel(Kernel):
         lanes, element = width * self.spec.row.channels, self.x.loaded
         value = constant(self.reducer.identity(element), element, lanes)
         if self.argmax_type is None:
-            return value, *[constant(0, element, lanes)] * (
-                bool(self.reducer.moments) + self.counts
-            )
+            return value, *[constant(0, element, lanes)] * (self.reducer.further_sums + self.counts)
         return value, constant(self.argmax_type.limits[1] // 2, self.argmax_type, lanes)
 
     def take(self, load: Callable[[Pointer], Vector], position: Vector | int) -> Partial:
         """`position` is that of the values within this pass's window."""
-        value, reducer = load(self.x), self.reducer
+        reducer = self.reducer
+        if reducer.moments == "pivoted" and not self.x_sums:
+            return self._take_about_itself(load)
+        value = load(self.x)
         is_present = value == value
         if self.has_prologue and reducer.skips_nan and not reducer.beats:
             value = where(is_present, value, 0)
@@ -212,13 +214,19 @@ class PoolKernel(Kernel):
             count = [where(is_present, one, 0) if reducer.skips_nan else one] if self.counts else []
             if reducer.moments is None:
                 return value, *count
-            return value, value * value if reducer.moments == "sums" else value - value, *count
+            return value, value * value, *count
         earlier = (
             constant(0, self.argmax_type, value.lanes)
             if self.x_argmax is None
             else load(self.x_argmax)
         )
         return value, earlier + position
+
+    def _take_about_itself(self, load: Callable[[Pointer], Vector]) -> Partial:
+        stored = self.x.stored
+        value = load(self.x.but(loaded=stored.native) if stored.is_long_integer else self.x)
+        factor = None if self.prescale is None else _half_to_the(self.prescale, value.element)
+        return about_itself(value, value == value if self.reducer.skips_nan else None, factor)
 
     def shifted(self, partial: Partial, distance: Vector) -> Partial:
         """With its argmax counted from so much earlier."""
@@ -227,7 +235,7 @@ class PoolKernel(Kernel):
     def combine(self, *partials: Partial) -> Partial:
         if self.argmax_type is not None:
             return tree(self._pick, partials)
-        if self.reducer.moments == "deviations":
+        if self.reducer.moments == "pivoted":
             return tree(merged, partials)
         values, *sums = zip(*partials, strict=True)
         combined = tree(self.reducer.combine, values)
@@ -278,7 +286,7 @@ class PoolKernel(Kernel):
         return value if least is None else where(partial[-1] < least, math.nan, value)
 
     def _variance(self, at: Span, partial: Partial) -> tuple[Vector, Vector]:
-        """And what tells whether its sums have overflowed. This stores the mean."""
+        """And what tells whether its sums are sound. This stores the mean."""
         (first, second, *_), delivery = partial, self.delivery
         spread, division = delivery.spread, delivery.division
         assert spread is not None
@@ -287,8 +295,8 @@ class PoolKernel(Kernel):
             mean = first.astype(count.element) / count
             variance, watched = spread.of_sums(first, second, count)
         else:
-            mean = where(count > 0, first, math.nan)
-            variance = watched = spread.of_deviations(second, count)
+            variance, mean = spread.about_pivot(partial)
+            watched = variance
         if spread.mean is not None:
             store(spread.mean, at, self._unless_too_few(partial, mean), delivery.is_real)
         return variance, watched
@@ -304,7 +312,7 @@ class PoolKernel(Kernel):
         if least := self.reducer.least_sound_sum:
             tests = [(each > 0) & (each < least) | (each == math.inf) for each in parts]
         elif self.reducer.moments:  # NaN in the data gives NaN
-            tests = [each == math.inf for each in parts]
+            tests = [each < 0 for each in parts]
         else:  # a sum keeps what is not finite
             tests = [~(abs(tree(operator.add, parts)) < math.inf)]
         is_doubtful = any_true(tree(operator.or_, tests))

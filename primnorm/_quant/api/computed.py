@@ -20,6 +20,7 @@ def _operation(
     symmetric: Any,
     scale_dtype: Any,
     full_range: Any,
+    skip_nan: Any,
     quantizes: bool,
 ) -> Operation:
     if axis is not None:
@@ -35,6 +36,7 @@ def _operation(
         symmetric,
         scale_dtype,
         as_flag(full_range, "full_range"),
+        as_flag(skip_nan, "skip_nan"),
         quantizes,
     )
 
@@ -49,6 +51,7 @@ def calibrate(
     symmetric: bool = True,
     scale_dtype: DTypeLike | None = None,
     full_range: bool = False,
+    skip_nan: bool = False,
 ) -> Quant:
     """The scales with which a type covers the finite values of `x`.
 
@@ -67,9 +70,13 @@ def calibrate(
         values, 0 included, to that of an integer type, with a zero point.
     scale_dtype : dtype or str, optional
         A float type to round the scales to. "float8_e8m0fnu" gives the powers of two of OCP MX.
+        A scale that is too large for it raises.
     full_range : bool, default False
         For symmetric signed integers: map the first value of largest magnitude to the type's
         lowest, as int4's -8. The scale may then be negative.
+    skip_nan : bool, default False
+        Leave out NaN. By default it makes its scale NaN, so that it reads back as NaN, together
+        with the values that share that scale.
 
     Returns
     -------
@@ -82,7 +89,7 @@ def calibrate(
     Quant([0.5, 2], axis=0, dtype='int4')
     """
     operation = _operation(
-        dtype, axis, block_size, symmetric, scale_dtype, full_range, quantizes=False
+        dtype, axis, block_size, symmetric, scale_dtype, full_range, skip_nan, quantizes=False
     )
     return operation.on(x)
 
@@ -97,6 +104,7 @@ def dynamic_quantize(
     symmetric: bool = True,
     scale_dtype: DTypeLike | None = None,
     full_range: bool = False,
+    skip_nan: bool = False,
     out: Any = None,
 ) -> tuple[Array, Quant]:
     """`calibrate` and `quantize`, reading each row or block from memory once.
@@ -116,9 +124,13 @@ def dynamic_quantize(
         values, 0 included, to that of an integer type, with a zero point.
     scale_dtype : dtype or str, optional
         A float type to round the scales to. "float8_e8m0fnu" gives the powers of two of OCP MX.
+        A scale that is too large for it raises.
     full_range : bool, default False
         For symmetric signed integers: map the first value of largest magnitude to the type's
         lowest, as int4's -8. The scale may then be negative.
+    skip_nan : bool, default False
+        Leave out NaN. By default it makes its scale NaN, so that it reads back as NaN, together
+        with the values that share that scale.
     out : ndarray or tensor, optional
         Filled and returned.
 
@@ -138,7 +150,7 @@ def dynamic_quantize(
     array([254.,  10.], dtype=float32)
     """
     operation = _operation(
-        dtype, axis, block_size, symmetric, scale_dtype, full_range, quantizes=True
+        dtype, axis, block_size, symmetric, scale_dtype, full_range, skip_nan, quantizes=True
     )
     return operation.on(x, out)
 

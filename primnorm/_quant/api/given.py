@@ -14,7 +14,6 @@ from primnorm._call.public import public
 from primnorm._fusion.arguments import gather
 from primnorm._quant.bit_packing import bit_packing, bit_unpacking
 from primnorm._quant.operations import (
-    default_dtype,
     dequantizing,
     fake_quantizing,
     packing,
@@ -51,8 +50,8 @@ def quantize(
     block_size : int or tuple of int, optional
         So many neighbours along each of `axis`, by default the last, share a scale.
     dtype : dtype or str, optional
-        By default that of `out`; else a `Quant`'s own, but with 2- and 4-bit integers held in int8;
-        else the zero point's if it has 8 or 16 bits; else int8.
+        By default that of `out`; else a `Quant`'s own; else the zero point's if it has 8 or 16
+        bits; else int8. It must hold the codes of a `Quant` that has a dtype, and gets just those.
     out : ndarray or tensor, optional
         Filled and returned.
 
@@ -67,8 +66,7 @@ def quantize(
     array([118, 131, 255], dtype=uint8)
     """
     kind, scales, zero_points = unpacked(scale, zero_point, axis, block_size)
-    operation = quantizing(dtype_key(dtype), kind, default_dtype(zero_point))
-    return operation.on(x, out, None, None, scales, zero_points)
+    return quantizing(dtype_key(dtype), kind).on(x, out, None, None, scales, zero_points)
 
 
 @public
@@ -125,14 +123,14 @@ def fake_quantize(
     x : array_like
     quant : Quant
     dtype : dtype or str, optional
-        The type to quantize to on the way. By default that of `quant`, else int8.
+        The type to quantize to on the way. By default as in `quantize`.
     out : ndarray or tensor, optional
         Filled and returned. It may be `x`.
 
     Returns
     -------
     ndarray
-        In the dtype and memory order of `x`.
+        In the memory order of `x`, and in its dtype, saturated. Integers give floats.
 
     Examples
     --------

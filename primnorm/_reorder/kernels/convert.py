@@ -11,10 +11,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from primnorm._fusion import exact
 from primnorm._fusion.epilogue import Epilogue, Source, real_value
 from primnorm._reorder.kernels.lookahead import Lookahead, Place
 from primnorm._simd.bridge import inline, opener
 from primnorm._simd.control import State, carry, loop, repeat, when
+from primnorm._simd.convert import decode
 from primnorm._simd.spans import Span, overlapping, span, unrolled_part, whole
 from primnorm._simd.spec import (
     EXACT,
@@ -38,6 +40,7 @@ class Convert(Kernel):
     source: Source
     epilogue: Epilogue
     beta: Operand | None = None  # times the old result, which is added
+    is_beta_exact: bool = False  # for a result of 64-bit integers
     may_repeat: Parameter = IF_OUT_OF_PLACE  # whether a row's last vector may overlap another
     lookahead: Lookahead | None = None
     by_registers: bool = False  # or LLVM would join narrow registers into the CPU's widest
@@ -57,8 +60,14 @@ class Convert(Kernel):
         return kernel
 
     def convert(self, at: Span) -> None:
-        value, result = self.source.load(at), self.epilogue
-        if self.beta is not None:
+        value: Any = self.source.load(at)
+        result = self.epilogue
+        if self.beta is not None and self.is_beta_exact:
+            old = exact.pair_of(decode(result.y.load_raw(at), result.y.stored))
+            value = exact.add(
+                exact.pair_of(value), exact.multiply(exact.pair_of(self.beta[at]), old)
+            )
+        elif self.beta is not None:
             value += self.beta[at] * real_value(result.y, at, result.scale, result.zero_point)
         result.finish(at, value)
 

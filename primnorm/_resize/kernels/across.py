@@ -7,6 +7,7 @@ import operator
 from primnorm._fusion.elementwise import Elementwise
 from primnorm._fusion.epilogue import Epilogue, Source, fastmath_with
 from primnorm._simd.control import State, carry, repeat, update_if, when
+from primnorm._simd.convert import regained
 from primnorm._simd.shuffles import tree
 from primnorm._simd.spans import Span
 from primnorm._simd.spec import Operand, Parameter, Record
@@ -61,7 +62,7 @@ class ResizeAcross(Elementwise):
             with when(x.is_prefetched):
                 repeat(ahead.distance, stop, 1, lambda row: x.prefetch(at, start + row * stride))
         value = self.source.load(at, start) if self.taps is None else self._sum(at, start, stride)
-        self.epilogue.finish(at, value if self.gain is None else value * self.gain[at])
+        self.epilogue.finish(at, value if self.gain is None else regained(value, self.gain[at]))
 
     def _sum(self, at: Span, start: Vector, stride: Vector) -> Vector:
         source, taps = self.source, self.taps
@@ -80,3 +81,19 @@ class ResizeAcross(Elementwise):
 
         nothing = constant(taps.empty_sum, source.x.loaded, at.width * self.spec.row.channels)
         return carry(0, taps.count.scalar, 1, (nothing,), add)[0]
+
+
+class CopySums(Elementwise):
+    """Starts the sums over the parts of long windows, or delivers them."""
+
+    source: Source
+    gain: Operand | None
+    epilogue: Epilogue
+
+    @property
+    def fastmath(self) -> frozenset[str]:
+        return fastmath_with(self.epilogue.post_ops)
+
+    def compute(self, at: Span) -> None:
+        value = self.source.load(at)
+        self.epilogue.finish(at, value if self.gain is None else regained(value, self.gain[at]))

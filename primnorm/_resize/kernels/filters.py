@@ -46,6 +46,9 @@ class Filter(NamedTuple):
         return where(x < self.radius, inside, 0)
 
 
+NEAREST = Filter("nearest", False)
+
+
 def _square(x: Vector) -> Vector:
     return x * x  # type: ignore[no-any-return]
 

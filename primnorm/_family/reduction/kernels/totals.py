@@ -25,11 +25,17 @@ class Totals(Kernel):
         """For one vector of results."""
         raise NotImplementedError
 
-    def added_up(self, sums: State, term: Callable[[Any], State], over_members: bool = True) -> Any:
+    def added_up(
+        self,
+        sums: State,
+        term: Callable[[Any], State],
+        over_members: bool = True,
+        combine: Callable[[Vector, Vector], Vector] = Vector.__add__,
+    ) -> Any:
         """`term` gets this record at each chunk and member."""
 
         def add(p: Any, sums: State) -> State:
-            return tuple(map(Vector.__add__, sums, term(p)))
+            return tuple(map(combine, sums, term(p)))
 
         def add_chunk(chunk: Vector, sums: State) -> State:
             if over_members:

@@ -1,4 +1,4 @@
-"""Looks for taps that no window has, for the kernels that would only pass over them."""
+"""Looks for indices or taps that are out of range, before any gradient is written."""
 
 from __future__ import annotations
 
@@ -7,16 +7,17 @@ from primnorm._simd.control import State
 from primnorm._simd.shuffles import fold
 from primnorm._simd.spans import Span, over_row
 from primnorm._simd.spec import Function, Kernel, KernelSpec, Operand, Parameter
-from primnorm._simd.vector import Vector, constant, count_true, maximum
+from primnorm._simd.vector import Vector, constant, count_true, maximum, where
 
 
-class CheckTaps(Kernel):
-    """Its levels are (planes, rows, length). Its tally is negative if a tap is too large."""
+class CheckArgmax(Kernel):
+    """Its levels are (planes, rows, length). Its tally is negative if it finds one."""
 
     levels = 3
 
-    taps: Operand
-    last: Parameter  # of a window
+    argmax: Operand  # as unsigned, so that a negative one is too large
+    is_real: Operand | None  # 0 for the padding of a block, which may hold anything
+    last: Parameter  # that is in range
 
     @staticmethod
     def build(spec: KernelSpec) -> Function:
@@ -35,12 +36,13 @@ class CheckTaps(Kernel):
 
 
 @inline
-def _check_row(p: CheckTaps) -> Vector:
+def _check_row(p: CheckArgmax) -> Vector:
     row = p.spec.row
 
     def step(at: Span, largest: State) -> State:
-        return (maximum(fold(at.keep(p.taps[at]), row.width, maximum), *largest),)
+        argmax = p.argmax[at] if p.is_real is None else where(p.is_real[at] != 0, p.argmax[at], 0)
+        return (maximum(fold(at.keep(argmax), row.width, maximum), *largest),)
 
-    nothing = constant(0, p.taps.loaded, row.width)
+    nothing = constant(0, p.argmax.loaded, row.width)
     (largest,) = over_row(row, p.sizes[-1], (nothing,), step, may_repeat=1)
     return count_true(largest > p.last)

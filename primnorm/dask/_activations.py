@@ -19,6 +19,7 @@ from primnorm.dask._arguments import (
 )
 from primnorm.dask._chunks import broadcast, map_chunks
 from primnorm.dask._sources import as_chunked, lazy_or_array
+from primnorm.dask._split_softmax import split_softmax
 
 
 def softmax(
@@ -50,7 +51,7 @@ def softmax(
     Returns
     -------
     dask.array.Array
-        With the chunks of `x`. If those split `axis`, with new ones that do not.
+        With the chunks of `x`.
 
     Examples
     --------
@@ -61,11 +62,12 @@ def softmax(
     options: dict[str, Any] = {"axis": axis, "scale": scale, "mask": mask, "post_ops": post_ops}
     options |= {"dst_quant": dst_quant, "dtype": dtype}
     stored = result_dtype(pn.softmax, x := as_chunked(x), **options)
-    if x.numblocks[own := axes_of(x, axis)[0]] > 1:
-        x = x.rechunk({a: -1 if a == own or not x.size else "auto" for a in range(x.ndim)})
     if mask is not None:
         options["mask"] = broadcast(lazy_or_array(mask, "mask"))
-    return map_chunks(pn.softmax, x, with_numbered_quants(x, options), stored)
+    options = with_numbered_quants(x, options) | {"axis": axes_of(x, axis)[0], "dtype": stored}
+    if x.size and x.numblocks[options["axis"]] > 1:
+        return split_softmax(x, **options)
+    return map_chunks(pn.softmax, x, options, stored)
 
 
 def apply(
@@ -91,7 +93,7 @@ def apply(
     Returns
     -------
     dask.array.Array
-        With the chunks of `x`, moved so that none splits a block of scales.
+        With the chunks of `x`.
 
     Examples
     --------
@@ -105,5 +107,5 @@ def apply(
     for quant in filter(None, (src_quant, dst_quant)):
         for axis, block in blocks_of(x, quant.axis, quant.block_size).items():
             blocks[axis] = math.lcm(block, blocks.get(axis, 1))
-    x = with_whole_blocks(x, blocks)
-    return map_chunks(pn.apply, x, with_numbered_quants(x, options), stored)
+    y = map_chunks(pn.apply, with_whole_blocks(x, blocks), with_numbered_quants(x, options), stored)
+    return y.rechunk(x.chunks)  # type: ignore[no-any-return]

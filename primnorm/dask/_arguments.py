@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -79,14 +78,13 @@ def blocks_of(x: da.Array, axis: Any, block_size: Any) -> dict[int, int]:
 
 
 def with_whole_blocks(x: da.Array, blocks: Mapping[int, int]) -> da.Array:
-    """Each chunk's end moves to the end of the block that it would split."""
-    chunks = {}
-    for axis, block in blocks.items():
-        ends = (
-            min(end + -end % block, x.shape[axis]) for end in itertools.accumulate(x.chunks[axis])
-        )
-        chunks[axis] = tuple(np.diff(sorted({0, *ends})).tolist()) or (0,)
-    return x.rechunk(chunks) if chunks else x  # type: ignore[no-any-return]
+    """Where chunks would split a block, equal ones of whole blocks take their place."""
+    sizes = {
+        axis: -(-max(x.chunks[axis]) // block) * block
+        for axis, block in blocks.items()
+        if any(size % block for size in x.chunks[axis][:-1])
+    }
+    return x.rechunk(sizes) if sizes else x  # type: ignore[no-any-return]
 
 
 def with_numbered_quants(x: da.Array, options: dict[str, Any], letters: str = "") -> dict[str, Any]:
@@ -102,17 +100,11 @@ def with_numbered_quants(x: da.Array, options: dict[str, Any], letters: str = ""
     return numbered
 
 
-def with_spatial_axes(
-    x: da.Array, options: dict[str, Any]
-) -> tuple[da.Array, list[int], dict[str, Any]]:
-    """For a call with windows: `x`, the numbers of those axes, and options that suit a chunk."""
+def with_spatial_axes(x: da.Array, options: dict[str, Any]) -> tuple[list[int], dict[str, Any]]:
+    """For a call with windows: the numbers of those axes, and options that suit a chunk."""
     if options["axes"] is None:
         letters = options["layout"] = letters_of(x, options["layout"])
         spatial = [axis for axis, letter in enumerate(letters) if letter not in "nc"]
     else:
         letters, spatial = "", list(axes_of(x, options["axes"]))
-    options = with_numbered_quants(x, options, letters)
-    if (quant := options["dst_quant"]) is not None and (quant.scale.ndim or quant.zero_point.ndim):
-        # Its arrays have the sizes of the input, and a halo would change those.
-        x = x.rechunk({a: -1 for a in spatial if a - x.ndim in quant.axis})
-    return x, spatial, options
+    return spatial, with_numbered_quants(x, options, letters)

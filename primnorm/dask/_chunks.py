@@ -163,6 +163,31 @@ def map_chunks(
     )
 
 
+def reduce_chunks(
+    function: Callable[..., Any],
+    merge: Callable[..., Any],
+    x: da.Array,
+    axes: tuple[int, ...],
+    options: dict[str, Any],
+    dtype: np.dtype[Any],
+    keepdims: bool = False,
+) -> da.Array:
+    """``function(chunk, axes, **options)`` makes those axes 1 long; `merge` joins its results.
+
+    That happens in a tree, by ``merge(results, axis, keepdims)``.
+    """
+    chunks = tuple((1,) * len(sizes) if a in axes else sizes for a, sizes in enumerate(x.chunks))
+    parts = map_chunks(function, x, options | {"axes": axes}, dtype, chunks, x.chunks)
+    if not axes:
+        return parts
+    name = f"merge{function.__name__}"
+    return da.reduction(parts, _unchanged, merge, axes, keepdims, dtype, name=name)  # type: ignore[no-any-return]
+
+
+def _unchanged(part: Any, axis: tuple[int, ...], keepdims: bool) -> Any:
+    return part
+
+
 def unzip(tuples: da.Array, dtypes: Sequence[Any]) -> tuple[da.Array, ...]:
     """The arrays of one whose chunks are tuples of arrays of one shape."""
     return tuple(

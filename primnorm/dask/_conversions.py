@@ -73,7 +73,7 @@ def quantize(
     Returns
     -------
     dask.array.Array
-        With the chunks of `x`, moved so that none splits a block.
+        With the chunks of `x`.
 
     Examples
     --------
@@ -112,7 +112,7 @@ def dequantize(
     Returns
     -------
     dask.array.Array
-        With the chunks of `q`, moved so that none splits a block.
+        With the chunks of `q`.
 
     Examples
     --------
@@ -156,7 +156,7 @@ def dynamic_quantize(
     Returns
     -------
     q : dask.array.Array
-        With the chunks of `x`, moved so that none splits a block.
+        With the chunks of `x`.
     quant : dask.delayed.Delayed
         Computes to a `primnorm.Quant`. Until then its `scale` and `zero_point` are Dask arrays.
 
@@ -174,8 +174,8 @@ def dynamic_quantize(
     }
     x = as_chunked(x)
     check_call(pn.dynamic_quantize, x, axis=axis, block_size=block_size, **options)
-    x = with_whole_blocks(x, blocks_of(x, axis, block_size))
-    quant = calibrated(x, axis, block_size, options)
+    aligned = with_whole_blocks(x, blocks_of(x, axis, block_size))
+    quant = calibrated(aligned, axis, block_size, options)
     return quantize(x, quant, dtype=dtype), quant
 
 
@@ -203,7 +203,8 @@ def _scaled(
         options[name] = of_quant(lazy_or_array(options[name], name), axes, blocks)
     if function is pn.quantize and own_dtype is not None:
         function, options = _quantize_by_quant, options | {"dtype": own_dtype}
-    return map_chunks(function, with_whole_blocks(x, blocks), {"dtype": dtype} | options, dtype)
+    y = map_chunks(function, with_whole_blocks(x, blocks), {"dtype": dtype} | options, dtype)
+    return y.rechunk(x.chunks)  # type: ignore[no-any-return]
 
 
 def _quantize_by_quant(chunk: Any, **quant: Any) -> Any:

@@ -1,10 +1,10 @@
-"""The graph of a pool: each chunk computes the windows that start in it."""
+"""The graph of a pool: each task computes a tile of the result from the inputs that it reaches."""
 
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import dask.array as da
@@ -17,6 +17,7 @@ from primnorm.dask._arguments import check_call, with_spatial_axes
 from primnorm.dask._chunks import PerChunk, each_of, map_chunks, unzip
 from primnorm.dask._halos import with_halos
 from primnorm.dask._sources import as_chunked
+from primnorm.dask._tiling import ranges_of, result_chunks, tile_sizes
 
 _GEOMETRY = (
     "kernel",
@@ -30,9 +31,8 @@ _GEOMETRY = (
 
 
 class _Tile(NamedTuple):
-    """Along one axis: some outputs, the real inputs that they need, and their padding."""
+    """Along one axis: the real inputs that some outputs need, and their padding."""
 
-    outputs: int
     inputs: range
     before: int
     after: int
@@ -40,10 +40,14 @@ class _Tile(NamedTuple):
 
 def pool(function: Callable[..., Any], x: Any, **options: Any) -> Any:
     results = check_call(function, x := as_chunked(x), **options)
-    x, spatial, options = with_spatial_axes(x, options)
+    assert results[0]
+    spatial, options = with_spatial_axes(x, options)
     geometry = sliding(*(options.get(name) for name in _GEOMETRY))
     windows: Any = geometry.windows({str(axis): x.shape[axis] for axis in spatial})
-    tiles = {axis: _tiles(windows[str(axis)], x.chunks[axis]) for axis in spatial}
+    rates = {axis: Fraction(1, windows[str(axis)].stride) for axis in spatial}
+    chunks = result_chunks(x, results[0].shape, rates)
+    outputs = tile_sizes(chunks, spatial, options["dst_quant"])
+    tiles = {axis: _tiles(windows[str(axis)], outputs[axis]) for axis in spatial}
     del options["padding"]
     for axis in spatial:
         x = _padded(x, axis, windows[str(axis)])
@@ -54,15 +58,13 @@ def pool(function: Callable[..., Any], x: Any, **options: Any) -> Any:
         for axis, each in tiles.items()
     )
     options |= {"function": function, "sizes": {axis: x.shape[axis] for axis in tiles}}
-    chunks = tuple(
-        tuple(tile.outputs for tile in tiles[axis]) if axis in tiles else sizes
-        for axis, sizes in enumerate(x.chunks)
-    )
     has_two = any(options.get(f"return_{name}") for name in ("indices", "taps", "mean"))
     dtypes = [each.dtype for each in results[: 1 + has_two] if each]
     haloed = with_halos(x, {axis: [tile.inputs for tile in each] for axis, each in tiles.items()})
-    pooled = map_chunks(_pool, haloed, options, dtypes[0], chunks)
-    return unzip(pooled, dtypes) if has_two else pooled
+    pooled = map_chunks(_pool, haloed, options, dtypes[0], outputs)
+    if has_two:
+        return tuple(each.rechunk(chunks) for each in unzip(pooled, dtypes))
+    return pooled.rechunk(chunks)
 
 
 def _padded(x: da.Array, axis: int, windows: Any) -> da.Array:
@@ -89,20 +91,17 @@ def _taken(x: da.Array, indices: Array, axis: int) -> da.Array:
 
 
 def _tiles(windows: Any, sizes: Sequence[int]) -> list[_Tile]:
-    """If padding repeats elements, they are those of the `_padded` array."""
-    starts = [start + windows.before for start in itertools.accumulate(sizes)]
+    """For so many outputs each. If padding repeats elements, the input is the `_padded` one."""
     windows = windows.over_padded_input() if windows.mode else windows
     if len(sizes) == 1:
-        return [_Tile(windows.outputs, range(windows.inputs), windows.before, windows.after)]
-    firsts = (-(-start // windows.stride) for start in starts)
-    bounds = sorted({0, windows.outputs, *(min(first, windows.outputs) for first in firsts)})
+        return [_Tile(range(windows.inputs), windows.before, windows.after)]
     tiles = []
-    for first, stop in itertools.pairwise(bounds):
-        low, high = windows.reach(first, stop)
+    for outputs in ranges_of(sizes):
+        low, high = windows.reach(outputs.start, outputs.stop)
         inputs = range(max(low, 0), min(high, windows.inputs))
         # Whatever reaches past the padding is the overhang of `ceil_mode`, and stays that.
         after = min(high - inputs.stop, windows.after)
-        tiles.append(_Tile(stop - first, inputs, inputs.start - low, after))
+        tiles.append(_Tile(inputs, inputs.start - low, after))
     return tiles
 
 

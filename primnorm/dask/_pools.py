@@ -74,7 +74,7 @@ def max_pool(
     Returns
     -------
     y : dask.array.Array
-        With a chunk for each chunk of `x` in which a window starts.
+        With the chunks of `x` along an axis that keeps its size, and equal ones along the others.
     positions : dask.array.Array
         Only with `return_indices` or `return_taps`.
 
@@ -146,7 +146,7 @@ def min_pool(
     Returns
     -------
     y : dask.array.Array
-        With a chunk for each chunk of `x` in which a window starts.
+        With the chunks of `x` along an axis that keeps its size, and equal ones along the others.
     positions : dask.array.Array
         Only with `return_indices` or `return_taps`.
 

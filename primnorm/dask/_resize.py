@@ -1,9 +1,9 @@
-"""Resizing: each chunk computes the outputs that lie over it, at their places in the whole."""
+"""Resizing: each task computes a tile of the result, at its place in the whole."""
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import Any
 
 import dask.array as da
@@ -22,6 +22,7 @@ from primnorm.dask._arguments import check_call, with_spatial_axes
 from primnorm.dask._chunks import PerChunk, each_of, map_chunks
 from primnorm.dask._halos import with_halos
 from primnorm.dask._sources import as_chunked
+from primnorm.dask._tiling import ranges_of, result_chunks, tile_sizes
 
 
 def resize(
@@ -70,7 +71,7 @@ def resize(
     Returns
     -------
     dask.array.Array
-        With a chunk for each chunk of `x` that has a result over it.
+        With the chunks of `x` along an axis that keeps its size, and equal ones along the others.
 
     Examples
     --------
@@ -84,33 +85,31 @@ def resize(
 def _graph(x: Any, size: Any, **options: Any) -> da.Array:
     result = check_call(pn.resize, x := as_chunked(x), size=size, **options)[0]
     assert result
-    x, spatial, options = with_spatial_axes(x, options)
+    spatial, options = with_spatial_axes(x, options)
     rule = sampling(options["method"], options["antialias"], options["align_corners"])
     windows = rule.windows(
         {str(a): x.shape[a] for a in spatial}, [result.shape[a] for a in spatial]
     )
-    tiles = {axis: _tiles(windows[str(axis)], x.chunks[axis]) for axis in spatial}
+    rates = {axis: Fraction(result.shape[axis], x.shape[axis]) for axis in spatial}
+    chunks = result_chunks(x, result.shape, rates)
+    outputs = tile_sizes(chunks, spatial, options["dst_quant"])
+    tiles = {axis: _tiles(windows[str(axis)], outputs[axis]) for axis in spatial}
     options["places"] = each_of(
         PerChunk(
             [(len(o), x.shape[axis], result.shape[axis], i.start, o.start) for i, o in own], axis
         )
         for axis, own in tiles.items()
     )
-    chunks = tuple(
-        tuple(len(outputs) for _, outputs in tiles[axis]) if axis in tiles else sizes
-        for axis, sizes in enumerate(x.chunks)
-    )
     haloed = with_halos(x, {axis: [inputs for inputs, _ in own] for axis, own in tiles.items()})
-    return map_chunks(_resize, haloed, options, result.dtype, chunks)
+    return map_chunks(_resize, haloed, options, result.dtype, outputs).rechunk(chunks)  # type: ignore[no-any-return]
 
 
 def _tiles(windows: Windows, sizes: Sequence[int]) -> list[tuple[range, range]]:
-    """The inputs and the outputs of each."""
-    ends = (end * windows.outputs // windows.inputs for end in itertools.accumulate(sizes))
+    """The inputs and the outputs of each, for so many outputs."""
     tiles = []
-    for start, stop in itertools.pairwise(sorted({0, *ends})):
-        low, high = windows.reach(start, stop)
-        tiles.append((range(max(low, 0), min(high, windows.inputs)), range(start, stop)))
+    for outputs in ranges_of(sizes):
+        low, high = windows.reach(outputs.start, outputs.stop)
+        tiles.append((range(max(low, 0), min(high, windows.inputs)), outputs))
     return tiles
 
 

@@ -14,7 +14,7 @@ import numpy as np
 import primnorm as pn
 from primnorm._args.coerce import Array, Axis
 from primnorm.dask._arguments import axes_of, check_call
-from primnorm.dask._chunks import Along, map_chunks, unzip
+from primnorm.dask._chunks import Along, map_chunks, reduce_chunks, unzip
 from primnorm.dask._lazy_values import LazyStats
 from primnorm.dask._sources import as_chunked
 
@@ -65,14 +65,8 @@ def _field(records: da.Array, name: str) -> da.Array:
     return records.map_blocks(operator.itemgetter(name), meta=meta)  # type: ignore[no-any-return]
 
 
-def _records(x: da.Array, axes: Sequence[int], **options: Any) -> Any:
-    chunks = tuple((1,) * len(sizes) if a in axes else sizes for a, sizes in enumerate(x.chunks))
-    records = map_chunks(_moments, x, options | {"axes": tuple(axes)}, _RECORD, chunks, x.chunks)
-    if not axes:
-        return records
-    return da.reduction(
-        records, _unchanged, _merge, tuple(axes), dtype=_RECORD, name="merge_moments"
-    )
+def _records(x: da.Array, axes: Sequence[int], **options: Any) -> da.Array:
+    return reduce_chunks(_moments, _merge, x, tuple(axes), options, _RECORD)
 
 
 def of_groups(mean: da.Array, var: da.Array, groups: int) -> tuple[da.Array, da.Array]:
@@ -104,10 +98,6 @@ def _moments(
 def _as_records(stats: pn.Stats) -> Array:
     records = np.empty(stats.var.shape, _RECORD)
     records["mean"], records["var"], records["count"] = stats.mean, stats.var, stats.count
-    return records
-
-
-def _unchanged(records: Array, axis: tuple[int, ...], keepdims: bool) -> Array:
     return records
 
 

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import mmap
+import sys
+import threading
 import uuid
 import weakref
 from typing import Any
@@ -21,23 +24,70 @@ def has_query_planning() -> bool:
     return hasattr(da.Array, "expr")
 
 
+def _as_declared(chunk: Any, dtype: np.dtype[Any], what: str) -> Array:
+    """A plain array. The graph's dtypes follow from `dtype`, and its tasks would drop a mask."""
+    if np.ma.is_masked(chunk):
+        raise _has_mask(what)
+    array = as_array(chunk.data if isinstance(chunk, np.ma.MaskedArray) else chunk, what)
+    if not np.can_cast(array.dtype, dtype):
+        raise TypeError(
+            f"{what} declares dtype {dtype}, but has a chunk of {array.dtype}; declare that one, or"
+            " if it wraps a netCDF4 variable, pass the variable itself"
+        )
+    return array.astype(dtype, copy=False)
+
+
+def _has_mask(name: str) -> TypeError:
+    return TypeError(
+        f"{name} has masked values; turn them into NaN with dask.array.ma.filled({name}, np.nan),"
+        " or for a netCDF file by opening it with xarray"
+    )
+
+
 class _Reader:
     """Shows Dask only a source's slices. Given a memmap itself, it would copy and hash it."""
 
     def __init__(self, source: Any, name: str) -> None:
         self._source, self._name, self._token = source, name, uuid.uuid4().hex
-        self.shape, self.dtype, self.ndim = source.shape, source.dtype, len(source.shape)
-        # Dask makes its chunks multiples of the stored ones, which xarray keeps in `encoding`.
-        encoding = getattr(source, "encoding", {})
-        stored = [getattr(source, kind, None) for kind in ("shards", "chunks")]
-        stored += map(encoding.get, ("shards", "chunks", "chunksizes"))
+        self.shape, self.ndim = source.shape, len(source.shape)
+        self.dtype = self._dtype()
+        # Dask makes its chunks multiples of the stored ones.
+        stored = self._stored_chunks()
         self.chunks = next((each for each in stored if each and len(each) == self.ndim), None)
+
+    def _dtype(self) -> np.dtype[Any]:
+        return self._source.dtype  # type: ignore[no-any-return]
+
+    def _stored_chunks(self) -> list[Any]:
+        encoding = getattr(self._source, "encoding", {})  # xarray's
+        stored = [getattr(self._source, kind, None) for kind in ("shards", "chunks")]
+        return [*stored, *map(encoding.get, ("shards", "chunks", "chunksizes"))]
+
+    def _read(self, slices: Any) -> Any:
+        return self._source[slices]
 
     def __dask_tokenize__(self) -> str:
         return self._token
 
     def __getitem__(self, slices: Any) -> Array:
-        return as_array(self._source[slices], self._name)
+        return _as_declared(self._read(slices), self.dtype, self._name)
+
+
+class _NetCDFReader(_Reader):
+    _lock = threading.Lock()  # the C library crashes if two threads use it, even on two files
+
+    def _dtype(self) -> np.dtype[Any]:
+        """A variable's own is the stored one. An empty slice shows what unpacking makes of it."""
+        return self._read((slice(0),) * self.ndim).dtype  # type: ignore[no-any-return]
+
+    def _stored_chunks(self) -> list[Any]:
+        with self._lock:
+            chunking = self._source.chunking()
+        return [tuple(chunking)] if isinstance(chunking, list) else []
+
+    def _read(self, slices: Any) -> Any:
+        with self._lock:
+            return self._source[slices]
 
 
 # Graphs on one source share its reader, and so their tasks. A reader keeps its source's id in use.
@@ -62,9 +112,11 @@ def lazy_if_unread(value: Any, name: str) -> Any:
         return value
     if dask.is_dask_collection(value) and isinstance(getattr(value, "data", None), da.Array):
         return value.data
-    meta = np.empty((0,) * len(value.shape), value.dtype)
+    is_netcdf = isinstance(value, getattr(sys.modules.get("netCDF4"), "Variable", ()))
+    reader = (_NetCDFReader if is_netcdf else _Reader)(value, name)
+    meta = np.empty((0,) * reader.ndim, reader.dtype)
     as_stored(meta, name)
-    reader = _readers.setdefault((id(value), value.shape), _Reader(value, name))
+    reader = _readers.setdefault((id(value), reader.shape, reader.dtype), reader)
     chunks = normalize_chunks(
         "auto", reader.shape, dtype=reader.dtype, previous_chunks=reader.chunks
     )
@@ -73,20 +125,30 @@ def lazy_if_unread(value: Any, name: str) -> Any:
 
 def lazy_or_array(value: Any, name: str) -> Any:
     value = lazy_if_unread(value, name)
-    return value if isinstance(value, da.Array) else as_array(value, name)
+    return _checked(value, name) if isinstance(value, da.Array) else as_array(value, name)
 
 
 def check_lazy(value: da.Array, name: str) -> None:
     if any(math.isnan(size) for size in value.shape):
         raise ValueError(f"{name} has chunks of unknown size; call {name}.compute_chunk_sizes()")
+    if isinstance(value._meta, np.ma.MaskedArray):
+        raise _has_mask(name)
     as_stored(value._meta, name)
+
+
+def _checked(value: da.Array, name: str) -> da.Array:
+    """Dask takes an array's word for its chunks' type, so each is looked at when it is computed."""
+    check_lazy(value, name)
+    check = functools.partial(_as_declared, dtype=value.dtype, what=name)
+    axes, meta = tuple(range(value.ndim)), np.empty((0,) * value.ndim, value.dtype)
+    return da.blockwise(check, axes, value, axes, token="checked", meta=meta)
 
 
 def as_chunked(x: Any, name: str = "x") -> da.Array:
     """A Dask array of real numbers, without empty chunks unless it is empty."""
     if not isinstance(x := lazy_if_unread(x, name), da.Array):
         x = da.from_array(as_stored(x, name))
-    check_lazy(x, name)
+    x = _checked(x, name)
     chunks = tuple(tuple(size for size in sizes if size) or (0,) for sizes in x.chunks)
     if not x.size:
         return da.empty(x.shape, dtype=x.dtype, chunks=chunks)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import dask.array as da
@@ -11,7 +13,7 @@ import primnorm as pn
 from primnorm._args.coerce import Array, as_format
 from primnorm._args.quant import as_granularity
 from primnorm.dask._arguments import axes_of, blocks_of
-from primnorm.dask._chunks import map_chunks, unzip
+from primnorm.dask._chunks import Along, PerChunk, each_of, map_chunks, unzip
 from primnorm.dask._lazy_values import LazyQuant
 
 
@@ -21,7 +23,7 @@ def calibrated(x: da.Array, axis: Any, block_size: Any, options: dict[str, Any])
     axes, blocks = () if axis is None else axes_of(x, axis), blocks_of(x, axis, block_size)
     reduced = () if blocks else tuple(a for a in range(x.ndim) if a not in axes)
     if x.size and any(x.numblocks[a] > 1 for a in reduced):
-        x = _extrema_of_chunks(x, reduced, options["full_range"])
+        x = (_largest_of_chunks if options["full_range"] else _extrema_of_chunks)(x, reduced)
     x = x.rechunk(dict.fromkeys(reduced, -1))
     chunks = tuple(
         (1,) if a in reduced else tuple(-(-size // blocks.get(a, 1)) for size in sizes)
@@ -50,24 +52,53 @@ def _calibrate(chunk: Array, reduced: tuple[int, ...], **options: Any) -> tuple[
     return np.expand_dims(quant.scale, reduced), np.expand_dims(zero_point, reduced)
 
 
-def _extrema_of_chunks(x: da.Array, reduced: tuple[int, ...], keeps_first: bool) -> da.Array:
+def _extrema_of_chunks(x: da.Array, reduced: tuple[int, ...]) -> da.Array:
     """A small array that has the same scales."""
-    if keeps_first:  # of equal magnitudes. For that, chunks must follow each other in C order
-        x = x.rechunk(dict.fromkeys(reduced[1:], -1))
     chunks = tuple(
         (1 + (a == reduced[0]),) * len(sizes) if a in reduced else sizes
         for a, sizes in enumerate(x.chunks)
     )
-    function = _first_largest if keeps_first else _finite_extrema
-    return map_chunks(function, x, {"reduced": reduced}, x.dtype, chunks)
+    return map_chunks(_finite_extrema, x, {"reduced": reduced}, x.dtype, chunks)
 
 
-def _first_largest(chunk: Array, reduced: tuple[int, ...]) -> Array:
-    """Twice, in place of the extrema."""
+def _largest_of_chunks(x: da.Array, reduced: tuple[int, ...]) -> da.Array:
+    """The same for `full_range`, where the first of equal magnitudes gives the scale its sign."""
+    starts = each_of(
+        PerChunk([(start,) for start in itertools.accumulate(x.chunks[a][:-1], initial=0)], a)
+        for a in reduced
+    )
+    options = {"reduced": reduced, "starts": starts, "sizes": [x.shape[a] for a in reduced]}
+    chunks = tuple((1,) * len(sizes) if a in reduced else sizes for a, sizes in enumerate(x.chunks))
+    pairs = unzip(map_chunks(_first_largest, x, options, x.dtype, chunks), [x.dtype, np.intp])
+    values, positions = (each.rechunk(dict.fromkeys(reduced, -1)) for each in pairs)
+    options = {"positions": Along(positions, range(x.ndim)), "reduced": reduced}
+    return map_chunks(_in_order, values, options, x.dtype)
+
+
+def _first_largest(
+    chunk: Array, reduced: tuple[int, ...], starts: Sequence[Array], sizes: Sequence[int]
+) -> tuple[Array, Array]:
+    """The values, and their positions in the whole array's flattened `reduced` axes."""
     kept = tuple(axis for axis in range(chunk.ndim) if axis not in reduced)
     is_negative = pn.calibrate(chunk, axis=kept or None, full_range=True).scale > 0
     low, high = np.split(_finite_extrema(chunk, reduced), 2, reduced[0])
-    return np.where(np.expand_dims(is_negative, reduced), low, high).repeat(2, reduced[0])
+    values = np.where(np.expand_dims(is_negative, reduced), low, high)
+    first = _as_rows(chunk == values, reduced).argmax(-1)
+    within = np.unravel_index(first, [chunk.shape[axis] for axis in reduced])
+    whole = [own + start[0] for own, start in zip(within, starts, strict=True)]
+    return values, np.expand_dims(np.ravel_multi_index(whole, sizes), reduced)
+
+
+def _in_order(values: Array, positions: Array, reduced: tuple[int, ...]) -> Array:
+    order = _as_rows(positions, reduced).argsort(-1)
+    rows = np.take_along_axis(_as_rows(values, reduced), order, -1)
+    cells = rows.reshape(*rows.shape[:-1], *(values.shape[axis] for axis in reduced))
+    return np.moveaxis(cells, range(-len(reduced), 0), reduced)
+
+
+def _as_rows(array: Array, axes: tuple[int, ...]) -> Array:
+    moved = np.moveaxis(array, axes, range(-len(axes), 0))
+    return moved.reshape(*moved.shape[: -len(axes)], -1)
 
 
 def _finite_extrema(chunk: Array, reduced: tuple[int, ...]) -> Array:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import operator
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import dask.array as da
@@ -15,6 +16,7 @@ from primnorm._fusion.arguments import as_steps
 from primnorm._fusion.steps import Step
 from primnorm._runtime.threads import serial
 from primnorm.dask._arguments import QUANTS
+from primnorm.dask._second_pass import Placed, for_second_pass
 
 Chunks = tuple[tuple[int, ...], ...]
 
@@ -26,7 +28,7 @@ class Along(NamedTuple):
     axes: Sequence[int]
     blocks: Mapping[int, int] = {}  # along these axes, one value serves so many elements
 
-    def cut(self, chunks: Chunks) -> tuple[da.Array, tuple[int, ...]]:
+    def cut(self, chunks: Chunks) -> Placed:
         values, rank = self.values, len(chunks)
         axes = tuple(axis % rank for axis in self.axes[: values.ndim])
         blocks = {axis % rank: block for axis, block in self.blocks.items()}
@@ -57,7 +59,7 @@ class PerChunk(NamedTuple):
     rows: Sequence[Sequence[int]]
     axis: int
 
-    def cut(self, chunks: Chunks) -> tuple[da.Array, tuple[int, ...]]:
+    def cut(self, chunks: Chunks) -> Placed:
         return da.from_array(np.ravel(self.rows), len(self.rows[0])), (self.axis,)
 
 
@@ -136,26 +138,31 @@ def map_chunks(
     """``function(chunk, **options)`` for every chunk of `x`, on one thread each.
 
     The result has `chunks`, by default those of `x`. Arguments are cut to match the result, unless
-    `cut_as` says otherwise.
+    `cut_as` says otherwise. If some are statistics of `x`, it is read again after them.
     """
     result_chunks = x.chunks if chunks is None else chunks
-    axes: tuple[Hashable, ...] = tuple(range(x.ndim))
-    cut: list[Any] = []
+    cut_as, axes = cut_as or result_chunks, tuple(range(x.ndim))
+    inputs: list[Placed] = [(x, axes)]
+    lazy = [0]  # their numbers
 
     def place(value: Any) -> Any:
         if isinstance(value, _Made):
             return _Made(value.make, [place(part) for part in value.parts])
-        if isinstance(value, Along | PerChunk):
-            cut.append(value.cut(cut_as or result_chunks))
-            return _Slot(len(cut) - 1)
-        return value
+        if not isinstance(value, Along | PerChunk):
+            return value
+        if isinstance(value, Along) and isinstance(value.values, da.Array):
+            lazy.append(len(inputs))
+        inputs.append(value.cut(cut_as))
+        return _Slot(len(inputs) - 2)
 
     placed = {name: place(_cuttable(name, value)) for name, value in options.items()}
-    arguments = [x, axes, *(item for pair in cut for item in pair)]
+    passed = for_second_pass([inputs[n] for n in lazy], math.prod(map(sum, cut_as)))
+    for number, each in zip(lazy, passed, strict=True):
+        inputs[number] = each
     return da.blockwise(
         _Task(function, placed, result_chunks),
         axes,
-        *arguments,
+        *(item for pair in inputs for item in pair),
         token=function.__name__.lstrip("_"),
         align_arrays=False,
         adjust_chunks=dict(enumerate(result_chunks)),

@@ -13,7 +13,7 @@ from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph
 
 from primnorm._args.coerce import Array
-from primnorm.dask._sources import has_query_planning
+from primnorm.dask._graphs import has_query_planning
 
 Piece = tuple[int, int, int]  # along one axis: a chunk's number, and a range within it
 

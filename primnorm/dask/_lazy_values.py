@@ -14,7 +14,7 @@ from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
 
 import primnorm as pn
-from primnorm.dask._sources import has_query_planning
+from primnorm.dask._graphs import blank_like, has_query_planning, with_graph
 
 
 class _LazyValue(Delayed):
@@ -57,11 +57,9 @@ def _only_key(array: da.Array) -> Any:
 
 def _attribute(value: Delayed, name: str, like: da.Array) -> da.Array:
     """`da.from_delayed`, which query planning lacks: a new array is given another graph."""
-    blank = da.empty(like.shape, dtype=like.dtype, chunks=-1)
-    blank = blank.map_blocks(np.asarray, name=f"{name}-{tokenize(value, name)}", meta=blank._meta)
-    rebuild, arguments = blank.__dask_postpersist__()
+    blank = blank_like(like.rechunk(-1), f"{name}-{tokenize(value, name)}")
     graph = {**value.dask, _only_key(blank): (operator.attrgetter(name), value.key)}
-    return rebuild(graph, *arguments)  # type: ignore[no-any-return]
+    return with_graph(blank, graph)
 
 
 class LazyStats(_LazyValue):

@@ -19,11 +19,6 @@ from dask.array.core import normalize_chunks
 from primnorm._args.coerce import Array, as_array, as_stored, is_tensor
 
 
-def has_query_planning() -> bool:
-    """Whether Dask's arrays are expressions, which take no graph made by hand."""
-    return hasattr(da.Array, "expr")
-
-
 def _as_declared(chunk: Any, dtype: np.dtype[Any], what: str) -> Array:
     """A plain array. The graph's dtypes follow from `dtype`, and its tasks would drop a mask."""
     if np.ma.is_masked(chunk):

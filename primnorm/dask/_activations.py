@@ -18,6 +18,7 @@ from primnorm.dask._arguments import (
     with_whole_blocks,
 )
 from primnorm.dask._chunks import broadcast, map_chunks
+from primnorm.dask._lazy_values import LazyQuant
 from primnorm.dask._sources import as_chunked, lazy_or_array
 from primnorm.dask._split_softmax import split_softmax
 
@@ -29,7 +30,7 @@ def softmax(
     scale: float = 1.0,
     mask: ArrayLike | None = None,
     post_ops: PostOps = (),
-    dst_quant: pn.Quant | None = None,
+    dst_quant: pn.Quant | LazyQuant | None = None,
     dtype: DTypeLike | None = None,
 ) -> da.Array:
     """`primnorm.softmax`, lazily.
@@ -74,8 +75,8 @@ def apply(
     x: Any,
     post_ops: PostOps,
     *,
-    src_quant: pn.Quant | None = None,
-    dst_quant: pn.Quant | None = None,
+    src_quant: pn.Quant | LazyQuant | None = None,
+    dst_quant: pn.Quant | LazyQuant | None = None,
     dtype: DTypeLike | None = None,
 ) -> da.Array:
     """`primnorm.apply`, lazily.
@@ -104,7 +105,7 @@ def apply(
     options = {"post_ops": post_ops, "src_quant": src_quant, "dst_quant": dst_quant, "dtype": dtype}
     stored = result_dtype(pn.apply, x := as_chunked(x), **options)
     blocks: dict[int, int] = {}
-    for quant in filter(None, (src_quant, dst_quant)):
+    for quant in (each for each in (src_quant, dst_quant) if each is not None):
         for axis, block in blocks_of(x, quant.axis, quant.block_size).items():
             blocks[axis] = math.lcm(block, blocks.get(axis, 1))
     y = map_chunks(pn.apply, with_whole_blocks(x, blocks), with_numbered_quants(x, options), stored)

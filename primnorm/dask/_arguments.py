@@ -13,9 +13,11 @@ from primnorm._args.coerce import as_axes, as_ints
 from primnorm._args.layout import as_layout
 from primnorm._args.quant import as_granularity, block_sizes
 from primnorm._call.public import described
+from primnorm._fusion.arguments import as_steps
 from primnorm._plan.sizes import value_of
 from primnorm._runtime import program
-from primnorm.dask._sources import check_lazy, lazy_if_unread
+from primnorm.dask._lazy_values import LazyQuant
+from primnorm.dask._sources import as_operand, check_lazy, lazy_if_unread
 
 QUANTS = "src_quant", "dst_quant"
 
@@ -29,10 +31,18 @@ class Planned(NamedTuple):
 
 def _stand_in(value: Any, name: str) -> Any:
     """For a lazy array, valid values of its shape and dtype that take no memory."""
+    if name == "post_ops":
+        return [
+            step._with(tuple(_stand_in(as_operand(each), "operand") for each in step._operands))
+            for step in as_steps(value)
+        ]
+    if isinstance(value, LazyQuant):
+        arrays = _stand_in(value.scale, "scale"), _stand_in(value.zero_point, "zero_point")
+        return pn.Quant(*arrays, value.axis, value.block_size, value.dtype)
     if not isinstance(value := lazy_if_unread(value, name), da.Array):
         return value
     check_lazy(value, name)
-    return np.broadcast_to(np.array(name == "scale", value.dtype), value.shape)
+    return np.broadcast_to(np.array(name in ("scale", "p"), value.dtype), value.shape)
 
 
 def check_call(function: Callable[..., Any], x: da.Array, **options: Any) -> list[Planned | None]:
@@ -94,7 +104,7 @@ def with_numbered_quants(x: da.Array, options: dict[str, Any], letters: str = ""
         if (quant := options.get(name)) is not None and (axis := quant.axis) is not None:
             axes = map(letters.index, axis) if isinstance(axis, str) else axes_of(x, axis)
             from_end = tuple(a - x.ndim for a in axes)
-            numbered[name] = pn.Quant(
+            numbered[name] = type(quant)(
                 quant.scale, quant.zero_point, from_end, quant.block_size, quant.dtype
             )
     return numbered

@@ -16,7 +16,9 @@ from primnorm._fusion.arguments import as_steps
 from primnorm._fusion.steps import Step
 from primnorm._runtime.threads import serial
 from primnorm.dask._arguments import QUANTS
+from primnorm.dask._lazy_values import LazyQuant
 from primnorm.dask._second_pass import Placed, for_second_pass
+from primnorm.dask._sources import as_operand, lazy_or_array
 
 Chunks = tuple[tuple[int, ...], ...]
 
@@ -111,7 +113,10 @@ def each_of(arguments: Iterable[Any]) -> _Made:
 
 
 def _cuttable_step(step: Step) -> Any:
-    operands = [broadcast(a) if a.ndim else a for a in step._operands]
+    operands = [
+        each if isinstance(each, np.ndarray) and not each.ndim else broadcast(each)
+        for each in map(as_operand, step._operands)
+    ]
     return _Made(Step, [step._name, {}, *step._kind[:2], each_of(operands)])
 
 
@@ -119,11 +124,16 @@ def _cuttable(name: str, value: Any) -> Any:
     """Opens up post-ops, and a `Quant` with numbered axes, to show the arrays inside."""
     if name == "post_ops" and value is not None:
         return each_of(map(_cuttable_step, as_steps(value)))
-    if name in QUANTS and value is not None and value.axis is not None:
-        sizes = block_sizes(value.block_size, len(value.axis)) if value.block_size else ()
-        blocks = dict(zip(value.axis, sizes, strict=False))
-        arrays = [of_quant(a, value.axis, blocks) for a in (value.scale, value.zero_point)]
+    if name in QUANTS and value is not None:
+        axes = value.axis or ()
+        if not axes and not isinstance(value, LazyQuant):
+            return value
+        sizes = block_sizes(value.block_size, len(axes)) if value.block_size else ()
+        blocks = dict(zip(axes, sizes, strict=False))
+        arrays = [of_quant(a, axes, blocks) for a in (value.scale, value.zero_point)]
         return _Made(Quant, [*arrays, value.axis, value.block_size, value.dtype])
+    if isinstance(value, da.Array):  # one number, such as eps
+        return Along(lazy_or_array(value, name)[(0,) * value.ndim], ())
     return value
 
 

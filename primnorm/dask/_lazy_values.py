@@ -10,10 +10,11 @@ import dask.array as da
 import numpy as np
 from dask.base import tokenize
 from dask.core import flatten
-from dask.delayed import Delayed
+from dask.delayed import Delayed, delayed
 from dask.highlevelgraph import HighLevelGraph
 
 import primnorm as pn
+from primnorm._args.coerce import Array
 from primnorm.dask._graphs import blank_like, has_query_planning, with_graph
 
 
@@ -63,7 +64,7 @@ def _attribute(value: Delayed, name: str, like: da.Array) -> da.Array:
 
 
 class LazyStats(_LazyValue):
-    """Its `mean` and `var` are Dask arrays, and so is its `count` if that varies."""
+    """Its `mean`, `var` and `std` are Dask arrays, and so is its `count` if that varies."""
 
     __slots__ = "count", "fixed", "mean", "var"
 
@@ -78,9 +79,32 @@ class LazyStats(_LazyValue):
         count = "" if isinstance(self.count, da.Array) else f", count={self.count}"
         return f"LazyStats(shape={self.var.shape}{count}{', fixed=True' * self.fixed})"
 
+    @property
+    def std(self) -> da.Array:
+        return self.var.map_blocks(_std, meta=self.var._meta)  # type: ignore[no-any-return]
+
+    def merge(self, other: LazyStats | pn.Stats) -> LazyStats:
+        """`primnorm.Stats.merge`, lazily."""
+        _blank_stats(self).merge(_blank_stats(other))  # which raises what it would when computed
+        merged, count = delayed(pn.Stats.merge, pure=True)(self, other), self.count + other.count
+        mean = None if self.mean is None else _attribute(merged, "mean", self.mean)
+        return LazyStats(mean, _attribute(merged, "var", self.var), count, False)
+
     def update_running(self, *args: Any, **kwargs: Any) -> NoReturn:
         """As a delayed call it would update nothing, or a worker's copy."""
         raise TypeError("these statistics are lazy; use stats.compute().update_running(...)")
+
+
+@np.errstate(invalid="ignore")  # a fixed variance may be negative
+def _std(var: Array) -> Array:
+    return np.asarray(np.sqrt(var))
+
+
+def _blank_stats(stats: Any) -> Any:
+    if not isinstance(stats, LazyStats):
+        return stats
+    zeros = np.broadcast_to(0.0, stats.var.shape)
+    return pn.Stats(None if stats.mean is None else zeros, zeros, 0, stats.fixed)
 
 
 def _quant(scale: Any, zero_point: Any, axis: Any, block_size: Any, dtype: Any) -> pn.Quant:

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, DTypeLike
 import primnorm as pn
 from primnorm._args.coerce import Axis
 from primnorm._fusion.arguments import PostOps
+from primnorm.dask._lazy_values import LazyQuant
 from primnorm.dask._norm_graphs import over_axes, over_channels
 
 
@@ -23,8 +24,8 @@ def layer_norm(
     var: ArrayLike | None = None,
     return_stats: bool = False,
     post_ops: PostOps = (),
-    src_quant: pn.Quant | None = None,
-    dst_quant: pn.Quant | Literal["dynamic"] | None = None,
+    src_quant: pn.Quant | LazyQuant | None = None,
+    dst_quant: pn.Quant | LazyQuant | Literal["dynamic"] | None = None,
     dtype: DTypeLike | None = None,
 ) -> Any:
     """`primnorm.layer_norm`, lazily.
@@ -76,8 +77,8 @@ def rms_norm(
     var: ArrayLike | None = None,
     return_stats: bool = False,
     post_ops: PostOps = (),
-    src_quant: pn.Quant | None = None,
-    dst_quant: pn.Quant | Literal["dynamic"] | None = None,
+    src_quant: pn.Quant | LazyQuant | None = None,
+    dst_quant: pn.Quant | LazyQuant | Literal["dynamic"] | None = None,
     dtype: DTypeLike | None = None,
 ) -> Any:
     """`primnorm.rms_norm`, lazily.
@@ -131,8 +132,8 @@ def group_norm(
     var: ArrayLike | None = None,
     return_stats: bool = False,
     post_ops: PostOps = (),
-    src_quant: pn.Quant | None = None,
-    dst_quant: pn.Quant | None = None,
+    src_quant: pn.Quant | LazyQuant | None = None,
+    dst_quant: pn.Quant | LazyQuant | None = None,
     dtype: DTypeLike | None = None,
 ) -> Any:
     """`primnorm.group_norm`, lazily.
@@ -186,8 +187,8 @@ def batch_norm(
     var: ArrayLike | None = None,
     return_stats: bool = False,
     post_ops: PostOps = (),
-    src_quant: pn.Quant | None = None,
-    dst_quant: pn.Quant | None = None,
+    src_quant: pn.Quant | LazyQuant | None = None,
+    dst_quant: pn.Quant | LazyQuant | None = None,
     dtype: DTypeLike | None = None,
 ) -> Any:
     """`primnorm.batch_norm`, lazily.
@@ -239,8 +240,8 @@ def instance_norm(
     var: ArrayLike | None = None,
     return_stats: bool = False,
     post_ops: PostOps = (),
-    src_quant: pn.Quant | None = None,
-    dst_quant: pn.Quant | None = None,
+    src_quant: pn.Quant | LazyQuant | None = None,
+    dst_quant: pn.Quant | LazyQuant | None = None,
     dtype: DTypeLike | None = None,
 ) -> Any:
     """`primnorm.instance_norm`, lazily.

@@ -12,6 +12,7 @@ from primnorm._args.coerce import Axis
 from primnorm._family.geometry import Padding, Sizes
 from primnorm._family.windows import PaddingMode
 from primnorm._fusion.arguments import PostOps
+from primnorm.dask._lazy_values import LazyQuant
 from primnorm.dask._pool_graphs import pool
 
 
@@ -31,8 +32,8 @@ def max_pool(
     axes: Axis | None = None,
     layout: pn.Layout | str | None = None,
     post_ops: PostOps = (),
-    src_quant: pn.Quant | None = None,
-    dst_quant: pn.Quant | None = None,
+    src_quant: pn.Quant | LazyQuant | None = None,
+    dst_quant: pn.Quant | LazyQuant | None = None,
     dtype: DTypeLike | None = None,
 ) -> Any:
     """`primnorm.max_pool`, lazily.
@@ -103,8 +104,8 @@ def min_pool(
     axes: Axis | None = None,
     layout: pn.Layout | str | None = None,
     post_ops: PostOps = (),
-    src_quant: pn.Quant | None = None,
-    dst_quant: pn.Quant | None = None,
+    src_quant: pn.Quant | LazyQuant | None = None,
+    dst_quant: pn.Quant | LazyQuant | None = None,
     dtype: DTypeLike | None = None,
 ) -> Any:
     """`primnorm.min_pool`, lazily.
@@ -175,8 +176,8 @@ def avg_pool(
     axes: Axis | None = None,
     layout: pn.Layout | str | None = None,
     post_ops: PostOps = (),
-    src_quant: pn.Quant | None = None,
-    dst_quant: pn.Quant | None = None,
+    src_quant: pn.Quant | LazyQuant | None = None,
+    dst_quant: pn.Quant | LazyQuant | None = None,
     dtype: DTypeLike | None = None,
 ) -> da.Array:
     """`primnorm.avg_pool`, lazily.
@@ -244,8 +245,8 @@ def lp_pool(
     axes: Axis | None = None,
     layout: pn.Layout | str | None = None,
     post_ops: PostOps = (),
-    src_quant: pn.Quant | None = None,
-    dst_quant: pn.Quant | None = None,
+    src_quant: pn.Quant | LazyQuant | None = None,
+    dst_quant: pn.Quant | LazyQuant | None = None,
     dtype: DTypeLike | None = None,
 ) -> da.Array:
     """`primnorm.lp_pool`, lazily.
@@ -312,8 +313,8 @@ def var_pool(
     axes: Axis | None = None,
     layout: pn.Layout | str | None = None,
     post_ops: PostOps = (),
-    src_quant: pn.Quant | None = None,
-    dst_quant: pn.Quant | None = None,
+    src_quant: pn.Quant | LazyQuant | None = None,
+    dst_quant: pn.Quant | LazyQuant | None = None,
     dtype: DTypeLike | None = None,
 ) -> Any:
     """`primnorm.var_pool`, lazily.

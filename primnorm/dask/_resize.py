@@ -21,6 +21,7 @@ from primnorm._resize.windows import Region
 from primnorm.dask._arguments import check_call, with_spatial_axes
 from primnorm.dask._chunks import PerChunk, each_of, map_chunks
 from primnorm.dask._halos import with_halos
+from primnorm.dask._lazy_values import LazyQuant
 from primnorm.dask._sources import as_chunked
 from primnorm.dask._tiling import ranges_of, result_chunks, tile_sizes
 
@@ -35,8 +36,8 @@ def resize(
     axes: Axis | None = None,
     layout: pn.Layout | str | None = None,
     post_ops: PostOps = (),
-    src_quant: pn.Quant | None = None,
-    dst_quant: pn.Quant | None = None,
+    src_quant: pn.Quant | LazyQuant | None = None,
+    dst_quant: pn.Quant | LazyQuant | None = None,
     dtype: DTypeLike | None = None,
 ) -> da.Array:
     """`primnorm.resize`, lazily.

@@ -16,7 +16,7 @@ import dask.array as da
 import numpy as np
 from dask.array.core import normalize_chunks
 
-from primnorm._args.coerce import Array, as_array, as_stored, is_tensor
+from primnorm._args.coerce import Array, as_array, as_real, as_stored, is_tensor
 
 
 def _as_declared(chunk: Any, dtype: np.dtype[Any], what: str) -> Array:
@@ -121,6 +121,14 @@ def lazy_if_unread(value: Any, name: str) -> Any:
 def lazy_or_array(value: Any, name: str) -> Any:
     value = lazy_if_unread(value, name)
     return _checked(value, name) if isinstance(value, da.Array) else as_array(value, name)
+
+
+def as_operand(value: Any) -> Any:
+    """One of a post-op, in a type that the kernels read. A step converts only those in memory."""
+    if isinstance(value, np.ndarray):
+        return value
+    operand = lazy_or_array(value, name := "an operand of post_ops")
+    return operand.astype(as_real(np.empty(0, operand.dtype), name).dtype)
 
 
 def check_lazy(value: da.Array, name: str) -> None:

@@ -36,8 +36,8 @@ def moments(x: Any, axis: Axis | None = None, *, skip_nan: bool = False) -> Lazy
     Returns
     -------
     dask.delayed.Delayed
-        Computes to a `primnorm.Stats`. Until then its `mean` and `var` are Dask arrays, and its
-        `count` and `fixed` are already known.
+        Computes to a `primnorm.Stats`. Until then its `mean`, `var` and `std` are Dask arrays, its
+        `count` and `fixed` are already known, and `merge` is lazy too.
 
     Examples
     --------

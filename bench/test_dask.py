@@ -1,7 +1,8 @@
-"""A norm and pools on 4 GB arrays on disk, by two workers with 1 GB each."""
+"""Memory: 4 GB arrays on disk, by two workers with 1 GB each; and two passes on threads."""
 
 import shutil
 import time
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -73,15 +74,11 @@ def reference_band(folder, number, mean, var):
     return windows[:, :, ::2, ::2].max(axis=(-2, -1))
 
 
-@pytest.mark.parametrize("graphs", ["one graph", "statistics first"])
-def test_norm_and_pool_larger_than_memory(graphs, source, client, target, tmp_path):
+def test_norm_and_pool_larger_than_memory(source, client, target, tmp_path):
     folder, x, mean, var = source
     (results := tmp_path / "results").mkdir()
-    workers, start, given = set(client.nthreads()), time.perf_counter(), {}
-    if graphs == "statistics first":  # reads the files twice, where one graph spills them
-        stats = pnd.moments(x, PER_CHANNEL).compute()
-        given = {"mean": stats.mean, "var": stats.var}
-    y = pnd.max_pool(pnd.batch_norm(x, eps=EPS, **given), 3, 2)
+    workers, start = set(client.nthreads()), time.perf_counter()
+    y = pnd.max_pool(pnd.batch_norm(x, eps=EPS), 3, 2)
     y.map_blocks(save_band, results, chunks=(1,) * y.ndim, meta=np.empty((0,) * y.ndim)).compute()
     seconds = time.perf_counter() - start
     assert set(client.nthreads()) == workers, "a worker ran out of memory and was restarted"
@@ -90,8 +87,35 @@ def test_norm_and_pool_larger_than_memory(graphs, source, client, target, tmp_pa
         np.testing.assert_allclose(np.load(band_file(results, number)), exact, 4e-6, 4e-6)
     shutil.rmtree(results)
     if target.timed:
-        figure = f"       Dask, {x.nbytes / 1e9:.1f} GB, {graphs}: {seconds:.1f} s"
+        figure = f"       Dask, {x.nbytes / 1e9:.1f} GB, norm and pool: {seconds:.1f} s"
         target.properties.append((FIGURE, figure))
+
+
+TWO_PASSES = {
+    "batch_norm": lambda x: pnd.batch_norm(x),
+    "instance_norm": lambda x: pnd.instance_norm(x),
+    "group_norm": lambda x: pnd.group_norm(x, 2),
+    "layer_norm": lambda x: pnd.layer_norm(x, axis=(2, 3)),
+    "softmax": lambda x: pnd.softmax(x, 2),
+    "dynamic_quantize": lambda x: pnd.dynamic_quantize(x)[0],
+}
+
+
+@pytest.mark.parametrize("name", TWO_PASSES)
+def test_two_passes_hold_a_few_chunks(name, target):
+    """Of 256 MiB in 64 chunks, on two threads of the default scheduler."""
+    chunk = 1, 4, 256, 1024 if target.timed else 4
+    shape = *chunk[:2], 64 * chunk[2], chunk[3]
+    x = da.random.default_rng(0).random(shape, np.float32, chunks=chunk)
+    largest = TWO_PASSES[name](x).max()
+    largest.compute(num_workers=2)  # which compiles
+    tracemalloc.start()
+    try:
+        largest.compute(num_workers=2)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    target.at_most(12, peak / (x.nbytes / 64), f"Dask, chunks in memory in {name}")
 
 
 def test_pyramid_of_a_volume_larger_than_memory(client, target, tmp_path):

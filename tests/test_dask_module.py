@@ -386,5 +386,6 @@ def test_the_same_with_query_planning():
     """Dask reads the setting on import. Its arrays then lack masks and boolean indices."""
     chosen = "not (query_planning or cluster or errors_come)"
     options = "-q", "-p", "no:cacheprovider", "-k", chosen
-    printed = python("-m", "pytest", __file__, *options, DASK_ARRAY__QUERY_PLANNING=True)
+    files = __file__, __file__.replace("_module.py", "_graphs.py")
+    printed = python("-m", "pytest", *files, *options, DASK_ARRAY__QUERY_PLANNING=True)
     assert "skipped" not in printed

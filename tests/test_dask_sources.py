@@ -1,4 +1,4 @@
-"""What is lazy or on disk is read only by `compute`, and then each chunk once."""
+"""What is lazy or on disk is read only by `compute`, and then each chunk once for each pass."""
 
 from unittest import mock
 
@@ -7,7 +7,7 @@ import pytest
 
 import primnorm as pn
 from tests.safety.isolation import resident_bytes
-from tests.support import F32, need, sample
+from tests.support import F32, assert_same, need, sample
 
 dask, da, pnd = need("dask"), need("dask.array"), need("primnorm.dask")
 SHAPE, CHUNKS = (4, 3, 32, 32), (2, 3, 16, 16)
@@ -59,7 +59,7 @@ def memmap(x, folder):
 @pytest.mark.parametrize(
     "open_", [zarr_array, xarray_of_dask, xarray_without_dask, h5py_dataset, memmap]
 )
-def test_each_chunk_is_read_once(rng, tmp_path, open_, graph):
+def test_each_chunk_is_read_once_for_each_pass(rng, tmp_path, open_, graph):
     x, reads = sample(rng, SHAPE), []
     source, reader = open_(x, tmp_path)
     get = reader.__getitem__
@@ -77,7 +77,7 @@ def test_each_chunk_is_read_once(rng, tmp_path, open_, graph):
         assert not reads
         first = dask.compute(*lazy)[0]
     assert len(reads) > 1
-    assert sum(reads) == x.size
+    assert sum(reads) == x.size * (1 if graph in ("pool", "moments") else 2)
     expected = GRAPHS[graph](pn, x)[0]
     if graph == "moments":
         first, expected = first.var, expected.var
@@ -117,3 +117,34 @@ def test_chunks_do_not_cut_shards(tmp_path):
     with dask.config.set({"array.chunk-size": 4 * 300 * 300}):
         chunks = pnd.cast(source, "float16").chunks
     assert {size % 200 for sizes in chunks for size in sizes} == {0}
+
+
+@pytest.fixture
+def variable(tmp_path):
+    """Of netCDF4: int16, in chunks of 4 rows."""
+    with need("netCDF4").Dataset(tmp_path / "x.nc", "w") as file:
+        file.createDimension("y", 64), file.createDimension("x", 6)
+        variable = file.createVariable("v", "i2", ("y", "x"), chunksizes=(4, 6), fill_value=-999)
+        variable[:] = np.arange(-100, 284).reshape(64, 6)
+        with dask.config.set({"array.chunk-size": 256}):
+            yield variable
+
+
+@pytest.mark.parametrize(
+    "packing",
+    [{}, {"scale_factor": 0.01}, {"scale_factor": np.float32(0.5)}, {"_Unsigned": "true"}],
+    ids=str,
+)
+def test_a_netcdf_variable_has_the_dtype_that_it_unpacks_to(variable, packing):
+    variable.setncatts(packing)
+    for unpacks in True, False:
+        variable.set_auto_scale(unpacks)
+        y, expected = pnd.max_pool(variable, 3, axes=0), pn.max_pool(variable[:].data, 3, axes=0)
+        assert y.dtype == expected.dtype and y.npartitions > 1
+        assert_same(y.compute(), expected)
+
+
+def test_missing_values_of_a_netcdf_variable_are_refused(variable):
+    variable[40, 2] = np.ma.masked
+    with pytest.raises(TypeError, match="masked"):
+        pnd.avg_pool(variable, 3, 1, axes=0).compute(scheduler="sync")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import dask.array as da
@@ -10,13 +9,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 import primnorm as pn
 from primnorm._fusion.arguments import PostOps
-from primnorm.dask._arguments import (
-    axes_of,
-    blocks_of,
-    result_dtype,
-    with_numbered_quants,
-    with_whole_blocks,
-)
+from primnorm.dask._arguments import axes_of, result_dtype, with_numbered_quants
 from primnorm.dask._chunks import broadcast, map_chunks
 from primnorm.dask._lazy_values import LazyQuant
 from primnorm.dask._sources import as_chunked, lazy_or_array
@@ -104,9 +97,4 @@ def apply(
     """
     options = {"post_ops": post_ops, "src_quant": src_quant, "dst_quant": dst_quant, "dtype": dtype}
     stored = result_dtype(pn.apply, x := as_chunked(x), **options)
-    blocks: dict[int, int] = {}
-    for quant in (each for each in (src_quant, dst_quant) if each is not None):
-        for axis, block in blocks_of(x, quant.axis, quant.block_size).items():
-            blocks[axis] = math.lcm(block, blocks.get(axis, 1))
-    y = map_chunks(pn.apply, with_whole_blocks(x, blocks), with_numbered_quants(x, options), stored)
-    return y.rechunk(x.chunks)  # type: ignore[no-any-return]
+    return map_chunks(pn.apply, x, with_numbered_quants(x, options), stored)

@@ -11,7 +11,7 @@ import dask.array as da
 import numpy as np
 from dask.base import tokenize
 
-from primnorm._args.quant import Quant, block_sizes
+from primnorm._args.quant import Quant
 from primnorm._fusion.arguments import as_steps
 from primnorm._fusion.steps import Step
 from primnorm._runtime.threads import serial
@@ -128,9 +128,7 @@ def _cuttable(name: str, value: Any) -> Any:
         axes = value.axis or ()
         if not axes and not isinstance(value, LazyQuant):
             return value
-        sizes = block_sizes(value.block_size, len(axes)) if value.block_size else ()
-        blocks = dict(zip(axes, sizes, strict=False))
-        arrays = [of_quant(a, axes, blocks) for a in (value.scale, value.zero_point)]
+        arrays = [of_quant(a, axes, {}) for a in (value.scale, value.zero_point)]
         return _Made(Quant, [*arrays, value.axis, value.block_size, value.dtype])
     if isinstance(value, da.Array):  # one number, such as eps
         return Along(lazy_or_array(value, name)[(0,) * value.ndim], ())

@@ -34,10 +34,10 @@ def for_second_pass(given: Sequence[Placed], size: int) -> list[Placed]:
     """
     inputs, x = list(given), given[0][0]
     small = [n for n, (array, _) in enumerate(inputs) if n and array.size < size]
-    if not small or x.npartitions == 1:
+    if not small or len(chunks := _keys(x)) == 1:
         return inputs
     tasks = _tasks(*(array for array, _ in inputs))
-    others = _repeatable(tasks, _keys(x)) - _repeatable(tasks, _keys(x)[:1])
+    others = _repeatable(tasks, chunks) - _repeatable(tasks, chunks[:1])
     statistics = [n for n in small if others & _needed(tasks, _keys(inputs[n][0])[:1])]
     if not statistics:
         return inputs
@@ -103,7 +103,7 @@ def _again(
             for keys, (each, own) in zip(awaited, statistics, strict=True)
         ]
         new = _needed(tasks, [key], lambda k: k not in names and _can_repeat(tasks, k))
-        names |= {old: _renamed(old, token) for old in new}
+        names.update({old: _renamed(old, token) for old in new})
         for old in new:
             added[names[old]] = Task(names[old], _after, tasks[old].substitute(names), *waits)
         sample = f"{_KEPT}-{token}", *index

@@ -34,7 +34,7 @@ def _as_declared(chunk: Any, dtype: np.dtype[Any], what: str) -> Array:
 
 def _has_mask(name: str) -> TypeError:
     return TypeError(
-        f"{name} has masked values; turn them into NaN with dask.array.ma.filled({name}, np.nan),"
+        f"{name} is masked; turn masked values into NaN with dask.array.ma.filled(..., np.nan),"
         " or for a netCDF file by opening it with xarray"
     )
 

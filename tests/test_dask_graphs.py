@@ -79,6 +79,7 @@ def test_softmax_of_split_sets_with_extreme_values(scale):
     rows = [inf, 1, 2], [-inf] * 3, [nan, 1, -inf], [-inf, -inf, 5], [1e7, 1e7 + 1, 0], [1, 2, 3]
     for mask in None, np.array([False, True, True]), np.zeros(3, bool), np.float32([-inf, 0, 1]):
         check("softmax", np.float32(rows), (4, 1), scale=scale, mask=mask)
+    check("softmax", np.array([1e308, -1e308, 9e307]), 1, scale=scale)
 
 
 def test_full_range_takes_the_first_largest_across_chunks(rng):
@@ -150,6 +151,13 @@ def test_two_passes_read_twice_and_hold_few_chunks(rng, name):
     np.testing.assert_allclose(y, call(pn, x), 1e-5, 1e-5)
     assert source.reads == 2 * 64
     assert source.most_held <= 4
+
+
+def test_other_lazy_arguments_hold_up_no_chunk(rng):
+    source, mask = (Source(sample(rng, (2, 256)), (2, size)) for size in (4, 8))
+    y = pnd.softmax(source.array, mask=mask.array).compute(scheduler="sync")
+    np.testing.assert_allclose(y, pn.softmax(source.values, mask=mask.values), 1e-5)
+    assert max(source.most_held, mask.most_held) <= 4
 
 
 def test_whole_sets_are_read_once(rng):

@@ -384,7 +384,7 @@ def test_persisted_scales_and_statistics(rng):
 @pytest.mark.slow
 def test_the_same_with_query_planning():
     """Dask reads the setting on import. Its arrays then lack masks and boolean indices."""
-    chosen = "not (query_planning or cluster or errors_come)"
+    chosen = "not (query_planning or cluster or errors_come or hold_up)"
     options = "-q", "-p", "no:cacheprovider", "-k", chosen
     files = __file__, __file__.replace("_module.py", "_graphs.py")
     printed = python("-m", "pytest", *files, *options, DASK_ARRAY__QUERY_PLANNING=True)

@@ -60,7 +60,7 @@ def _attribute(value: Delayed, name: str, like: da.Array) -> da.Array:
     """`da.from_delayed`, which query planning lacks: a new array is given another graph."""
     blank = blank_like(like.rechunk(-1), f"{name}-{tokenize(value, name)}")
     graph = {**value.dask, _only_key(blank): (operator.attrgetter(name), value.key)}
-    return with_graph(blank, graph)
+    return with_graph(blank, graph).rechunk(like.chunks)  # type: ignore[no-any-return]
 
 
 class LazyStats(_LazyValue):

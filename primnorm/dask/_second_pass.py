@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -29,8 +30,8 @@ _SAMPLES = 64
 def for_second_pass(given: Sequence[Placed], size: int) -> list[Placed]:
     """What to use for `x` and then the lazy arguments, in a pass with `size` results.
 
-    If small arguments are statistics of several chunks of `x`, the large arrays that they come from
-    are computed again once they are known.
+    If small arguments are statistics of several chunks of `x`, the large arrays are computed,
+    or computed again, once those are known.
     """
     inputs, x = list(given), given[0][0]
     small = [n for n, (array, _) in enumerate(inputs) if n and array.size < size]
@@ -38,16 +39,19 @@ def for_second_pass(given: Sequence[Placed], size: int) -> list[Placed]:
         return inputs
     tasks = _tasks(*(array for array, _ in inputs))
     others = _repeatable(tasks, chunks) - _repeatable(tasks, chunks[:1])
-    statistics = [n for n in small if others & _needed(tasks, _keys(inputs[n][0])[:1])]
-    if not statistics:
+    if not any(others & _needed(tasks, _keys(inputs[n][0])[:1]) for n in small):
         return inputs
-    first_pass = _needed(tasks, [key for n in statistics for key in _keys(inputs[n][0])])
-    for n in statistics:
+    first_pass = _needed(tasks, [key for n in small for key in _keys(inputs[n][0])])
+    for n in small:
         array, axes = inputs[n]
         inputs[n] = da.blockwise(np.asarray, axes, array, axes, token=_KEPT, meta=array._meta), axes
-    for n, (array, axes) in enumerate(inputs):
-        if n not in small and first_pass & _repeatable(tasks, _keys(array)):
-            inputs[n] = _again(array, axes, tasks, [inputs[each] for each in statistics]), axes
+    # Each large array waits for all arguments before it, `x` last. The local schedulers run what
+    # became ready last, so they could read all of `x` while another argument is still to come.
+    awaited = [inputs[n] for n in small]
+    for n, (array, axes) in reversed(list(enumerate(inputs))):
+        if n not in small:
+            inputs[n] = _again(array, axes, tasks, awaited, first_pass), axes
+            awaited.append(inputs[n])
     return inputs
 
 
@@ -84,34 +88,40 @@ def _can_repeat(tasks: Graph, key: Any) -> bool:
 
 
 def _again(
-    array: da.Array, axes: tuple[int, ...], tasks: Graph, statistics: Sequence[Placed]
+    array: da.Array,
+    axes: tuple[int, ...],
+    tasks: Graph,
+    awaited: Sequence[Placed],
+    first_pass: set[Any],
 ) -> da.Array:
-    """The same from copies of its tasks, each of which waits for the statistics of its chunk.
+    """The same from copies of its tasks, each of which waits for its chunk's part of `awaited`.
 
     `dask.graph_manipulation.bind` does not rename the keys inside a `Task`, and so breaks graphs
     that slice or rechunk. It would also make every chunk wait for all statistics.
     """
-    token = tokenize(array, statistics)
-    awaited = [dict(zip(np.ndindex(a.numblocks), _keys(a), strict=True)) for a, _ in statistics]
+    token = tokenize(array, axes, awaited)
+    is_repeated = not first_pass.isdisjoint(_repeatable(tasks, _keys(array)))
+    grids = [dict(zip(np.ndindex(a.numblocks), _keys(a), strict=True)) for a, _ in awaited]
     names: dict[Any, Any] = {}
     added: Graph = {}
     chunks = []
     for index, key in zip(np.ndindex(array.numblocks), _keys(array), strict=True):
-        place = dict(zip(axes, index, strict=True))
+        place = defaultdict(int, zip(axes, index, strict=True))
         waits = [
             TaskRef(keys[tuple(place[a] % n for a, n in zip(own, each.numblocks, strict=True))])
-            for keys, (each, own) in zip(awaited, statistics, strict=True)
+            for keys, (each, own) in zip(grids, awaited, strict=True)
         ]
         new = _needed(tasks, [key], lambda k: k not in names and _can_repeat(tasks, k))
         names.update({old: _renamed(old, token) for old in new})
         for old in new:
             added[names[old]] = Task(names[old], _after, tasks[old].substitute(names), *waits)
-        sample = f"{_KEPT}-{token}", *index
-        added[sample] = Task(sample, _sample, TaskRef(key))
-        chunks.append((_unchanged, TaskRef(names.get(key, key)), TaskRef(sample)))
+        copy, sample = TaskRef(names.get(key, key)), (f"{_KEPT}-{token}", *index)
+        if is_repeated:
+            added[sample] = Task(sample, _sample, TaskRef(key))
+        chunks.append((_unchanged, copy, TaskRef(sample)) if is_repeated else (_after, copy))
     blank = blank_like(array, f"again-{token}")
     added |= {key: Task(key, *chunk) for key, chunk in zip(_keys(blank), chunks, strict=True)}
-    return with_graph(blank, _joined(blank.name, added, [array, *(a for a, _ in statistics)]))
+    return with_graph(blank, _joined(blank.name, added, [array, *(a for a, _ in awaited)]))
 
 
 def _renamed(key: Any, token: str) -> Any:

@@ -15,8 +15,8 @@ from primnorm._args.coerce import Array, as_float
 from primnorm.dask._chunks import Along, broadcast, map_chunks, reduce_chunks
 
 # The largest logit, and the sum of exp(logit - top). Their logarithm as one number would lose the
-# sum beside a large top.
-_SUMS = np.dtype([("top", np.float64), ("total", np.float64)])
+# sum beside a large top. Logits count in a unit, so that a large scale cannot make them overflow.
+_SUMS = np.dtype([("top", np.float64), ("total", np.float64), ("unit", np.float64)])
 _LOWEST = np.finfo(np.float64).min
 
 
@@ -29,43 +29,47 @@ def split_softmax(
     return map_chunks(_softmax, x, logits | options | {"sums": broadcast(sums)}, options["dtype"])
 
 
-def _logits(chunk: Array, scale: Any, mask: Array | None) -> Array:
-    logits = chunk.astype(np.float64)
-    logits *= as_float(scale, "scale")
+def _logits(chunk: Array, scale: Any, mask: Array | None) -> tuple[Array, float]:
+    """And their unit."""
+    scale = as_float(scale, "scale")
+    logits, unit = chunk.astype(np.float64), max(abs(scale), 1)
+    logits *= scale / unit
     if mask is not None and mask.dtype == bool:
         np.copyto(logits, -np.inf, where=~mask)
     elif mask is not None:
-        logits += mask.astype(np.float64, copy=False)
-    return logits
+        logits += mask.astype(np.float64, copy=False) / unit
+    return logits, unit
 
 
-def _exponentials(logits: Array, top: Array) -> Array:
+def _exponentials(logits: Array, unit: float, top: Array) -> Array:
     """In place."""
     logits -= top
+    logits *= unit
     return np.exp(logits, out=logits)
 
 
-def _records(top: Array, total: Array) -> Array:
+def _records(top: Array, total: Array, unit: float) -> Array:
     records = np.empty(top.shape, _SUMS)
-    records["top"], records["total"] = top, total
+    records["top"], records["total"], records["unit"] = top, total, unit
     return records
 
 
 @np.errstate(all="ignore")
 def _sums(chunk: Array, axes: tuple[int, ...], scale: Any, mask: Array | None) -> Array:
-    logits = _logits(chunk, scale, mask)
+    logits, unit = _logits(chunk, scale, mask)
     top = logits.max(axes, keepdims=True, initial=_LOWEST)  # finite, so that -inf adds 0
-    return _records(top, _exponentials(logits, top).sum(axes, keepdims=True))
+    return _records(top, _exponentials(logits, unit, top).sum(axes, keepdims=True), unit)
 
 
 @np.errstate(all="ignore")
 def _merge(sums: Array, axis: tuple[int, ...], keepdims: bool) -> Array:
-    top = sums["top"].max(axis, keepdims=True)
-    return _records(top, (sums["total"] * np.exp(sums["top"] - top)).sum(axis, keepdims=True))
+    top, unit = sums["top"].max(axis, keepdims=True), sums["unit"].max()
+    totals = sums["total"] * _exponentials(sums["top"].copy(), unit, top)
+    return _records(top, totals.sum(axis, keepdims=True), unit)
 
 
 @np.errstate(all="ignore")
 def _softmax(chunk: Array, sums: Array, scale: Any, mask: Array | None, **options: Any) -> Array:
-    shares = _exponentials(_logits(chunk, scale, mask), sums["top"])
+    shares = _exponentials(*_logits(chunk, scale, mask), sums["top"])
     shares /= np.maximum(sums["total"], 1)  # only a set with nothing left has less, and gives 0
     return pn.apply(shares, **options)

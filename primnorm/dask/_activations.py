@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import dask.array as da
@@ -10,15 +9,11 @@ from numpy.typing import ArrayLike, DTypeLike
 
 import primnorm as pn
 from primnorm._fusion.arguments import PostOps
-from primnorm.dask._arguments import (
-    axes_of,
-    blocks_of,
-    result_dtype,
-    with_numbered_quants,
-    with_whole_blocks,
-)
+from primnorm.dask._arguments import axes_of, result_dtype, with_numbered_quants
 from primnorm.dask._chunks import broadcast, map_chunks
+from primnorm.dask._lazy_values import LazyQuant
 from primnorm.dask._sources import as_chunked, lazy_or_array
+from primnorm.dask._split_softmax import split_softmax
 
 
 def softmax(
@@ -28,7 +23,7 @@ def softmax(
     scale: float = 1.0,
     mask: ArrayLike | None = None,
     post_ops: PostOps = (),
-    dst_quant: pn.Quant | None = None,
+    dst_quant: pn.Quant | LazyQuant | None = None,
     dtype: DTypeLike | None = None,
 ) -> da.Array:
     """`primnorm.softmax`, lazily.
@@ -50,7 +45,7 @@ def softmax(
     Returns
     -------
     dask.array.Array
-        With the chunks of `x`. If those split `axis`, with new ones that do not.
+        With the chunks of `x`.
 
     Examples
     --------
@@ -61,19 +56,20 @@ def softmax(
     options: dict[str, Any] = {"axis": axis, "scale": scale, "mask": mask, "post_ops": post_ops}
     options |= {"dst_quant": dst_quant, "dtype": dtype}
     stored = result_dtype(pn.softmax, x := as_chunked(x), **options)
-    if x.numblocks[own := axes_of(x, axis)[0]] > 1:
-        x = x.rechunk({a: -1 if a == own or not x.size else "auto" for a in range(x.ndim)})
     if mask is not None:
         options["mask"] = broadcast(lazy_or_array(mask, "mask"))
-    return map_chunks(pn.softmax, x, with_numbered_quants(x, options), stored)
+    options = with_numbered_quants(x, options) | {"axis": axes_of(x, axis)[0], "dtype": stored}
+    if x.size and x.numblocks[options["axis"]] > 1:
+        return split_softmax(x, **options)
+    return map_chunks(pn.softmax, x, options, stored)
 
 
 def apply(
     x: Any,
     post_ops: PostOps,
     *,
-    src_quant: pn.Quant | None = None,
-    dst_quant: pn.Quant | None = None,
+    src_quant: pn.Quant | LazyQuant | None = None,
+    dst_quant: pn.Quant | LazyQuant | None = None,
     dtype: DTypeLike | None = None,
 ) -> da.Array:
     """`primnorm.apply`, lazily.
@@ -91,7 +87,7 @@ def apply(
     Returns
     -------
     dask.array.Array
-        With the chunks of `x`, moved so that none splits a block of scales.
+        With the chunks of `x`.
 
     Examples
     --------
@@ -101,9 +97,4 @@ def apply(
     """
     options = {"post_ops": post_ops, "src_quant": src_quant, "dst_quant": dst_quant, "dtype": dtype}
     stored = result_dtype(pn.apply, x := as_chunked(x), **options)
-    blocks: dict[int, int] = {}
-    for quant in filter(None, (src_quant, dst_quant)):
-        for axis, block in blocks_of(x, quant.axis, quant.block_size).items():
-            blocks[axis] = math.lcm(block, blocks.get(axis, 1))
-    x = with_whole_blocks(x, blocks)
     return map_chunks(pn.apply, x, with_numbered_quants(x, options), stored)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -14,9 +13,11 @@ from primnorm._args.coerce import as_axes, as_ints
 from primnorm._args.layout import as_layout
 from primnorm._args.quant import as_granularity, block_sizes
 from primnorm._call.public import described
+from primnorm._fusion.arguments import as_steps
 from primnorm._plan.sizes import value_of
 from primnorm._runtime import program
-from primnorm.dask._sources import check_lazy, lazy_if_unread
+from primnorm.dask._lazy_values import LazyQuant
+from primnorm.dask._sources import as_operand, check_lazy, lazy_if_unread
 
 QUANTS = "src_quant", "dst_quant"
 
@@ -30,10 +31,18 @@ class Planned(NamedTuple):
 
 def _stand_in(value: Any, name: str) -> Any:
     """For a lazy array, valid values of its shape and dtype that take no memory."""
+    if name == "post_ops":
+        return [
+            step._with(tuple(_stand_in(as_operand(each), "operand") for each in step._operands))
+            for step in as_steps(value)
+        ]
+    if isinstance(value, LazyQuant):
+        arrays = _stand_in(value.scale, "scale"), _stand_in(value.zero_point, "zero_point")
+        return pn.Quant(*arrays, value.axis, value.block_size, value.dtype)
     if not isinstance(value := lazy_if_unread(value, name), da.Array):
         return value
     check_lazy(value, name)
-    return np.broadcast_to(np.array(name == "scale", value.dtype), value.shape)
+    return np.broadcast_to(np.array(name in ("scale", "p"), value.dtype), value.shape)
 
 
 def check_call(function: Callable[..., Any], x: da.Array, **options: Any) -> list[Planned | None]:
@@ -79,14 +88,13 @@ def blocks_of(x: da.Array, axis: Any, block_size: Any) -> dict[int, int]:
 
 
 def with_whole_blocks(x: da.Array, blocks: Mapping[int, int]) -> da.Array:
-    """Each chunk's end moves to the end of the block that it would split."""
-    chunks = {}
-    for axis, block in blocks.items():
-        ends = (
-            min(end + -end % block, x.shape[axis]) for end in itertools.accumulate(x.chunks[axis])
-        )
-        chunks[axis] = tuple(np.diff(sorted({0, *ends})).tolist()) or (0,)
-    return x.rechunk(chunks) if chunks else x  # type: ignore[no-any-return]
+    """Where chunks would split a block, equal ones of whole blocks take their place."""
+    sizes = {
+        axis: -(-max(x.chunks[axis]) // block) * block
+        for axis, block in blocks.items()
+        if any(size % block for size in x.chunks[axis][:-1])
+    }
+    return x.rechunk(sizes) if sizes else x  # type: ignore[no-any-return]
 
 
 def with_numbered_quants(x: da.Array, options: dict[str, Any], letters: str = "") -> dict[str, Any]:
@@ -96,23 +104,17 @@ def with_numbered_quants(x: da.Array, options: dict[str, Any], letters: str = ""
         if (quant := options.get(name)) is not None and (axis := quant.axis) is not None:
             axes = map(letters.index, axis) if isinstance(axis, str) else axes_of(x, axis)
             from_end = tuple(a - x.ndim for a in axes)
-            numbered[name] = pn.Quant(
+            numbered[name] = type(quant)(
                 quant.scale, quant.zero_point, from_end, quant.block_size, quant.dtype
             )
     return numbered
 
 
-def with_spatial_axes(
-    x: da.Array, options: dict[str, Any]
-) -> tuple[da.Array, list[int], dict[str, Any]]:
-    """For a call with windows: `x`, the numbers of those axes, and options that suit a chunk."""
+def with_spatial_axes(x: da.Array, options: dict[str, Any]) -> tuple[list[int], dict[str, Any]]:
+    """For a call with windows: the numbers of those axes, and options that suit a chunk."""
     if options["axes"] is None:
         letters = options["layout"] = letters_of(x, options["layout"])
         spatial = [axis for axis, letter in enumerate(letters) if letter not in "nc"]
     else:
         letters, spatial = "", list(axes_of(x, options["axes"]))
-    options = with_numbered_quants(x, options, letters)
-    if (quant := options["dst_quant"]) is not None and (quant.scale.ndim or quant.zero_point.ndim):
-        # Its arrays have the sizes of the input, and a halo would change those.
-        x = x.rechunk({a: -1 for a in spatial if a - x.ndim in quant.axis})
-    return x, spatial, options
+    return spatial, with_numbered_quants(x, options, letters)

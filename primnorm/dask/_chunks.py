@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import math
 import operator
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import dask.array as da
 import numpy as np
 from dask.base import tokenize
 
-from primnorm._args.quant import Quant, block_sizes
+from primnorm._args.quant import Quant
 from primnorm._fusion.arguments import as_steps
 from primnorm._fusion.steps import Step
 from primnorm._runtime.threads import serial
 from primnorm.dask._arguments import QUANTS
+from primnorm.dask._lazy_values import LazyQuant
+from primnorm.dask._second_pass import Placed, for_second_pass
+from primnorm.dask._sources import as_operand, lazy_or_array
 
 Chunks = tuple[tuple[int, ...], ...]
 
@@ -26,7 +30,7 @@ class Along(NamedTuple):
     axes: Sequence[int]
     blocks: Mapping[int, int] = {}  # along these axes, one value serves so many elements
 
-    def cut(self, chunks: Chunks) -> tuple[da.Array, tuple[int, ...]]:
+    def cut(self, chunks: Chunks) -> Placed:
         values, rank = self.values, len(chunks)
         axes = tuple(axis % rank for axis in self.axes[: values.ndim])
         blocks = {axis % rank: block for axis, block in self.blocks.items()}
@@ -57,7 +61,7 @@ class PerChunk(NamedTuple):
     rows: Sequence[Sequence[int]]
     axis: int
 
-    def cut(self, chunks: Chunks) -> tuple[da.Array, tuple[int, ...]]:
+    def cut(self, chunks: Chunks) -> Placed:
         return da.from_array(np.ravel(self.rows), len(self.rows[0])), (self.axis,)
 
 
@@ -109,7 +113,10 @@ def each_of(arguments: Iterable[Any]) -> _Made:
 
 
 def _cuttable_step(step: Step) -> Any:
-    operands = [broadcast(a) if a.ndim else a for a in step._operands]
+    operands = [
+        each if isinstance(each, np.ndarray) and not each.ndim else broadcast(each)
+        for each in map(as_operand, step._operands)
+    ]
     return _Made(Step, [step._name, {}, *step._kind[:2], each_of(operands)])
 
 
@@ -117,11 +124,14 @@ def _cuttable(name: str, value: Any) -> Any:
     """Opens up post-ops, and a `Quant` with numbered axes, to show the arrays inside."""
     if name == "post_ops" and value is not None:
         return each_of(map(_cuttable_step, as_steps(value)))
-    if name in QUANTS and value is not None and value.axis is not None:
-        sizes = block_sizes(value.block_size, len(value.axis)) if value.block_size else ()
-        blocks = dict(zip(value.axis, sizes, strict=False))
-        arrays = [of_quant(a, value.axis, blocks) for a in (value.scale, value.zero_point)]
+    if name in QUANTS and value is not None:
+        axes = value.axis or ()
+        if not axes and not isinstance(value, LazyQuant):
+            return value
+        arrays = [of_quant(a, axes, {}) for a in (value.scale, value.zero_point)]
         return _Made(Quant, [*arrays, value.axis, value.block_size, value.dtype])
+    if isinstance(value, da.Array):  # one number, such as eps
+        return Along(lazy_or_array(value, name)[(0,) * value.ndim], ())
     return value
 
 
@@ -136,31 +146,61 @@ def map_chunks(
     """``function(chunk, **options)`` for every chunk of `x`, on one thread each.
 
     The result has `chunks`, by default those of `x`. Arguments are cut to match the result, unless
-    `cut_as` says otherwise.
+    `cut_as` says otherwise. If some are statistics of `x`, it is read again after them.
     """
     result_chunks = x.chunks if chunks is None else chunks
-    axes: tuple[Hashable, ...] = tuple(range(x.ndim))
-    cut: list[Any] = []
+    cut_as, axes = cut_as or result_chunks, tuple(range(x.ndim))
+    inputs: list[Placed] = [(x, axes)]
+    lazy = [0]  # their numbers
 
     def place(value: Any) -> Any:
         if isinstance(value, _Made):
             return _Made(value.make, [place(part) for part in value.parts])
-        if isinstance(value, Along | PerChunk):
-            cut.append(value.cut(cut_as or result_chunks))
-            return _Slot(len(cut) - 1)
-        return value
+        if not isinstance(value, Along | PerChunk):
+            return value
+        if isinstance(value, Along) and isinstance(value.values, da.Array):
+            lazy.append(len(inputs))
+        inputs.append(value.cut(cut_as))
+        return _Slot(len(inputs) - 2)
 
     placed = {name: place(_cuttable(name, value)) for name, value in options.items()}
-    arguments = [x, axes, *(item for pair in cut for item in pair)]
+    passed = for_second_pass([inputs[n] for n in lazy], math.prod(map(sum, cut_as)))
+    for number, each in zip(lazy, passed, strict=True):
+        inputs[number] = each
     return da.blockwise(
         _Task(function, placed, result_chunks),
         axes,
-        *arguments,
+        *(item for pair in inputs for item in pair),
         token=function.__name__.lstrip("_"),
         align_arrays=False,
         adjust_chunks=dict(enumerate(result_chunks)),
         meta=np.empty((0,) * x.ndim, dtype),
     )
+
+
+def reduce_chunks(
+    function: Callable[..., Any],
+    merge: Callable[..., Any],
+    x: da.Array,
+    axes: tuple[int, ...],
+    options: dict[str, Any],
+    dtype: np.dtype[Any],
+    keepdims: bool = False,
+) -> da.Array:
+    """``function(chunk, axes, **options)`` makes those axes 1 long; `merge` joins its results.
+
+    That happens in a tree, by ``merge(results, axis, keepdims)``.
+    """
+    chunks = tuple((1,) * len(sizes) if a in axes else sizes for a, sizes in enumerate(x.chunks))
+    parts = map_chunks(function, x, options | {"axes": axes}, dtype, chunks, x.chunks)
+    if not axes:
+        return parts
+    name = f"merge{function.__name__}"
+    return da.reduction(parts, _unchanged, merge, axes, keepdims, dtype, name=name)  # type: ignore[no-any-return]
+
+
+def _unchanged(part: Any, axis: tuple[int, ...], keepdims: bool) -> Any:
+    return part
 
 
 def unzip(tuples: da.Array, dtypes: Sequence[Any]) -> tuple[da.Array, ...]:

@@ -12,13 +12,11 @@ from typing import Any
 
 import numba
 import numpy as np
-import threadpoolctl
 
-from primnorm._runtime import cpu, openmp, os_threads, workers
+from primnorm._runtime import cpu, numba_layer, openmp, os_threads, threadpools, workers
 from primnorm._runtime.interrupts import is_own_thread, uninterrupted
 from primnorm._runtime.jit import Compiled, compiler_lock, jit, runtime_code
 from primnorm._runtime.native import permanent_records
-from primnorm._version import VERSION
 
 MAX_THREADS = 4096
 NOT_STARTED, PYTHON_THREADS, OPENMP_THREADS = "not started", "python", "omp"
@@ -47,7 +45,6 @@ class Launcher:
     """Owns the workers. They start when a call first has work for them."""
 
     def __init__(self) -> None:
-        self.threads = default_threads()
         self._team = permanent_records(workers.Team, 1)
         self._seats = permanent_records(workers.Seat, MAX_THREADS, workers.SEAT_BYTES)
         self.address: int = self._team.ctypes.data
@@ -58,24 +55,23 @@ class Launcher:
         self.layer, self.is_forked = NOT_STARTED, is_forked
         self._seats[: self._size] = 0
         self._team.members = 1
-        self._may_use_threads = not is_forked
-        self.limit_threads(self.threads)
+        self.set_threads(1 if is_forked else default_threads())  # a child is one of many
 
     @property
     def _size(self) -> int:
         return int(self._team.members[0])
 
-    def set_threads(self, threads: int) -> None:
-        """Also lets a forked child, which is serial by default, use threads."""
-        self._may_use_threads = True
-        self.limit_threads(threads)
+    @property
+    def threads(self) -> int:
+        """The most that a call uses."""
+        return int(self._team.allowed[0])
 
-    def limit_threads(self, threads: int) -> None:
-        self.threads, self._team.allowed = threads, threads if self._may_use_threads else 1
+    def set_threads(self, threads: int) -> None:
+        self._team.allowed = min(max(threads, 1), MAX_THREADS)
 
     def shares(self, most: int) -> int:
         """The threads that a phase with work for `most` would use now."""
-        return 1 if serial.get() else min(most, int(self._team.allowed[0]))
+        return 1 if serial.get() else min(most, self.threads)
 
     @property
     def shares_by_workers(self) -> int:
@@ -115,7 +111,9 @@ class Launcher:
                     break
                 self._team.members += started
             if self._size < size:
-                self._team.allowed = self._size
+                self.set_threads(self._size)
+            if not self.is_forked:
+                numba_layer.survive_forks()
 
     def _may_use_openmp(self, count: int) -> bool:
         if threading_choice() == PYTHON_THREADS or self.layer == PYTHON_THREADS or self.is_forked:
@@ -125,7 +123,7 @@ class Launcher:
             return False
         # Starting it resets the OpenMP count of the thread that does so: that must be our own.
         return self.layer == OPENMP_THREADS or (
-            is_own_thread() and not openmp.has_another_user() and openmp.start_numbas_layer()
+            is_own_thread() and not openmp.has_another_user() and numba_layer.start_openmp()
         )
 
     def _server(self, count: int) -> Compiled:
@@ -173,7 +171,7 @@ class Launcher:
                 ):
                     serve(self.address, first, count)  # the other seats stay empty
                 else:
-                    numba.set_num_threads(count)  # of this thread alone
+                    numba_layer.set_team_size(count)
                     serve_all(unused, unused, server.address("serve"), self.address, first, count)
                 if os_threads.start(keep, is_successor := True):
                     return
@@ -193,24 +191,7 @@ def _held_lock() -> int:
     return int(lock)
 
 
-class _Controller(threadpoolctl.LibController):  # type: ignore[misc]
-    """Makes `threadpoolctl.threadpool_limits` apply to our threads too."""
-
-    user_api = internal_api = "primnorm"
-    # It knows a library by a loaded file. We have none, so the one that holds our code stands in.
-    filename_prefixes = "libllvmlite", "llvmlite"
-
-    def get_num_threads(self) -> int:
-        return launcher.threads
-
-    def set_num_threads(self, threads: int) -> None:
-        launcher.limit_threads(min(max(int(threads), 1), MAX_THREADS))
-
-    def get_version(self) -> str:
-        return VERSION
-
-
 launcher = Launcher()
-threadpoolctl.register(_Controller)
+threadpools.register(lambda: launcher.threads, launcher.set_threads)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: launcher._reset(is_forked=True))

@@ -1,6 +1,8 @@
 """Calls work whatever the host has done to its threads, and idle workers cost it nothing."""
 
+import ctypes
 import os
+import shutil
 import threading
 import time
 from unittest import mock
@@ -10,6 +12,7 @@ import numpy as np
 import psutil
 import pytest
 import threadpoolctl
+from numba import _helperlib
 
 import primnorm as pn
 from primnorm._runtime import openmp, workers
@@ -133,8 +136,57 @@ def test_threadpoolctl_limits_the_threads():
             assert pn.get_num_threads() == 3
 
 
+LIMITS = """
+import {}
+with threadpoolctl.threadpool_limits(5, user_api="primnorm"):
+    print(primnorm.get_num_threads())
+"""
+
+
+@pytest.mark.parametrize("modules", ["primnorm, threadpoolctl", "threadpoolctl, primnorm"])
+def test_threadpoolctl_knows_us_whichever_is_imported_first(modules):
+    assert python("-c", LIMITS.format(modules)) == "5\n"
+
+
+SAME_ENVIRONMENT = """
+import os, subprocess, sys
+def environment():
+    child = subprocess.check_output([sys.executable, "-c", "import os; print(os.environ)"])
+    return dict(os.environ), child
+before = environment()
+import numpy, primnorm
+primnorm.set_num_threads(2)
+primnorm.layer_norm(numpy.ones((1024, 1024), "float32"))
+print(environment() == before)
+"""
+
+
+@pytest.mark.parametrize("value", [None, "FALSE"])
+def test_an_import_and_a_call_leave_the_environment_alone(value):
+    assert python("-c", SAME_ENVIRONMENT, KMP_DUPLICATE_LIB_OK=value) == "True\n"
+
+
+def threaded_call_beside(folder, library):
+    """With a library loaded from a path that is not UTF-8."""
+    os.mkdir(folder := os.fsencode(folder) + b"/caf\xe9")
+    ctypes.CDLL(os.fsdecode(shutil.copy(_helperlib.__file__, folder + b"/" + library.encode())))
+    # Some releases of threadpoolctl search in a way that deadlocks with another thread's import.
+    with mock.patch.object(threadpoolctl, "ThreadpoolController", side_effect=AssertionError):
+        return threaded_call()
+
+
+@linux_only
+@pytest.mark.parametrize(
+    ("library", "layer"), [("libompanion.so", "omp"), ("libgomp-a34b3233.so.1", "python")]
+)
+def test_the_search_for_openmp_takes_any_path_and_no_lock(tmp_path, library, layer):
+    assert isolated(threaded_call_beside, str(tmp_path), library) == layer
+
+
 BOUND = """
+import ctypes
 import os
+import shutil
 cores = os.sched_getaffinity(0)
 import torch, primnorm as pn
 from primnorm._runtime import cpu

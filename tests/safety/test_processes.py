@@ -2,19 +2,22 @@
 
 import contextlib
 import multiprocessing
+import os
 import threading
 from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
+import numba
 import pytest
 
 import primnorm as pn
-from primnorm._runtime import jit
+from primnorm._runtime import jit, numba_layer
 from tests.safety.calls import FAMILIES, make, threaded
-from tests.safety.isolation import PATIENCE, isolated, needs_fork, python
+from tests.safety.isolation import PATIENCE, isolated, linux_only, needs_fork, python
+from tests.safety.test_threads import users_sum
 from tests.support import every_worker, need
 
-pytestmark = pytest.mark.slow
+slow = pytest.mark.slow
 
 
 def check_families(threads=None):
@@ -40,13 +43,98 @@ def children_after_use(*methods):
 
 @needs_fork
 @pytest.mark.parametrize("layer", ["default", "workqueue"])
+@slow
 def test_fork_after_use(layer):
     counts = isolated(children_after_use, ("fork", None), ("fork", 2), NUMBA_THREADING_LAYER=layer)
     assert counts == [len(FAMILIES)] * 3
 
 
+@slow
 def test_spawn():
     assert isolated(children_after_use, ("spawn", None)) == [len(FAMILIES)] * 2
+
+
+def large_call():
+    pn.set_num_threads(2)
+    with every_worker():
+        threaded("layer_norm").check()
+
+
+def own_loop():
+    assert users_sum(7000) == 21_000
+
+
+def exit_code_of_fork(*steps):
+    if (child := os.fork()) == 0:
+        code = 1
+        try:
+            for step in steps:
+                step()
+            code = 0
+        finally:
+            os._exit(code)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
+def own_loop_in_a_child():
+    assert exit_code_of_fork(own_loop) == 0
+
+
+def own_loops_in_children(*history):
+    for name in history:
+        globals()[name]()
+    assert exit_code_of_fork(own_loop, large_call, own_loop_in_a_child, own_loop) == 0
+    with multiprocessing.get_context("fork").Pool(2) as pool:
+        assert pool.map_async(users_sum, [7, 70]).get(PATIENCE) == [21, 210]
+    own_loop()
+    large_call()
+    return pn.show_config("dicts")["threading_layer"]
+
+
+@linux_only
+@pytest.mark.parametrize(
+    ("history", "layer"),
+    [
+        ("large_call", "omp"),
+        ("large_call own_loop", "omp"),
+        pytest.param("own_loop large_call", "python", marks=slow),
+    ],
+)
+def test_a_forked_child_runs_its_own_prange(history, layer):
+    variables = {"NUMBA_NUM_THREADS": 2, "NUMBA_THREADING_LAYER": "omp"}
+    assert isolated(own_loops_in_children, *history.split(), **variables) == layer
+
+
+def layer_after_a_large_call(can_pause):
+    with contextlib.ExitStack() as stack:
+        if not can_pause:
+            stack.enter_context(mock.patch.object(numba_layer, "_pause", return_value=None))
+        large_call()
+    with pytest.raises(ValueError, match="not initialized"):
+        numba.threading_layer()
+    return pn.show_config("dicts")["threading_layer"]
+
+
+@linux_only
+@pytest.mark.parametrize(("layer", "can_pause"), [("omp", False), ("workqueue", True)])
+def test_a_layer_that_cannot_serve_us_is_not_started(layer, can_pause):
+    assert isolated(layer_after_a_large_call, can_pause, NUMBA_THREADING_LAYER=layer) == "python"
+
+
+def thread_counts_of_a_child():
+    before = pn.get_num_threads(), pn.show_config("dicts")["threads"]
+    pn.set_num_threads(3)
+    return *before, pn.get_num_threads()
+
+
+def thread_counts_across_a_fork():
+    pn.set_num_threads(2)
+    return *in_child("fork", thread_counts_of_a_child), pn.get_num_threads()
+
+
+@needs_fork
+def test_a_forked_child_says_that_it_is_serial():
+    assert isolated(thread_counts_across_a_fork) == [1, 1, 3, 2]
 
 
 FIRST_IMPORT = """
@@ -63,6 +151,7 @@ sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
 
 
 @needs_fork
+@slow
 def test_first_import_in_a_forked_child():
     need("torch")
     assert python("-c", FIRST_IMPORT).split() == [str(len(FAMILIES))] * 2
@@ -89,6 +178,7 @@ def fork_during_a_compile():
 
 
 @needs_fork
+@slow
 def test_fork_during_a_compile(tmp_path):
     assert isolated(fork_during_a_compile, PRIMNORM_CACHE_DIR=tmp_path) == 2
 
@@ -121,6 +211,7 @@ def fork_during_calls():
 
 
 @needs_fork
+@slow
 def test_fork_while_another_thread_is_in_a_call():
     assert isolated(fork_during_calls) == 8
 
@@ -147,6 +238,7 @@ def load_data():
     ]
 
 
+@slow
 def test_a_data_loader_with_workers():
     need("torch")
     assert isolated(load_data) == [True] * len(FAMILIES)

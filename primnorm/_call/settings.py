@@ -39,7 +39,7 @@ def get_num_threads() -> int:
     """How many threads large calls use.
 
     By default, the cores that the process may use, capped by ``NUMBA_NUM_THREADS`` and
-    ``OMP_NUM_THREADS``.
+    ``OMP_NUM_THREADS``; in a forked child, 1.
 
     Examples
     --------
@@ -76,7 +76,7 @@ def show_config(mode: str = "stdout") -> dict[str, Any] | None:
         "threads": launcher.threads,
         "threading_layer": launcher.layer,
         "keep_bytes": recycling.keep_bytes(),
-        "kernel_cache": str(cache.folder()),
+        "kernel_cache": str(cache.trusted_folder()),
     }
     if mode == "dicts":
         return config

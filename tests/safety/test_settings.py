@@ -2,10 +2,14 @@
 
 import math
 import os
+import sys
+import tomllib
+from importlib import metadata
 from pathlib import Path
 
 import numpy as np
 import pytest
+from packaging.requirements import Requirement
 
 import primnorm as pn
 from primnorm import dispatch
@@ -122,6 +126,58 @@ def test_the_cache_folder(monkeypatch, tmp_path):
     for name in ("PRIMNORM_CACHE_DIR", "XDG_CACHE_HOME"):
         monkeypatch.delenv(name, raising=False)
     assert cache.folder().is_relative_to(Path.home())
+
+
+@pytest.fixture
+def cached(monkeypatch, tmp_path):
+    """The one file of a cache."""
+    if sys.platform == "win32":
+        pytest.skip("it sets Unix owners and modes")
+    monkeypatch.setenv("PRIMNORM_CACHE_DIR", str(tmp_path))
+    cache.save("key", b"code")
+    return tmp_path / f"key{cache.SUFFIX}"
+
+
+@pytest.mark.parametrize("write_bit", [0o020, 0o002, 0o1022], ids=["group", "others", "sticky"])
+def test_a_cache_folder_that_others_may_write_to_is_not_used(cached, caplog, write_bit):
+    cached.parent.chmod(0o755 | write_bit)
+    cache.save("other", b"code")
+    assert cache.load("key") is None
+    assert list(cached.parent.iterdir()) == [cached]
+    assert pn.show_config("dicts")["kernel_cache"] == "None"
+    assert caplog.text.count("another user can write") == 1
+
+
+@pytest.mark.parametrize("mode", [0o664, 0o646])
+def test_a_cached_file_that_others_may_write_to_is_replaced(cached, mode):
+    cached.chmod(mode)
+    assert cache.load("key") is None
+    cache.save("key", b"new code")
+    assert cache.load("key") == b"new code"
+
+
+@pytest.mark.parametrize(
+    ("folders_owner", "files_owner", "is_loaded"),
+    [(0, 0, True), (1000, 1000, True), (0, 1000, True), (1001, 1000, False), (1000, 1001, False)],
+)
+def test_a_cache_must_be_ours_or_roots(cached, monkeypatch, folders_owner, files_owner, is_loaded):
+    if os.geteuid():
+        pytest.skip("only root can give files away")
+    for path, owner, mode in ((cached, files_owner, 0o444), (cached.parent, folders_owner, 0o555)):
+        os.chown(path, owner, -1)
+        path.chmod(mode)
+    monkeypatch.setattr(os, "geteuid", lambda: 1000)
+    assert cache.load("key") == (b"code" if is_loaded else None)
+
+
+@pytest.mark.parametrize("name", ["numba", "llvmlite"])
+def test_pip_admits_no_future_compiler(name):
+    """We use their private names. Older releases are run by `.ci/platform oldest`."""
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    requirements = map(Requirement, project["dependencies"])
+    (admitted,) = (each.specifier for each in requirements if each.name == name and not each.marker)
+    assert metadata.version(name) in admitted
+    assert "0.999" not in admitted
 
 
 def test_show_config(capsys):

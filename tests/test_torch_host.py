@@ -94,6 +94,52 @@ def test_a_storage_that_is_freed_before_the_backward_pass_raises():
         y.sum().backward()
 
 
+X = torch.arange(16.0).view(2, 8)
+WRITES = {
+    "out": lambda t: pn.layer_norm(X, out=t),
+    "in place": lambda t: pn.layer_norm(t, out=t),
+    "view": lambda t: pn.softmax(X[0], out=t[0]),
+    "sum_out": lambda t: pn.add_rms_norm(X, X, sum_out=t),
+    "reorder": lambda t: pn.transpose(X.T, out=t),
+    "dequantize": lambda t: pn.dequantize(X.to(torch.int8), 0.5, out=t),
+    "backward": lambda t: pn.layer_norm_backward(X, X, out=t),
+    "prepared": lambda t: pn.prepare(pn.layer_norm, X)(X, out=t),
+    "held sum_out": lambda t: pn.prepare(pn.add_rms_norm, X, X, sum_out=t)(X, X),
+    "running": lambda t: pn.moments(X, 0).update_running(t[0], t[1]),
+}
+
+
+@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
+def test_a_write_never_gives_a_wrong_gradient(write):
+    leaf = torch.ones(2, 8, requires_grad=True)
+    for _ in ("first call", "repeated call"):
+        loss = (h := leaf * 2).square().sum()
+        for tensor in (h, leaf):
+            assert_refused(write, "requires a gradient", tensor)
+        loss.backward(retain_graph=True)
+        assert (h == 2).all()
+        with torch.no_grad():
+            write(h)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_tensor_with_a_tangent_is_not_written():
+    with torch.autograd.forward_ad.dual_level():
+        dual = torch.autograd.forward_ad.make_dual(X.clone(), X)
+        assert_refused(WRITES["out"], "requires a gradient", dual)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_running_statistics_that_require_a_gradient_raise_as_before(training):
+    layer, x = pnt.convert(nn.BatchNorm2d(4).train(training)), torch.randn(2, 4, 6, 6)
+    layer(x)
+    layer.running_mean.requires_grad_()
+    with pytest.raises(RuntimeError, match="running_mean"):
+        layer(x)
+
+
 @pytest.fixture
 def caught():
     from primnorm.torch import _failures

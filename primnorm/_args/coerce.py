@@ -165,14 +165,25 @@ def as_out(value: Any, name: str = "out") -> Array:
         return value
     if not (isinstance(value, np.ndarray) or hasattr(value, "__dlpack__")):
         raise TypeError(f"{name} must be an array or a tensor; got {type(value).__name__}")
-    if is_tensor(value) and (value.is_neg() or value.is_conj()):
-        raise ValueError(f"{name} is a lazily negated or conjugated tensor, which cannot be filled")
+    if is_tensor(value):
+        _check_writable(sys.modules["torch"], value, name)
     array = as_array(value, name)
     if not (isinstance(value, np.ndarray) or is_tensor(value)):
         array = _own_memory(value, array, name)
     if not array.flags.writeable:
         raise ValueError(f"{name} is read-only; it must be writeable")
     return array
+
+
+def _check_writable(torch: Any, tensor: Any, name: str) -> None:
+    if tensor.is_neg() or tensor.is_conj():
+        raise ValueError(f"{name} is a lazily negated or conjugated tensor, which cannot be filled")
+    is_recorded = tensor.requires_grad and torch.is_grad_enabled()
+    if is_recorded or torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
+        raise ValueError(
+            f"{name} requires a gradient, but autograd cannot follow a write to it;"
+            f" use primnorm.torch, or pass {name}.detach()"
+        )
 
 
 def _own_memory(value: Any, converted: Array, name: str) -> Array:

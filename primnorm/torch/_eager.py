@@ -172,6 +172,8 @@ def _forward(call: _Forward, x: Tensor, addresses: tuple[int, ...]) -> tuple[Ten
 def _find_call(op: Op, tensors: Tensors, present: Tensors, compiles_ahead: bool) -> _Forward:
     if is_watched() or not all(map(is_plain, present)):
         raise Unsupported
+    if any(tensor is not None and tensor.requires_grad for tensor in tensors[3:]):
+        raise Unsupported  # only the input, the weight and the bias get gradients
     is_recorded = _is_grad_enabled() and any(tensor.requires_grad for tensor in present)
     forms = (t if t is None else (t.shape, t.stride(), t.dtype) for t in tensors)
     key = torch._C._is_any_autocast_enabled(), compiles_ahead, is_recorded, *forms

@@ -246,7 +246,10 @@ def as_indices(extra: Array, y: Tensor) -> Tensor:
 
 
 def move_running(stats: Any, mean: Tensor, var: Tensor, momentum: float) -> None:
-    """As in PyTorch's kernel, autograd is not told of the change."""
+    """As in PyTorch's kernel, autograd is not told of the change.
+
+    PyTorch's batch norm saves both tensors, so a layer that is called twice would fail backward.
+    """
     with DefaultArithmetic():
         unbiased = stats.var * (stats.count / (stats.count - 1))
         for running, new in ((shared(mean), stats.mean), (shared(var), unbiased)):
@@ -257,7 +260,7 @@ def move_running(stats: Any, mean: Tensor, var: Tensor, momentum: float) -> None
 def check_running(running: Tensors, channels: int) -> None:
     """That `move_running` can update both."""
     for each in running:
-        is_usable = is_plain(each) and each.dtype in FLOATS
+        is_usable = is_plain(each) and each.dtype in FLOATS and not each.requires_grad
         if not is_usable or each.shape != (channels,):
             raise Unsupported
 

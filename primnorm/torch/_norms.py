@@ -71,7 +71,7 @@ def rms_norm(
     ----------
     input : Tensor
         Floats on the CPU.
-    normalized_shape : int or sequence of int
+    normalized_shape : sequence of int
         The sizes of the last axes, which are normalized.
     weight : Tensor, optional
         Of `normalized_shape`.

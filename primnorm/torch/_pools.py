@@ -37,7 +37,7 @@ def max_pool1d(
     stride : int or one int for each spatial axis, optional
         By default the kernel's size.
     padding : int or one int for each spatial axis, default 0
-        At most half the kernel.
+        It may exceed half the kernel, but every window must hold a real element.
     dilation : int or one int for each spatial axis, default 1
     ceil_mode : bool, default False
         Also keep a last window that hangs over the end.
@@ -117,7 +117,7 @@ def max_pool3d(
     stride : int or one int for each spatial axis, optional
         By default the kernel's size.
     padding : int or one int for each spatial axis, default 0
-        At most half the kernel.
+        It may exceed half the kernel, but every window must hold a real element.
     dilation : int or one int for each spatial axis, default 1
     ceil_mode : bool, default False
         Also keep a last window that hangs over the end.
@@ -158,7 +158,7 @@ def avg_pool1d(
     stride : int or one int for each spatial axis, optional
         By default the kernel's size.
     padding : int or one int for each spatial axis, default 0
-        At most half the kernel.
+        It may exceed half the kernel, but every window must hold a real element.
     ceil_mode : bool, default False
         Also keep a last window that hangs over the end.
     count_include_pad : bool, default True
@@ -197,7 +197,7 @@ def avg_pool2d(
     stride : int or one int for each spatial axis, optional
         By default the kernel's size.
     padding : int or one int for each spatial axis, default 0
-        At most half the kernel.
+        It may exceed half the kernel, but every window must hold a real element.
     ceil_mode : bool, default False
         Also keep a last window that hangs over the end.
     count_include_pad : bool, default True
@@ -238,7 +238,7 @@ def avg_pool3d(
     stride : int or one int for each spatial axis, optional
         By default the kernel's size.
     padding : int or one int for each spatial axis, default 0
-        At most half the kernel.
+        It may exceed half the kernel, but every window must hold a real element.
     ceil_mode : bool, default False
         Also keep a last window that hangs over the end.
     count_include_pad : bool, default True

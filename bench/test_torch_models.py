@@ -2,15 +2,19 @@
 
 import copy
 import functools
+import math
 import statistics
 
 import pytest
 
+from bench import timing
 from bench.layer_clock import LayerClock
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 pnt = pytest.importorskip("primnorm.torch")
+break_even = pytest.importorskip("primnorm.torch._break_even")
+nn = torch.nn
 
 NOISE = 1.03  # of a whole model's time between turns
 DECODED_TOKENS = 8
@@ -118,6 +122,59 @@ def test_converted_model(pair, work, target):
         target.at_most(1.15 if work is decoding else 2 / 3, together, f"{label} the layers")
         target.at_most(1.15, after[worst] / before[worst], f"{label} the worst, {worst}")
         target.at_most(NOISE, whole_after / whole_before, f"{label} the model")
+
+
+def test_a_small_model_trains_no_slower(target):
+    before = nn.Sequential(
+        *(each for _ in range(4) for each in (nn.Linear(64, 64), nn.LayerNorm(64)))
+    )
+    after, x = pnt.convert(copy.deepcopy(before)), torch.randn(32, 64)
+    speedup = target.speedup(
+        *(lambda m=m: m(x).sum().backward() for m in (after, before)), turns=21
+    )
+    target.at_most(NOISE, 1 / speedup, "Linear and LayerNorm on 32×64: time after over before")
+
+
+LAYERS = [
+    *(nn.LayerNorm((32, 32)), nn.RMSNorm((32, 32)), nn.Softmax(-1)),
+    *(nn.GroupNorm(8, 64), nn.BatchNorm2d(64), nn.InstanceNorm2d(64, affine=True)),
+    *(nn.MaxPool2d(2), nn.AvgPool2d(2), nn.AdaptiveMaxPool2d(1), nn.AdaptiveAvgPool2d(1)),
+]
+
+
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("mode", ["inference", "training"])
+@pytest.mark.parametrize("layer", LAYERS, ids=lambda layer: type(layer).__name__)
+def test_a_converted_layer_is_no_slower(target, layer, mode, memory_format):
+    """At the least size at which it runs on primnorm, after a matmul has emptied the caches."""
+    is_training, is_last = mode == "training", memory_format == torch.channels_last
+    sizes = break_even.SIZES.get(break_even.RUNNERS[type(layer)])
+    size = getattr(sizes, mode + "_channels_last" * is_last, 0)
+    if size == math.inf or (is_last and isinstance(layer, nn.LayerNorm | nn.RMSNorm | nn.Softmax)):
+        pytest.skip("it runs its own code, or has no channels")
+    x = torch.randn(max(1, size >> 16), 64, 32, 32).contiguous(memory_format=memory_format)
+    before = copy.deepcopy(layer).train(is_training).requires_grad_(is_training)
+    after, dy = pnt.convert(copy.deepcopy(before)), torch.randn_like(before(x))
+    x.requires_grad_(is_training)
+    weights = torch.ones(4096, 3072)
+
+    def after_a_matmul(tensor, work):
+        torch.ones(4, 4096) @ weights
+        tensor.data.mul_(1)  # which a model has only just written
+        return timing.time_once(work)
+
+    def turn(side):
+        results = []
+        seconds = after_a_matmul(x, lambda: results.append(side(x)))
+        if is_training:
+            leaves = x, *side.parameters()
+            seconds += after_a_matmul(dy, lambda: torch.autograd.grad(results, leaves, dy))
+        return seconds
+
+    sides = {"before": functools.partial(turn, before), "after": functools.partial(turn, after)}
+    seconds = target.interleave(sides, 25)
+    label = f"{type(layer).__name__}, {mode}{', channels-last' * is_last}: time after over before"
+    target.at_most(1.1, seconds["after"] / seconds["before"], label)
 
 
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])

@@ -15,6 +15,8 @@ torch = need("torch")
 pnt = need("primnorm.torch")
 nn = torch.nn
 
+pytestmark = pytest.mark.usefixtures("kernels_at_any_size")
+
 
 @pytest.fixture(autouse=True)
 def seed():

@@ -14,6 +14,8 @@ from tests.test_torch_foreign import Candidate, rstd
 torch, pnt = need("torch"), need("primnorm.torch")
 nn, every_module = torch.nn, torch.nn.modules.module
 
+pytestmark = pytest.mark.usefixtures("kernels_at_any_size")
+
 
 def doubled(values):
     """What a hook returns to replace what it has been given."""
@@ -102,7 +104,7 @@ WRITES = {
     "sum_out": lambda t: pn.add_rms_norm(X, X, sum_out=t),
     "reorder": lambda t: pn.transpose(X.T, out=t),
     "dequantize": lambda t: pn.dequantize(X.to(torch.int8), 0.5, out=t),
-    "backward": lambda t: pn.layer_norm_backward(X, X, out=t),
+    "backward": lambda t: pn.layer_norm_backward(X, X, None, None, out=t),
     "prepared": lambda t: pn.prepare(pn.layer_norm, X)(X, out=t),
     "held sum_out": lambda t: pn.prepare(pn.add_rms_norm, X, X, sum_out=t)(X, X),
     "running": lambda t: pn.moments(X, 0).update_running(t[0], t[1]),

@@ -13,7 +13,11 @@ from tests.test_torch_convert import kernel_calls
 torch, pnt = need("torch"), need("primnorm.torch")
 nn = torch.nn
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore"),
+    pytest.mark.usefixtures("kernels_at_any_size"),
+]
 
 MOST_SAMPLES = 40  # of the thousands that some pools have
 

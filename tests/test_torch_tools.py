@@ -11,7 +11,11 @@ from tests.test_torch_convert import kernel_calls, network
 torch, pnt = need("torch"), need("primnorm.torch")
 nn = torch.nn
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore"),
+    pytest.mark.usefixtures("kernels_at_any_size"),
+]
 
 
 def gradients(model, y):

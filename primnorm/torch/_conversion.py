@@ -17,9 +17,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from primnorm.torch._break_even import pays
 from primnorm.torch._failures import UNEXPECTED, warn_of_failure
 from primnorm.torch._foreign import recognised
-from primnorm.torch._runners import KINDS, RUNNERS, Runner, kind_of
+from primnorm.torch._runners import KINDS, RUNNERS, Runner, kind_of, pytorchs_layer_norm
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -44,17 +45,21 @@ def _forward_for(original: Any) -> Any:
     is_compiling, key, tensor = torch.compiler.is_dynamo_compiling, _RUNNER, Tensor
     global_hooks, has_legacy_hooks = nn.modules.module._global_backward_hooks, _has_legacy_hooks
     first, unexpected, warn = original.__code__.co_varnames[1:2], UNEXPECTED, warn_of_failure
+    is_worth_it = pays
+    for_small_inputs = pytorchs_layer_norm if original is nn.LayerNorm.forward else original
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         own = type(self).forward
-        if not is_compiling() and own is original and key in self.__dict__:
+        if not is_compiling() and own is original and (runner := self.__dict__.get(key)):
             given = (
                 args if not kwargs else () if args or (*kwargs,) != first else (*kwargs.values(),)
             )
-            if len(given) == 1 and type(given[0]) is tensor:
+            if len(given) == 1 and type(x := given[0]) is tensor:
+                if not is_worth_it(runner, self, x):
+                    return for_small_inputs(self, x)  # type: ignore[arg-type]
                 try:
                     if not ((self._backward_hooks or global_hooks) and has_legacy_hooks(self)):
-                        return self.__dict__[key](self, given[0])
+                        return runner(self, x)
                 except ValueError:
                     pass
                 except unexpected as error:
@@ -181,7 +186,9 @@ def _wanted_kinds(kinds: str | Iterable[str] | None) -> set[str]:
 def convert(model: Model, *, kinds: str | Iterable[str] | None = None) -> Model:
     """Make a model's norms, pools and softmax layers run on primnorm, in place.
 
-    Each stays the same object, of the same class. Wherever no kernel applies, it runs its own code.
+    Each stays the same object, of the same class. Wherever no kernel applies, or its input is too
+    small for one to pay, it runs its own code.
+
     Subclasses of PyTorch's layers may compute something else, so they are left alone. Any other
     layer is converted if it computes an RMS norm. It warns if nothing runs on primnorm afterwards.
 

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from primnorm.torch import _eager_ops as ops
 from primnorm.torch._eager import run
@@ -44,6 +45,12 @@ def weight_of(layer: nn.Module) -> Any:
 def _layer_norm(layer: nn.LayerNorm, x: Tensor) -> Tensor:
     op = ops.norm("layer_norm", layer.normalized_shape, layer.eps)
     return run(op, (x, *_affine(layer)), True)[0]
+
+
+def pytorchs_layer_norm(layer: nn.LayerNorm, x: Tensor) -> Tensor:
+    """The layer's own code. Its quicker look-ups make up for the time spent on choosing it."""
+    weight, bias = _affine(layer)
+    return F.layer_norm(x, layer.normalized_shape, weight, bias, layer.eps)
 
 
 def _rms_norm(layer: nn.RMSNorm, x: Tensor) -> Tensor:

@@ -34,14 +34,14 @@ def test_a_small_input_runs_pytorchs_code(layer, is_recorded):
 
 
 def test_training_needs_more_elements_than_inference():
-    layer, x = nn.LayerNorm(1024), torch.randn(512, 1024)
+    layer, x = nn.LayerNorm(1024), torch.randn(1024, 1024)
     assert not uses_a_kernel(layer, x)
-    assert uses_a_kernel(layer, x.repeat(4, 1))
+    assert uses_a_kernel(layer, x.repeat(2, 1))
     assert uses_a_kernel(layer.requires_grad_(False), x)
 
 
 def test_the_memory_format_and_the_planes_count():
-    x = torch.randn(2, 64, 32, 32)
+    x = torch.randn(8, 64, 32, 32)
     assert uses_a_kernel(nn.MaxPool2d(2), x)
     assert not uses_a_kernel(nn.MaxPool2d(2), x.contiguous(memory_format=torch.channels_last))
     assert uses_a_kernel(nn.GroupNorm(8, 64, affine=False), x)
@@ -70,7 +70,7 @@ def test_a_trace_does_not_see_the_size_being_asked():
 
 @pytest.mark.filterwarnings("ignore")
 def test_a_large_nested_tensor_runs_pytorchs_code():
-    x = torch.nested.nested_tensor([torch.randn(n, 1024) for n in (300, 400)])
+    x = torch.nested.nested_tensor([torch.randn(n, 1024) for n in (600, 700)])
     with torch.no_grad():
         got, expected = pnt.convert(nn.LayerNorm(1024))(x), nn.LayerNorm(1024)(x)
     torch.testing.assert_close(got.unbind(), expected.unbind())

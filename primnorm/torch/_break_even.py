@@ -29,11 +29,11 @@ class Sizes(NamedTuple):
 
 # RMS and instance norms always pay, since PyTorch makes them of several operators.
 _BY_NAME = {
-    "LayerNorm": Sizes(512 * K, 2 * M, 512 * K, 2 * M),
+    "LayerNorm": Sizes(M, 2 * M, M, 2 * M),
     "Softmax": Sizes(512 * K, 2 * M, 512 * K, 2 * M),
-    "GroupNorm": Sizes(128 * K, 4 * M, 128 * K, 2 * M, plane=256),
-    "BatchNorm": Sizes(NEVER, M, 512 * K, 4 * M),
-    "MaxPool": Sizes(64 * K, 128 * K, 512 * K, 2 * M),
+    "GroupNorm": Sizes(512 * K, 4 * M, 512 * K, 4 * M, plane=256),
+    "BatchNorm": Sizes(NEVER, M, M, 4 * M),
+    "MaxPool": Sizes(64 * K, 128 * K, M, 2 * M),
     "MaxPool1d": Sizes(M, 128 * K, M, 2 * M),
     "AvgPool": Sizes(128 * K, 256 * K, 2 * M, 2 * M),
     "AdaptiveMaxPool": Sizes(256 * K, M, M, NEVER),

@@ -119,7 +119,7 @@ def test_converted_model(pair, work, target):
     label = f"{name}, {work.__name__.replace('_', ' ')}: time after over before, of"
     together = sum(after.values()) / sum(before.values())
     with target.together():
-        target.at_most(NOISE, together, f"{label} the layers")
+        target.at_most(1.15 if work is decoding else 2 / 3, together, f"{label} the layers")
         target.at_most(1.15, after[worst] / before[worst], f"{label} the worst, {worst}")
         target.at_most(NOISE, whole_after / whole_before, f"{label} the model")
 

@@ -95,6 +95,11 @@ def by_halves(m, x):
 
 WITH_STATISTICS = {
     "operators": lambda m, x, s: (x - s.mean) / s.std,
+    "post-ops": lambda m, x, s: m.apply(x, [pn.post.sub(s.mean), pn.post.div(s.std)]),
+    "custom": lambda m, x, s: m.max_pool(
+        x, 3, 1, 1, axes=0, post_ops=pn.post.custom(np.minimum, s.std.max())
+    ),
+    "residual": lambda m, x, s: m.batch_norm(x, post_ops=pn.post.where(x > s.mean, x)),
     "merged": lambda m, x, s: (x - by_halves(m, x).mean) / by_halves(m, x).std,
     "parameters": lambda m, x, s: m.layer_norm(x, s.std, s.mean),
     "constants": lambda m, x, s: m.batch_norm(x, mean=s.mean, var=s.var),
@@ -138,6 +143,7 @@ IN_TWO_PASSES = {
     "dynamic_quantize": lambda m, x: m.dynamic_quantize(x)[0],
     "full_range": lambda m, x: m.dynamic_quantize(x, full_range=True)[0],
     "given statistics": given_its_statistics,
+    "post-ops": lambda m, x: m.apply(x, pn.post.div(m.moments(x).std)),
     "given a scale": lambda m, x: m.quantize(x, abs(x).max() / 127),
     "sliced": lambda m, x: m.batch_norm(x[:, :, 1:]),
     "pooled": lambda m, x: m.batch_norm(m.max_pool(x, 2, axes=2)),

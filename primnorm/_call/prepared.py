@@ -15,6 +15,7 @@ from primnorm._args.coerce import brief
 from primnorm._call.execution import execute
 from primnorm._call.explanation import Explanation
 from primnorm._call.linking import kernel_address, link
+from primnorm._call.migration import from_version_3
 from primnorm._call.operation import Operation
 from primnorm._call.program_cache import program_cache
 from primnorm._call.public import described, public_functions
@@ -70,7 +71,7 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
     return _planned(*_bound(function, args, kwargs))[2]
 
 
-class Prepared:
+class PreparedCall:
     """What `prepare` returns. It prints as the plan of the call that it was made from."""
 
     def __init__(self, function: Any, arguments: Arguments, explanation: Explanation) -> None:
@@ -114,13 +115,18 @@ class Prepared:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """As its description: its programs hold addresses."""
-        return Prepared, (self._function, self._arguments, self._explanation)
+        return PreparedCall, (self._function, self._arguments, self._explanation)
 
     def __repr__(self) -> str:
         return repr(self._explanation)
 
     def _repr_html_(self) -> str:
         return self._explanation._repr_html_()
+
+
+def Prepared(function: Any, arguments: Arguments, explanation: Explanation) -> PreparedCall:
+    """What pickles of format version 3 call by this name."""
+    return PreparedCall(function, from_version_3(function.__name__, arguments), explanation)
 
 
 def _reads_an_array(arguments: Arguments, passed_on: Arrays) -> bool:
@@ -145,7 +151,7 @@ def compile_for_any_size(operation: Operation, arrays: Arrays) -> None:
             kernel_address(stage.spec)
 
 
-def prepare(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Prepared:
+def prepare(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> PreparedCall:
     """Check a call, and compile all that it can need at any size of its input.
 
     Afterwards neither the result nor `function` itself compiles, for these dtypes, this memory
@@ -180,4 +186,4 @@ def prepare(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Prepa
     compile_for_any_size(operation, arrays)
     program_cache.add(operation, link(plan))
     launcher.grow(launcher.shares(MAX_THREADS))
-    return Prepared(function, arguments, explanation)
+    return PreparedCall(function, arguments, explanation)

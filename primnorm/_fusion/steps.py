@@ -56,7 +56,7 @@ class Step:
         for operand in operands:
             if type(operand) is not np.ndarray or operand.dtype is not _FLOAT32:
                 names = [f"{key} of post_ops {self._name}" for key in self._operand_keys]
-                operands = tuple(map(_as_operand, operands, names))
+                operands = tuple(map(as_operand, operands, names))
                 break
         step = object.__new__(Step)
         step._name, step._arguments, step._kind = self._name, self._arguments, self._kind
@@ -90,8 +90,13 @@ class Step:
         ]
 
 
-def _as_operand(value: Any, name: str) -> Array:
-    """An integer that float32 holds becomes a float: an array of int64 would need float64."""
+def as_operand(value: Any, name: str) -> Any:
+    """An integer that float32 holds becomes a float, since an int64 would need float64.
+
+    A Dask array stays lazy: `primnorm.dask` cuts it up, and any other call computes it.
+    """
+    if hasattr(value, "__dask_graph__") and isinstance(getattr(value, "chunks", None), tuple):
+        return value
     if isinstance(value, int | np.integer) and not isinstance(value, bool):
         whole = int(value)
         if whole.bit_length() <= 64 and float(np.float32(whole)) == whole:

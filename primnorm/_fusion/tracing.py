@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from primnorm._args.coerce import as_real, brief
+from primnorm._args.coerce import brief
 from primnorm._fusion.custom import PRIMITIVES, Node, is_quick_exponent, text_of
 from primnorm._fusion.formulas import WEAK
-from primnorm._fusion.steps import Step
+from primnorm._fusion.steps import Step, as_operand
 
 LARGEST_FORMULA = 512  # operations, beyond which a kernel takes too long to compile
 _LONG_PRIMITIVE = 8  # what one such as `exp` counts for
@@ -67,7 +67,7 @@ class _Trace:
             self._weak_operands.add(value._place)
         else:
             self._leaves[value._place] = value
-        return self.mask(value) if as_real(given, name).dtype == bool else value
+        return self.mask(value) if as_operand(given, name).dtype == bool else value
 
     def node(self, node: Node, is_mask: bool = False) -> _Value:
         if node not in self._places:

@@ -23,7 +23,8 @@ def calibrated(x: da.Array, axis: Any, block_size: Any, options: dict[str, Any])
     axes, blocks = () if axis is None else axes_of(x, axis), blocks_of(x, axis, block_size)
     reduced = () if blocks else tuple(a for a in range(x.ndim) if a not in axes)
     if x.size and any(x.numblocks[a] > 1 for a in reduced):
-        x = (_largest_of_chunks if options["full_range"] else _extrema_of_chunks)(x, reduced)
+        of_chunks = _largest_of_chunks if options["full_range"] else _extrema_of_chunks
+        x = of_chunks(x, reduced, options["skip_nan"])
     x = x.rechunk(dict.fromkeys(reduced, -1))
     chunks = tuple(
         (1,) if a in reduced else tuple(-(-size // blocks.get(a, 1)) for size in sizes)
@@ -52,22 +53,25 @@ def _calibrate(chunk: Array, reduced: tuple[int, ...], **options: Any) -> tuple[
     return np.expand_dims(quant.scale, reduced), np.expand_dims(zero_point, reduced)
 
 
-def _extrema_of_chunks(x: da.Array, reduced: tuple[int, ...]) -> da.Array:
+def _extrema_of_chunks(x: da.Array, reduced: tuple[int, ...], skip_nan: bool) -> da.Array:
     """A small array that has the same scales."""
     chunks = tuple(
         (1 + (a == reduced[0]),) * len(sizes) if a in reduced else sizes
         for a, sizes in enumerate(x.chunks)
     )
-    return map_chunks(_finite_extrema, x, {"reduced": reduced}, x.dtype, chunks)
+    return map_chunks(
+        _finite_extrema, x, {"reduced": reduced, "skip_nan": skip_nan}, x.dtype, chunks
+    )
 
 
-def _largest_of_chunks(x: da.Array, reduced: tuple[int, ...]) -> da.Array:
+def _largest_of_chunks(x: da.Array, reduced: tuple[int, ...], skip_nan: bool) -> da.Array:
     """The same for `full_range`, where the first of equal magnitudes gives the scale its sign."""
     starts = each_of(
         PerChunk([(start,) for start in itertools.accumulate(x.chunks[a][:-1], initial=0)], a)
         for a in reduced
     )
-    options = {"reduced": reduced, "starts": starts, "sizes": [x.shape[a] for a in reduced]}
+    sizes = [x.shape[a] for a in reduced]
+    options = {"reduced": reduced, "starts": starts, "sizes": sizes, "skip_nan": skip_nan}
     chunks = tuple((1,) * len(sizes) if a in reduced else sizes for a, sizes in enumerate(x.chunks))
     pairs = unzip(map_chunks(_first_largest, x, options, x.dtype, chunks), [x.dtype, np.intp])
     values, positions = (each.rechunk(dict.fromkeys(reduced, -1)) for each in pairs)
@@ -76,12 +80,16 @@ def _largest_of_chunks(x: da.Array, reduced: tuple[int, ...]) -> da.Array:
 
 
 def _first_largest(
-    chunk: Array, reduced: tuple[int, ...], starts: Sequence[Array], sizes: Sequence[int]
+    chunk: Array,
+    reduced: tuple[int, ...],
+    starts: Sequence[Array],
+    sizes: Sequence[int],
+    skip_nan: bool,
 ) -> tuple[Array, Array]:
     """The values, and their positions in the whole array's flattened `reduced` axes."""
     kept = tuple(axis for axis in range(chunk.ndim) if axis not in reduced)
     is_negative = pn.calibrate(chunk, axis=kept or None, full_range=True).scale > 0
-    low, high = np.split(_finite_extrema(chunk, reduced), 2, reduced[0])
+    low, high = np.split(_finite_extrema(chunk, reduced, skip_nan), 2, reduced[0])
     values = np.where(np.expand_dims(is_negative, reduced), low, high)
     first = _as_rows(chunk == values, reduced).argmax(-1)
     within = np.unravel_index(first, [chunk.shape[axis] for axis in reduced])
@@ -101,8 +109,10 @@ def _as_rows(array: Array, axes: tuple[int, ...]) -> Array:
     return moved.reshape(*moved.shape[: -len(axes)], -1)
 
 
-def _finite_extrema(chunk: Array, reduced: tuple[int, ...]) -> Array:
+def _finite_extrema(chunk: Array, reduced: tuple[int, ...], skip_nan: bool) -> Array:
+    """Or NaN, unless that is skipped."""
     extrema = pn.extrema(chunk, reduced)
     if not np.isfinite(extrema).all():  # every range includes 0 anyway
-        extrema = pn.extrema(np.where(np.isfinite(chunk), chunk, chunk.dtype.type(0)), reduced)
+        is_left_out = ~np.isfinite(chunk) if skip_nan else np.isinf(chunk)
+        extrema = pn.extrema(np.where(is_left_out, chunk.dtype.type(0), chunk), reduced)
     return np.concatenate([np.expand_dims(each, reduced) for each in extrema], reduced[0])

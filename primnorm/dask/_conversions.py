@@ -68,7 +68,7 @@ def quantize(
     block_size : int or tuple of int, optional
         So many neighbours along each of `axis`, by default the last, share a scale.
     dtype : dtype or str, optional
-        By default the zero point's if it has 8 or 16 bits, else int8.
+        By default a `Quant`'s own; else the zero point's if it has 8 or 16 bits; else int8.
 
     Returns
     -------
@@ -132,6 +132,7 @@ def dynamic_quantize(
     symmetric: bool = True,
     scale_dtype: DTypeLike | None = None,
     full_range: bool = False,
+    skip_nan: bool = False,
 ) -> tuple[da.Array, LazyQuant]:
     """`primnorm.dynamic_quantize`, lazily.
 
@@ -152,6 +153,8 @@ def dynamic_quantize(
     full_range : bool, default False
         For symmetric signed integers: map the first value of largest magnitude to the type's
         lowest, as int4's -8. The scale may then be negative.
+    skip_nan : bool, default False
+        Leave out NaN, which by default makes its scale NaN.
 
     Returns
     -------
@@ -171,6 +174,7 @@ def dynamic_quantize(
         "symmetric": symmetric,
         "scale_dtype": scale_dtype,
         "full_range": full_range,
+        "skip_nan": skip_nan,
     }
     x = as_chunked(x)
     check_call(pn.dynamic_quantize, x, axis=axis, block_size=block_size, **options)
@@ -189,23 +193,24 @@ def _scaled(
     dtype: Any,
 ) -> da.Array:
     options = {"scale": scale, "zero_point": zero_point, "axis": axis, "block_size": block_size}
-    own_dtype = None
+    codes = None
     if isinstance(scale, pn.Quant | LazyQuant):
         # A stand-in raises for what may not be given beside a Quant, and tells the default dtype.
-        own_dtype = scale.dtype if dtype is None else None
-        stand_in = pn.Quant(1, dtype=own_dtype)
+        codes = scale.dtype
+        stand_in = scale if isinstance(scale, pn.Quant) else pn.Quant(1, dtype=codes)
         dtype = result_dtype(function, x, **options | {"scale": stand_in}, dtype=dtype)
         options = {name: getattr(scale, name) for name in options}
-    dtype = result_dtype(function, x, **options, dtype=dtype)
+    if codes is None:
+        dtype = result_dtype(function, x, **options, dtype=dtype)
     axes = () if options["axis"] is None else axes_of(x, options["axis"])
     blocks = blocks_of(x, options["axis"], options["block_size"])
     for name in ("scale", "zero_point"):
         options[name] = of_quant(lazy_or_array(options[name], name), axes, blocks)
-    if function is pn.quantize and own_dtype is not None:
-        function, options = _quantize_by_quant, options | {"dtype": own_dtype}
+    if codes is not None:
+        function, options = _with_quant, options | {"function": function, "codes": codes}
     y = map_chunks(function, with_whole_blocks(x, blocks), {"dtype": dtype} | options, dtype)
     return y.rechunk(x.chunks)  # type: ignore[no-any-return]
 
 
-def _quantize_by_quant(chunk: Any, **quant: Any) -> Any:
-    return pn.quantize(chunk, pn.Quant(**quant))
+def _with_quant(chunk: Any, function: Any, dtype: Any, codes: Any, **quant: Any) -> Any:
+    return function(chunk, pn.Quant(**quant, dtype=codes), dtype=dtype)

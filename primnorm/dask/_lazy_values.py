@@ -66,14 +66,16 @@ def _attribute(value: Delayed, name: str, like: da.Array) -> da.Array:
 class LazyStats(_LazyValue):
     """Its `mean`, `var` and `std` are Dask arrays, and so is its `count` if that varies."""
 
-    __slots__ = "count", "fixed", "mean", "var"
+    __slots__ = "count", "eps", "fixed", "mean", "var"
 
-    def __init__(self, mean: da.Array | None, var: da.Array, count: Any, fixed: bool) -> None:
-        super().__init__(pn.Stats, mean, var, count, fixed)
-        self.mean, self.var, self.count, self.fixed = mean, var, count, fixed
+    def __init__(
+        self, mean: da.Array | None, var: da.Array, count: Any, fixed: bool, eps: Any = None
+    ) -> None:
+        super().__init__(pn.Stats, mean, var, count, fixed, eps)
+        self.mean, self.var, self.count, self.fixed, self.eps = mean, var, count, fixed, eps
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return LazyStats, (self.mean, self.var, self.count, self.fixed)
+        return LazyStats, (self.mean, self.var, self.count, self.fixed, self.eps)
 
     def __repr__(self) -> str:
         count = "" if isinstance(self.count, da.Array) else f", count={self.count}"
@@ -85,10 +87,10 @@ class LazyStats(_LazyValue):
 
     def merge(self, other: LazyStats | pn.Stats) -> LazyStats:
         """`primnorm.Stats.merge`, lazily."""
-        _blank_stats(self).merge(_blank_stats(other))  # which raises what it would when computed
+        eps = _blank_stats(self).merge(_blank_stats(other)).eps  # it raises what it would later
         merged, count = delayed(pn.Stats.merge, pure=True)(self, other), self.count + other.count
         mean = None if self.mean is None else _attribute(merged, "mean", self.mean)
-        return LazyStats(mean, _attribute(merged, "var", self.var), count, False)
+        return LazyStats(mean, _attribute(merged, "var", self.var), count, False, eps)
 
     def update_running(self, *args: Any, **kwargs: Any) -> NoReturn:
         """As a delayed call it would update nothing, or a worker's copy."""
@@ -104,7 +106,8 @@ def _blank_stats(stats: Any) -> Any:
     if not isinstance(stats, LazyStats):
         return stats
     zeros = np.broadcast_to(0.0, stats.var.shape)
-    return pn.Stats(None if stats.mean is None else zeros, zeros, 0, stats.fixed)
+    eps = None if isinstance(stats.eps, da.Array) else stats.eps
+    return pn.Stats(None if stats.mean is None else zeros, zeros, 0, stats.fixed, eps)
 
 
 def _quant(scale: Any, zero_point: Any, axis: Any, block_size: Any, dtype: Any) -> pn.Quant:

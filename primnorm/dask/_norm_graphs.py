@@ -88,8 +88,11 @@ class _Norm:
             mean, var = self.statistics()
             if function is pn.rms_norm:
                 mean, var = None, var + mean**2
+            var = var.map_blocks(_in_range, self.options["eps"], meta=var._meta)
         y = self.with_constants(function, mean, var)
-        return y, LazyStats(mean, var, self.count(), is_fixed) if return_stats else None
+        return y, LazyStats(
+            mean, var, self.count(), is_fixed, self.options["eps"]
+        ) if return_stats else None
 
     def _given(self, name: str) -> Any:
         if (values := self.options.get(name)) is None:
@@ -118,7 +121,7 @@ class _Norm:
 
 
 class _GroupNorm(_Norm):
-    """Where chunks may split groups, it is instance norm with each group's statistics repeated."""
+    """Where chunks may split groups, each channel is a group, with its group's statistics."""
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -138,8 +141,8 @@ class _GroupNorm(_Norm):
 
     def statistics(self) -> tuple[Any, Any]:
         if not self.x.size:
-            zeros = da.zeros((*(self.x.shape[axis] for axis in self.kept[:-1]), self.groups))
-            return zeros, zeros
+            unknown = da.full((*(self.x.shape[a] for a in self.kept[:-1]), self.groups), np.nan)
+            return unknown, unknown
         return of_groups(*super().statistics(), self.groups)
 
     def with_constants(self, function: Function, mean: Any, var: da.Array) -> da.Array:
@@ -152,8 +155,22 @@ class _GroupNorm(_Norm):
             )
             for a in (mean, var)
         )
-        return super().with_constants(pn.instance_norm, mean, var)
+        return super().with_constants(_of_each_channel, mean, var)
 
 
 def _group_norm(chunk: Array, members: int, **options: Any) -> Array:
     return pn.group_norm(chunk, chunk.shape[options["layout"].index("c")] // members, **options)
+
+
+def _of_each_channel(chunk: Array, **options: Any) -> Array:
+    return _group_norm(chunk, 1, **options)
+
+
+def _in_range(var: Array, eps: float) -> Array:
+    """In memory a kernel rescales such data. Chunks have only the variance to go by."""
+    if ((var == np.inf) | ((var > 0) & (var + eps < np.finfo(np.float64).tiny))).any():
+        raise ValueError(
+            "x has a variance beyond the range of float64; scale it first, or rechunk it so that"
+            " each normalized set lies in one chunk"
+        )
+    return var

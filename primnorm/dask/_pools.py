@@ -28,7 +28,7 @@ def max_pool(
     return_indices: bool = False,
     return_taps: bool = False,
     skip_nan: bool = False,
-    min_count: int = 1,
+    min_count: int | None = None,
     axes: Axis | None = None,
     layout: pn.Layout | str | None = None,
     post_ops: PostOps = (),
@@ -57,7 +57,7 @@ def max_pool(
         Also return its position in its window instead.
     skip_nan : bool, default False
         Leave out NaN, and padding. A window with nothing else gives NaN.
-    min_count : int, default 1
+    min_count : int, optional
         With `skip_nan`, a window with fewer elements gives NaN.
     axes : int or tuple of int, optional
         The one to three axes to pool, in place of `layout`. Sizes and positions follow their order.
@@ -100,7 +100,7 @@ def min_pool(
     return_indices: bool = False,
     return_taps: bool = False,
     skip_nan: bool = False,
-    min_count: int = 1,
+    min_count: int | None = None,
     axes: Axis | None = None,
     layout: pn.Layout | str | None = None,
     post_ops: PostOps = (),
@@ -129,7 +129,7 @@ def min_pool(
         Also return its position in its window instead.
     skip_nan : bool, default False
         Leave out NaN, and padding. A window with nothing else gives NaN.
-    min_count : int, default 1
+    min_count : int, optional
         With `skip_nan`, a window with fewer elements gives NaN.
     axes : int or tuple of int, optional
         The one to three axes to pool, in place of `layout`. Sizes and positions follow their order.
@@ -172,7 +172,7 @@ def avg_pool(
     count_include_pad: bool | None = None,
     divisor: int | None = None,
     skip_nan: bool = False,
-    min_count: int = 1,
+    min_count: int | None = None,
     axes: Axis | None = None,
     layout: pn.Layout | str | None = None,
     post_ops: PostOps = (),
@@ -201,7 +201,7 @@ def avg_pool(
         Divide by this instead; 1 gives sums.
     skip_nan : bool, default False
         Leave out NaN, and padding. A window with nothing else gives NaN.
-    min_count : int, default 1
+    min_count : int, optional
         With `skip_nan`, a window with fewer elements gives NaN.
     axes : int or tuple of int, optional
         The one to three axes to pool, in place of `layout`. Sizes and positions follow their order.
@@ -241,7 +241,7 @@ def lp_pool(
     ceil_mode: bool = False,
     padding_mode: PaddingMode | None = None,
     skip_nan: bool = False,
-    min_count: int = 1,
+    min_count: int | None = None,
     axes: Axis | None = None,
     layout: pn.Layout | str | None = None,
     post_ops: PostOps = (),
@@ -268,7 +268,7 @@ def lp_pool(
         Pad with real elements, as `numpy.pad` does. Not with `ceil_mode`.
     skip_nan : bool, default False
         Leave out NaN, and padding. A window with nothing else gives NaN.
-    min_count : int, default 1
+    min_count : int, optional
         With `skip_nan`, a window with fewer elements gives NaN.
     axes : int or tuple of int, optional
         The one to three axes to pool, in place of `layout`. Sizes and positions follow their order.
@@ -309,7 +309,7 @@ def var_pool(
     ddof: int = 0,
     return_mean: bool = False,
     skip_nan: bool = False,
-    min_count: int = 1,
+    min_count: int | None = None,
     axes: Axis | None = None,
     layout: pn.Layout | str | None = None,
     post_ops: PostOps = (),
@@ -338,7 +338,7 @@ def var_pool(
         Also return each window's mean, without post-ops or `dst_quant`.
     skip_nan : bool, default False
         Leave out NaN, and padding. A window with nothing else gives NaN.
-    min_count : int, default 1
+    min_count : int, optional
         With `skip_nan`, a window with fewer elements gives NaN.
     axes : int or tuple of int, optional
         The one to three axes to pool, in place of `layout`. Sizes and positions follow their order.

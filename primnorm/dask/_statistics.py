@@ -105,6 +105,6 @@ def _merge(records: Array, axis: tuple[int, ...], keepdims: bool) -> Array:
     stacked = np.moveaxis(records, axis, range(len(axis)))
     parts = (stacked[(*index, ...)] for index in np.ndindex(stacked.shape[: len(axis)]))
     stats = (pn.Stats(part["mean"], part["var"], part["count"]) for part in parts)
-    zeros = np.zeros(stacked.shape[len(axis) :])
-    merged = _as_records(functools.reduce(pn.Stats.merge, stats, pn.Stats(zeros, zeros, 0)))
+    unknown = np.full(stacked.shape[len(axis) :], np.nan)
+    merged = _as_records(functools.reduce(pn.Stats.merge, stats, pn.Stats(unknown, unknown, 0)))
     return np.expand_dims(merged, axis) if keepdims else merged

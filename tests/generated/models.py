@@ -1,7 +1,7 @@
 """Calls of the catalogue's functions, with drawn options and sizes.
 
-A function that takes a layout gets drawn windows, layouts and options, as its signature allows. Every
-function also gets its recipes from the catalogue.
+A function that takes a layout gets drawn windows, layouts and options, as its signature allows.
+Every function also gets its recipes from the catalogue.
 """
 
 import contextlib

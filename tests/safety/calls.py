@@ -360,7 +360,8 @@ def threaded(recipe):
 _MODEL_FIXES = {
     "m": "instance_norm instance_norm_backward signal_max_pool block_max_pool reorder pack_weights",
     "n": """layer_norm layer_norm_backward add_layer_norm rms_norm rms_norm_backward add_rms_norm
-        dynamic_rms_norm float64_norm_backward batch_norm batch_norm_backward blocked_int8_batch_norm group_norm_backward
+        dynamic_rms_norm float64_norm_backward
+        batch_norm batch_norm_backward blocked_int8_batch_norm group_norm_backward
         avg_pool min_pool indexed_max_pool max_pool_backward taps_max_pool_backward unblock
         small_planes_max_pool adaptive_avg_pool pack_weights nearest_resize""",
 }

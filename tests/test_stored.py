@@ -142,3 +142,11 @@ def test_prepared_calls(third):
         for got, wanted in zip(arrays_of(op(*arrays)), arrays_of(expected), strict=True):
             assert got.dtype == wanted.dtype
             assert_allclose(got, wanted, rtol=1e-5, atol=1e-5)
+
+
+def test_prepared_calls_keep_their_meaning():
+    for op, x, expected in pickle.loads((STORED / "calls_3.pickle").read_bytes()):
+        for each in op, pickle.loads(pickle.dumps(op)):
+            got, wanted = (arrays_of(result)[0] for result in (each(x), expected))
+            assert got.dtype == wanted.dtype
+            assert_allclose(got, wanted, rtol=1e-5)

@@ -230,9 +230,7 @@ def _accumulating(
         elif reducer.least_sound_sum:
             doubt = builder.doubt()
     else:
-        accumulator, quotient = _integer_types(
-            builder, problem, taps * max(map(abs, x.limits)), constant
-        )
+        accumulator, quotient = _integer_types(builder, problem, taps, constant)
     division = _division(quotient, constant, bool(divided_by))
     if accumulator in (INT16, UINT16, INT32) and _is_integer_mean(problem):
         division = _integer_division(x, accumulator, constant, bool(divided_by))
@@ -296,22 +294,28 @@ def _is_integer_mean(problem: PoolProblem) -> bool:
 
 
 def _integer_types(
-    builder: Builder, problem: PoolProblem, largest: Size, divisor: Size
+    builder: Builder, problem: PoolProblem, taps: Size, divisor: Size
 ) -> tuple[Format, Format | None]:
-    """For sums up to `largest` and their quotients, such that both are exact."""
-    if is_fixed(largest) and largest <= INT16.limits[1]:
+    """For sums of so many integers and their quotients, such that both are exact."""
+    x = problem.source.x.stored
+
+    def stays_below(limit: int) -> Size:
+        """Without the product itself, which may not fit 64 bits."""
+        most_taps = (limit - 1) // max(map(abs, x.limits))
+        return most_taps > 0 and taps <= most_taps
+
+    if is_fixed(taps) and stays_below(INT16.limits[1] + 1):
         accumulator = INT16
-    elif is_fixed(largest) and largest <= _LARGEST_UINT16_SUM and problem.source.x.stored == UINT8:
+    elif is_fixed(taps) and stays_below(_LARGEST_UINT16_SUM + 1) and x == UINT8:
         accumulator = UINT16
     elif builder.size_class(
-        largest < (INT32.limits[1] if is_fixed(largest) else _EXACT_FLOAT32_QUOTIENT)
+        stays_below(INT32.limits[1] if is_fixed(taps) else _EXACT_FLOAT32_QUOTIENT)
     ):
         accumulator = INT32
-    else:
-        if _is_exact(problem) and builder.size_class(largest >= _EXACT_FLOAT64_QUOTIENT):
-            return INT128, None
+    elif not _is_exact(problem) or builder.size_class(stays_below(_EXACT_FLOAT64_QUOTIENT)):
         return FLOAT64, FLOAT64
-    is_small = all(
-        not is_fixed(size) or size < _EXACT_FLOAT32_QUOTIENT for size in (largest, divisor)
-    )
-    return accumulator, problem.arithmetic if is_small else FLOAT64
+    else:
+        return INT128, None
+    has_small_sums = not is_fixed(taps) or stays_below(_EXACT_FLOAT32_QUOTIENT)
+    has_small_divisor = not is_fixed(divisor) or divisor < _EXACT_FLOAT32_QUOTIENT
+    return accumulator, problem.arithmetic if has_small_sums and has_small_divisor else FLOAT64

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from primnorm._args import scales
-from primnorm._args.coerce import as_axes
+from primnorm._args.coerce import Array, as_axes
 from primnorm._call.operation import Operation, shared
 from primnorm._family.checked import CheckedCall
 from primnorm._fusion.arguments import Fusion, broadcast, broadcast_view
@@ -35,6 +35,8 @@ class _Forward(Operation):
         call = CheckedCall(builder, ["x"], self.fusion)
         call.make_result(self.dtype, in_place=True)
         (axis,) = as_axes(self.axis, len(call.order))
+        if call.x.format.is_long_integer:
+            builder.check_values(builder.originals["x"], _check_integer_logits)
         logits, epilogue = self._logits(builder, call, axis), call.streamed(call.epilogue())
         if not call.y.is_empty:
             plan_forward(builder, call.nest, call.axes.names[axis], logits, epilogue, self.is_log)
@@ -62,6 +64,14 @@ class _Forward(Operation):
         if self.scale == 1:
             return logits
         return replace(logits, late_scale=builder.constant(self.scale, call.arithmetic))
+
+
+def _check_integer_logits(x: Array) -> None:
+    if x.size and max(-int(x.min()), int(x.max())) > 1 << FLOAT64.mantissa + 1:
+        raise ValueError(
+            "x has integers beyond 2**53, whose differences float64 would lose;"
+            " subtract its largest first, or cast it to floats"
+        )
 
 
 def _in_float64(builder: Builder, logits: Logits, scale: float) -> Logits:

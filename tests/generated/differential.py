@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from tests.generated import data, models, views
 from tests.reference.narrowing import extended_precision
 from tests.safety import pages
-from tests.safety.oracle import arrays_of
+from tests.safety.calls import Call
+from tests.safety.oracle import FORWARD, arrays_of
 
 # Arguments whose values are free, so that one array may fill several of them.
 FREE = "x", "dy", "residual", "add_to_dx", "operand", "weight", "bias", "scale", "out"
@@ -26,7 +27,9 @@ def with_data(call, rng, kind, dtype):
     if finds_maxima and kind == "gaps":  # which of several NaNs wins is left open
         kind = "infinities"
     with np.errstate(all="ignore"):
-        return call.but(x=data.KINDS[kind](rng, x.shape, np.dtype(dtype or x.dtype)))
+        x = data.KINDS[kind](rng, x.shape, np.dtype(dtype or x.dtype))
+    is_refused = "softmax" in call.name and x.dtype == np.int64  # beyond 2**53
+    return call.but(x=np.asarray(x >> 11) if is_refused else x)
 
 
 def sharable(call, kind):
@@ -37,6 +40,11 @@ def sharable(call, kind):
         for (first, a), (second, b) in itertools.combinations(arrays.items(), 2)
         if (a.shape, a.dtype) == (b.shape, b.dtype) and (kind == "ordinary" or second == "out")
     ]
+
+
+def forward_statistics(backward):
+    options = {key: value for key, value in backward.arguments.items() if key in FORWARD}
+    return Call(backward.name.removesuffix("_backward"), options).but(return_stats=True).run()[1]
 
 
 def check(call, chains, shared):
@@ -50,8 +58,10 @@ def check(call, chains, shared):
     arrays = {key: view for key, (view, _) in placed.items()}
     before = {key: (view.copy(), memory.copy()) for key, (view, memory) in placed.items()}
     tensors = {key: views.as_tensor(arrays[key]) for key in arrays if chains[key].is_tensor}
-    result = call.but(**arrays | tensors).run()
     values = {key: arrays_of(copy)[0] for key, (copy, _) in before.items()}
+    if "stats" in call.arguments:
+        call = call.but(stats=forward_statistics(call.but(**values)))
+    result = call.but(**arrays | tensors).run()
     with extended_precision():
         call.but(**values).verify(result)
     if "out" in arrays:

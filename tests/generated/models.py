@@ -88,6 +88,8 @@ def _laid_out_model(draw, example):
         options |= window_options(draw, parameters, rank)
     if "groups" in parameters:
         options["groups"] = draw(st.sampled_from([n for n in range(1, 71) if channels % n == 0]))
+    if "stats" in parameters and draw(flags):
+        options["stats"] = None  # for the forward's, once the data is known
     if "method" in parameters:
         options["method"] = draw(st.sampled_from(["linear", "cubic", "nearest", "lanczos"]))
         options["antialias"] = options["method"] == "lanczos" or draw(flags)

@@ -120,6 +120,7 @@ def _evaluate(table, step, t):
 def apply(steps, t, error=0):
     """The chain's result, and how far off it may be when `t` is within `error`."""
     t = widen(t)
+    error = np.where(np.isfinite(t), error, 0)
     for step in steps:
         low, t, high = (_evaluate(FORMULAS, step, t + side * error) for side in (-1, 0, 1))
         error = np.fmax(np.abs(low - t), np.abs(high - t)) + STEP_TOLERANCE * (1 + np.abs(t))

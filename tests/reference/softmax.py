@@ -19,7 +19,10 @@ def forward(x, axis=-1, scale=1.0, mask=None, is_log=False):
     is_empty = top == -np.inf
     distance = logits - np.where(is_empty, 0, top)
     logarithm = distance - np.log(np.exp(distance).sum(axis, keepdims=True) + is_empty)
-    bound = np.where(np.isfinite(distance), TOLERANCE * (1 - distance), 0)
+    # A logit itself is a float64, which a product or a sum rounds.
+    is_rounded = scale != 1 or (mask is not None and not is_bool)
+    bound = TOLERANCE * (1 - distance) + is_rounded * 2.0**-51 * abs(top)
+    bound = np.where(np.isfinite(distance), bound, 0)
     if is_log:
         return logarithm, bound
     y = np.exp(logarithm)

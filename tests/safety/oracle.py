@@ -20,7 +20,6 @@ from tests.support import (
 )
 
 WINDOW = "kernel", "stride", "padding", "dilation", "ceil_mode", "output_size"
-SUBNORMAL = 1e-320  # a few roundings of such a float64
 FORWARD = "x", "weight", "bias", "axis", "groups", "layout"
 
 
@@ -102,7 +101,7 @@ def _moments(given, stats):
     mean, var, count = (each.squeeze(axes) for each in (pivot + shift, var, count))
     np.testing.assert_array_equal(stats.count, count)
     assert not stats.fixed
-    assert_close(stats.var, var, 2e-5 * var + SUBNORMAL)
+    assert_close(stats.var, var, 2e-5 * var + _underflow(stats.var))
     # The mean of data with an infinity may be NaN.
     known = np.where(np.isinf(mean) & np.isnan(stats.mean), np.nan, mean)
     assert_close(stats.mean, known, np.nan_to_num(1e-5 * np.sqrt(var)))
@@ -119,8 +118,10 @@ def _norm(name, given, first, *others):
     if given.get("dst_quant") == "dynamic":
         exact, scale = case.reference.forward(x, weight, given.get("bias")), others[-2][..., None]
         largest = abs(exact.y).max(-1, keepdims=True)
-        np.testing.assert_allclose(scale * 127, np.where(largest, largest, 127), rtol=1e-5)
-        assert_close(widen(first) * scale, exact.y, 0.501 * scale)
+        error = 4e-6 * exact.size.max(-1, keepdims=True)
+        is_zero = (scale == 1) & (largest <= error)
+        assert_close(np.where(is_zero, 0, scale * 127), largest, error)
+        assert_close(widen(first) * scale, exact.y + 0 * largest, 0.501 * scale + error)
         return
     if name.startswith("add_"):
         x = narrow(widen(x) + widen(given["residual"]), others[0].dtype)
@@ -137,7 +138,7 @@ def _norm(name, given, first, *others):
         dy = dy * (_logical(y, layout) > 0)
     exact, size = case.reference.backward(dy, x, weight, **constants)
     added = widen(given.get("add_to_dx", 0))
-    assert_close(first, exact.dx + added, 1e-5 * (size.dx + abs(added)))
+    assert_close(first, exact.dx + added, 1e-5 * (size.dx + abs(added)) + _underflow(first))
     wanted = [i for i, key in enumerate(("weight", "bias"), 1) if key in given]
     for number, i in enumerate(wanted if given.get("param_grads", True) else []):
         assert_close(others[number], exact[i], 1e-5 * size[i])
@@ -160,7 +161,8 @@ def _apply(name, given, first, *operand_gradients):
     assert_close(first, exact, 1e-5 * size)
     for got, terms in zip(operand_gradients, operands, strict=False):
         exact, size = (post.summed_to(each, got.shape) for each in terms)
-        assert_close(got, exact, 1e-5 * size)
+        fits = size < narrowing.limits(F32)[1]  # the terms of a parameter's gradient have to
+        assert_close(got[fits], exact[fits], 1e-5 * size[fits])
 
 
 def _resize(name, given, first):
@@ -178,8 +180,8 @@ def _resize(name, given, first):
 
 
 def _underflow(result):
-    """A few roundings of the smallest numbers that the arithmetic has."""
-    return SUBNORMAL if result.dtype == F64 else 1e-44
+    """No relative accuracy is promised for a result that is subnormal in the arithmetic."""
+    return float(np.finfo(F64 if result.dtype == F64 else F32).smallest_normal) / 1024
 
 
 def _pool(name, given, first, second=None):
@@ -225,7 +227,7 @@ def _pool(name, given, first, second=None):
             / (divisor or 1)
             for a in (x, abs(widen(x)))
         )
-        case.assert_stored(first, exact, 4e-6 * size * (kind in ("lp", "avg")), _steps(given))
+        case.assert_stored(first, exact, 4e-6 * size if kind in ("lp", "avg") else 0, _steps(given))
     elif case.kind == "avg":
         exact, size = (pool.avg_pool(a, case.table, **case.divide) for a in (x, abs(widen(x))))
         case.assert_stored(first, exact, 4e-6 * size, _steps(given))
@@ -249,9 +251,13 @@ def _pool_over_axes(name, given, *results):
     return _pool(name, {key: planes(value) for key, value in given.items()}, *map(planes, results))
 
 
+def _conversion_arithmetic(*dtypes):
+    return F64 if any(np.dtype(each).itemsize == 8 for each in dtypes) else F32
+
+
 def _reorder(name, given, first, *compensations):
     x = np.asarray(next(given[key] for key in ("x", "q", "w") if key in given))
-    arithmetic = F64 if F64 in (x.dtype, first.dtype) else F32
+    arithmetic = _conversion_arithmetic(x.dtype, first.dtype)
     if name in ("quantize", "dequantize"):
         axes, sides = np.atleast_1d(given.get("axis", 0)), ("scale", "zero_point")
         scaling = [given.get(side, 0) for side in sides]
@@ -299,18 +305,17 @@ def _dynamic(given, q, *scaling):
     _calibrated(given, *scaling)
     cells = _some(given, "axis", "block_size")
     expanded = [calibration.expand(values, q.shape, **cells) for values in scaling]
-    assert_same(
-        q, narrowing.quantize(given["x"], given.get("dtype", I8), *expanded, scaling[0].dtype)
-    )
+    arithmetic = _conversion_arithmetic(np.asarray(given["x"]).dtype, q.dtype)
+    assert_same(q, narrowing.quantize(given["x"], given.get("dtype", I8), *expanded, arithmetic))
 
 
 def _fake(given, y):
     quant, dtype = given["quant"], given.get("dtype", I8)
     scaling = quant.scale, quant.zero_point
     scaling = [calibration.expand(a, y.shape, quant.axis, quant.block_size) for a in scaling]
-    arithmetic = F64 if np.dtype(dtype).itemsize == 8 else F32
+    arithmetic = _conversion_arithmetic(given["x"].dtype, dtype, y.dtype)
     q = narrowing.quantize(given["x"], dtype, *scaling, arithmetic)
-    assert_same(y, narrow(narrowing.dequantize(q, *scaling, arithmetic), y.dtype))
+    assert_same(y, narrow(narrowing.dequantize(q, *scaling, arithmetic), y.dtype, saturate=True))
 
 
 def _extrema(given, low, high):

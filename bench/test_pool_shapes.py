@@ -1,4 +1,4 @@
-"""Pools of shapes that are easy to make slow."""
+"""Pools and resizes of shapes that are easy to make slow."""
 
 from functools import partial
 
@@ -32,3 +32,18 @@ def test_narrow_pictures_of_float16(target):
     assert not [fault for row in rows for fault in row["faults"]]
     worst = min(rows, key=lambda row: row["speedup"])
     target.at_least(1, worst["speedup"], f"worst speed over PyTorch, {worst['workload']}")
+
+
+@pytest.mark.parametrize("shape", [(2, 40_000), (40_000, 2)])
+def test_a_resize_that_shrinks_one_axis_and_grows_another(target, shape):
+    x, resize = np.ones(shape, np.float32), partial(pn.resize, layout="hw")
+    ratio = target.speedup(
+        lambda: resize(resize(x, 2), shape[::-1]), partial(resize, x, shape[::-1])
+    )
+    target.at_most(1.5, ratio, f"{shape} to its transpose's shape, over that in two calls")
+
+
+def test_a_resize_of_long_windows_to_many_results(target):
+    x = np.ones(33_000_000 if target.timed else 9_000_000, np.float32)
+    ratio = target.speedup(*(partial(pn.resize, x, size, axes=0) for size in (32_768, 32_769)), 3)
+    target.at_most(1.2, ratio, "33 million values to 32,769, over that to 32,768")

@@ -580,8 +580,9 @@ def custom(function: Callable[..., Any], *operands: ArrayLike) -> Step:
     ----------
     function : callable
         It is traced now, and may use ``+ - * / **``, comparisons, ``& | ~``, `abs`, numbers, and
-        NumPy's `exp`, `log`, `sqrt`, `tanh`, `abs`, `square`, `minimum`, `maximum`, `clip` and
-        `where`. Anything else raises `TypeError`.
+        NumPy's `exp`, `expm1`, `log`, `log1p`, `log2`, `log10`, `sqrt`, `tanh`, `abs`, `square`,
+        `floor`, `ceil`, `rint`, `sign`, `isnan`, `isinf`, `isfinite`, `minimum`, `maximum`, `clip`
+        and `where`. Anything else raises `TypeError`.
     *operands : array_like
         Held by reference, and broadcast against the result.
 

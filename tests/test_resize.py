@@ -340,3 +340,15 @@ def test_bad_shapes():
     assert_refused(pn.resize_backward, "as many axes", x, (2, 6, 6))
     assert_refused(pn.resize_backward, "dy has shape", x, (1, 3, 4, 4))
     assert_refused(pn.resize_backward, "cannot be empty", x[:, :, :0], (1, 2, 4, 4))
+
+
+@pytest.mark.parametrize("tag", slow_but_for(["hw"], ["hw", "hwc", "nchw"]))
+def test_long_windows_beside_an_axis_that_grows(rng, tag):
+    """They are gone through once, in a phase of their own."""
+    channels = 1 if tag == "hw" else 9
+    for shape, size in ((3, 1500), (70, 4)), ((1500, 3), (4, 70)):
+        case = ResizeCase((1, channels, *shape), size, tag, method="cubic")
+        x = sample(rng, case.shape)
+        case.check(x)
+        case.assert_gradient(case.backward(dy := sample(rng, case.result_shape)), dy)
+        assert "phase 2" in str(pn.explain(pn.resize, case.place(x), size, layout=tag))

@@ -42,6 +42,11 @@ class Operation:
         return self._careful
 
     @property
+    def doubts_ordinary_data(self) -> bool:
+        """Whether data as plain as a constant needs the careful twin, so `prepare` compiles it."""
+        return False
+
+    @property
     def careful_programs(self) -> tuple[Any, ...]:
         """For native code."""
         return self.careful().programs

@@ -38,6 +38,10 @@ class _PresentMoments(Operation):
 
     names = ("x",)
 
+    @property
+    def doubts_ordinary_data(self) -> bool:
+        return True
+
     def build(self, builder: Builder) -> None:
         call = NormCall(builder, ["x"], Kind("moments", self.axis))
         results = *call.new_statistics(), call.new_small(call.statistic_axes, INT64)

@@ -50,6 +50,10 @@ class _Forward(Operation):
 
     names = "x", "out", *scales.NAMES
 
+    @property
+    def doubts_ordinary_data(self) -> bool:
+        return bool(self.reducer.moments)
+
     def build(self, builder: Builder) -> None:
         x, fusion, reducer = required(builder, "x"), self.fusion, self.reducer
         reducer = for_range_of(reducer, FLOAT64 if fusion.src else x.format, self.is_careful)

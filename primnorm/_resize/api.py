@@ -32,7 +32,11 @@ def resize(
     dtype: DTypeLike | None = None,
     out: Any = None,
 ) -> Array:
-    """Resample one to three axes, with the values of PyTorch's `interpolate` and of Pillow.
+    """Resample one to three axes, with the filters of PyTorch's `interpolate` and of Pillow.
+
+    Each channel is treated alike, as in OpenCV, whereas Pillow weights colours by alpha and never
+    blends the indices of a palette. For its values, multiply colours by alpha first and divide by
+    it afterwards; and resize indices or labels with ``method="nearest"``. Bools are rounded.
 
     Parameters
     ----------

@@ -5,8 +5,10 @@ import zlib
 import pytest
 
 from tests.generated import differential, models
+from tests.support import slow_but_for
 
 
+@pytest.mark.parametrize("examples", slow_but_for([4], [4, 12]))
 @pytest.mark.parametrize("name", models.recipes_by_function())
-def test_drawn_calls(name):
-    differential.run(name, seed=zlib.crc32(name.encode()), examples=4, inputs=6)
+def test_drawn_calls(name, examples):
+    differential.run(name, zlib.crc32(f"{name} {examples}".encode()), examples, inputs=6)

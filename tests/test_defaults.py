@@ -150,3 +150,7 @@ def test_adaptive_averages_of_int64():
         2**60 + 6,
         2**60 + 18,
     ]
+
+
+def test_exact_averages_of_int64_in_windows_of_several_sizes():
+    assert pn.avg_pool(np.arange(5), 2, axes=0, ceil_mode=True, dtype="int64").tolist() == [0, 2, 4]

@@ -55,6 +55,11 @@ def test_a_wider_type_gets_the_codes_of_the_quant():
     ):
         assert call(dtype=I8).tolist() == call(out=np.zeros((1, 2), I8)).tolist() == [[-8, 7]]
     assert pn.quantize(x, pn.Quant(1.0, 3, dtype="uint4"), dtype=U8).tolist() == [[0, 15]]
+    shifted = pn.Quant(1.0, 3, dtype="uint4")
+    held = pn.quantize(x, shifted, dtype=F32)
+    assert pn.dequantize(held, shifted).tolist() == [[-3, 12]]
+    assert pn.avg_pool(held, (1, 2), layout="hw", src_quant=shifted) == 4.5
+    assert pn.max_pool(held, (1, 2), layout="hw", src_quant=shifted) == 12
     assert pn.fake_quantize(x, quant, I8).tolist() == [[-8, 7]]
 
 

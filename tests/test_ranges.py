@@ -1,6 +1,7 @@
 """Values that would leave a type's range on the way, or lose digits to a narrow float."""
 
 import operator
+from functools import partial
 
 import numpy as np
 import pytest
@@ -8,7 +9,17 @@ from numpy.testing import assert_allclose
 
 import primnorm as pn
 from primnorm import post
-from tests.support import F16, F32, F64, NormCase, assert_refused, assert_same, sample, slow_but_for
+from tests.support import (
+    F16,
+    F32,
+    F64,
+    NormCase,
+    assert_refused,
+    assert_same,
+    need,
+    sample,
+    slow_but_for,
+)
 
 STEPS = np.array([-3.0, -1, 1, 3])
 TIMES = 1_700_000_000 * 10**9 + np.array([0, 1, 2, 10, 1000])  # in nanoseconds
@@ -114,6 +125,8 @@ def test_times_through_pools_and_reorders():
     since = post.sub(TIMES[0])
     assert pn.max_pool(TIMES, 2, 1, axes=0, post_ops=since).tolist() == [1, 2, 10, 1000]
     assert pn.reorder(TIMES, post_ops=since).tolist() == [0, 1, 2, 10, 1000]
+    window = {"axes": 0, "skip_nan": True, "min_count": 2}
+    assert_refused(pn.max_pool, "too few digits", TIMES, 2, 1, **window, post_ops=since)
     assert_same(pn.reorder(TIMES, beta=1, out=TIMES.copy()), 2 * TIMES)
 
 
@@ -132,3 +145,16 @@ def test_int32_beyond_float32():
     assert pn.apply(np.float32([6e8, 6e8]), post.sub(ids)).tolist() == [-1, -2]
     assert_same(pn.quantize(ids, 1.0, dtype="int32"), ids)
     assert_same(pn.reorder(ids, beta=1, out=ids.copy()), 2 * ids)
+
+
+def test_chunks_refuse_what_float64_cannot_tell_them():
+    da, pnd = need("dask.array"), need("primnorm.dask")
+    for function, x, named in [
+        (pnd.softmax, TIMES, "beyond 2"),
+        (pnd.moments, TIMES, "beyond 2"),
+        (pnd.layer_norm, TIMES, "beyond 2"),
+        (pnd.layer_norm, STEPS * 1e200, "beyond the range"),
+        (partial(pnd.rms_norm, eps=0), (STEPS + 1) * 1e-200, "beyond the range"),
+    ]:
+        with np.errstate(all="ignore"):
+            assert_refused(function(da.from_array(x, chunks=2)).compute, named)

@@ -113,7 +113,7 @@ class Quant:
             self._scale = _frozen(scales, _kept_dtype(scales))
             self._known_kind: QuantKind | None = self._examine()
         if self._known_kind.has_nan and isinstance(scale, float | np.generic | list | tuple):
-            raise ValueError("scale must be finite; got NaN")
+            raise ValueError("scale must be finite; got NaN, which only a NumPy array may hold")
 
     @classmethod
     def _computed(
@@ -236,9 +236,11 @@ class Quant:
         return [(name, value) for name, value in options if value is not None]
 
     def __repr__(self) -> str:
-        zero_point = (
-            f", zero_point={summary(self._zero_point)}" if self._kind.has_zero_point else ""
-        )
+        zero_point = summary(self._zero_point)
+        if names_a_type := str(self._zero_point_dtype) not in ("None", "int8"):
+            zero_point = f"{self._zero_point_dtype}({zero_point})"
+        is_shown = self._kind.has_zero_point or names_a_type
+        zero_point = f", zero_point={zero_point}" if is_shown else ""
         options = "".join(f", {name}={value!r}" for name, value in self._options())
         return f"Quant({summary(self.scale)}{zero_point}{options})"
 

@@ -161,8 +161,8 @@ class CheckedCall:
     def source(self, arithmetic: Format | None = None) -> Source:
         """The first input as it is stored, with its `src_quant`."""
         axes, arithmetic = self.axes, arithmetic or self.arithmetic
-        axes.src.codes_in(self.x.format, self._inputs[0])
-        scales = axes.src.views(self.x.format, arithmetic, axes.true_size, axes.place)
+        codes = axes.src.codes_in(self.x.format, self._inputs[0])
+        scales = axes.src.views(codes, arithmetic, axes.true_size, axes.place)
         return Source(
             x=self.x.view(axes.names),
             scale=scales.scale,

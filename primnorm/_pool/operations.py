@@ -65,6 +65,17 @@ class _Forward(Operation):
         call.refuse_varying_source("pool", "pooled")
         is_fractional = bool(not picks or fusion.src or fusion.post_ops or self.min_count > 1)
         call.make_result(self.dtype, call.result_shape, is_fractional=is_fractional)
+        needs_all_digits = fusion.post_ops or not call.y.format.is_float
+        if (
+            self.min_count > 1
+            and x.format.is_long_integer
+            and needs_all_digits
+            and not reducer.moments
+        ):
+            raise TypeError(
+                f"with min_count, x of {x.format.name} is pooled as float64, which has too few"
+                " digits for post_ops or an integer result; pool without it, or cast x first"
+            )
         mean = argmax = None
         if self.returns_mean:
             is_plain = call.y.format.is_float and not fusion.dst

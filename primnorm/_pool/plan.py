@@ -55,7 +55,10 @@ def plan_forward(builder: Builder, problem: PoolProblem) -> None:
     scaling = None
     reducer = problem.reducer
     is_linear = not (
-        reducer.prologue or reducer.moments or (reducer.skips_nan and not x.stored.is_float)
+        reducer.prologue
+        or reducer.moments
+        or (reducer.skips_nan and not x.stored.is_float)
+        or (source.zero_point and x.stored.is_float)
     )
     if not problem.has_positive_scale or (source.scale and not is_linear):
         # Such a scale cannot wait until after the pooling.

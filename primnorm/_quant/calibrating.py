@@ -75,7 +75,8 @@ class _Calibrating(_Ranging):
         ):
             raise ValueError(
                 "full_range=True needs a signed integer dtype, symmetric=True, and scales with a"
-                f" sign; got dtype {target.name}, symmetric={self.symmetric}"
+                f" sign; got dtype {target.name}, symmetric={self.symmetric},"
+                f" scale_dtype={self.scale_dtype}"
             )
         if self.is_careful:  # a kernel has set `is_too_large`
             raise ValueError(

@@ -199,9 +199,8 @@ def check(builder: Builder, name: str, options: ReorderOptions, dtype: Any) -> C
 
     if y.format == FLOAT8_E8M0FNU:
         raise TypeError(f"{name} has dtype {x.dtype}, which can only be moved or converted from")
-    both_scales[0].codes_in(x.format, name)
     codes = both_scales[1].codes_in(options.through or y.format, "the result")
-    quantized = x.format, codes
+    quantized = both_scales[0].codes_in(x.format, name), codes
     arithmetic = conversion_arithmetic(
         x.format, codes, y.format, bool(fusion.post_ops or options.beta)
     )

@@ -161,6 +161,8 @@ def floor_divide(dividend: Vector, divisor: Vector) -> Vector:
 
 def difference(value: Vector, zero_point: Vector, result: Format) -> Vector:
     """`value - zero_point` for integers, exact until its one rounding to the float `result`."""
+    if value.is_float:  # which holds them
+        return value.astype(result) - zero_point.astype(result)  # type: ignore[no-any-return]
     if value.element.bits <= 16:
         return (value.astype(INT32) - zero_point.astype(INT32)).astype(result)
     if value.element.bits == 32:

@@ -36,7 +36,7 @@ class _Forward(Operation):
         call.make_result(self.dtype, in_place=True)
         (axis,) = as_axes(self.axis, len(call.order))
         if call.x.format.is_long_integer:
-            builder.check_values(builder.originals["x"], _check_integer_logits)
+            builder.check_values(builder.originals["x"], check_integer_logits)
         logits, epilogue = self._logits(builder, call, axis), call.streamed(call.epilogue())
         if not call.y.is_empty:
             plan_forward(builder, call.nest, call.axes.names[axis], logits, epilogue, self.is_log)
@@ -66,7 +66,7 @@ class _Forward(Operation):
         return replace(logits, late_scale=builder.constant(self.scale, call.arithmetic))
 
 
-def _check_integer_logits(x: Array) -> None:
+def check_integer_logits(x: Array) -> None:
     if x.size and max(-int(x.min()), int(x.max())) > 1 << FLOAT64.mantissa + 1:
         raise ValueError(
             "x has integers beyond 2**53, whose differences float64 would lose;"

@@ -86,9 +86,10 @@ class _Norm:
             mean, var = self._given("mean"), self._given("var")
         else:
             mean, var = self.statistics()
-            if function is pn.rms_norm:
-                mean, var = None, var + mean**2
-            var = var.map_blocks(_in_range, self.options["eps"], meta=var._meta)
+            is_centered, eps = function is not pn.rms_norm, self.options["eps"]
+            var = var if is_centered else var + mean**2
+            var = da.map_blocks(_in_range, var, mean.rechunk(var.chunks), eps, meta=var._meta)
+            mean = mean if is_centered else None
         y = self.with_constants(function, mean, var)
         return y, LazyStats(
             mean, var, self.count(), is_fixed, self.options["eps"]
@@ -166,9 +167,10 @@ def _of_each_channel(chunk: Array, **options: Any) -> Array:
     return _group_norm(chunk, 1, **options)
 
 
-def _in_range(var: Array, eps: float) -> Array:
+def _in_range(var: Array, mean: Array, eps: float) -> Array:
     """In memory a kernel rescales such data. Chunks have only the variance to go by."""
-    if ((var == np.inf) | ((var > 0) & (var + eps < np.finfo(np.float64).tiny))).any():
+    may_have_spread = (var > 0) | ((mean != 0) & (abs(mean) < 1e-138))  # whose squares underflow
+    if ((var == np.inf) | (may_have_spread & (var + eps < np.finfo(np.float64).tiny))).any():
         raise ValueError(
             "x has a variance beyond the range of float64; scale it first, or rechunk it so that"
             " each normalized set lies in one chunk"

@@ -12,6 +12,7 @@ import numpy as np
 
 import primnorm as pn
 from primnorm._args.coerce import Array, as_float
+from primnorm._softmax.operations import check_integer_logits
 from primnorm.dask._chunks import Along, broadcast, map_chunks, reduce_chunks
 
 # The largest logit, and the sum of exp(logit - top). Their logarithm as one number would lose the
@@ -32,6 +33,8 @@ def split_softmax(
 def _logits(chunk: Array, scale: Any, mask: Array | None) -> tuple[Array, float]:
     """And their unit."""
     scale = as_float(scale, "scale")
+    if chunk.dtype.kind in "iu" and chunk.dtype.itemsize == 8:
+        check_integer_logits(chunk)
     logits, unit = chunk.astype(np.float64), max(abs(scale), 1)
     logits *= scale / unit
     if mask is not None and mask.dtype == bool:

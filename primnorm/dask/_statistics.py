@@ -66,7 +66,19 @@ def _field(records: da.Array, name: str) -> da.Array:
 
 
 def _records(x: da.Array, axes: Sequence[int], **options: Any) -> da.Array:
-    return reduce_chunks(_moments, _merge, x, tuple(axes), options, _RECORD)
+    records = reduce_chunks(_moments, _merge, x, tuple(axes), options, _RECORD)
+    has_long_integers = x.dtype.kind in "iu" and x.dtype.itemsize == 8
+    return (
+        records.map_blocks(_with_all_digits, meta=records._meta) if has_long_integers else records
+    )
+
+
+def _with_all_digits(records: Array) -> Array:
+    """Chunks share their means as float64, whose rounding must be small beside the spread."""
+    size = abs(records["mean"])
+    if ((size > 2.0**53) & (np.spacing(size) > 1e-5 * np.sqrt(records["var"]))).any():
+        raise ValueError("x has integers beyond 2**53 that lie close together; subtract one first")
+    return records
 
 
 def of_groups(mean: da.Array, var: da.Array, groups: int) -> tuple[da.Array, da.Array]:

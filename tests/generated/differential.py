@@ -71,7 +71,7 @@ def check(call, chains, shared):
         assert np.array_equal(memory, before[key][1]), f"the memory of {key} has changed"
 
 
-def check_input(draw, sized, dtype):
+def check_input(draw, sized, dtype, keeps_dtype):
     """Twice, since a repeated call takes a path of its own."""
     maker, seed, has_out = sized(draw), draw(st.integers(0, 2**32)), draw(st.booleans())
     chains, shared = {}, None
@@ -80,6 +80,8 @@ def check_input(draw, sized, dtype):
         if (call := models.made(maker, [seed, turn])) is None:
             return
         call = with_data(call, np.random.default_rng([seed, turn, 0]), kind, dtype)
+        if keeps_dtype and "layout" in call.parameters and "dst_quant" not in call.arguments:
+            call = call.but(dtype=call.arguments["x"].dtype)
         call = call.with_out() if has_out else call
         if not chains:
             is_plain = draw(st.booleans())
@@ -107,9 +109,10 @@ def run(name, seed, examples, inputs, shrinks=False):
     def differential(drawn):
         draw = drawn.draw
         sized, dtype = models.draw_model(draw, name), models.draw_dtype(draw, name)
+        keeps_dtype = dtype != "bool" and draw(st.booleans())  # so integers give integers
         machine = draw(st.sampled_from([None, None, None, "one core", "64 larger cores"]))
         with pages.planning_for(machine) if machine else contextlib.nullcontext():
             for _ in range(inputs):
-                check_input(draw, sized, dtype)
+                check_input(draw, sized, dtype, keeps_dtype)
 
     differential()

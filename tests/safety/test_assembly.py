@@ -24,7 +24,7 @@ X86 = {
     "PoolRuns": r"v?pmaxsw",  # of float16, as integers
     "PoolScan": r"v?paddw",  # bytes are summed as integers
     "PoolBlocks": r"v?paddw",
-    "CheckTaps": r"v?pmaxub",
+    "CheckArgmax": r"v?pmaxub",
     "Transpose": r"v?(p?unpck|shufp|perm)\w+",
     "UnpackBits": r"v?(p?and|psrl|pternlog)\w*",
     "PackBits": r"v?(p?or|p?and|psll|pternlog)\w*",
@@ -37,7 +37,7 @@ ARM = {
     "PoolRuns": r"smax",
     "PoolScan": r"uaddw",
     "PoolBlocks": r"(uaddlp?|usra)",
-    "CheckTaps": r"umax",
+    "CheckArgmax": r"umax",
     "Transpose": r"(zip|uzp|trn)[12]",
     "UnpackBits": r"(and|ushr)",
     "PackBits": r"(orr|shl|sli|and)",

@@ -39,6 +39,7 @@ from primnorm._simd.vector import (
     either_is_nan,
     fma,
     iota,
+    maximum,
     minimum,
     where,
 )
@@ -82,7 +83,8 @@ class Division(Record):
         factors = [factor[at] for factor in self.factors]
         if self.arithmetic is None:
             divisor = tree(operator.mul, [self.divisor.tile(value.lanes), *factors])
-            return _exact_quotient(value, divisor.astype(UINT64))
+            # A lane beyond the row's end may have a factor of 0, which would trap.
+            return _exact_quotient(value, maximum(divisor.astype(UINT64), 1))
         value = value.astype(self.arithmetic)
         if self.known_divisor:
             return _short_quotient(value, self.known_divisor)

@@ -41,6 +41,8 @@ class Offsets(NamedTuple):
     array_flags: int  # a C int
     dtype_metadata: int
     float32_bits: int  # of a NumPy scalar; a C int
+    string_length: int
+    string_hash: int  # -1 until it has been computed
 
 
 @functools.cache
@@ -58,6 +60,7 @@ def offsets() -> Offsets:
     tagged = [np.dtype(name, metadata={name: 0}) for name in ("f4", "i1")]
     metadata = [id(gc.get_referents(each.metadata)[0]) for each in tagged]  # behind a proxy
     scalars = [np.float32(1.5), np.float32(-3.25)]
+    strings = ["first" * 20, "second" * 20]
     return Offsets(
         object_type=_find("type", [*arrays, *tuples], [id(type(o)) for o in (*arrays, *tuples)]),
         tuple_length=_find("length", tuples, [len(each) for each in tuples]),
@@ -70,6 +73,8 @@ def offsets() -> Offsets:
         array_flags=_find("flags", arrays, [array.flags.num for array in arrays], ctypes.c_int),
         dtype_metadata=_find("metadata", tagged, metadata),
         float32_bits=_find("value", scalars, [s.view(np.int32) for s in scalars], ctypes.c_int),
+        string_length=_find("length", strings, [len(each) for each in strings]),
+        string_hash=_find("hash", strings, [hash(each) for each in strings]),
     )
 
 
@@ -115,6 +120,7 @@ array_shape, array_strides = _reader("array_shape"), _reader("array_strides")
 array_rank, array_flags = _reader("array_rank", C_INT), _reader("array_flags", C_INT)
 dtype_metadata = _reader("dtype_metadata")
 float32_bits = _reader("float32_bits", C_INT)
+string_length, string_hash = _reader("string_length"), _reader("string_hash")
 
 
 def _find(field: str, samples: Sequence[Any], values: Any, kind: Any = ctypes.c_int64) -> int:

@@ -77,10 +77,11 @@ def _bind(program: int, arrays: int) -> bool:
             slots = words(program + expected.slots_at)
             slots[0] = abi.array_data(array)
             shape, strides = words(abi.array_shape(array)), words(abi.array_strides(array))
-            for axis in range(expected.rank):
-                size_at, stride_at = 1 + axis, 1 + expected.rank + axis
-                has_changed |= (shape[axis] != slots[size_at]) | (strides[axis] != slots[stride_at])
-                slots[size_at], slots[stride_at] = shape[axis], strides[axis]
+            rank = expected.rank
+            for axis in range(rank):
+                size_at, stride_at = 1 + axis, 1 + rank + axis
+                if (shape[axis] != slots[size_at]) | (strides[axis] != slots[stride_at]):
+                    slots[size_at], slots[stride_at], has_changed = shape[axis], strides[axis], True
     if has_changed and header.version >= 0:
         header.version += 1
     return run_tape(program, header.input_tape_at, header.version, 0, 0)

@@ -90,7 +90,8 @@ def _add(address: int, value: int) -> bool:
     if way == STRING:
         # The hash is that of its bytes, which a string of fewer and wider characters can share.
         # With the length added, two strings are alike with a chance of 2**-64.
-        return _write(address, kind, native.hash_of(value) + native.length_of(value))
+        hashed = abi.string_hash(value) if abi.string_hash(value) != -1 else native.hash_of(value)
+        return _write(address, kind, hashed + abi.string_length(value))
     if way == IDENTITY:
         _collect(address, value)
         return _write(address, kind, value)

@@ -10,7 +10,7 @@ from primnorm._simd.spans import Span
 from primnorm._simd.spec import EXACT, Operand, Record
 
 
-class Gradients(Record):
+class StepGradients(Record):
     """dx, and the gradients of the operands that are not broadcast."""
 
     dy: Operand
@@ -20,7 +20,7 @@ class Gradients(Record):
 
 
 class ApplyGradient(Elementwise):
-    gradients: Gradients
+    gradients: StepGradients
 
     @property
     def fastmath(self) -> frozenset[str]:
@@ -34,7 +34,7 @@ class ApplyGradient(Elementwise):
 class OperandGradient(Fold):
     """The terms of a broadcast operand's gradient. On the way it can store the other gradients."""
 
-    gradients: Gradients
+    gradients: StepGradients
     step: int
     place: int  # among that step's operands
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar
 
-from primnorm._apply.kernels import ApplyGradient, Gradients, OperandGradient
+from primnorm._apply.kernels import ApplyGradient, StepGradients, OperandGradient
 from primnorm._args import scales
 from primnorm._args.coerce import as_stored
 from primnorm._call.operation import Operation, shared
@@ -15,7 +15,8 @@ from primnorm._family.reduction.folding import add_fold
 from primnorm._family.reduction.kernels.folds import Accumulator, StoreResult
 from primnorm._family.reduction.schedule import Schedule
 from primnorm._fusion.arguments import Fusion, check_differentiable, with_gradients
-from primnorm._fusion.elementwise import Apply, NextTile
+from primnorm._fusion.elementwise import Apply
+from primnorm._simd.prefetch import Lookahead
 from primnorm._fusion.epilogue import long_formulas
 from primnorm._plan import tuning
 from primnorm._plan.arrays import ArrayInfo
@@ -76,7 +77,7 @@ class _Backward(Operation):
         epilogue, arrays = call.epilogue(picks=True), call.builder.arrays
         stored = {name: y for name, y in targets.items() if arrays[name].shape == call.axes.shape}
         summed = [name for name in targets if name not in stored]
-        reading = Gradients(
+        reading = StepGradients(
             dy=call.data("dy"), x=call.data("x"), post_ops=epilogue.post_ops, y=None
         )
         post_ops = with_gradients(epilogue, self.fusion, stored).post_ops
@@ -86,18 +87,17 @@ class _Backward(Operation):
         for name in summed:
             self._add_sum(call, storing if name == summed[-1] else reading, name, targets[name])
 
-    def _add_sum(self, call: CheckedCall, gradients: Gradients, name: str, y: View) -> None:
+    def _add_sum(self, call: CheckedCall, gradients: StepGradients, name: str, y: View) -> None:
         """Over the axes along which the operand is broadcast."""
         builder, x, (step, place) = call.builder, gradients.x, self.fusion.operand_places[name]
         cells = {axis: size for axis, size in call.nest.items() if y.varies_along(axis)}
         fold = OperandGradient(
             accumulators=(Accumulator("sum", FLOAT64),), gradients=gradients, step=step, place=place
         )
-        builder.reuse_scratch()
         schedule = Schedule(builder, call.nest, cells, 2 * x.stored.size)
         unroll = tuning.unroll_with(builder.target, long_formulas(gradients.post_ops))
         unroll = min(unroll, tuning.GRADIENT_UNROLL)
-        add_fold(schedule, fold, x, cells, partial(StoreResult, y=y), NextTile(), unroll)
+        add_fold(schedule, fold, x, cells, partial(StoreResult, y=y), Lookahead(), unroll)
         schedule.close()
 
     def finish(self, outputs: tuple[Any, ...], arrays: Arrays) -> Any:

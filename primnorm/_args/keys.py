@@ -13,7 +13,7 @@ T = TypeVar("T", bound=type)
 KEY_PARTS = "_key_parts"
 
 # Beside these: arrays, None, bools, ints, floats, strings, tuples, types and dtypes.
-WAYS: dict[type, int] = {
+ENCODINGS: dict[type, int] = {
     list: LIST,
     frozenset: IDENTITY,
     np.float32: FLOAT32,
@@ -24,5 +24,5 @@ WAYS: dict[type, int] = {
 
 def keyed(kind: T) -> T:
     """For a named tuple; or a class whose `_key_parts` are all that a call reads of it."""
-    WAYS[kind] = TUPLE if issubclass(kind, tuple) else PARTS
+    ENCODINGS[kind] = TUPLE if issubclass(kind, tuple) else PARTS
     return kind

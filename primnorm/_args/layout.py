@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from primnorm._args.coerce import as_int, brief
@@ -70,6 +70,13 @@ class Layout:
         canonical = outer + "".join(f"{size}{letter}" for letter, size in self._blocks)
         self._key = canonical, tuple(sorted(true_sizes.items()))
 
+    @classmethod
+    def _plain(cls, names: Sequence[str]) -> Layout:
+        """Without blocks, over dimensions that have names in place of letters."""
+        layout: Any = object.__new__(cls)
+        layout._letters, layout._blocks, layout._key = tuple(names), (), ("".join(names), ())
+        return layout  # type: ignore[no-any-return]
+
     @property
     def tag(self) -> str:
         return self._key[0]
@@ -132,14 +139,19 @@ class Layout:
                 f"layout {self.tag!r} needs last axes of {blocks}, but {name} has shape {shape}"
             )
 
-    def _digits(self, letter: str, strides: tuple[int, ...]) -> list[tuple[int, int]]:
-        """For each axis of a dimension: the elements that one index spans, and its stride."""
-        span = self._block(letter)
-        digits = [(span, strides[self._letters.index(letter)])]
-        for (each, size), stride in zip(self._blocks, strides[len(self._letters) :], strict=True):
-            if each == letter:
-                digits.append((span := span // size, stride))
-        return digits
+    def _strides(self, strides: tuple[int, ...]) -> dict[str, int]:
+        """Those of an array in this layout, by `block_axis`."""
+        spans = {letter: self._block(letter) for letter in self._letters}
+        axes = [block_axis(letter, span) for letter, span in spans.items()]
+        for letter, size in self._blocks:
+            spans[letter] //= size
+            axes.append(block_axis(letter, spans[letter]))
+        return dict(reversed(list(zip(axes, strides, strict=True))))  # a block of 1 has no say
+
+
+def block_axis(dimension: str, span: int) -> str:
+    """The name of the axis along which one step passes so many elements of a dimension."""
+    return dimension if span == 1 else f"{dimension}/{span}"
 
 
 @functools.lru_cache(maxsize=256)

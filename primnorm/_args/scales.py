@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from primnorm._args.coerce import Array, as_axes, brief
-from primnorm._args.layout import TrueSizes
+from primnorm._args.layout import TrueSizes, block_axis
 from primnorm._args.quant import QuantKind, block_sizes
 from primnorm._plan.arrays import ArrayInfo, dense_array
 from primnorm._plan.builder import Builder
@@ -154,15 +154,18 @@ class Scales:
                 [scale], function, scale.shape, arithmetic.dtype, f"{name}, {why}"
             )
             scale = replace(derived, order=scale.order)
-        view = place(scale, self.dimensions[: len(scale.shape)], name).but(loaded=arithmetic)
+        view = place(scale, self._axes_of(scale), name).but(loaded=arithmetic)
         zero = self._zero_point(zero_point, stored, place) if self.kind.has_zero_point else None
         return ScaleViews(None, view, zero) if is_inverted else ScaleViews(view, None, zero)
+
+    def _axes_of(self, array: ArrayInfo) -> list[str]:
+        return [block_axis(d, self.blocks.get(d, 1)) for d in self.dimensions[: len(array.shape)]]
 
     def _zero_point(self, array: ArrayInfo, stored: Format, place: Place) -> View:
         if not self.kind or stored.name not in self.kind.zero_point_fits:
             room = "from {} to {}".format(*stored.limits) if stored.is_integer else "0"
             raise ValueError(f"for {stored.name}, the zero_point{self._owner} must be {room}")
-        view = place(array, self.dimensions[: len(array.shape)], f"the zero_point{self._owner}")
+        view = place(array, self._axes_of(array), f"the zero_point{self._owner}")
         return view.but(loaded=INT32 if stored.bits < 32 else stored.native)
 
 

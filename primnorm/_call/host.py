@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from primnorm._args.keys import KEY_PARTS, WAYS
+from primnorm._args.keys import KEY_PARTS, ENCODINGS
 from primnorm._runtime import abi, entry, executor, jit, program, recycling, repeating, workspace
 from primnorm._runtime.native import permanent_address, permanent_records
 from primnorm._runtime.threads import MAX_THREADS, launcher, lent_team, serial
@@ -60,7 +60,7 @@ def host_address() -> int:
         type_type=id(type),
         dtype_type=id(type(np.dtype)),
         ndarray=id(np.ndarray),
-        ways=permanent_address(WAYS),
+        encodings=permanent_address(ENCODINGS),
         key_parts=permanent_address(sys.intern(KEY_PARTS)),
         programs=permanent_address(sys.intern("programs")),
         careful_programs=permanent_address(sys.intern("careful_programs")),

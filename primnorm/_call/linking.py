@@ -151,7 +151,7 @@ class _Assembler:
             workspace_bytes=scratch_offset + maximum(*(p.scratch_bytes for p in plan.phases)),
             zeroed_offset=plan.shared_bytes,
             scratch_offset=scratch_offset,
-            doubt=plan.doubt.address if plan.doubt else 0,
+            retry=plan.retry_flag.address if plan.retry_flag else 0,
             **dict.fromkeys(_VARIABLES, 0),
         )
         self._write(0, header)

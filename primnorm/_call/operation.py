@@ -34,7 +34,7 @@ class Operation:
         return self, arrays
 
     def careful(self) -> Operation:
-        """Its twin for extreme data, whose plans are slower and never `doubt`."""
+        """Its twin for extreme data, whose plans are slower and never ask for a retry."""
         if self._careful is None:
             twin = copy.copy(self)
             twin.programs, twin.is_careful = (), True
@@ -42,7 +42,7 @@ class Operation:
         return self._careful
 
     @property
-    def doubts_ordinary_data(self) -> bool:
+    def retries_ordinary_data(self) -> bool:
         """Whether data as plain as a constant needs the careful twin, so `prepare` compiles it."""
         return False
 

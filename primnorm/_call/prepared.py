@@ -184,7 +184,7 @@ def prepare(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Prepa
     if not (plan := explanation._plan).phases:
         raise ValueError("prepare needs an input that is not empty, to show what it will be like")
     compile_for_any_size(operation, arrays)
-    if plan.doubt and operation.doubts_ordinary_data:
+    if plan.retry_flag and operation.retries_ordinary_data:
         compile_for_any_size(operation.careful(), arrays)
     program_cache.add(operation, link(plan))
     launcher.grow(launcher.shares(MAX_THREADS))

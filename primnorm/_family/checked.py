@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from primnorm._args.scales import Scales, ScaleViews
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -111,10 +112,7 @@ class CheckedCall:
         for name in self._inputs[1:]:
             with_shape(builder, name, self.axes.shape, f", that of {first}")
         is_quantized = is_quantized or fusion.dst is not None
-        self.dtype = result_dtype(
-            builder, like or self.x, dtype, is_fractional, is_quantized, fusion.dst
-        )
-        self._result = self.y = result_array(builder, shape, self.dtype, self.order)
+        self._choose_result(dtype, shape, self.order, is_fractional, is_quantized, like)
         crosses = copies.goes_against(builder, self.y, self.order)
         if crosses and any_order:
             innermost = next(a for a in reversed(self.y.order) if not same(self.y.shape[a], 1))
@@ -123,13 +121,30 @@ class CheckedCall:
             self.y = builder.temporary(self._result, self.order)
         formats = (builder.arrays[name].format for name in self._inputs)
         self.arithmetic = arithmetic_for(self.y.format, *formats)
-        if needs_float64(builder, fusion):
-            self.arithmetic = FLOAT64
-        broadcast_operands(builder, fusion, self.y)
+        self._admit_fusion()
         if in_place:
             builder.allow_in_place("out", [*self._inputs, *fusion.operand_names])
         for name in (*self._inputs[1:], *fusion.operand_names):
             self.in_order(name)
+
+    def _choose_result(
+        self,
+        dtype: Any,
+        shape: Sequence[Size],
+        order: Sequence[int] | None,
+        is_fractional: bool,
+        is_quantized: bool,
+        like: ArrayInfo | None = None,
+    ) -> None:
+        like, dst = like or self.x, self.fusion.dst
+        self.dtype = result_dtype(self.builder, like, dtype, is_fractional, is_quantized, dst)
+        self._result = self.y = result_array(self.builder, shape, self.dtype, order)
+
+    def _admit_fusion(self) -> None:
+        """Check the post-ops' operands, and widen the arithmetic if they or the scales need it."""
+        if needs_float64(self.builder, self.fusion):
+            self.arithmetic = FLOAT64
+        broadcast_operands(self.builder, self.fusion, self.y)
 
     def make_gradient(self, dtype: Any) -> None:
         """`make_result` for a backward pass, which takes only floats and works in place."""
@@ -160,15 +175,26 @@ class CheckedCall:
 
     def source(self, arithmetic: Format | None = None) -> Source:
         """The first input as it is stored, with its `src_quant`."""
-        axes, arithmetic = self.axes, arithmetic or self.arithmetic
-        codes = axes.src.codes_in(self.x.format, self._inputs[0])
-        scales = axes.src.views(codes, arithmetic, axes.true_size, axes.place)
+        src = self.axes.src
+        codes = src.codes_in(self.x.format, self._inputs[0])
+        scales = self._scale_views(src, codes, arithmetic or self.arithmetic)
         return Source(
-            x=self.x.view(axes.names),
+            x=self._view(self.x),
             scale=scales.scale,
             zero_point=scales.zero_point,
-            has_zero_scale=axes.src.has_zero,
+            has_zero_scale=src.has_zero,
         )
+
+    def _view(self, array: ArrayInfo, is_result: bool = False) -> View:
+        return array.view(self.axes.names)
+
+    def _operand_view(self, array: ArrayInfo, loaded: Format) -> View:
+        return broadcast_view(array, self.axes.names).but(loaded=loaded)
+
+    def _scale_views(self, side: Scales, codes: Format, arithmetic: Format) -> ScaleViews:
+        if side is self.axes.src:
+            return side.views(codes, arithmetic, self.axes.true_size, self.axes.place)
+        return side.views(codes, arithmetic, self.result_size, self.axes.place, True)
 
     def result_size(self, dimension: str) -> Size:
         """Without the padding of a block."""
@@ -182,22 +208,16 @@ class CheckedCall:
         grow, since it takes all but 0 for True.
         """
         axes, y, arithmetic = self.axes, self.y, self.arithmetic
-        result = y.view(axes.names, arithmetic)
+        result = self._view(y, is_result=True).but(loaded=arithmetic)
         if averages and self.x.format == y.format == BOOL and self.fusion == NO_FUSION:
             result = result.but(stored=UINT1)
-        codes = axes.dst.codes_in(y.format, "the result")
-        scales = axes.dst.views(
-            codes, arithmetic, self.result_size, axes.place, prefers_reciprocal=True
-        )
+        codes = self._result_codes
+        scales = self._scale_views(axes.dst, codes, arithmetic)
+        picked_from = self.x.format if picks else None
         return Epilogue(
             y=result,
             post_ops=post_op_records(
-                self.builder,
-                self.fusion,
-                arithmetic,
-                lambda array, loaded: broadcast_view(array, axes.names).but(loaded=loaded),
-                self.x.format if picks else None,
-                y.format,
+                self.builder, self.fusion, arithmetic, self._operand_view, picked_from, y.format
             ),
             scale=scales.scale,
             reciprocal=scales.reciprocal,
@@ -207,6 +227,10 @@ class CheckedCall:
             saturate=self.fusion.dst is not None and y.format.is_float,
             is_real=axes.padding_mask(),
         )
+
+    @property
+    def _result_codes(self) -> Format:
+        return self.axes.dst.codes_in(self.y.format, "the result")
 
     @property
     def _moved(self) -> Size:

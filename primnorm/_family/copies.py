@@ -8,8 +8,8 @@ from primnorm._plan import tuning
 from primnorm._plan.arrays import ArrayInfo
 from primnorm._plan.builder import Builder
 from primnorm._plan.sizes import same
-from primnorm._reorder.plan import plan_reorder
-from primnorm._reorder.problem import moving_bits
+from primnorm._family.reordering.plan import plan_reorder
+from primnorm._family.reordering.problem import moving_bits
 
 
 def goes_against(builder: Builder, array: ArrayInfo, order: Sequence[int]) -> bool:
@@ -28,10 +28,8 @@ def copy(builder: Builder, source: ArrayInfo, target: ArrayInfo, name: str) -> N
     builder.plan.copies.append(f"{name}, between its memory order and the input's")
     sizes = {f"{axis}:": 1 if size == 1 else size for axis, size in enumerate(source.shape)}
     x, y = (array.shaped(list(sizes.values())) for array in (source, target))
-    x_digits, y_digits = (
-        {d: [(1, s)] for d, s in zip(sizes, a.strides, strict=True)} for a in (x, y)
-    )
-    plan_reorder(builder, moving_bits(x, y, sizes, sizes, x_digits, y_digits, permutes=True))
+    strides = dict(zip(sizes, x.strides, strict=True)), dict(zip(sizes, y.strides, strict=True))
+    plan_reorder(builder, moving_bits(x, y, strides, sizes, sizes, permutes=True))
 
 
 def in_order(builder: Builder, name: str, order: Sequence[int]) -> ArrayInfo:

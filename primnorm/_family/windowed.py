@@ -2,6 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+from typing import ClassVar
+from primnorm._args.coerce import NOTHING, as_array_or_shape
+from primnorm._args.results import with_shape
+from primnorm._call.operation import Operation
+from primnorm._fusion.arguments import NO_FUSION
+from primnorm._plan.builder import Arrays
+from primnorm._simd.formats import arithmetic_for
 import functools
 import math
 from collections.abc import Sequence
@@ -72,7 +80,6 @@ class WindowedCall(CheckedCall):
         self.taps = math.prod(each.taps for each in self.windows.values())
         if not x.is_empty:
             self._simplify()
-        self.others = {axis: size for axis, size in axes.sizes.items() if axis not in self.windows}
 
     @property
     def result_shape(self) -> list[Size]:
@@ -111,3 +118,33 @@ class WindowedCall(CheckedCall):
             sizes[last] = 1
             if last in windows:
                 windows[last] = identity(1)
+
+
+@dataclass(eq=False)
+class WindowedBackward(Operation):
+    """The backward pass of such a call. In place of x, it may be given just its shape."""
+
+    spatial: SpatialAxes
+    dtype: Any
+
+    names: ClassVar[tuple[str, ...]] = "dy", "x", "out"
+
+    def convert(self, name: str, value: Any, arrays: Arrays) -> Any:
+        return as_array_or_shape(value) if name == "x" else super().convert(name, value, arrays)
+
+    def checked(self, builder: Builder, rule: WindowRule | None, result: str) -> WindowedCall:
+        """`result` names that of the forward pass, for a message."""
+        dy, x = required(builder, "dy"), required(builder, "x")
+        if len(dy.shape) != len(x.shape):
+            raise ValueError(
+                f"dy has shape {dy.shape}, but must have as many axes as x, of shape {x.shape}"
+            )
+        order = (dy if x.dtype is NOTHING else x).order
+        call = WindowedCall(builder, NO_FUSION, self.spatial, rule, order)
+        with_shape(builder, "dy", call.result_shape, f", that of {result}")
+        return call
+
+    def make_dx(self, call: WindowedCall, **options: Any) -> None:
+        dy = call.builder.arrays["dy"]
+        call.make_result(self.dtype, like=dy, **options)
+        call.arithmetic = arithmetic_for(dy.format, call.y.format)

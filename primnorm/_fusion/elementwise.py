@@ -9,7 +9,7 @@ from primnorm import dispatch
 from primnorm._fusion.epilogue import Epilogue, Source
 from primnorm._simd.bridge import inline, opener
 from primnorm._simd.control import choose, loop, repeat
-from primnorm._simd.pointer import row_prefetcher
+from primnorm._simd.prefetch import Lookahead
 from primnorm._simd.spans import Span, each_vector, whole
 from primnorm._simd.spec import (
     CACHE_LINE,
@@ -29,20 +29,6 @@ _SHORT_ROW = 16  # steps
 _CHEAP_UNROLL = 4  # a kernel that is unrolled less has long formulas, which hide a row's start
 
 
-class NextTile(Record):
-    """Operands that the plan points at what is needed next."""
-
-    operands: tuple[Operand, ...] = ()
-
-    def prefetch(self, at: Span) -> None:
-        for operand in self.operands:
-            operand.prefetch(at)
-
-    def prefetcher(self) -> Callable[[Span], None]:
-        """`prefetch`, made cheaper for a loop over this row."""
-        return row_prefetcher(self.operands, self.sizes[-1])
-
-
 class Elementwise(Kernel):
     """Its levels are (planes, rows, length). A subclass says what to do with one vector."""
 
@@ -50,7 +36,7 @@ class Elementwise(Kernel):
     has_inner_loop: ClassVar[bool] = False  # which makes narrow steps too slow for a quick copy
 
     may_repeat: Parameter = IF_OUT_OF_PLACE  # whether a row's last vector may overlap another
-    next_tile: NextTile = NextTile()
+    lookahead: Lookahead = Lookahead()
 
     def compute(self, at: Span) -> None:
         raise NotImplementedError
@@ -104,7 +90,7 @@ def _compute_quick_row(p: Elementwise) -> None:
 
 
 def _compute_row(p: Elementwise) -> None:
-    prefetch = p.next_tile.prefetcher()
+    prefetch = p.lookahead.along_row()
 
     def step(at: Span) -> None:
         if at.left is None:

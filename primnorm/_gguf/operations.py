@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from primnorm._plan.views import lookahead_of
 import enum
 from dataclasses import dataclass
 from typing import Any
@@ -162,14 +163,10 @@ class _Encoding(Operation):
             else:
                 if block.rule == "exponent":
                     _plan_check(builder, x)
-                values = values.but(prefetches=tuning.is_beyond_cache(builder.target, x.nbytes))
-                ahead = tuning.ROW_LOOKAHEAD
-                _plan(
-                    builder,
-                    EncodeBlocks(x=values, y=data, format=block, lookahead=ahead),
-                    x,
-                    blocks,
-                )
+                is_far = tuning.is_beyond_cache(builder.target, x.nbytes)
+                later = lookahead_of([values], is_far, tuning.ROW_LOOKAHEAD)
+                encode = EncodeBlocks(x=values, y=data, format=block, lookahead=later)
+                _plan(builder, encode, x, blocks)
         call.finish(TALLY)
 
     def finish(self, outputs: tuple[Any, ...], arrays: Arrays) -> Any:

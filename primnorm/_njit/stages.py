@@ -13,7 +13,7 @@ from primnorm._norm.kernels.values import Affine
 from primnorm._plan import tuning
 from primnorm._plan.sizes import Size, minimum, round_up
 from primnorm._plan.stage import Stage, make_stage
-from primnorm._plan.views import View, dense_strides
+from primnorm._plan.views import View, dense_strides, lookahead_of
 from primnorm._simd.formats import FLOAT64, Format, arithmetic_for
 from primnorm._simd.spec import Kernel
 from primnorm._softmax.kernels.rows import SoftmaxRows
@@ -51,17 +51,15 @@ def norm(
     )
     size = rows * length * x.stored.size
     is_far = tuning.is_beyond_cache(dispatch.target(), 2 * size)
-    x = x.but(extent=(x.address, x.address + size), prefetches=is_far)
+    x = _as_rows(x, length, arithmetic).but(extent=(x.address, x.address + size))
     kernel = NormalizeRows(
-        terms=MomentTerms(
-            source=Source(x=_as_rows(x, length, arithmetic)), is_centered=is_centered
-        ),
+        terms=MomentTerms(source=Source(x=x), is_centered=is_centered),
         statistic=Statistic(count=length, eps=eps, arithmetic=arithmetic, has_unit=True),
         affine=Affine(weight=weight, bias=bias),
         epilogue=Epilogue(y=_as_rows(y, length, arithmetic)),
         group=1,
         may_be_long=True,
-        rows_ahead=1,
+        lookahead=lookahead_of([x], is_far, x.stride("row")),
         may_repeat=is_out_of_place,
     )
     return _stage(kernel, rows, length, arithmetic)

@@ -9,17 +9,17 @@ from primnorm._args.coerce import as_flag, as_int, as_ints, brief, dtype_key
 from primnorm._args.layout import layout_key
 from primnorm._fusion.arguments import gather
 from primnorm._norm import operations
-from primnorm._norm.checked import Kind
+from primnorm._norm.checked import NormKind
 from primnorm._norm.stats import Stats, as_eps
 
 _ABSENT: Any = object()
 _DEFAULT_EPS = 1e-5  # that of the forward passes
 
 
-def _kind(name: Any, axis: Any = None, layout: Any = None, groups: Any = 0) -> Kind:
+def _kind(name: Any, axis: Any = None, layout: Any = None, groups: Any = 0) -> NormKind:
     if name in ("layer", "rms"):
-        return Kind(name, as_ints(axis, "axis"))
-    return Kind(name, None, layout_key(layout), as_int(groups, "groups"))
+        return NormKind(name, as_ints(axis, "axis"))
+    return NormKind(name, None, layout_key(layout), as_int(groups, "groups"))
 
 
 def forward(

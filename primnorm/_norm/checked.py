@@ -25,7 +25,7 @@ T = TypeVar("T")
 _ANY_COUNT = 1 << 62
 
 
-class Kind(NamedTuple):
+class NormKind(NamedTuple):
     name: Literal["layer", "rms", "batch", "instance", "group", "moments"]
     axis: Any = None  # for layer and RMS norm, and `moments`
     layout: Any = None
@@ -43,7 +43,7 @@ class NormCall(CheckedCall):
         self,
         builder: Builder,
         inputs: Sequence[str],
-        kind: Kind,
+        kind: NormKind,
         fusion: Fusion = NO_FUSION,
         statistics_are: str = "",
     ) -> None:
@@ -200,9 +200,7 @@ class NormCall(CheckedCall):
         if groups and axes.block:
             members, blocks = {"member": self._group_size}, ("c", LANE)
         elif groups and same(self.count, self._group_size):
-            is_per_channel = (
-                False  # no pixels: coefficients for each channel would be as large as x
-            )
+            is_per_channel = False  # no pixels: coefficients for each would be as large as x
         elif groups:
             members = {"member": self._group_size}
         lanes = [LANE] if axes.block and not blocks else []
@@ -213,12 +211,10 @@ class NormCall(CheckedCall):
             self.small(arrays.get(n), self.statistic_axes, n) if uses_given else None
             for n in ("mean", "var")
         )
-        is_planar = (
-            self._in_memory == axes.names
-            and axes.names[:2] == ["n", "c"]
-            and members
-            and not blocks
-        )
+        planar, is_in_order = None, self._in_memory == axes.names and axes.names[:2] == ["n", "c"]
+        if is_forward and is_in_order and members and not blocks:
+            plane = {axis: nest[axis] for axis in axes.spatial}
+            planar = Planar(plane, self.x, arrays.get("weight"), arrays.get("bias"))
         return NormProblem(
             nest=nest,
             kept={
@@ -236,6 +232,6 @@ class NormCall(CheckedCall):
             ),
             given_mean=mean,
             given_var=var,
-            planar=Planar({a: nest[a] for a in axes.spatial}) if is_forward and is_planar else None,
+            planar=planar,
             **fields,
         )

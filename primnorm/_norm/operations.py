@@ -27,7 +27,7 @@ from primnorm._fusion.arguments import (
     with_gradients,
 )
 from primnorm._fusion.epilogue import Epilogue, Source
-from primnorm._norm.checked import Kind, NormCall
+from primnorm._norm.checked import NormKind, NormCall
 from primnorm._norm.plan import plan_forward, plan_moments
 from primnorm._norm.plan_backward import plan_backward
 from primnorm._norm.problem import Gradients, Residual
@@ -50,7 +50,7 @@ def _without_padding(array: Array | None, channels: int | None) -> Any:
 
 @dataclass(eq=False)
 class _Forward(Operation):
-    kind: Kind
+    kind: NormKind
     eps: float
     return_stats: bool
     fusion: Fusion
@@ -114,21 +114,19 @@ class _Forward(Operation):
         return None
 
     def finish(self, outputs: tuple[Any, ...], arrays: Arrays) -> Any:
-        if not (self.return_stats or self.is_dynamic or len(self.written) > 1):
-            return outputs[0]
-        if len(outputs) == 6 and self.return_stats and outputs[5] is None:  # nothing else to do
-            y, mean, var, elements, is_given, _ = outputs
-            return y, trusted_stats(mean, var, elements, is_given == 1, self.eps)
-        count = len(self.written)
-        results, first = outputs[:count], count + self.is_dynamic
+        """The outputs are the written arrays, any scales, and then any statistics."""
+        written = len(self.written)
+        results = outputs[:written]
         if self.return_stats:
-            mean, var, elements, is_given, channels = outputs[first : first + 5]
-            mean, var = _without_padding(mean, channels), _without_padding(var, channels)
-            results += (trusted_stats(mean, var, elements, is_given == 1, self.eps),)
+            first = written + self.is_dynamic
+            mean, var, count, is_given, channels = outputs[first : first + 5]
+            if channels is not None:
+                mean, var = _without_padding(mean, channels), _without_padding(var, channels)
+            results += (trusted_stats(mean, var, count, is_given == 1, self.eps),)
         if self.is_dynamic:
             y = as_array(outputs[0], "out")
             axis = _kept_axes(self.kind.axis, y.ndim)
-            results += (Quant._computed(outputs[count], None, axis, None, native(y.dtype)),)
+            results += (Quant._computed(outputs[written], None, axis, None, native(y.dtype)),)
         return results if len(results) > 1 else results[0]
 
 
@@ -177,7 +175,7 @@ class _AddingForward(_Forward):
 
 def plan_moments_of(builder: Builder, name: str, axis: Any) -> tuple[Any, ArrayInfo, Size]:
     """The mean, the variance and the count."""
-    call = NormCall(builder, [name], Kind("moments", axis))
+    call = NormCall(builder, [name], NormKind("moments", axis))
     x, arithmetic = call.x, arithmetic_for(call.x.format)
     mean, var = call.new_statistics()
     if not x.is_empty:
@@ -207,7 +205,7 @@ class _Moments(Operation):
 
 @dataclass(eq=False)
 class _Backward(Operation):
-    kind: Kind
+    kind: NormKind
     eps: float
     are_statistics_fixed: bool
     param_grads: bool

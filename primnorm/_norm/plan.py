@@ -7,6 +7,7 @@ per channel, for then the coefficients include them. For contiguous rows, one ke
 
 from __future__ import annotations
 
+from primnorm._plan.arrays import ArrayInfo
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -14,24 +15,25 @@ from typing import Any, TypeVar
 from primnorm._family.calibration.plan import add_scales
 from primnorm._family.reduction.schedule import Schedule
 from primnorm._family.reduction.stages import add_totals, by_rows
-from primnorm._fusion.elementwise import Elementwise, NextTile
+from primnorm._fusion.elementwise import Elementwise
+from primnorm._simd.prefetch import Lookahead
 from primnorm._fusion.epilogue import Source, long_formulas
 from primnorm._norm.kernels.elementwise import AddResidual, Normalize
 from primnorm._norm.kernels.moments import Statistic
-from primnorm._norm.kernels.row_groups import STRETCH, RowKernel, WritingRowKernel
+from primnorm._norm.kernels.row_groups import SUM_BLOCK, RowKernel, WritingRowKernel
 from primnorm._norm.kernels.rows import NormalizeRows, RowStatistics
 from primnorm._norm.kernels.tables import Tables
 from primnorm._norm.kernels.terms import MomentTerms, Terms
 from primnorm._norm.kernels.totals import Statistics
 from primnorm._norm.kernels.values import Affine, Centering, Coefficients, Forward, Unquantized
 from primnorm._norm.problem import NormProblem
-from primnorm._norm.reduction import Partials, Sums
+from primnorm._norm.reduction import ChunkSums, Sums
 from primnorm._plan import tuning
 from primnorm._plan.builder import Builder
 from primnorm._plan.sizes import Size, ceil_div, maximum, minimum
 from primnorm._plan.stage import make_stage, with_known_end
 from primnorm._plan.tiles import cut, tile_sizes_for
-from primnorm._plan.views import Nest, View, innermost, map_views, merged, prefetching, volume
+from primnorm._plan.views import Nest, View, innermost, lookahead_of, map_views, merged, volume
 from primnorm._simd.formats import FLOAT64, INT64
 from primnorm._simd.spec import RareFlag
 
@@ -39,7 +41,9 @@ T = TypeVar("T")
 
 
 def plan_forward(builder: Builder, problem: NormProblem) -> None:
-    NormPlanner(builder, problem).forward()
+    planner = NormPlanner(builder, problem)
+    planner.add_forward(schedule := planner.forward_schedule())
+    schedule.close()
 
 
 def plan_moments(builder: Builder, problem: NormProblem) -> None:
@@ -161,18 +165,18 @@ class NormPlanner:
         )
         return in_float64(statistic)
 
-    def next_tile(self, part: int, parts: int) -> NextTile:
+    def next_tile(self, part: int, parts: int) -> Lookahead:
         if not self.problem.epilogue:
-            return NextTile()
+            return Lookahead()
         return self.schedule.next_tile(self.problem.inputs, part, parts, self.is_far)
 
     def add_sums(
         self, terms: Terms, cells: Nest, unroll: int, fetches: bool, shared: bool = False
-    ) -> Partials:
+    ) -> ChunkSums:
         self._fetched_parts = int(fetches)
-        next_tile = self.next_tile(0, 2) if fetches else NextTile()
+        next_tile = self.next_tile(0, 2) if fetches else Lookahead()
         tables, chunks = Sums(self.schedule, terms, cells, unroll).add_stage(next_tile, shared)
-        return Partials(self.regrouped(tables), chunks)
+        return ChunkSums(self.regrouped(tables), chunks)
 
     def add_statistics(self, tables: Tables | None) -> None:
         """Find the statistics, and from them fill the tables."""
@@ -201,7 +205,7 @@ class NormPlanner:
         self, kind: type[RowKernel], unroll: int, per_row: dict[str, Any], **fields: Any
     ) -> None:
         """A stage of a row kernel, whose order of summing depends only on the rows' length."""
-        schedule, target, size = self.schedule, self.target, self.problem.arithmetic.size
+        target, size = self.target, self.problem.arithmetic.size
         (*outer, row_axis), longest = self.nest, self.problem.longest_count
         row = tuning.row_shape(target, size, 1, unroll)
         if tuning.is_usual_length(self.nest[row_axis]):
@@ -211,50 +215,34 @@ class NormPlanner:
             row = row._replace(length=None)
         room = tuning.row_group_bytes(target, has_gradient=len(fields["terms"].inputs) > 1)
         group = row.width if outer and longest * row.width * size <= room else 1
-        nest, own_tiles = schedule.tile.sizes, schedule.own_tiles()
         levels = [*innermost(outer, 2), row_axis]
         if issubclass(kind, WritingRowKernel):
-            row_bytes = self.problem.count * self.source.x.stored.size
-            fields["rows_ahead"] = ceil_div(tuning.ROW_LOOKAHEAD, row_bytes)
-            fields["terms"] = prefetching(fields["terms"], fields["terms"].inputs, self.is_far)
-        kernel = kind(
-            group=group,
-            may_be_long=longest > STRETCH * row.unrolled_width,
-            **fields,
-            **{
-                name: by_rows(value, levels) if group > 1 else value
-                for name, value in per_row.items()
-            },
-        )
-        kernel = schedule.place(kernel)
-        if own_tiles and not tuning.is_tiny(target, volume(nest) * self.read_bytes):
-            tiles = tuning.row_tiles(target, 8 * volume(nest))
-            tile = cut(
-                nest, tile_sizes_for(self.kept, ceil_div(volume(self.kept), tiles)), own_tiles
-            )
-            kernel, nest = tile.of(kernel), tile.sizes
-        schedule.add(make_stage(kernel, nest, levels, row), own_tiles)
+            rows = ceil_div(tuning.ROW_LOOKAHEAD, self.problem.count * self.source.x.stored.size)
+            later = [view.at(dict.fromkeys(outer[-1:], rows)) for view in fields["terms"].inputs]
+            fields["lookahead"] = lookahead_of(later, self.is_far)
+        if group > 1:
+            per_row = {name: by_rows(value, levels) for name, value in per_row.items()}
+        may_be_long = longest > SUM_BLOCK * row.unrolled_width
+        kernel = kind(group=group, may_be_long=may_be_long, **fields, **per_row)
+        self.schedule.add_rows(kernel, levels, row)
 
     def add_last_pass(self, kernel: Elementwise) -> None:
         next_tile = self.next_tile(self._fetched_parts, self._fetched_parts + 1)
-        kernel = replace(kernel, next_tile=next_tile)
-        self.schedule.add_elementwise(kernel, self.problem.arithmetic.size, self.unroll)
-        self.schedule.close()
+        self.schedule.add_elementwise(kernel, self.problem.arithmetic.size, self.unroll, next_tile)
 
-    def forward(self) -> None:
-        problem = self.problem
+    @property
+    def _takes_one_pass(self) -> bool:
+        return self.is_by_rows and not self.problem.given_var and not self.problem.scale_rule
+
+    def add_forward(self, schedule: Schedule) -> None:
+        """The stages from the source to the epilogue."""
+        problem, self.schedule = self.problem, schedule
         assert problem.epilogue
-        has_rows = self.is_by_rows and not problem.given_var and not problem.scale_rule
-        self.schedule = self._forward_schedule(has_rows)
         if residual := problem.residual:
-            adding = AddResidual(
-                source=problem.source,
-                residual=residual.addend,
-                y=residual.total,
-            )
-            self.schedule.add_elementwise(adding, residual.addend.in_registers.size, self.unroll)
+            adding = AddResidual(source=problem.source, residual=residual.addend, y=residual.total)
+            schedule.add_elementwise(adding, residual.addend.in_registers.size, self.unroll)
         epilogue = replace(problem.epilogue, y=problem.epilogue.y.but(streams=self.is_far))
-        if has_rows:
+        if self._takes_one_pass:
             self.add_rows(
                 NormalizeRows,
                 self.target.unroll,
@@ -263,34 +251,23 @@ class NormPlanner:
                 affine=self.per_element,
                 epilogue=epilogue,
             )
-            self.schedule.close()
             return
         coefficients = self.new_coefficients(spares_ordinary=True)
         self.add_statistics(Tables(coefficients=coefficients, per_channel=self.per_channel))
         forward = Forward(source=self.source, coefficients=coefficients, affine=self.per_element)
-        if problem.scale_rule:  # in cache, computing the result twice is quicker than storing it
+        if rule := problem.scale_rule:  # in cache, computing a result twice beats storing it
             result = Unquantized(forward=forward, post_ops=epilogue.post_ops)
-            next_tile = NextTile() if self._fetched_parts else self.next_tile(0, 2)
-            add_scales(
-                self.schedule,
-                result,
-                self.source.x,
-                self.kept,
-                problem.scale_rule,
-                next_tile,
-                self.unroll,
-            )
+            next_tile = Lookahead() if self._fetched_parts else self.next_tile(0, 2)
+            add_scales(schedule, result, self.source.x, self.kept, rule, next_tile, self.unroll)
             self._fetched_parts = 1
         self.add_last_pass(Normalize(forward=forward, epilogue=epilogue))
 
-    def _forward_schedule(self, has_rows: bool) -> Schedule:
+    def forward_schedule(self) -> Schedule:
         problem, fewest, is_tiled = self.problem, 1, None
         if problem.residual or problem.scale_rule:
-            fewest = minimum(
-                tuning.ROWS_PER_RESIDUAL_TILE,
-                self.target.l2 // (2 * problem.count * self.read_bytes),
-            )
-        elif has_rows or (problem.given_var and self._has_small_tables()):
+            fitting = self.target.l2 // (2 * problem.count * self.read_bytes)
+            fewest = minimum(tuning.ROWS_PER_RESIDUAL_TILE, fitting)
+        elif self._takes_one_pass or (problem.given_var and self._has_small_tables()):
             is_tiled = False  # there is one pass, which walks memory in order
         return Schedule(self.builder, self.nest, self.kept, self.read_bytes, fewest, is_tiled)
 
@@ -311,19 +288,19 @@ def _with_tiny_planes_as_rows(builder: Builder, problem: NormProblem) -> NormPro
     if longest > tuning.LONGEST_SUM or not builder.size_class(is_tiny):
         return problem
 
-    def repeated(name: str) -> View | None:
-        if name not in builder.arrays:
+    def repeated(parameter: ArrayInfo | None) -> View | None:
+        if parameter is None:
             return None
         table = builder.derive(
-            [builder.arrays[name], builder.arrays["x"]],
+            [parameter, planar.x],
             lambda values, x: values.repeat(x[0, 0].size),
-            (builder.arrays[name].size, *planar.plane.values()),
+            (parameter.size, *planar.plane.values()),
             problem.arithmetic.dtype,
-            f"{name}, repeated over each plane",
+            "weight and bias, repeated over each plane",
         )
         return table.view(["c", *planar.plane]).split(
             "c", "group", "member", problem.members["member"]
         )
 
-    affine = Affine(weight=repeated("weight"), bias=repeated("bias"))
+    affine = Affine(weight=repeated(planar.weight), bias=repeated(planar.bias))
     return replace(problem, affine=affine, members={}, is_per_channel=False, longest_count=longest)

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from primnorm._family.reduction.schedule import Schedule
 from primnorm._family.reduction.stages import add_totals, at_chunk
-from primnorm._fusion.elementwise import NextTile
+from primnorm._simd.prefetch import Lookahead
 from primnorm._norm.kernels.elementwise import InputGradient
 from primnorm._norm.kernels.moments import Standardization
 from primnorm._norm.kernels.rows import RowGradients
@@ -21,7 +21,7 @@ from primnorm._norm.kernels.totals import CheckStatistics, GradientCoefficients,
 from primnorm._norm.kernels.values import Affine, Downstream, Forward, Upstream
 from primnorm._norm.plan import NormPlanner, in_float64
 from primnorm._norm.problem import NormProblem
-from primnorm._norm.reduction import Partials, Sums, accumulators
+from primnorm._norm.reduction import ChunkSums, Sums, accumulators
 from primnorm._plan import tuning
 from primnorm._plan.builder import Builder
 from primnorm._plan.sizes import CHUNK, clamp, maximum, minimum
@@ -118,6 +118,7 @@ class _BackwardPlanner(NormPlanner):
                 downstream=downstream,
             )
         )
+        schedule.close()
         if is_kept:
             self._add_parameter_totals(
                 partials, {**self.statistics, **self.members}, replace(standardization, rstd=None)
@@ -130,7 +131,7 @@ class _BackwardPlanner(NormPlanner):
         builder, nest = self.builder, self.statistics
         eps = builder.constant(abs(self.problem.eps), FLOAT64)
         kernel = CheckStatistics(
-            mean=self.problem.given_mean, var=var, eps=eps, doubt=builder.doubt()
+            mean=self.problem.given_mean, var=var, eps=eps, retry=builder.retry_flag()
         )
         stage = elementwise_stage(self.target, kernel, nest, FLOAT64.size, 1, is_general=True)
         builder.add_phase([stage], volume(nest) * FLOAT64.size, tiles=1)
@@ -178,17 +179,17 @@ class _BackwardPlanner(NormPlanner):
         if self.sums_parameters:
             self._add_parameter_totals(partials, self.parameters)
 
-    def _add_parameter_sums(self, upstream: Upstream) -> Partials:
+    def _add_parameter_sums(self, upstream: Upstream) -> ChunkSums:
         """For weights that vary within a statistic: sum over the statistics."""
         schedule = self.schedule
         sums = Sums(
             schedule, ParameterTerms(upstream=upstream), self.parameters, self.gradient_unroll
         )
         into = accumulators(schedule, self.parameters) if schedule.is_tiled else None
-        return sums.add_stage(NextTile(), into=into, accumulates=schedule.is_tiled)
+        return sums.add_stage(Lookahead(), into=into, accumulates=schedule.is_tiled)
 
     def _add_parameter_totals(
-        self, partials: Partials, nest: Nest, standardization: Standardization | None = None
+        self, partials: ChunkSums, nest: Nest, standardization: Standardization | None = None
     ) -> None:
         """A last phase adds up the partial sums over all axes but the parameters'."""
         dweight, dbias = self.gradients.dweight, self.gradients.dbias

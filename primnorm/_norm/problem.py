@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from primnorm._plan.arrays import ArrayInfo
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -32,6 +33,9 @@ class Planar(NamedTuple):
     """Says that a group norm's input is (N, C, plane), contiguous in that order."""
 
     plane: Nest
+    x: ArrayInfo
+    weight: ArrayInfo | None
+    bias: ArrayInfo | None
 
 
 @dataclass(frozen=True, kw_only=True)

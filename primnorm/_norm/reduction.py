@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, cast
 
 from primnorm._family.reduction.schedule import Schedule
 from primnorm._family.reduction.stages import CHUNKS, Reduction, by_rows
-from primnorm._fusion.elementwise import NextTile
+from primnorm._simd.prefetch import Lookahead
 from primnorm._norm.kernels.rows import RowSums
 from primnorm._norm.kernels.sums import SumsAcross, SumsAlong
 from primnorm._norm.kernels.terms import PartialSums, Terms
@@ -21,21 +21,21 @@ from primnorm._plan.views import (
     View,
     dense_strides,
     innermost,
-    prefetching,
+    lookahead_of,
     volume,
 )
 from primnorm._simd.formats import FLOAT64
 from primnorm._simd.spec import Kernel
 
 
-class Partials(NamedTuple):
+class ChunkSums(NamedTuple):
     """Tables of partial sums, over `CHUNKS` and the cells."""
 
     tables: PartialSums
     chunks: Size
 
 
-def accumulators(schedule: Schedule, cells: Nest) -> Partials:
+def accumulators(schedule: Schedule, cells: Nest) -> ChunkSums:
     """Zeroed tables, one for each chunk of tiles, to which all tiles of that chunk add."""
     pitch = round_up(volume(cells), 16) + 128  # elements; no shared cache lines
     strides = {**dense_strides(cells, FLOAT64.size), CHUNKS: FLOAT64.size * pitch}
@@ -45,7 +45,7 @@ def accumulators(schedule: Schedule, cells: Nest) -> Partials:
         )
         for _ in range(2)
     )
-    return Partials(PartialSums(total=total, products=products), schedule.chunks)
+    return ChunkSums(PartialSums(total=total, products=products), schedule.chunks)
 
 
 class Sums(Reduction):
@@ -58,22 +58,22 @@ class Sums(Reduction):
 
     def add_stage(
         self,
-        next_tile: NextTile,
+        lookahead: Lookahead,
         shared: bool = False,
-        into: Partials | None = None,
+        into: ChunkSums | None = None,
         accumulates: Size = None,
-    ) -> Partials:
+    ) -> ChunkSums:
         """Into new tables, which may be `shared` by all tiles; or `into` accumulators."""
         if into:
             tables = replace(into.tables, accumulates=accumulates)
-            self._add_stage(lambda _: tables, next_tile, is_chunked=False)
+            self._add_stage(lambda _: tables, lookahead, is_chunked=False)
             return into
 
         def tables_for(chunks: Size) -> PartialSums:
             return replace(self._tables(chunks, shared), accumulates=accumulates)
 
-        tables, chunks = self._add_stage(tables_for, next_tile)
-        return Partials(replace(tables, accumulates=None), chunks)
+        tables, chunks = self._add_stage(tables_for, lookahead)
+        return ChunkSums(replace(tables, accumulates=None), chunks)
 
     def _tables(self, chunks: Size, shared: bool) -> PartialSums:
         nest = {CHUNKS: chunks, **self._cells}
@@ -89,19 +89,21 @@ class Sums(Reduction):
         return replace(tables, unit=like_total()) if self._terms.has_unit else tables
 
     def _kernel(
-        self, terms: Terms, tables: PartialSums, next_tile: NextTile
+        self, terms: Terms, tables: PartialSums, lookahead: Lookahead
     ) -> tuple[Kernel, list[str | None], Any]:
         row, length, kept, reduced = self._row, self._length, self._kept, self._reduced
         if self._is_across:
             # Unless the next tile is being fetched, the next rows are.
-            is_fetched = next_tile.operands[0].prefetches if next_tile.operands else 0
-            terms = prefetching(terms, terms.inputs, self._schedule.is_far & (1 - is_fetched))
-            kernel = SumsAcross(terms=terms, partials=tables, next_tile=next_tile)
+            is_fetched = lookahead.operands[0].prefetches if lookahead.operands else 0
+            later_rows = lookahead_of(terms.inputs, self._schedule.is_beyond_cache & (1 - is_fetched))
+            kernel = SumsAcross(
+                terms=terms, partials=tables, lookahead=lookahead, later_rows=later_rows
+            )
             return kernel, *self._across()
         if not self._channel:
             row = with_known_end(row, length)
         if not self._is_by_rows:
-            kernel = SumsAlong(terms=terms, partials=tables, next_tile=next_tile)  # type: ignore[assignment]
+            kernel = SumsAlong(terms=terms, partials=tables, lookahead=lookahead)  # type: ignore[assignment]
             return kernel, [*innermost(kept, 1), *innermost(reduced, 2)], row
         levels = [*innermost(kept, 2), reduced[-1]]
         sums = RowSums(
@@ -109,6 +111,6 @@ class Sums(Reduction):
             partials=by_rows(tables, levels),
             group=row.width if levels[1] else 1,
             may_be_long=row.length is None,
-            next_tile=next_tile,
+            lookahead=lookahead,
         )
         return sums, levels, row

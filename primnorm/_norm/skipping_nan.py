@@ -9,9 +9,9 @@ from typing import Any
 from primnorm._call.operation import Operation, shared
 from primnorm._family.reduction.folding import add_fold
 from primnorm._family.reduction.schedule import Schedule
-from primnorm._fusion.elementwise import NextTile
+from primnorm._simd.prefetch import Lookahead
 from primnorm._fusion.epilogue import Source
-from primnorm._norm.checked import Kind, NormCall
+from primnorm._norm.checked import NormKind, NormCall
 from primnorm._norm.kernels.present import (
     SUMS,
     SURVEY,
@@ -39,11 +39,11 @@ class _PresentMoments(Operation):
     names = ("x",)
 
     @property
-    def doubts_ordinary_data(self) -> bool:
+    def retries_ordinary_data(self) -> bool:
         return True
 
     def build(self, builder: Builder) -> None:
-        call = NormCall(builder, ["x"], Kind("moments", self.axis))
+        call = NormCall(builder, ["x"], NormKind("moments", self.axis))
         results = *call.new_statistics(), call.new_small(call.statistic_axes, INT64)
         if not call.x.is_empty:
             self._plan(call, *(call.small(each, call.statistic_axes, "") for each in results))
@@ -58,7 +58,7 @@ class _PresentMoments(Operation):
         if self.is_careful:
             frame = Frame(origin=schedule.table(kept, FLOAT64), unit=schedule.table(kept, FLOAT64))
             survey = Survey(accumulators=SURVEY, source=source)
-            add_fold(schedule, survey, x, kept, partial(FindFrame, frame=frame), NextTile(), 1)
+            add_fold(schedule, survey, x, kept, partial(FindFrame, frame=frame), Lookahead(), 1)
         moments = partial(
             PresentMoments,
             frame=frame,
@@ -66,10 +66,10 @@ class _PresentMoments(Operation):
             var=var,
             count=count,
             most_cancellation=_MOST_CANCELLATION[arithmetic_for(x.stored).size],
-            doubt=None if frame else builder.doubt(),
+            retry=None if frame else builder.retry_flag(),
         )
         sums = PresentSums(accumulators=SUMS, source=source, frame=frame)
-        add_fold(schedule, sums, x, kept, moments, NextTile(), 2)
+        add_fold(schedule, sums, x, kept, moments, Lookahead(), 2)
         schedule.close()
 
     def finish(self, outputs: tuple[Any, ...], arrays: Arrays) -> Stats:

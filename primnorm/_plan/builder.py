@@ -85,7 +85,7 @@ class Plan:
     is_out_of_place: Size = True  # then an element of the result may be computed twice
     shared_bytes: Size = 0
     zeroed_bytes: Size = 0
-    doubt: View | None = None  # see `Builder.doubt`
+    retry_flag: View | None = None  # see `Builder.retry_flag`
     constants: list[Array] = field(default_factory=list)  # that stages point to
     copies: list[str] = field(default_factory=list)  # described for `explain`
     companions: list[Stage] = field(default_factory=list)  # to compile now, for other sizes
@@ -195,24 +195,20 @@ class Builder:
             address = self._shared(size)
         return View(address, stored, dense_strides(nest, stored.size), slack="read")
 
-    def doubt(self) -> View:
+    def retry_flag(self) -> View:
         """A flag for kernels to set where the data is too extreme for this plan.
 
         No later phase runs then, and the plan of the operation's `careful` twin makes the call
         again. So only later phases may write an array in place.
         """
-        self.plan.doubt = self.plan.doubt or self.table({}, INT64, zeroed=True)
-        return self.plan.doubt
+        self.plan.retry_flag = self.plan.retry_flag or self.table({}, INT64, zeroed=True)
+        return self.plan.retry_flag
 
     def scratch(self, nest: Nest, stored: Format) -> View:
         """Dense working memory for each thread."""
         address, strides = SCRATCH + self._scratch, dense_strides(nest, stored.size)
         self._scratch += _padded(volume(nest) * stored.size)
         return View(address, stored, strides, slack="read", is_scratch=True)
-
-    def reuse_scratch(self) -> None:
-        """Say that later stages need none of the scratch so far."""
-        self._most_scratch, self._scratch = self._scratch_bytes, 0
 
     def allow_in_place(self, written: str, inputs: Sequence[str]) -> None:
         """Say that the kernels may write each element over the same one of these inputs."""
@@ -250,10 +246,14 @@ class Builder:
         chunks: Size | None = None,
         descends: bool = False,
     ) -> None:
-        """By default each tile is a chunk."""
+        """By default each tile is a chunk. Scratch that is asked for later may reuse this phase's."""
+        if not same(self._scratch, 0):
+            is_first = same(self._most_scratch, 0)
+            self._most_scratch = self._scratch if is_first else maximum(self._most_scratch, self._scratch)
+            self._scratch = 0
         chunks = tiles if chunks is None else chunks
         threads = 1 if same(chunks, 1) else minimum(chunks, tuning.threads_for(self.target, moved))
-        scratch = 0 if same(self._scratch_bytes, 0) else self._scratch_bytes + _OVERREAD
+        scratch = 0 if same(self._most_scratch, 0) else self._most_scratch + _OVERREAD
         self.plan.phases.append(
             Phase(tuple(stages), tiles, chunks, scratch, moved, threads, descends)
         )
@@ -262,14 +262,6 @@ class Builder:
         """Put these first among the outputs."""
         first = [_as_output(result) for result in results]
         self.plan.outputs = first + [each for each in self.plan.outputs if each not in first]
-
-    @property
-    def _scratch_bytes(self) -> Size:
-        return (
-            self._scratch
-            if same(self._most_scratch, 0)
-            else maximum(self._most_scratch, self._scratch)
-        )
 
     def _shared(self, size: Size) -> Size:
         address = WORKSPACE + self.plan.shared_bytes

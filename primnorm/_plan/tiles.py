@@ -59,9 +59,16 @@ class Tile:
     numbers: dict[str, Size] = field(default_factory=dict)
     counts: dict[str, Size] = field(default_factory=dict)
 
+    def start(self, axis: str) -> Size:
+        return self.starts.get(axis, 0)
+
     def of(self, operands: T) -> T:
         """A view, or all views in a record, at this tile."""
         return map_views(operands, lambda view: view.at(self.starts))
+
+    def of_arrays(self, operands: T) -> T:
+        """`of`, but for scratch, which holds just this tile."""
+        return map_views(operands, lambda view: view if view.is_scratch else view.at(self.starts))
 
     def in_order(self, axes: Sequence[str]) -> Tile:
         sizes, largest = ({a: each[a] for a in axes} for each in (self.sizes, self.largest))

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from primnorm._plan.sizes import Size, is_fixed, same
 from primnorm._simd.formats import Format
+from primnorm._simd.prefetch import Lookahead
 from primnorm._simd.spec import Access, Record, Slack
 
 T = TypeVar("T")
@@ -30,11 +31,10 @@ class View:
     slack: Slack = "none"
     access: Access | None = None  # if not what the strides suggest
     streams: Size | None = None  # whether stores bypass the cache; None compiles no such stores
-    # Whether `Pointer.prefetch` does anything; None compiles no prefetch. It stays within `extent`.
+    # In a `Lookahead`: whether to prefetch it. Such a view has no say in the loops.
     prefetches: Size | None = None
     extent: tuple[Size, Size] = 0, 0  # of the array; none for our own buffers
     is_scratch: bool = False  # it holds one tile, not the whole array
-    is_hint: bool = False  # it is only prefetched, so it has no say in the loops
 
     @property
     def in_registers(self) -> Format:
@@ -83,29 +83,23 @@ def map_views(value: T, change: Callable[[View], View]) -> T:
     return value
 
 
-def prefetching(operands: T, inputs: Sequence[Any], condition: Size) -> T:
-    """A record whose views of the `inputs`' arrays are prefetched if the condition holds."""
+def lookahead_of(views: Iterable[View], condition: Size, ahead: Size = 0) -> Lookahead:
+    """Prefetch what lies so many bytes further on in these arrays, if the condition holds.
 
-    def marked(view: View) -> View:
-        is_input = any(view.extent is each.extent for each in inputs) and not is_fixed(
-            view.extent[0]
-        )
-        return view.but(prefetches=condition) if is_input else view
+    Scratch is in cache anyway, and what is streamed must not be.
+    """
 
-    return map_views(operands, marked)
+    def later(view: View) -> View:
+        is_on = condition if view.streams is None else condition & (view.streams == 0)
+        return view.but(address=view.address + ahead, prefetches=is_on, streams=None, loaded=None)
 
-
-def hint(view: View, condition: Size) -> View:
-    """Only for prefetching, if the condition holds. What streams is not fetched."""
-    if view.streams is not None:
-        condition &= view.streams == 0
-    return view.but(prefetches=condition, streams=None, is_hint=True)
+    return Lookahead(operands=tuple(later(view) for view in views if not view.is_scratch))
 
 
 def views_in(value: Any) -> Iterator[View]:
     """Those of a record or tuple that the loops must suit."""
     if isinstance(value, View):
-        if not value.is_hint:
+        if value.prefetches is None:
             yield value
     elif isinstance(value, Record) or type(value) is tuple:
         for item in vars(value).values() if isinstance(value, Record) else value:

@@ -1,4 +1,4 @@
-"""How `PoolScan`, `PoolRadix` and `PoolAcross` take long windows apart."""
+"""How long windows are taken apart: for threads, and in `PoolScan`, `PoolRadix` and `PoolAcross`."""
 
 from __future__ import annotations
 
@@ -6,21 +6,42 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from primnorm._family.windows import Windows
+from primnorm._family.windows import Parts, Windows, parts_of
 from primnorm._plan import tuning
+from primnorm._plan.builder import Builder
 from primnorm._plan.sizes import Size, ceil_div, is_fixed, minimum
+from primnorm._plan.views import volume
+from primnorm._pool.axes import Axes
 
 
-class Bands(NamedTuple):
+def parts_to_share(builder: Builder, axes: Axes) -> dict[str, Parts]:
+    """Windows that are very long, or too few to occupy the cores, are cut into parts."""
+    target, parts = builder.target, {}
+    pixels = volume(axes.outputs) // axes.channels
+    tiles = pixels * ceil_div(axes.channels, tuning.FEWEST_TILE_CHANNELS)
+    is_idle = (tiles < 4 * target.cores) & (tuning.threads_for(target, 4 * axes.volume) > 1)
+    channels = axes.channels if is_fixed(axes.channels) else tuning.PART_ELEMENTS
+    for axis, each in axes.windows.items():
+        length = tuning.PART_ROWS
+        if axis == axes.row:
+            length = max(tuning.PART_PIXELS, tuning.PART_ELEMENTS // channels)
+        overlaps = each.cycle and each.taps > 2 * each.advance
+        is_long = (each.taps > tuning.LONGEST_WINDOW) | (is_idle & (each.taps > 2 * length))
+        if each.dilation == 1 and not (overlaps or each.mode) and builder.size_class(is_long):
+            parts[axis] = parts_of(each, length)
+    return parts
+
+
+class Segments(NamedTuple):
     outputs: int  # of each
     rows: int  # that each brings in
-    earlier: int  # whose totals lie within all windows of a band
+    earlier: int  # whose totals lie within all windows of a segment
     spare_rows: int  # that do too, but are in none of those totals
 
     @property
     def cost(self) -> float:
         """Loads for each output, beyond the two of each row."""
-        return (self.earlier + self.spare_rows + tuning.BAND_COST) / self.outputs
+        return (self.earlier + self.spare_rows + tuning.SEGMENT_COST) / self.outputs
 
     @property
     def depth(self) -> int:
@@ -28,16 +49,16 @@ class Bands(NamedTuple):
         return self.rows + max(self.earlier, self.spare_rows) + 2
 
 
-def bands_of(windows: Windows) -> Bands:
-    """About as many outputs in a band as bands in a window, which keeps the scratch small."""
+def segments_of(windows: Windows) -> Segments:
+    """About as many outputs in a segment as segments in a window, which keeps the scratch small."""
     taps, stride = windows.taps, windows.advance
 
-    def having(outputs: int) -> Bands:
+    def having(outputs: int) -> Segments:
         whole, spare = divmod(taps, outputs * stride)
-        return Bands(outputs, outputs * stride, whole - 1, spare)
+        return Segments(outputs, outputs * stride, whole - 1, spare)
 
-    most = min(taps // stride, max(tuning.LONGEST_BAND, 3 * math.isqrt(taps) // (2 * stride)))
-    return min(map(having, range(most // 2 + 1, most + 1)), key=lambda bands: bands.cost)
+    most = min(taps // stride, max(tuning.LONGEST_SEGMENT, 3 * math.isqrt(taps) // (2 * stride)))
+    return min(map(having, range(most // 2 + 1, most + 1)), key=lambda segments: segments.cost)
 
 
 def run_of(windows: Sequence[Windows]) -> int | None:

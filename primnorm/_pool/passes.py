@@ -10,7 +10,7 @@ from primnorm._family.windows import Sliding, Windows
 from primnorm._plan import tuning
 from primnorm._plan.builder import Builder
 from primnorm._plan.sizes import Size, is_fixed, maximum, minimum
-from primnorm._pool.grid import Axes
+from primnorm._pool.axes import Axes
 from primnorm._pool.kernels.across import PoolAcross
 from primnorm._pool.kernels.along import (
     PoolCopy,
@@ -21,9 +21,10 @@ from primnorm._pool.kernels.along import (
 )
 from primnorm._pool.kernels.base import PoolKernel
 from primnorm._pool.kernels.blocks import PoolBlocks
+from primnorm._pool.kernels.reducer import Reducer
 from primnorm._pool.kernels.running import PoolRunning
 from primnorm._pool.kernels.scan import PoolScan
-from primnorm._pool.long_windows import across_depth, bands_of, radix_depth
+from primnorm._pool.long_windows import across_depth, segments_of, radix_depth
 from primnorm._simd.spec import RowShape
 
 
@@ -32,31 +33,23 @@ class Pass(NamedTuple):
     axes: tuple[str, ...] = ()
 
 
-def choose_passes(
-    builder: Builder,
-    axes: Axes,
-    size: int,
-    is_dense: bool,
-    has_argmax: bool,
-    may_subtract: bool = False,
-) -> list[Pass]:
-    """`is_dense` says whether the source's rows are contiguous; `size` is the accumulator's."""
+def choose_passes(builder: Builder, axes: Axes, reducer: Reducer, is_dense: bool) -> list[Pass]:
+    """`is_dense` says whether the source's rows are contiguous."""
+    size = reducer.accumulator.size
     pooled = [axis for axis, each in axes.windows.items() if not each.is_identity]
     row, copy = axes.windows[axes.row], [Pass(PoolCopy)]
     if row.is_identity or not axes.has_few_channels(builder.target, size):
         return _across(axes, pooled) or copy
-    outer, width = (
-        _across(axes, pooled[:-1]),
-        tuning.row_shape(builder.target, size, axes.channels).width,
-    )
-    if is_dense and not has_argmax and _are_small_blocks(axes):
+    outer = _across(axes, pooled[:-1])
+    if is_dense and not reducer.position_format and _are_small_blocks(axes):
         return [Pass(PoolBlocks, tuple(pooled))]
-    if is_dense and may_subtract and _can_run(axes, pooled):
+    if is_dense and reducer.may_subtract and _can_run(axes, pooled):
         return [Pass(PoolRunning, tuple(pooled))]
     if _takes_sweeps(builder, row):
         return [*(outer or copy), Pass(PoolRadix, (axes.row,))]
     if _slides(row):
         return [*(outer or copy), Pass(PoolSliding, (axes.row,))]
+    width = tuning.row_shape(builder.target, size, axes.channels).width
     along = Pass(PoolRuns if _has_long_windows(builder, row, width) else PoolGathered, (axes.row,))
     if (outer and not row.grows) or row.mode:  # whose padding is filled in, in scratch
         return [*(outer or copy), along]
@@ -131,7 +124,7 @@ def _across(axes: Axes, pooled: Sequence[str]) -> list[Pass]:
     return [Pass(PoolAcross, (axis,)) for axis in pooled]
 
 
-def summed_in_a_row(axes: Axes, passes: Sequence[Pass], row: RowShape) -> Size:
+def longest_chain(axes: Axes, passes: Sequence[Pass], row: RowShape) -> Size:
     """The most additions that one value goes through, which bounds a sum's error."""
     depth, folds = 0, 8
     for kernel, pooled in passes:
@@ -141,7 +134,7 @@ def summed_in_a_row(axes: Axes, passes: Sequence[Pass], row: RowShape) -> Size:
         elif kernel is PoolAcross:
             taps = across_depth([axes.windows[axis] for axis in pooled])
         elif kernel is PoolScan:
-            taps = bands_of(axes.windows[pooled[0]]).depth
+            taps = segments_of(axes.windows[pooled[0]]).depth
         elif kernel is PoolRadix:
             taps = radix_depth(taps)
         depth += taps

@@ -21,7 +21,8 @@ from primnorm._family.checked import CheckedCall
 from primnorm._family.reduction.folding import add_fold
 from primnorm._family.reduction.kernels.folds import Accumulator
 from primnorm._family.reduction.schedule import Schedule
-from primnorm._fusion.elementwise import Apply, NextTile
+from primnorm._fusion.elementwise import Apply
+from primnorm._simd.prefetch import Lookahead
 from primnorm._fusion.epilogue import Epilogue, Source
 from primnorm._plan import tuning
 from primnorm._plan.arrays import ArrayInfo
@@ -97,7 +98,7 @@ class _Calibrating(_Ranging):
             scale_format=scale_format,
             skips_nan=self.skips_nan or not x.format.is_float,
             read_back_as=x.format.native if x.format.native in (FLOAT16, BFLOAT16) else None,
-            is_too_large=builder.doubt() if _may_overflow(x.format, target, scale_format) else None,
+            is_too_large=builder.retry_flag() if _may_overflow(x.format, target, scale_format) else None,
         )
         if not x.is_empty:
             self._plan(call, cells, rule)
@@ -153,9 +154,8 @@ def _plan_scales(
     for nest, kept, (own_x, own_y, own_rule, own_positions) in cells.pieces(
         (x, y, rule, positions)
     ):
-        builder.reuse_scratch()
         schedule = Schedule(builder, nest, kept, x.stored.size)
-        next_tile = schedule.next_tile([own_x], 0, 2, is_far) if q else NextTile()
+        next_tile = schedule.next_tile([own_x], 0, 2, is_far) if q else Lookahead()
         if own_positions:
             add_signed_scales(
                 schedule, own_x, own_positions, cells.key_format, kept, own_rule, next_tile
@@ -163,11 +163,9 @@ def _plan_scales(
         else:
             add_scales(schedule, Source(x=own_x), own_x, kept, own_rule, next_tile)
         if q:
-            kernel = replace(
-                _quantizing(own_x, own_y, own_rule),
-                next_tile=schedule.next_tile([own_x], 1, 2, is_far),
-            )
-            schedule.add_elementwise(kernel, kernel.source.x.loaded.size)
+            kernel = _quantizing(own_x, own_y, own_rule)
+            next_tile = schedule.next_tile([own_x], 1, 2, is_far)
+            schedule.add_elementwise(kernel, kernel.source.x.loaded.size, next_tile=next_tile)
         schedule.close()
 
 
@@ -220,7 +218,7 @@ class _Extrema(_Ranging):
                 data,
                 kept,
                 partial(StoreExtrema, low=lows, high=highs),
-                NextTile(),
+                Lookahead(),
             )
             schedule.close()
         builder.finish(low, high)

@@ -15,7 +15,7 @@ from primnorm._simd.formats import INT32, INT64, UINT8, Format
 T = TypeVar("T")
 
 
-class Piece(NamedTuple):
+class UniformPart(NamedTuple):
     """A part of the array whose cells are all alike."""
 
     nest: Nest  # in memory order
@@ -83,7 +83,7 @@ class Cells:
     def _cell_axes(self) -> list[str]:
         return [_blocks_of(axis) if axis in self._blocks else axis for axis in self._kept]
 
-    def pieces(self, operands: T) -> Iterator[Piece]:
+    def pieces(self, operands: T) -> Iterator[UniformPart]:
         """One, unless an axis ends in a short block."""
         for runs in all_pieces(list(self._runs.values())):
             chosen, nest = dict(zip(self._runs, runs, strict=True)), dict[str, Size]()
@@ -95,7 +95,7 @@ class Cells:
             starts = {_blocks_of(axis): run.first for axis, run in chosen.items()}
             placed = map_views(operands, lambda view, starts=starts: view.at(starts))  # type: ignore[misc]
             nest = merged(nest, list(views_in(placed)), self._cell_axes.__contains__)
-            yield Piece(nest, {a: n for a, n in nest.items() if a in self._cell_axes}, placed)
+            yield UniformPart(nest, {a: n for a, n in nest.items() if a in self._cell_axes}, placed)
 
 
 def _blocks_of(axis: str) -> str:

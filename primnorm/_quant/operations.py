@@ -57,7 +57,7 @@ class _WithDefaultDtype(Reordering):
 
     def build(self, builder: Builder) -> None:
         is_open = self.dtype is None and "out" not in builder.arrays
-        builder.finish(self.move(builder, self.default_dtype if is_open else self.dtype).y)
+        self.move(builder, self.default_dtype if is_open else self.dtype).finish()
 
 
 class _Dequantizing(_WithDefaultDtype):
@@ -96,12 +96,12 @@ class _Packing(Reordering):
         self._letters = [*self._layout._letters, *(letter for letter, _ in self._layout._blocks)]
 
     def build(self, builder: Builder) -> None:
-        _, data, true_sizes = self.move(builder, np.int8)
+        call = self.move(builder, np.int8)
         # The sums over all dimensions but g and o. Means of int8 are exact enough to give them.
         summed = tuple(axis for axis, letter in enumerate(self._letters) if letter not in "go")
-        builder.arrays["packed"] = data
+        builder.arrays["packed"] = call.y
         mean, _, count = plan_moments_of(builder, "packed", summed)
-        builder.finish(data, mean, count, *(true_sizes[letter] for letter in self._layout._letters))
+        call.finish(mean, count, *(call.sizes[letter] for letter in self._layout._letters))
 
     def finish(self, outputs: tuple[Any, ...], arrays: Arrays) -> PackedWeights:
         data, mean, count, *sizes = outputs

@@ -13,7 +13,7 @@ from primnorm._args.quant import Quant
 from primnorm._call.public import public
 from primnorm._fusion.arguments import PostOps, gather
 from primnorm._reorder.operations import casting, reordering, transposing
-from primnorm._reorder.problem import REVERSED
+from primnorm._reorder.checked import REVERSED
 
 
 @public

@@ -11,8 +11,8 @@ from primnorm._args.results import as_movable
 from primnorm._call.operation import Operation, shared
 from primnorm._fusion.arguments import NO_FUSION
 from primnorm._plan.builder import Arrays, Builder
-from primnorm._reorder.plan import plan_reorder
-from primnorm._reorder.problem import Checked, ReorderOptions, check
+from primnorm._family.reordering.plan import plan_reorder
+from primnorm._reorder.checked import ReorderCall, ReorderOptions
 
 
 @dataclass(eq=False)
@@ -20,13 +20,14 @@ class Reordering(Operation, ReorderOptions):
     names = "x", "out", *scales.NAMES
 
     def build(self, builder: Builder) -> None:
-        builder.finish(self.move(builder, self.dtype).y)
+        self.move(builder, self.dtype).finish()
 
-    def move(self, builder: Builder, dtype: Any) -> Checked:
-        checked = check(builder, self.names[0], self, dtype)
-        if not checked.y.is_empty and checked.y.dtype.itemsize:
-            plan_reorder(builder, checked.problem)
-        return checked
+    def move(self, builder: Builder, dtype: Any) -> ReorderCall:
+        call = ReorderCall(builder, self.names[0], self, dtype)
+        problem = call.problem()
+        if not call.y.is_empty and call.y.dtype.itemsize:
+            plan_reorder(builder, problem)
+        return call
 
     def convert(self, name: str, value: Any, arrays: Arrays) -> Any:
         """If only the layout changes, any dtype without objects will do."""

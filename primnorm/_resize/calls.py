@@ -79,4 +79,4 @@ def backward(
 ) -> Any:
     options = sampling(method, antialias, align_corners), spatial_axes(layout, axes)
     x = shape_of_x(x) if isinstance(x, tuple) else x
-    return operations.backward(*options, dtype_key(dtype)).on(dy, x, out)
+    return operations.backward(*options).on(dy, x, out)

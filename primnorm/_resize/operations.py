@@ -12,15 +12,17 @@ from primnorm._args.coerce import NOTHING, as_array_or_shape
 from primnorm._args.results import as_movable, required, with_shape
 from primnorm._call.operation import Operation, shared
 from primnorm._family.geometry import check_default_layout, per_axis
-from primnorm._family.windowed import SpatialAxes, WindowedCall
+from primnorm._family.windowed import SpatialAxes, WindowedBackward, WindowedCall
 from primnorm._family.windows import Sliding, Windows
 from primnorm._fusion.arguments import NO_FUSION, Fusion
 from primnorm._fusion.epilogue import Source
 from primnorm._plan.builder import Arrays, Builder
 from primnorm._plan.sizes import Size, same
-from primnorm._pool.plan import plan_forward
+from primnorm._pool.plan import plan_pool
 from primnorm._pool.problem import PoolProblem
-from primnorm._pool.reducers import MEAN
+from primnorm._pool.kinds.average import Average
+from primnorm._pool.axes import Axes
+from primnorm._pool.kernels.base import Delivery
 from primnorm._resize.kernels.filters import NEAREST, Filter
 from primnorm._resize.plan import plan_resize
 from primnorm._resize.problem import ResizeProblem
@@ -113,7 +115,7 @@ class _Forward(Operation):
         call.make_result(self.dtype, call.result_shape, is_fractional=is_fractional, any_order=True)
         if not call.y.is_empty and call.y.dtype.itemsize:
             if self._halves(call):
-                plan_forward(builder, self._as_pool(call))
+                plan_pool(builder, Average(), self._as_pool(call))
             else:
                 plan_resize(builder, self._problem(call))
         call.finish()
@@ -128,14 +130,12 @@ class _Forward(Operation):
 
     def _as_pool(self, call: WindowedCall) -> PoolProblem:
         blocks = {a: Sliding(w.inputs, w.outputs, 2, 1, stride=2) for a, w in call.windows.items()}
+        source, delivery = call.source(), Delivery(epilogue=call.epilogue(averages=True))
         return PoolProblem(
-            order=tuple(call.nest),
-            others=call.others,
-            windows=blocks,
-            reducer=MEAN,
+            axes=Axes.arrange(call.nest, blocks, (source, delivery)),
             arithmetic=call.arithmetic,
-            source=call.source(),
-            epilogue=call.epilogue(averages=True),
+            source=source,
+            delivery=delivery,
             is_careful=self.is_careful,
         )
 
@@ -175,29 +175,13 @@ class _Forward(Operation):
 
 
 @dataclass(eq=False)
-class _Backward(Operation):
+class _Backward(WindowedBackward):
     sampling: Sampling
-    spatial: SpatialAxes
-    dtype: Any
-
-    names = "dy", "x", "out"
-
-    def convert(self, name: str, value: Any, arrays: Arrays) -> Any:
-        return as_array_or_shape(value) if name == "x" else super().convert(name, value, arrays)
 
     def build(self, builder: Builder) -> None:
-        dy, x = required(builder, "dy"), required(builder, "x")
-        if len(dy.shape) != len(x.shape):
-            raise ValueError(
-                f"dy has shape {dy.shape}, but must have as many axes as x, of shape {x.shape}"
-            )
         builder.ignore_values("x")
-        order = (dy if x.dtype is NOTHING else x).order
-        rule = _ToShape(self.sampling, dy.shape)
-        call = WindowedCall(builder, NO_FUSION, self.spatial, rule, order)
-        with_shape(builder, "dy", call.result_shape, ", that of the resized x")
-        call.make_result(self.dtype, like=dy, any_order=True)
-        call.arithmetic = arithmetic_for(dy.format, call.y.format)
+        call = self.checked(builder, _ToShape(self.sampling, required(builder, "dy").shape), "the resized x")
+        self.make_dx(call, any_order=True)
         if not call.y.is_empty:
             windows = {axis: each.transposed() for axis, each in _resamplings(call).items()}
             call.in_order("dy")

@@ -10,7 +10,7 @@ from primnorm._plan.views import volume
 from primnorm._resize.problem import ResizeProblem
 
 
-class Pass(NamedTuple):
+class ResizePass(NamedTuple):
     axes: tuple[str, ...] = ()  # without any it only converts. Only one that picks has several
     is_along: bool = False
     grows: bool = False
@@ -20,9 +20,9 @@ class Order(NamedTuple):
     """Axes shrink from the outside in, and grow from the inside out, so rows are few in between."""
 
     has_few_channels: bool  # then the row has a pass of its own kind, `along` it
-    shrinking: tuple[Pass, ...] = ()
-    along: tuple[Pass, ...] = ()
-    growing: tuple[Pass, ...] = ()
+    shrinking: tuple[ResizePass, ...] = ()
+    along: tuple[ResizePass, ...] = ()
+    growing: tuple[ResizePass, ...] = ()
 
     @classmethod
     def of(cls, builder: Builder, problem: ResizeProblem, is_mirrored: bool) -> Order:
@@ -30,17 +30,17 @@ class Order(NamedTuple):
         has_few_channels = builder.size_class(channels < tuning.FEWEST_RESIZED_CHANNELS)
         axes = tuple(axis for axis in problem.inputs if axis in problem.windows)
         if problem.picks and not has_few_channels:
-            return cls(False, (Pass(axes),))
-        shrinking, along, growing = list[Pass](), list[Pass](), list[Pass]()
+            return cls(False, (ResizePass(axes),))
+        shrinking, along, growing = list[ResizePass](), list[ResizePass](), list[ResizePass]()
         for axis in axes:
             windows = problem.windows[axis]
             if axis == problem.row and has_few_channels:
                 if is_mirrored or builder.size_class(windows.changes):
-                    along.append(Pass((axis,), is_along=True))
+                    along.append(ResizePass((axis,), is_along=True))
             elif builder.size_class(windows.outputs > windows.inputs):
-                growing.insert(0, Pass((axis,), grows=True))
+                growing.insert(0, ResizePass((axis,), grows=True))
             elif builder.size_class(windows.changes):
-                shrinking.append(Pass((axis,)))
+                shrinking.append(ResizePass((axis,)))
         return cls(has_few_channels, tuple(shrinking), tuple(along), tuple(growing))
 
     @property
@@ -49,14 +49,14 @@ class Order(NamedTuple):
         return [axis for each in self.passes for axis in each.axes]
 
     @property
-    def passes(self) -> list[Pass]:
+    def passes(self) -> list[ResizePass]:
         """With few channels, the first pass always ends in scratch and the last starts there.
 
         So pictures of all sizes share their kernels.
         """
         if not self.has_few_channels:
-            return [*self.shrinking, *self.growing] or [Pass()]
-        return [*(self.shrinking or [Pass()]), *self.along, *(self.growing or [Pass()])]
+            return [*self.shrinking, *self.growing] or [ResizePass()]
+        return [*(self.shrinking or [ResizePass()]), *self.along, *(self.growing or [ResizePass()])]
 
     def split(self, row_grows: bool) -> tuple[Order, Order]:
         """What shrinks, and what grows."""

@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from primnorm._fusion.epilogue import Epilogue, PostOp, Source, long_formulas
 from primnorm._plan import tuning
 from primnorm._plan.builder import Builder
-from primnorm._plan.sizes import ceil_div, is_fixed, maximum, minimum, round_up, same
+from primnorm._plan.sizes import Size, ceil_div, is_fixed, maximum, minimum, round_up, same
 from primnorm._plan.stage import Stage, elementwise_stage, make_stage
-from primnorm._plan.views import View, dense_strides, map_views, volume
-from primnorm._reorder.stages import (
+from primnorm._plan.views import View, dense_strides, lookahead_of, volume
+from primnorm._family.reordering.stages import (
     descends,
     flipped,
     transposition_companions,
     transposition_stages,
 )
-from primnorm._resize.kernels.across import CopySums, LaterRows, ResizeAcross, Start, Taps
+from primnorm._resize.kernels.across import CopySums, ResizeAcross, Start, Taps
 from primnorm._resize.kernels.along import ResizeAlong
-from primnorm._resize.passes import Order, Pass
+from primnorm._resize.passes import Order, ResizePass
 from primnorm._resize.problem import ResizeProblem
-from primnorm._resize.tables import BLOCK, ENTRY, TAP, AxisTables, identity_columns
+from primnorm._resize.tables import BLOCK, ENTRY, TAP, WeightTables, identity_columns
 from primnorm._resize.tiling import Tiling
 from primnorm._resize.windows import unchanged
 from primnorm._simd.formats import FLOAT64, Format
@@ -55,7 +55,6 @@ def plan_resize(builder: Builder, problem: ResizeProblem) -> None:
     # In one phase, each tile of the grown result would go through the long windows again.
     shrinking, growing = _by_way_of_a_table(builder, problem, first.axes)
     _add_phase(builder, shrinking, first, headroom._replace(doublings=None), has_parts=True)
-    builder.reuse_scratch()
     _add_phase(builder, growing, second, headroom._replace(halvings=0), has_parts=False)
 
 
@@ -111,7 +110,7 @@ class _TileStages:
         self,
         builder: Builder,
         problem: ResizeProblem,
-        passes: list[Pass],
+        passes: list[ResizePass],
         tiling: Tiling,
         mirrored: list[str],
         headroom: _Headroom,
@@ -119,15 +118,12 @@ class _TileStages:
         """The first pass reads `mirrored` axes in memory order, and `ResizeAlong` turns them."""
         self.builder, self.target, self.problem = builder, builder.target, problem
         self.passes, self.tiling, self.mirrored = passes, tiling, mirrored
-        self.tables = {axis: AxisTables(builder, problem, tiling, axis) for axis in tiling.keys}
+        self.tables = {axis: WeightTables(builder, problem, tiling, axis) for axis in tiling.keys}
         self.headroom = headroom
-        # The tile after the passes so far.
-        self.nest = {axis: each.size for axis, each in tiling.inputs.items()}
-        self.largest = {axis: each.largest for axis, each in tiling.inputs.items()}
+        self._done: list[str] = []  # the axes of the passes so far
 
     def all(self) -> list[Stage]:
-        starts = {axis: each.start for axis, each in self.tiling.inputs.items()}
-        source, stages = map_views(self.problem.source, lambda view: view.at(starts)), []
+        source, stages = self.tiling.tile.inputs.of_arrays(self.problem.source), []
         for this in self.passes[:-1]:
             self._resized(this)
             between = self._scratch(self.problem.working)
@@ -140,12 +136,13 @@ class _TileStages:
         stages += self._delivering(source)
         return [*(stage for each in self.tables.values() for stage in each.stages), *stages]
 
-    def _resized(self, this: Pass) -> None:
-        for axis in this.axes:
-            _, self.nest[axis], self.largest[axis] = self.tiling.outputs[axis]
+    def _resized(self, this: ResizePass) -> None:
+        self._done += this.axes
+        tile = self.tiling.tile.after(self._done)
+        self.nest, self.largest = tile.sizes, tile.largest
 
     def _delivering(self, source: Source) -> list[Stage]:
-        builder, tile = self.builder, self.tiling.tile
+        builder, tile = self.builder, self.tiling.tile.outputs
         y = (epilogue := tile.of(self.problem.epilogue)).y
         if not self.problem.crossing:
             streams = tuning.is_beyond_cache(self.target, self.problem.moved)
@@ -188,7 +185,7 @@ class _TileStages:
         memory = self.builder.scratch({ENTRY: elements}, stored)
         return memory.but(strides={**rows, **pixels, _ROWS: pitch})
 
-    def _across(self, this: Pass, source: Source, epilogue: Epilogue) -> Stage:
+    def _across(self, this: ResizePass, source: Source, epilogue: Epilogue) -> Stage:
         builder, problem, working, x = self.builder, self.problem, self.problem.working, source.x
         is_first, is_last = this is self.passes[0], this is self.passes[-1]
         halvings = self.headroom.halvings if is_first else 0
@@ -200,17 +197,17 @@ class _TileStages:
             pitch = weights.stride(TAP)
             taps = Taps(count=count, weights=weights, pitch=pitch, empty_sum=problem.empty_sum)
         x = x.but(strides={**x.strides, **dict.fromkeys(this.axes, 0)})
-        prefetches = is_first and not problem.picks
-        source = replace(
-            source, x=x.but(prefetches=problem.moved > self.target.l2) if prefetches else x
-        )
+        source = replace(source, x=x)
         for axis in self.mirrored if is_first else ():
             source = flipped(source, axis, self.nest[axis])
+        later = {}
+        if is_first and not problem.picks:
+            later = self._later_rows(source.x, next(iter(this.axes), None), starts[0].stride)
         kernel = ResizeAcross(
             source=source,
             starts=starts,
             taps=taps,
-            lookahead=self._lookahead(*this.axes) if prefetches else None,
+            **later,
             gain=self._gain(working) if is_last and not self.tiling.has_parts else None,
             epilogue=epilogue,
             may_repeat=not self.tiling.has_parts,
@@ -224,16 +221,17 @@ class _TileStages:
         unroll = tuning.unroll_with(target, long_formulas(epilogue.post_ops))
         return elementwise_stage(target, kernel, self.nest, working.size, unroll)
 
-    def _lookahead(self, axis: str | None = None) -> LaterRows:
+    def _later_rows(self, x: View, axis: str | None, stride: Size) -> dict[str, Any]:
         """The hardware loses track of the many rows that a window reads in turn."""
-        if axis is None:
-            return LaterRows(distance=0, rows=0)
-        windows, order = self.problem.windows[axis], list(self.nest)
-        rows = minimum(windows.advance, windows.taps + 1)
-        elements = rows * volume(self.largest, order[order.index(axis) + 1 :])
-        outputs = ceil_div(tuning.RESIZE_LOOKAHEAD, elements * self.problem.source.x.stored.size)
-        distance = outputs * windows.inputs // windows.outputs + maximum(windows.taps - rows, 0)
-        return LaterRows(distance=distance, rows=rows)
+        rows = distance = 0
+        if axis is not None:
+            windows, order = self.problem.windows[axis], list(self.nest)
+            rows = minimum(windows.advance, windows.taps + 1)
+            elements = rows * volume(self.largest, order[order.index(axis) + 1 :])
+            outputs = ceil_div(tuning.RESIZE_LOOKAHEAD, elements * x.stored.size)
+            distance = outputs * windows.inputs // windows.outputs + maximum(windows.taps - rows, 0)
+        is_far = self.problem.moved > self.target.l2
+        return {"later_rows": lookahead_of([x], is_far, distance * stride), "new_rows": rows}
 
     def _along(self, x: View, y: View) -> Stage:
         problem, tables = self.problem, self.tables[self.problem.row]

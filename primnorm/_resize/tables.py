@@ -20,6 +20,14 @@ from primnorm._simd.spec import Kernel, RowShape
 BLOCK, TAP, ENTRY = "block", "tap", "entry"  # the tables' axes
 
 
+class _Range(NamedTuple):
+    """A tile's part of an axis."""
+
+    start: Size
+    size: Size
+    largest: Size
+
+
 class Columns(NamedTuple):
     """For each output of a tile. A resize that picks has only the first."""
 
@@ -34,12 +42,15 @@ def identity_columns(builder: Builder, working: Format, halvings: int) -> Column
     return Columns(*(builder.constant(*v).but(strides={TAP: 0}, slack="read") for v in values))
 
 
-class AxisTables:
+class WeightTables:
     """A thread fills them again only when it comes to another part of the axis."""
 
     def __init__(self, builder: Builder, problem: ResizeProblem, tiling: Tiling, axis: str) -> None:
         self.builder, self.axis, self.windows = builder, axis, problem.windows[axis]
-        self.inputs, self.outputs = tiling.inputs[axis], tiling.outputs[axis]
+        self.inputs, self.outputs = (
+            _Range(side.start(axis), side.sizes[axis], side.largest[axis])
+            for side in (tiling.tile.inputs, tiling.tile.outputs)
+        )
         self.key, self.working, self.picks = tiling.keys[axis], problem.working, problem.picks
         self.lanes = tuning.lanes(builder.target, self.working.size)
         self.taps = 1 if self.picks else minimum(self.windows.taps, self.inputs.largest)

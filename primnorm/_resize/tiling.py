@@ -1,7 +1,8 @@
-"""Cuts a resize into tiles, and finds the inputs that each needs."""
+"""Cuts a resize into tiles."""
 
 from __future__ import annotations
 
+from primnorm._family.tiling import HaloTile
 import math
 from typing import NamedTuple
 
@@ -19,64 +20,43 @@ from primnorm._plan.sizes import (
     where,
 )
 from primnorm._plan.tiles import Loops, cut
-from primnorm._resize.passes import Pass
+from primnorm._resize.passes import ResizePass
 from primnorm._resize.problem import ResizeProblem
 from primnorm.dispatch import Target
-
-
-class Range(NamedTuple):
-    """A tile's part of an axis."""
-
-    start: Size
-    size: Size
-    largest: Size
 
 
 class Tiling:
     """Windows that are too long for a table are taken in *parts*: tiles with the same outputs."""
 
     def __init__(
-        self, builder: Builder, problem: ResizeProblem, passes: list[Pass], has_parts: bool
+        self, builder: Builder, problem: ResizeProblem, passes: list[ResizePass], has_parts: bool
     ) -> None:
         windows = {axis: problem.windows[axis] for each in passes for axis in each.axes}
         sizes = _Extents(builder.target, problem, passes).tile_sizes()
-        are_long = {axis: each.taps > tuning.MOST_RESIZE_TAPS for axis, each in windows.items()}
-        self.has_parts = has_parts
-        parts = dict.fromkeys(windows, 1)
-        for axis, each in windows.items() if self.has_parts else ():
-            sizes[axis] = where(are_long[axis], tuning.LONG_RESIZE_TILE, sizes[axis])
+        self.has_parts, parts, loops = has_parts, dict.fromkeys(windows, 1), Loops.over_tiles()
+        for axis, each in windows.items() if has_parts else ():
+            is_long = each.taps > tuning.MOST_RESIZE_TAPS
+            sizes[axis] = where(is_long, tuning.LONG_RESIZE_TILE, sizes[axis])
             count = ceil_div(each.most_inputs(sizes[axis]), tuning.MOST_RESIZE_TAPS)
-            parts[axis] = where(are_long[axis], count, 1)
-        loops = Loops.over_tiles()
+            parts[axis] = where(is_long, count, 1)
         numbers = {axis: loops.add(count) for axis, count in parts.items()}
         self.is_first_part = sum(numbers.values()) == 0
         self.is_last_part = sum(numbers.values()) == sum(parts.values()) - len(parts)
         # The row's tables are the largest, so tiles that share them follow each other.
         nest = {problem.row: problem.outputs[problem.row], **problem.outputs}
-        self.tile = tile = cut(nest, sizes, loops).in_order(list(problem.outputs))
-        self.count = loops.total
-        self.chunks = self.count // math.prod(parts.values())
-        self.outputs = {
-            axis: Range(tile.starts.get(axis, 0), size, tile.largest[axis])
-            for axis, size in tile.sizes.items()
-        }
-        self.inputs = dict(self.outputs)
+        outputs = cut(nest, sizes, loops).in_order(list(problem.outputs))
+        self.tile = HaloTile(windows, outputs)
+        self.count, self.chunks = loops.total, loops.total // math.prod(parts.values())
         self.keys: dict[str, Size] = {}  # which tell apart the tiles that differ along an axis
-        for axis, each in windows.items():
-            own, count, number = self.outputs[axis], parts[axis], numbers[axis]
-            low, high = each.reach(own.start, own.start + own.size)
-            low = clamp(low, 0, each.inputs - 1)
-            length = maximum(minimum(high, each.inputs) - low, 1)
-            start, stop = (length * side // count for side in (number, number + 1))
-            largest = ceil_div(each.most_inputs(own.largest), count)
-            self.inputs[axis] = Range(low + start, stop - start, largest)
-            self.keys[axis] = tile.numbers.get(axis, 0) * count + number
+        for axis, count in parts.items():
+            self.tile.keep_part(axis, numbers[axis], count)
+            self.keys[axis] = outputs.numbers.get(axis, 0) * count + numbers[axis]
 
 
 class _Extents:
     """An axis's *extent* is the most of its elements that the scratch between two passes holds."""
 
-    def __init__(self, target: Target, problem: ResizeProblem, passes: list[Pass]) -> None:
+    def __init__(self, target: Target, problem: ResizeProblem, passes: list[ResizePass]) -> None:
         self.target, self.problem = target, problem
         self.resized = {axis for each in passes for axis in each.axes}
         # Scratch holds these only at the smaller of their two sizes.

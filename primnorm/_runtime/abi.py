@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from primnorm._runtime.lowering import WORD, Pointer, Primitive
+from primnorm._runtime.lowering import WORD, WordPointer, Intrinsic
 from primnorm._runtime.native import C_INT, permanent_address
 
 C_CONTIGUOUS, WRITEABLE = 0x1, 0x400  # among an array's flags
@@ -101,14 +101,14 @@ def builtin(name: str, address: int) -> Any:
     return kind(("PyCFunction_NewEx", ctypes.pythonapi))(definition, None, None)
 
 
-def _reader(field: str, kind: Any = WORD, is_pointer: bool = False) -> Primitive:
+def _reader(field: str, kind: Any = WORD, is_pointer: bool = False) -> Intrinsic:
     """For native code: from an object's address to one of its fields, or to a pointer to that."""
 
     def emit(builder: Any, address: Any) -> Any:
-        pointer = Pointer(builder.add(address, WORD(getattr(offsets(), field))), kind)
+        pointer = WordPointer(builder.add(address, WORD(getattr(offsets(), field))), kind)
         return pointer if is_pointer else builder.load(pointer.to_item(builder, 0))
 
-    return Primitive(emit)
+    return Intrinsic(emit)
 
 
 object_type = _reader("object_type")

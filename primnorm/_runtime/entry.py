@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from primnorm._runtime import abi, native, workspace
-from primnorm._runtime.executor import is_doubted
+from primnorm._runtime.executor import wants_retry
 from primnorm._runtime.native import call_c, words
 from primnorm._runtime.program import (
     ANY_SIZE,
@@ -175,7 +175,7 @@ def _run_phases(program: int, memory: int, threads: int, lent: int) -> int:
         offset = header.phases_at + number * PHASE_BYTES
         most = phase_at(program + offset).threads
         tally += launch(program, offset, min(most, threads), lent)
-        if tally < 0 or is_doubted(program):  # a kernel has refused the call's data
+        if tally < 0 or wants_retry(program):  # a kernel has refused the call's data
             break
     if thread_state:
         native.acquire_gil(thread_state)
@@ -213,7 +213,7 @@ def _run(program: int, arrays: int, offer: int) -> int:
         native.drop_reference(outputs)
         return native.raise_no_memory()
     tally = _run_phases(program, memory, threads, lent)
-    needs_care = is_doubted(program)
+    needs_care = wants_retry(program)
     if slot:
         workspace.give_back(slot, memory)
     if needs_care:

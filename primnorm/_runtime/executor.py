@@ -20,9 +20,9 @@ _FROM_START, _FROM_END = 1, 1 << 32
 _MOST_PORTIONS = 16
 
 
-def is_doubted(program: int) -> bool:
+def wants_retry(program: int) -> bool:
     """Whether the call will be made again by a careful plan, so that its other work is in vain."""
-    flag = header_at(program).doubt
+    flag = header_at(program).retry
     return bool(flag != 0 and load_atomically(flag) != 0)
 
 
@@ -30,7 +30,7 @@ def _run_chunks(program: int, address: int, first: int, stop: int) -> int:
     header, phase = header_at(program), phase_at(address)
     tally, chunk = 0, first
     tile = chunk if phase.chunks == phase.tiles else phase.tiles * chunk // phase.chunks
-    while chunk < stop and not is_doubted(program):
+    while chunk < stop and not wants_retry(program):
         header.chunk, header.tile = chunk, tile
         run_tape(program, phase.tape_at, header.version, tile, 0)
         for number in range(phase.stages):

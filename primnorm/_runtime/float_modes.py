@@ -12,7 +12,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from primnorm._runtime import cpu
-from primnorm._runtime.lowering import WORD, Primitive
+from primnorm._runtime.lowering import WORD, Intrinsic
 from primnorm._runtime.native import C_INT, emit_call
 
 # x86 keeps its modes in MXCSR, beside a flag for each exception that has occurred.
@@ -49,14 +49,14 @@ def _default() -> Any:
     return WORD(_MXCSR_DEFAULT if cpu.is_x86() else 0)
 
 
-@Primitive
+@Intrinsic
 def reset_modes(builder: Any) -> Any:
     """Switch this thread to the default modes. Returns what `restore_modes` takes."""
     _write_if_unusual(builder, hosts := _read(builder), _default())
     return hosts
 
 
-@Primitive
+@Intrinsic
 def restore_modes(builder: Any, hosts: Any) -> Any:
     _write_if_unusual(builder, hosts, hosts)
     return hosts

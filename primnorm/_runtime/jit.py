@@ -1,8 +1,7 @@
 """Compiles functions, or loads them from the cache: kernels by Numba, the runtime by `lowering`.
 
 Numba's own `cache=True` mixes up closures, misses edits to helpers and crashes on a damaged file.
-Here a function is known by a hash of everything that shapes its code. The hash names both its
-cache file and its symbol, so that code from different processes never collides.
+So a function is known by its key from `cache_keys`.
 
 Only `_runtime`, `_simd` and `_njit` use Numba's internals, which `lint-imports` enforces.
 """
@@ -30,11 +29,9 @@ import numpy as np
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
-from primnorm._runtime import abi, cache, cpu, float_modes, lowering
+from primnorm._runtime import abi, cache, cache_keys, cpu, float_modes, lowering
 from primnorm._runtime.interrupts import uninterrupted
 from primnorm._version import VERSION
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 _OPTIONS = {
     "fastmath": False,  # a kernel declares its own flags
@@ -89,8 +86,6 @@ class Compiled:
         return abi.builtin(function.__name__, self.address(f"{function.__name__} of objects"))
 
 
-_LEAST_NORMAL, _HALF_A_STEP = sys.float_info.min, sys.float_info.epsilon / 4
-
 _compiled: dict[Hashable, Compiled] = {}
 
 
@@ -142,58 +137,14 @@ def _optimize_lightly(library: Any) -> None:
 
 def _cached(spec: Hashable, options: Any, compile_: Callable[[str], Compiled]) -> Compiled:
     def load_or_compile() -> None:
-        # LLVM folds constants in this thread's modes, and the cache would keep the outcome.
-        modes = contextlib.nullcontext() if spec == ("switch_modes",) else DefaultArithmetic()
-        with compiler_lock, modes, _numba_settings():
+        with compiler_lock, _numba_settings():
             if spec not in _compiled:
-                key = _digest(_environment(), spec, options)
+                key = cache_keys.key_for(spec, options)
                 _compiled[spec] = load(key) or _save(compile_(key))
 
     if spec not in _compiled:
         uninterrupted(load_or_compile)
     return _compiled[spec]
-
-
-def has_default_modes() -> bool:
-    """Whether this thread rounds floats to the nearest, and keeps subnormals."""
-    return 1 + _HALF_A_STEP == 1 - _HALF_A_STEP and _LEAST_NORMAL / 2 > 0
-
-
-class DefaultArithmetic:
-    """A context for our own work on floats in Python and NumPy.
-
-    Within it, neither the host's floating-point modes nor its `np.errstate` have a say.
-    """
-
-    def __enter__(self) -> None:
-        self._errors, self._hosts_modes = np.errstate(all="ignore"), None
-        if not has_default_modes():
-            self._hosts_modes = self._switch(False, 0)
-        self._errors.__enter__()
-
-    def __exit__(self, *exception: Any) -> None:
-        self._errors.__exit__(*exception)
-        if self._hosts_modes is not None:
-            self._switch(True, self._hosts_modes)
-
-    @staticmethod
-    def _switch(restores: bool, hosts_modes: int) -> Any:
-        switch = float_modes.switch_modes
-        return runtime_code(switch).without_gil(switch)(restores, hosts_modes)
-
-
-def with_own_symbol(function: F, *traits: Any) -> F:
-    """For a function that Numba compiles into users' code, and so into their caches.
-
-    Numba makes its symbol from its name, which closures and releases would otherwise share.
-    `traits` are whatever else shapes its code.
-    """
-    function.__qualname__ = f"{function.__name__}_{_digest(_SOURCE_HASH, *traits)}"
-    return function
-
-
-def _digest(*parts: Any) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 
 def assembly(function: Any, **options: Any) -> str:
@@ -241,38 +192,10 @@ def _save(compiled: Compiled) -> Compiled:
 
 
 def load(key: str) -> Compiled | None:
-    if not _SOURCE_HASH or (payload := cache.load(key)) is None:
+    if not cache_keys.SOURCE_HASH or (payload := cache.load(key)) is None:
         return None
     try:
         symbols, code = pickle.loads(payload)
         return Compiled(cpu_target.target_context.codegen().unserialize_library(code), key, symbols)
     except Exception:
         return None
-
-
-def _sources(folder: Traversable) -> Iterator[bytes]:
-    for entry in sorted(folder.iterdir(), key=lambda entry: entry.name):
-        if entry.name.endswith((".py", ".pyc")):
-            yield hashlib.sha256(entry.name.encode() + entry.read_bytes()).digest()
-        elif entry.is_dir() and entry.name != "__pycache__":
-            yield from _sources(entry)
-
-
-def _source_hash() -> str | None:
-    """Of the whole package, in a folder or a zip. Without files, no cache can be trusted."""
-    try:
-        sources = b"".join(_sources(importlib.resources.files("primnorm")))
-    except OSError:
-        return None
-    return hashlib.sha256(VERSION.encode() + sources).hexdigest() if sources else None
-
-
-# Read at import: an upgrade under a running process must not file old code under the new hash.
-_SOURCE_HASH = _source_hash()
-
-
-@functools.cache
-def _environment() -> tuple[Any, ...]:
-    settings = [getattr(numba.config, name) for name in ("OPT", "BOUNDSCHECK", "DEBUGINFO_DEFAULT")]
-    versions = sys.version, numba.__version__, llvmlite.__version__
-    return _SOURCE_HASH, versions, cpu.compile_target(), settings, abi.offsets()

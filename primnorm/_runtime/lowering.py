@@ -4,8 +4,8 @@ These functions know one type, the 64-bit *word*, which also serves for addresse
 they need none of Numba's type inference and passes, only its reading of bytecode. They may use:
 
 - arithmetic, comparisons, `min`, `max`, `if`, `while`, and `for` over a `range` with a step of 1;
-- each other, and the `Primitive`s of `native.py`;
-- the items of a `Pointer`, and the fields of a `Record`.
+- each other, and the `Intrinsic`s of `native.py`;
+- the items of a `WordPointer`, and the fields of a `Struct`.
 """
 
 from __future__ import annotations
@@ -30,17 +30,17 @@ _COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": 
 
 
 @dataclass(frozen=True)
-class Primitive:
+class Intrinsic:
     """A function for native code, whose IR is written by hand."""
 
     emit: Callable[..., Any]  # it gets the builder, and the arguments
 
     def __call__(self, *arguments: Any) -> Any:
-        raise TypeError("only native code can call a primitive")
+        raise TypeError("only native code can call an intrinsic")
 
 
 @dataclass(frozen=True)
-class Pointer:
+class WordPointer:
     """To integers of some size, which are loaded as words."""
 
     address: Any
@@ -52,7 +52,7 @@ class Pointer:
 
 
 @dataclass(frozen=True)
-class Record(Pointer):
+class Struct(WordPointer):
     fields: Sequence[str] = ()
 
 
@@ -96,7 +96,7 @@ def lower(module: ir.Module, function: Callable[..., Any], suffix: str) -> ir.Fu
 def as_fastcall(function: ir.Function) -> ir.Function:
     """The same in CPython's convention for built-in functions, with its arguments in an array."""
     outer = ir.Function(function.module, ir.FunctionType(WORD, [WORD] * 3), f"{function.name}.py")
-    builder, given = ir.IRBuilder(outer.append_basic_block()), Pointer(outer.args[1])
+    builder, given = ir.IRBuilder(outer.append_basic_block()), WordPointer(outer.args[1])
     arguments = [builder.load(given.to_item(builder, i)) for i in range(len(function.args))]
     builder.ret(builder.call(function, arguments))
     return outer
@@ -151,7 +151,7 @@ class _Lowering:
 
     def _assign(self, name: str, value: Any) -> None:
         self._values[name] = value
-        word = value.address if isinstance(value, Pointer) else value
+        word = value.address if isinstance(value, WordPointer) else value
         if self._assignments[name] > 1 and isinstance(word, int | ir.Value):
             if name not in self._places:
                 self._places[name] = cgutils.alloca_once(self._builder, WORD)
@@ -165,7 +165,7 @@ class _Lowering:
         match node:
             case numba_ir.Var() if node.name in self._places:
                 like, word = self._values[node.name], self._builder.load(self._places[node.name])
-                return replace(like, address=word) if isinstance(like, Pointer) else word
+                return replace(like, address=word) if isinstance(like, WordPointer) else word
             case numba_ir.Var():
                 return self._values[node.name]
             case numba_ir.Arg():
@@ -190,7 +190,7 @@ class _Lowering:
                 return tuple(map(self._value, node.items))
             case "getattr":
                 owner = self._value(node.value)
-                if not isinstance(owner, Record):
+                if not isinstance(owner, Struct):
                     return getattr(owner, node.attr)
                 return builder.load(owner.to_item(builder, owner.fields.index(node.attr)))
             case "getitem":
@@ -212,7 +212,7 @@ class _Lowering:
     def _call(self, function: Any, arguments: list[Any]) -> Any:
         builder = self._builder
         words = [as_word(builder, each) for each in arguments]
-        if isinstance(function, Primitive):
+        if isinstance(function, Intrinsic):
             return function.emit(builder, *words)
         if function is bool:
             return _binary(builder, "ne", words[0], WORD(0))

@@ -11,7 +11,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from primnorm._runtime import cpu
-from primnorm._runtime.lowering import WORD, Pointer, Primitive, Record, as_word
+from primnorm._runtime.lowering import WORD, WordPointer, Intrinsic, Struct, as_word
 
 STACK_BYTES = 16 << 10
 
@@ -23,9 +23,9 @@ def emit_call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
 
 
-def _c_function(name: str, result: Any = WORD) -> Primitive:
+def _c_function(name: str, result: Any = WORD) -> Intrinsic:
     """Its arguments are words. So are pointers, to objects too."""
-    return Primitive(lambda builder, *arguments: emit_call(builder, name, result, *arguments))
+    return Intrinsic(lambda builder, *arguments: emit_call(builder, name, result, *arguments))
 
 
 malloc, free = _c_function("malloc"), _c_function("free", _VOID)
@@ -55,13 +55,13 @@ acquire_lock = _c_function("PyThread_acquire_lock", C_INT)
 acquire_lock_within = _c_function("PyThread_acquire_lock_timed", C_INT)  # microseconds
 release_lock = _c_function("PyThread_release_lock", _VOID)
 
-words = Primitive(lambda _, address: Pointer(address))
-c_ints = Primitive(lambda _, address: Pointer(address, C_INT))
+words = Intrinsic(lambda _, address: WordPointer(address))
+c_ints = Intrinsic(lambda _, address: WordPointer(address, C_INT))
 
 
-def record_view(fields: Any) -> Primitive:
+def record_view(fields: Any) -> Intrinsic:
     """For a named tuple of ints, the function that sees the words at an address by those names."""
-    return Primitive(lambda _, address: Record(address, fields=fields._fields))
+    return Intrinsic(lambda _, address: Struct(address, fields=fields._fields))
 
 
 def permanent_records(fields: Any, count: int, pitch: int | None = None) -> Any:
@@ -83,9 +83,9 @@ def _pointer(builder: Any, address: Any) -> Any:
     return builder.inttoptr(address, WORD.as_pointer())
 
 
-def _atomic(operation: str) -> Primitive:
+def _atomic(operation: str) -> Intrinsic:
     """The function that changes a word atomically, and returns what it was."""
-    return Primitive(
+    return Intrinsic(
         lambda builder, address, value: builder.atomic_rmw(
             operation, _pointer(builder, address), value, "acq_rel"
         )
@@ -95,29 +95,29 @@ def _atomic(operation: str) -> Primitive:
 fetch_and_add, exchange = _atomic("add"), _atomic("xchg")
 
 
-@Primitive
+@Intrinsic
 def compare_and_swap(builder: Any, address: Any, expected: Any, value: Any) -> Any:
     """Set a word if it is as expected, and return whether it was."""
     outcome = builder.cmpxchg(_pointer(builder, address), expected, value, "acq_rel", "acquire")
     return builder.extract_value(outcome, 1)
 
 
-@Primitive
+@Intrinsic
 def load_atomically(builder: Any, address: Any) -> Any:
     return builder.load_atomic(_pointer(builder, address), "acquire", 8)
 
 
-@Primitive
+@Intrinsic
 def store_atomically(builder: Any, address: Any, value: Any) -> None:
     builder.store_atomic(value, _pointer(builder, address), "release", 8)
 
 
-@Primitive
+@Intrinsic
 def fence(builder: Any) -> None:
     builder.fence("seq_cst")
 
 
-@Primitive
+@Intrinsic
 def pause(builder: Any) -> None:
     """In a loop that waits: it leaves the core to its other hardware thread for a moment."""
     if cpu.is_x86():
@@ -126,25 +126,25 @@ def pause(builder: Any) -> None:
         emit_call(builder, "llvm.aarch64.isb", _VOID, C_INT(15))  # its `yield` takes no time
 
 
-@Primitive
+@Intrinsic
 def product_overflows(builder: Any, left: Any, right: Any) -> Any:
     return builder.extract_value(builder.smul_with_overflow(left, right), 1)
 
 
-@Primitive
+@Intrinsic
 def float_bits(builder: Any, number: Any) -> Any:
     """Of a Python float."""
     return builder.bitcast(emit_call(builder, "PyFloat_AsDouble", ir.DoubleType(), number), WORD)
 
 
-@Primitive
+@Intrinsic
 def call_c(builder: Any, address: Any, *arguments: Any) -> Any:
     """Call the function of words at an address."""
     kind = ir.FunctionType(WORD, [WORD] * len(arguments))
     return builder.call(builder.inttoptr(address, kind.as_pointer()), arguments)
 
 
-@Primitive
+@Intrinsic
 def call_kernel(builder: Any, address: Any, args: Any) -> Any:
     """In Numba's convention, a function first gets the places for its result and its exception."""
     result, exception = (cgutils.alloca_once(builder, WORD) for _ in range(2))
@@ -152,7 +152,7 @@ def call_kernel(builder: Any, address: Any, args: Any) -> Any:
     return builder.load(result)
 
 
-@Primitive
+@Intrinsic
 def stack_memory(builder: Any, size: Any) -> Any:
     """The address of a constant number of bytes in the calling function's frame."""
     with builder.goto_entry_block():
@@ -160,7 +160,7 @@ def stack_memory(builder: Any, size: Any) -> Any:
     return builder.ptrtoint(memory, WORD)
 
 
-@Primitive
+@Intrinsic
 def nanoseconds(builder: Any) -> Any:
     """CPython's performance counter, which needs no GIL."""
     if sys.version_info < (3, 13):

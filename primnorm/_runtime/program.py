@@ -40,7 +40,7 @@ class Header(NamedTuple):
     zeroed_offset: int  # of the workspace's second part, which starts as zeros
     scratch_offset: int  # of its third, which is the calling thread's scratch
     # Set by the output tape.
-    doubt: int  # the address of a word that a kernel sets if the data is too extreme; or 0
+    retry: int  # the address of a word that a kernel sets if the data is too extreme; or 0
     # The variables, which the executor sets.
     workspace: int
     zeroed_workspace: int
@@ -107,7 +107,7 @@ class Host(NamedTuple):
     type_type: int
     dtype_type: int
     ndarray: int
-    ways: int  # see `repeating`
+    encodings: int  # see `repeating`
     key_parts: int  # the name of an attribute
     programs: int  # and of two others
     careful_programs: int

@@ -56,7 +56,7 @@ def _collect(address: int, value: int) -> int:
     return walk.collected - 1  # type: ignore[no-any-return]
 
 
-def _way_for(address: int, kind: int) -> int:
+def _encoding_of(address: int, kind: int) -> int:
     """0 for a type that no key can hold."""
     host = host_at(_walk_at(address).host)
     if kind == host.int_type:
@@ -69,8 +69,8 @@ def _way_for(address: int, kind: int) -> int:
         return IDENTITY
     if kind == host.float_type:
         return FLOAT
-    way = native.dict_item(host.ways, kind)
-    return native.as_integer(way) if way else 0  # type: ignore[no-any-return]
+    encoding = native.dict_item(host.encodings, kind)
+    return native.as_integer(encoding) if encoding else 0  # type: ignore[no-any-return]
 
 
 def _add(address: int, value: int) -> bool:
@@ -79,27 +79,27 @@ def _add(address: int, value: int) -> bool:
         return _write(address, kind, _collect(address, value))
     if (value == host.none) | (value == host.true) | (value == host.false):
         return _write(address, kind, value)
-    way = _way_for(address, kind)
-    if way == INTEGER:
+    encoding = _encoding_of(address, kind)
+    if encoding == INTEGER:
         number = native.as_integer(value)
         return (number != -1 or not native.pending_error()) and _write(address, kind, number)
-    if way == FLOAT:
+    if encoding == FLOAT:
         return _write(address, kind, native.float_bits(value))
-    if way == FLOAT32:  # converting it would give 0 for a subnormal, if the host flushes those
+    if encoding == FLOAT32:  # converting it would give 0 for a subnormal, if the host flushes those
         return _write(address, kind, abi.float32_bits(value))
-    if way == STRING:
+    if encoding == STRING:
         # The hash is that of its bytes, which a string of fewer and wider characters can share.
         # With the length added, two strings are alike with a chance of 2**-64.
         hashed = abi.string_hash(value) if abi.string_hash(value) != -1 else native.hash_of(value)
         return _write(address, kind, hashed + abi.string_length(value))
-    if way == IDENTITY:
+    if encoding == IDENTITY:
         _collect(address, value)
         return _write(address, kind, value)
-    if way == TUPLE:
+    if encoding == TUPLE:
         return _add_items(address, kind, value)
-    if way == PARTS:
+    if encoding == PARTS:
         parts = native.get_attribute(value, host.key_parts)
-    elif way == LIST and native.length_of(value) < _LONGEST_KEY:
+    elif encoding == LIST and native.length_of(value) < _LONGEST_KEY:
         parts = native.as_tuple(value)
     else:
         return False
@@ -198,7 +198,7 @@ def repeat(host_object: int, find: int, args: int, kwargs: int) -> int:
     if known and known != host.none:
         arrays = _new_arrays(address, abi.tuple_items(known)[2])
         outputs = _run(address, abi.tuple_items(known)[0], host.programs, arrays)
-    if outputs == host.none:  # a kernel has had its doubts
+    if outputs == host.none:  # a kernel has asked for a retry
         native.drop_reference(outputs)
         outputs = _run(address, abi.tuple_items(known)[0], host.careful_programs, arrays)
     kind = abi.object_type(outputs) if outputs else 0

@@ -350,8 +350,8 @@ def _small_integers(value: Vector, is_shifted: bool) -> Vector:
             return bounded()
         # NaN, and whatever is out of range, gives the lowest int32. Nothing may wrap if shifted.
         rounded = _converted(minimum(2.0**17, value) if is_shifted else value)
-        is_doubtful = any_true(tree(minimum, _registers(rounded)) < -(1 << 30))
-        return choose(~is_doubtful, lambda: rounded, lambda: unspeculated(bounded))  # type: ignore[no-any-return]
+        needs_redo = any_true(tree(minimum, _registers(rounded)) < -(1 << 30))
+        return choose(~needs_redo, lambda: rounded, lambda: unspeculated(bounded))  # type: ignore[no-any-return]
     # Adding 1.5 * 2**mantissa rounds, and leaves the integer in the sum's last bits.
     shifter = value.element.dtype.type(1.5 * 2.0**value.element.mantissa)
     shifted = clamp(_with_nan_as(0, value), -(2.0**17), 2.0**17) + float(shifter)
@@ -387,3 +387,9 @@ def _round_to_integer(value: Vector, stored: Format, zero_point: Vector | None) 
     origin = flip if zero_point is None else zero_point.astype(UINT64) ^ flip
     down, up = (intrinsic(step, origin, distance) for step in ("usub.sat", "uadd.sat"))
     return (where(value < 0, down, up) ^ flip).view(stored)
+
+
+def half_to_the(exponent: Vector, element: Format) -> Vector:
+    """2**-exponent, for an integer."""
+    bits = (element.bias - exponent).astype(signed(element.bits)) << element.mantissa
+    return bits.view(element)  # type: ignore[no-any-return]

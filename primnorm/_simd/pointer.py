@@ -46,56 +46,6 @@ def argument(place: int) -> Vector:
     return loaded[place]
 
 
-class Walk(NamedTuple):
-    """What a loop prefetches of an operand, in bytes."""
-
-    start: Pointer
-    offset: Callable[[Vector], Vector]  # from there, for the loop's index. It must not fall
-
-
-def prefetcher(walks: Sequence[Walk], stop: Vector, parts: int = 1) -> Callable[[Span], None]:
-    """For a loop from 0 to `stop`. Each turn fetches as much as its span has, or 1 in `parts`.
-
-    It is off in cache, and never leaves an array. That is settled here, and not at each turn.
-    """
-    if not (walks := [walk for walk in walks if walk.start._may_prefetch]):
-        return lambda _: None
-
-    def bounded(_: State) -> State:
-        return tuple(walk.start._within_array(0, walk.offset(stop)) for walk in walks)
-
-    is_on = functools.reduce(operator.or_, [walk.start.is_prefetched for walk in walks])
-    starts = update_if(is_on, (index(0),) * len(walks), bounded)
-
-    def prefetch(at: Span) -> None:
-        with when(starts[0] != 0, likely=False):  # memory hides a jump, and a cache does not
-            turn = memory.opaque(at.start, is_pinned=True)  # or the loop would step an address
-            for walk, start in zip(walks, starts, strict=True):
-                _prefetch_lines(start + walk.offset(turn), at.width * walk.start.pixel // parts)
-
-    return prefetch
-
-
-def row_prefetcher(
-    pointers: Sequence[Pointer], length: Vector, part: int = 0, parts: int = 1
-) -> Callable[[Span], None]:
-    """For a loop over a row: it fetches the rows at these pointers, or a part of each, in step."""
-
-    def along(pointer: Pointer) -> Walk:
-        def offset(i: Vector) -> Vector:
-            size = pointer.pixel
-            return i * (size // parts) if size % parts == 0 else i * size // parts  # type: ignore[no-any-return]
-
-        return Walk(pointer + offset(length) * part, offset)
-
-    return prefetcher([along(pointer) for pointer in pointers], length, parts)
-
-
-def _prefetch_lines(start: Vector, size: int) -> None:
-    for line in range(0, min(size, LONGEST_PREFETCH), CACHE_LINE):
-        memory.prefetch(memory.as_address(start + line))
-
-
 @dataclass
 class Pointer(Traced):
     spec: KernelSpec
@@ -183,23 +133,6 @@ class Pointer(Traced):
     def is_prefetched(self) -> Vector:
         place = self.operand.prefetch_range
         return constant(0, MASK) if place is None else argument(place + 1) != 0
-
-    def prefetch(self, at: Span, ahead: Any = 0) -> None:
-        """Ask for what lies `ahead` bytes beyond these lanes. See also `prefetcher`."""
-        if self._may_prefetch:
-            with when(self.is_prefetched):
-                start = self._within_array(at.start * self.pixel + ahead, reach=0)
-                _prefetch_lines(start, at.width * self.pixel)
-
-    @property
-    def _may_prefetch(self) -> bool:
-        return self.operand.prefetch_range is not None and self.operand.access in ("dense", "any")
-
-    def _within_array(self, ahead: Any, reach: Any) -> Vector:
-        """The address so far ahead; or an earlier one, from which `reach` bytes can be fetched."""
-        first, room = (argument((self.operand.prefetch_range or 0) + word) for word in range(2))
-        offset = (memory.as_number(self.address) + ahead - first).view(UINT64)
-        return first + minimum(offset, maximum(room - reach, 0).view(UINT64)).view(INT64)  # type: ignore[no-any-return]
 
     def load_raw(self, at: Span, unchanging: bool = True) -> Vector:
         """The lanes' bits; those that do not exist are unspecified."""

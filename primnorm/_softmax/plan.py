@@ -15,14 +15,15 @@ from primnorm._family.reduction.kernels.folds import (
     StoreResult,
 )
 from primnorm._family.reduction.schedule import Schedule
-from primnorm._fusion.elementwise import Elementwise, NextTile
+from primnorm._fusion.elementwise import Elementwise
+from primnorm._simd.prefetch import Lookahead
 from primnorm._fusion.epilogue import Epilogue, long_formulas
 from primnorm._plan import tuning
 from primnorm._plan.builder import Builder
 from primnorm._plan.sizes import Size, ceil_div, clamp, round_up, where
 from primnorm._plan.stage import make_stage
 from primnorm._plan.tiles import Loops, cut, tile_sizes_for
-from primnorm._plan.views import Nest, View, hint, innermost, merged, views_in, volume
+from primnorm._plan.views import Nest, View, innermost, lookahead_of, merged, views_in, volume
 from primnorm._simd.formats import FLOAT64, Format
 from primnorm._simd.spec import Kernel, Record
 from primnorm._softmax.kernels import passes
@@ -36,46 +37,17 @@ _SUM = (Accumulator("sum", FLOAT64),)
 def plan_forward(
     builder: Builder, nest: Nest, axis: str, logits: Logits, epilogue: Epilogue, is_log: bool
 ) -> None:
-    planner = _Planner(builder, nest, axis, [logits.x], logits, epilogue)
-    logit = logits.x.in_registers
-    if planner.is_by_rows:
-        pitch = round_up(nest[axis], tuning.ROW_MULTIPLE)
-        group = rows_per_group(builder.target, pitch * logit.size)
-        kept_logits, kept_values = row_scratch(
-            lambda stored: builder.scratch({axis: group * pitch}, stored), logits
-        )
-        own_result = hint(epilogue.y, planner.prefetches)
-        kernel = SoftmaxRows(
-            logits=logits,
-            is_log=is_log,
-            epilogue=epilogue,
-            kept_logits=kept_logits,
-            kept_values=kept_values,
-            pitch=pitch,
-            group=group,
-            next_tile=NextTile(operands=(*planner.next_group(group), own_result)),
-        )
-        planner.add_rows(kernel)
-        return
-    tops, normalizers = (planner.table(stored) for stored in (logit, logits.arithmetic))
-    planner.add_fold(
-        passes.Tops(accumulators=(Accumulator("max", logit),), logits=logits),
-        partial(passes.StoreTops, tops=tops, empty_is_nan=logits.empty_is_nan),
-    )
-    planner.add_fold(
-        passes.Exponentials(accumulators=_SUM, logits=logits, tops=tops),
-        partial(passes.StoreNormalizers, normalizers=normalizers, is_log=is_log),
-        part=0,
-    )
-    planner.add_last_pass(
-        passes.Softmax(
-            logits=logits,
-            tops=tops,
-            normalizers=normalizers,
-            is_log=is_log,
-            epilogue=epilogue,
-        )
-    )
+    planner = SoftmaxPlanner(builder, nest, axis, [logits.x], logits, epilogue)
+    planner.add_forward(schedule := planner.new_schedule(), logits, is_log)
+    schedule.close()
+
+
+def plan_backward(
+    builder: Builder, nest: Nest, axis: str, gradient: Gradient, epilogue: Epilogue
+) -> None:
+    planner = SoftmaxPlanner(builder, nest, axis, [gradient.x, gradient.dy], gradient, epilogue)
+    planner.add_backward(schedule := planner.new_schedule(), gradient)
+    schedule.close()
 
 
 def rows_per_group(target: Target, row_bytes: Size) -> Size:
@@ -92,32 +64,7 @@ def row_scratch(allocate: Callable[..., View], logits: Logits) -> tuple[View, Vi
     return views[logits.x.in_registers], views[logits.arithmetic]
 
 
-def plan_backward(
-    builder: Builder, nest: Nest, axis: str, gradient: Gradient, epilogue: Epilogue
-) -> None:
-    planner = _Planner(builder, nest, axis, [gradient.x, gradient.dy], gradient, epilogue)
-    if planner.is_by_rows:
-        group = rows_per_group(builder.target, nest[axis] * planner.read_bytes)
-        kernel = SoftmaxRowGradients(
-            gradient=gradient,
-            epilogue=epilogue,
-            group=group,
-            next_tile=NextTile(operands=planner.next_group(group)),
-        )
-        planner.add_rows(kernel)
-        return
-    totals = planner.table(gradient.x.in_registers)
-    planner.add_fold(
-        passes.WeightedGradients(accumulators=_SUM, gradient=gradient),
-        partial(StoreResult, y=totals),
-        part=0,
-    )
-    planner.add_last_pass(
-        passes.SoftmaxGradient(gradient=gradient, totals=totals, epilogue=epilogue)
-    )
-
-
-class _Planner:
+class SoftmaxPlanner:
     def __init__(
         self,
         builder: Builder,
@@ -128,64 +75,99 @@ class _Planner:
         epilogue: Epilogue,
     ) -> None:
         """`reader` has the `inputs`, which are the large arrays, and any other operands."""
-        self._builder, self._target, self._axis, self._inputs = (
-            builder,
-            builder.target,
-            axis,
-            inputs,
-        )
-        self._arithmetic, self._long = epilogue.y.in_registers, long_formulas(epilogue.post_ops)
-        self.read_bytes = sum(view.stored.size for view in inputs)
-        moved = volume(nest) * (self.read_bytes + epilogue.y.stored.size)
-        self._is_far = tuning.is_beyond_cache(self._target, moved)
-        # Exponentials leave memory idle, so a prefetch from L3 pays; for long rows, one from L2.
-        near = where(nest[axis] < tuning.LONG_SOFTMAX_ROW, self._target.l2, 2 * self._target.l1)
-        self.prefetches = moved > near
-        self._work = moved + volume(nest) * tuning.EXP_WORK
+        self._builder, self._target, self._axis = builder, builder.target, axis
+        self._inputs, self._epilogue, self._arithmetic = inputs, epilogue, epilogue.y.in_registers
+        self._read_bytes = sum(view.stored.size for view in inputs)
+        self._moved = volume(nest) * (self._read_bytes + epilogue.y.stored.size)
         inner = list(nest)[list(nest).index(axis) + 1 :]
         if inner and builder.size_class(volume(nest, inner) == 1):
             nest, inner = {a: size for a, size in nest.items() if a not in inner}, []
-        views = list(views_in((reader, epilogue)))
-        self._nest = merged(nest, views, lambda each: each == axis)
-        self._nest.setdefault(axis, 1)
+        self._nest = merged(nest, list(views_in((reader, epilogue))), lambda each: each == axis)
+        self._length = self._nest.setdefault(axis, 1)
         self._kept = {a: size for a, size in self._nest.items() if a != axis}
-        self.is_by_rows = not inner and builder.size_class(nest[axis] <= tuning.LONGEST_SOFTMAX_ROW)
-        if not self.is_by_rows:
-            self._schedule = Schedule(builder, self._nest, self._kept, self.read_bytes)
+        self._is_by_rows = not inner and builder.size_class(nest[axis] <= tuning.LONGEST_SOFTMAX_ROW)
 
-    def next_group(self, group: Size) -> tuple[View, ...]:
-        rows = dict.fromkeys(list(self._kept)[-1:], group)
-        return tuple(hint(view.at(rows), self.prefetches) for view in self._inputs)
+    def new_schedule(self) -> Schedule:
+        is_tiled = False if self._is_by_rows else None
+        return Schedule(self._builder, self._nest, self._kept, self._read_bytes, 1, is_tiled)
 
-    def add_rows(self, kernel: Kernel) -> None:
-        target, nest, loops = self._target, self._nest, Loops.over_tiles()
-        if not tuning.is_tiny(target, self._work // 4):
-            tiles = tuning.row_tiles(target, self._work)
-            sizes = tile_sizes_for(self._kept, ceil_div(volume(self._kept), tiles))
-            tile = cut(nest, sizes, loops)
-            kernel, nest = tile.of(kernel), tile.sizes
+    def add_forward(self, schedule: Schedule, logits: Logits, is_log: bool) -> None:
+        logit, epilogue = logits.x.in_registers, self._epilogue
+        if self._is_by_rows:
+            pitch = round_up(self._length, tuning.ROW_MULTIPLE)
+            group = rows_per_group(self._target, pitch * logit.size)
+            kept_logits, kept_values = row_scratch(
+                lambda stored: self._builder.scratch({self._axis: group * pitch}, stored), logits
+            )
+            rows = SoftmaxRows(
+                logits=logits,
+                is_log=is_log,
+                epilogue=epilogue,
+                kept_logits=kept_logits,
+                kept_values=kept_values,
+                pitch=pitch,
+                group=group,
+                lookahead=self._next_group(group, epilogue.y),
+            )
+            self._add_rows(schedule, rows)
+            return
+        tops, normalizers = (schedule.table(self._kept, f) for f in (logit, logits.arithmetic))
+        finding_tops = passes.Tops(accumulators=(Accumulator("max", logit),), logits=logits)
+        storing_tops = partial(passes.StoreTops, tops=tops, empty_is_nan=logits.empty_is_nan)
+        self._add_fold(schedule, finding_tops, storing_tops, Lookahead())
+        self._add_fold(
+            schedule,
+            passes.Exponentials(accumulators=_SUM, logits=logits, tops=tops),
+            partial(passes.StoreNormalizers, normalizers=normalizers, is_log=is_log),
+            self._half_of_next_tile(schedule, 0),
+        )
+        kernel = passes.Softmax(
+            logits=logits, tops=tops, normalizers=normalizers, is_log=is_log, epilogue=epilogue
+        )
+        self._add_last_pass(schedule, kernel)
+
+    def add_backward(self, schedule: Schedule, gradient: Gradient) -> None:
+        epilogue = self._epilogue
+        if self._is_by_rows:
+            group = rows_per_group(self._target, self._length * self._read_bytes)
+            rows = SoftmaxRowGradients(
+                gradient=gradient, epilogue=epilogue, group=group, lookahead=self._next_group(group)
+            )
+            self._add_rows(schedule, rows)
+            return
+        totals = schedule.table(self._kept, gradient.x.in_registers)
+        self._add_fold(
+            schedule,
+            passes.WeightedGradients(accumulators=_SUM, gradient=gradient),
+            partial(StoreResult, y=totals),
+            self._half_of_next_tile(schedule, 0),
+        )
+        kernel = passes.SoftmaxGradient(gradient=gradient, totals=totals, epilogue=epilogue)
+        self._add_last_pass(schedule, kernel)
+
+    def _next_group(self, group: Size, *results: View) -> Lookahead:
+        """Exponentials leave memory idle, so a prefetch from L3 pays; for long rows, one from L2."""
+        target, rows = self._target, dict.fromkeys(list(self._kept)[-1:], group)
+        near = where(self._length < tuning.LONG_SOFTMAX_ROW, target.l2, 2 * target.l1)
+        later = [view.at(rows) for view in self._inputs]
+        return lookahead_of([*later, *results], self._moved > near)
+
+    def _add_rows(self, schedule: Schedule, kernel: Kernel) -> None:
         levels = [*innermost(list(self._kept), 2), self._axis]
-        stage = make_stage(kernel, nest, levels, tuning.row_shape(target, self._arithmetic.size))
-        self._builder.add_phase([stage], self._work, loops.total)
+        work = self._moved + volume(self._nest) * tuning.EXP_WORK
+        schedule.add_rows(kernel, levels, tuning.row_shape(self._target, self._arithmetic.size), work)
 
-    def table(self, stored: Format) -> View:
-        """With a value for each set."""
-        return self._schedule.table(self._kept, stored)
+    def _half_of_next_tile(self, schedule: Schedule, half: int) -> Lookahead:
+        is_far = tuning.is_beyond_cache(self._target, self._moved)
+        return schedule.next_tile(self._inputs, half, 2, is_far)
 
-    def _next_tile(self, part: int | None) -> NextTile:
-        if part is None:
-            return NextTile()
-        return self._schedule.next_tile(self._inputs, part, 2, self._is_far)
-
-    def add_fold(
-        self, fold: Fold, totals: Callable[[Folded], FoldTotals], part: int | None = None
+    def _add_fold(
+        self, schedule: Schedule, fold: Fold, totals: Callable[..., FoldTotals], later: Lookahead
     ) -> None:
-        """It prefetches this `part` of the next tile."""
         x = self._inputs[0].but(loaded=self._arithmetic)
-        add_fold(self._schedule, fold, x, self._kept, totals, self._next_tile(part))
+        add_fold(schedule, fold, x, self._kept, totals, later)
 
-    def add_last_pass(self, kernel: Elementwise) -> None:
-        kernel = replace(kernel, next_tile=self._next_tile(1))
-        unroll = tuning.unroll_with(self._target, self._long)
-        self._schedule.add_elementwise(kernel, self._arithmetic.size, unroll)
-        self._schedule.close()
+    def _add_last_pass(self, schedule: Schedule, kernel: Elementwise) -> None:
+        unroll = tuning.unroll_with(self._target, long_formulas(self._epilogue.post_ops))
+        later = self._half_of_next_tile(schedule, 1)
+        schedule.add_elementwise(kernel, self._arithmetic.size, unroll, later)

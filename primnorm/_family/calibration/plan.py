@@ -15,7 +15,7 @@ from primnorm._family.calibration.kernels import (
 from primnorm._family.reduction.folding import add_fold
 from primnorm._family.reduction.kernels.folds import Accumulator, StoreResult
 from primnorm._family.reduction.schedule import Schedule
-from primnorm._fusion.elementwise import NextTile
+from primnorm._simd.prefetch import Lookahead
 from primnorm._fusion.epilogue import Source
 from primnorm._plan.arrays import ArrayInfo
 from primnorm._plan.builder import Builder
@@ -53,7 +53,7 @@ def add_scales(
     x: View,
     cells: Nest,
     rule: ScaleRule,
-    next_tile: NextTile,
+    lookahead: Lookahead,
     unroll: int | None = None,
 ) -> None:
     """A scale for each cell, from the values that `source` loads. `x` is its main operand."""
@@ -61,7 +61,7 @@ def add_scales(
     high, low = Accumulator("max", element), Accumulator("min", element)
     accumulators = (low, high) if rule.zero_point else (high,)
     fold = FiniteRange(accumulators=accumulators, source=source, skips_nan=rule.skips_nan)
-    add_fold(schedule, fold, x, cells, partial(FindScales, rule=rule), next_tile, unroll)
+    add_fold(schedule, fold, x, cells, partial(FindScales, rule=rule), lookahead, unroll)
 
 
 def add_signed_scales(
@@ -71,7 +71,7 @@ def add_signed_scales(
     keys: Format,
     cells: Nest,
     rule: ScaleRule,
-    next_tile: NextTile,
+    lookahead: Lookahead,
 ) -> None:
     """One fold finds each cell's largest magnitude, and a second the sign that it first has."""
     element = rule.scale.stored
@@ -79,7 +79,7 @@ def add_signed_scales(
     magnitudes = FiniteRange(
         accumulators=(Accumulator("max", element),), source=Source(x=x), skips_nan=rule.skips_nan
     )
-    add_fold(schedule, magnitudes, x, cells, partial(StoreResult, y=largest), next_tile)
+    add_fold(schedule, magnitudes, x, cells, partial(StoreResult, y=largest), lookahead)
     first = FirstLargest(
         accumulators=(Accumulator("min", keys),), x=x, largest=largest, positions=positions
     )
@@ -89,5 +89,5 @@ def add_signed_scales(
         x,
         cells,
         partial(FindSignedScales, largest=largest, rule=rule),
-        NextTile(),
+        Lookahead(),
     )

@@ -8,7 +8,7 @@ from typing import Any
 from primnorm._family.reduction.kernels.folds import Fold, FoldAcross, FoldAlong, Folded, FoldTotals
 from primnorm._family.reduction.schedule import Schedule
 from primnorm._family.reduction.stages import CHUNKS, Levels, Reduction, add_totals, by_rows
-from primnorm._fusion.elementwise import NextTile
+from primnorm._simd.prefetch import Lookahead
 from primnorm._plan import tuning
 from primnorm._plan.sizes import Size
 from primnorm._plan.stage import with_known_end
@@ -22,7 +22,7 @@ def add_fold(
     x: View,
     cells: Nest,
     totals: Callable[..., FoldTotals],
-    next_tile: NextTile,
+    lookahead: Lookahead,
     unroll: int | None = None,
 ) -> None:
     """Fold all axes but `cells`. `x` is the operand whose type the vectors are sized for.
@@ -30,7 +30,7 @@ def add_fold(
     `totals` makes the kernel that uses the results, given its `folded` field.
     """
     reduction = _Folding(schedule, fold, x, cells, unroll or schedule.builder.target.unroll)
-    tables, chunks = reduction.add_stage(next_tile)
+    tables, chunks = reduction.add_stage(lookahead)
     folded = Folded(accumulators=fold.accumulators, tables=tables)
     add_totals(schedule, totals(folded=folded), cells, {}, chunks)
 
@@ -38,22 +38,22 @@ def add_fold(
 class _Folding(Reduction):
     _terms: Fold
 
-    def add_stage(self, next_tile: NextTile) -> tuple[tuple[View, ...], Size]:
+    def add_stage(self, lookahead: Lookahead) -> tuple[tuple[View, ...], Size]:
         def tables_for(chunks: Size) -> tuple[View, ...]:
             nest = {CHUNKS: chunks, **self._cells}
             return tuple(self._schedule.table(nest, a.element) for a in self._terms.accumulators)
 
-        return self._add_stage(tables_for, next_tile)
+        return self._add_stage(tables_for, lookahead)
 
     def _kernel(
-        self, terms: Any, tables: Any, next_tile: NextTile
+        self, terms: Any, tables: Any, lookahead: Lookahead
     ) -> tuple[Kernel, Levels, RowShape]:
         if self._is_across:
-            return FoldAcross(fold=terms, partials=tables, next_tile=next_tile), *self._across()
+            return FoldAcross(fold=terms, partials=tables, lookahead=lookahead), *self._across()
         levels = [*innermost(self._kept, 2), *innermost(self._reduced, 2)]
         row, group = self._row, 1
         if not self._channel:
             row = with_known_end(row, self._length)
             if self._kept:
                 tables, group = by_rows(tables, levels), min(row.width, tuning.MOST_FOLDED_CELLS)
-        return FoldAlong(fold=terms, partials=tables, next_tile=next_tile, group=group), levels, row
+        return FoldAlong(fold=terms, partials=tables, lookahead=lookahead, group=group), levels, row

@@ -3,26 +3,43 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
-from primnorm._fusion.elementwise import Elementwise, NextTile
+from primnorm._fusion.elementwise import Elementwise
 from primnorm._plan import tuning
 from primnorm._plan.builder import Builder
-from primnorm._plan.sizes import Size, even_tile, is_fixed, maximum, minimum, round_up, same, where
-from primnorm._plan.stage import Stage, elementwise_stage
-from primnorm._plan.tiles import Loops, balanced, cut, uncut
-from primnorm._plan.views import Nest, View, map_views, volume
+from primnorm._plan.sizes import (
+    Size,
+    ceil_div,
+    even_tile,
+    is_fixed,
+    maximum,
+    minimum,
+    round_up,
+    same,
+    where,
+)
+from primnorm._plan.stage import Stage, elementwise_stage, make_stage
+from primnorm._plan.tiles import Loops, balanced, cut, tile_sizes_for, uncut
+from primnorm._plan.views import Nest, View, lookahead_of, volume
 from primnorm._simd.formats import Format, unsigned
+from primnorm._simd.prefetch import Lookahead
+from primnorm._simd.spec import Kernel, RowShape
 
 T = TypeVar("T")
 
 
 class Schedule:
-    """Runs a series of stages either tile by tile, or one whole stage after the other.
+    """Runs the stages of a reduction, such as: sum, find the statistics, normalize.
 
-    A tile is a part of the `kept` axes with all of the others. Where tiles fit the cache and occupy
-    the cores, memory is read once and the tables are each thread's own. The kernels are the same
-    either way.
+    Each index of the `kept` axes has a *set* of elements, which are reduced together. A schedule
+    has one of two forms, with the same kernels:
+
+    - Tiled: one phase. A tile is some whole sets, and a thread takes it through all stages while it
+      is in cache. So memory is read once, and tables lie in the thread's scratch.
+    - Not tiled, if sets are too large or too few for that: each stage is a phase, which goes over
+      the whole array and cuts its own tiles. Tables are then shared.
     """
 
     def __init__(
@@ -31,17 +48,17 @@ class Schedule:
         nest: Nest,
         kept: Collection[str],
         read_bytes: int,
-        fewest: Size = 1,
+        fewest_sets: Size = 1,
         is_tiled: bool | None = None,
     ) -> None:
-        """`read_bytes` are those of an element. A tile should have the `fewest` statistics."""
-        self.builder, self.nest, self._stages = builder, nest, list[Stage]()
-        self.moved = volume(nest) * (max(read_bytes, 4) + 4)
-        self._read_bytes, self._loops = read_bytes, Loops.over_tiles()
-        self._passes = 0  # over the data, in phases of their own
+        """`read_bytes` are those of one element in all inputs. By default it chooses its form."""
+        self.builder, self.nest, self._kept = builder, nest, [a for a in nest if a in kept]
+        self.moved = volume(nest) * (max(read_bytes, 4) + 4)  # with about what is written
         self.chunks: Size | None = None  # of tiles, if each tile is not one
+        self._read_bytes, self._loops, self._stages = read_bytes, Loops.over_tiles(), list[Stage]()
+        self._passes = 0  # over the data, in phases of their own
         if is_tiled is not False:
-            self.tile = cut(nest, self._tile_sizes(kept, fewest), self._loops)
+            self.tile = cut(nest, self._tile_sizes(fewest_sets), self._loops)
         self.is_tiled = bool(self._tiles_pay()) if is_tiled is None else is_tiled
         if not self.is_tiled:
             self.tile = uncut(nest)
@@ -51,116 +68,136 @@ class Schedule:
         return self._loops.total
 
     @property
-    def is_far(self) -> Size:
+    def is_beyond_cache(self) -> Size:
         return tuning.is_beyond_cache(self.builder.target, self.moved)
 
     @property
     def _tile_bytes(self) -> Size:
         return volume(self.tile.largest) * self._read_bytes
 
-    def _tile_sizes(self, kept: Collection[str], fewest: Size) -> dict[str, Size]:
-        target, nest, axes = self.builder.target, self.nest, list(self.nest)
-        size = volume(nest, (axis for axis in nest if axis not in kept)) * self._read_bytes
-        # From afar, small tiles keep memory busy. In cache they would only cost kernel calls.
-        wanted = tuning.tile_bytes(target, volume(nest) * self._read_bytes)
-        wanted = where(self.is_far, minimum(wanted, target.l1), wanted)
-        wanted = maximum(wanted, minimum(fewest * size, tuning.cache_per_core(target) // 2))
-        tile_sizes, is_whole = {}, True
-        for position, axis in reversed(list(enumerate(axes))):
-            if axis not in kept:
+    def _tile_sizes(self, fewest_sets: Size) -> dict[str, Size]:
+        """Inner kept axes stay whole while they fit. The next is cut; outer ones go one by one."""
+        nest, outer = self.nest, list(self._kept)
+        unit = volume(nest, (axis for axis in nest if axis not in outer)) * self._read_bytes
+        budget = self._wanted_bytes(fewest_sets * unit)
+        while outer:
+            axis = outer.pop()
+            count = self._with_long_runs(axis, budget // unit)
+            # Asking whether the outermost fits would split the plan in two, and gain nothing.
+            if (outer or is_fixed(count)) and count >= nest[axis]:
+                unit *= nest[axis]
                 continue
-            tile, length = wanted // size, nest[axis]
-            if axis == axes[-1] or any(outer not in kept for outer in axes[:position]):
-                inside = volume(nest, axes[position + 1 :])
-                least = tuning.SHORTEST_PIECE // (inside * min(self._read_bytes, 4))
-                tile = (
-                    least
-                    if is_fixed(least) and is_fixed(length) and least >= length
-                    else maximum(tile, least)
-                )
-            has_outer = any(outer in kept for outer in axes[:position])
-            if is_whole is True and (has_outer or is_fixed(tile)) and tile >= length:
-                size *= length  # it stays whole, and its loop can merge with the next
-                continue
-            tile = round_up(
-                even_tile(length, tile), tuning.COLUMN_MULTIPLE if axis == axes[-1] else 1
-            )
-            tile_sizes[axis] = where(is_whole, tile, 1)
-            is_whole = False if has_outer else is_whole
-        multiples = {
-            axis: tuning.COLUMN_MULTIPLE if axis == axes[-1] else 1
-            for axis in list(tile_sizes)[:1]
-            if not is_fixed(tile_sizes[axis])
-        }
-        return balanced(nest, tile_sizes, tuning.busy_threads(target, self.moved), multiples)
+            multiple = tuning.COLUMN_MULTIPLE if axis == list(nest)[-1] else 1
+            size = round_up(even_tile(nest[axis], count), multiple)
+            threads = tuning.busy_threads(self.builder.target, self.moved)
+            adjustable = {} if is_fixed(size) else {axis: multiple}
+            return balanced(nest, {axis: size} | dict.fromkeys(outer, 1), threads, adjustable)
+        return {}
+
+    def _wanted_bytes(self, least: Size) -> Size:
+        """Of a tile. Beyond the cache small ones keep memory busy; within it they cost calls."""
+        target = self.builder.target
+        wanted = tuning.tile_bytes(target, volume(self.nest) * self._read_bytes)
+        wanted = where(self.is_beyond_cache, minimum(wanted, target.l1), wanted)
+        return maximum(wanted, minimum(least, tuning.cache_per_core(target) // 2))
+
+    def _with_long_runs(self, axis: str, count: Size) -> Size:
+        """At least `count` along an axis. If a tile lies in pieces, memory needs them long."""
+        axes, length = list(self.nest), self.nest[axis]
+        outside, inside = axes[: axes.index(axis)], axes[axes.index(axis) + 1 :]
+        if inside and set(outside) <= set(self._kept):  # a tile is one piece
+            return count
+        least = tuning.SHORTEST_PIECE // (volume(self.nest, inside) * min(self._read_bytes, 4))
+        if is_fixed(least) and is_fixed(length) and least >= length:
+            return least  # a plain number, which says that the axis stays whole for all inputs
+        return maximum(count, least)
 
     def _tiles_pay(self) -> Size:
         target, size = self.builder.target, self._tile_bytes
         threads = tuning.busy_threads(target, self.moved)
+        fits = size <= tuning.cache_per_core(target)
         # If all of the data stays in L3 anyway, large tiles only pay if there are many.
-        gains = (size <= target.l2) | self.is_far | (self.tiles >= 4 * threads)
-        return (
-            tuning.keeps_cores_busy(self.tiles, threads)
-            & gains
-            & (size <= tuning.cache_per_core(target))
-        )
+        gains = (size <= target.l2) | self.is_beyond_cache | (self.tiles >= 4 * threads)
+        return tuning.keeps_cores_busy(self.tiles, threads) & gains & fits
+
+    # For the planners that add stages.
 
     def place(self, operands: T) -> T:
         """At the current tile."""
-        return map_views(
-            operands, lambda view: view if view.is_scratch else view.at(self.tile.starts)
-        )
+        return self.tile.of_arrays(operands)
 
     def in_tile(self, nest: Nest) -> dict[str, Size]:
         """The current tile of a nest with other axes."""
-        return {
-            a: self.tile.sizes[a] if a in self.tile.starts else size for a, size in nest.items()
-        }
+        return {a: self.tile.sizes[a] if a in self.tile.starts else n for a, n in nest.items()}
 
     def table(self, nest: Nest, stored: Format, shared: bool = False) -> View:
+        """Working memory between stages. One that is `shared` outlasts the tiles."""
         if shared or not self.is_tiled:
             return self.builder.table(nest, stored)
-        tile = self.tile
-        return self.builder.scratch(
-            {a: tile.largest[a] if a in tile.starts else n for a, n in nest.items()}, stored
-        )
+        largest = {a: self.tile.largest[a] if a in self.tile.starts else n for a, n in nest.items()}
+        return self.builder.scratch(largest, stored)
 
     def own_tiles(self) -> Loops | None:
-        """For a stage that has to cut its own."""
+        """The loops over the tiles of a stage that has to cut its own; None if it is given one."""
         return None if self.is_tiled else Loops.over_tiles()
 
-    def add(self, stage: Stage, own_tiles: Loops | None, moved: Size | None = None) -> None:
-        """`moved` is the stage's work, if it does not pass over the data."""
+    def add(self, stage: Stage, own_tiles: Loops | None, work: Size | None = None) -> None:
+        """Unless its `work` is given, in bytes moved, the stage is a plain pass over the data."""
         if own_tiles is None:
             self._stages.append(stage)
-        else:
-            descends = moved is None and self._passes % 2 == 1
-            self._passes += moved is None
-            moved = self.moved if moved is None else moved
-            self.builder.add_phase([stage], moved, own_tiles.total, descends=descends)
+        elif work is not None:
+            self.builder.add_phase([stage], work, own_tiles.total)
+        else:  # every other pass runs backwards, and so starts on what the last left in cache
+            descends = self._passes % 2 == 1
+            self.builder.add_phase([stage], self.moved, own_tiles.total, descends=descends)
+            self._passes += 1
 
-    def add_elementwise(self, kernel: Elementwise, size: int, unroll: int | None = None) -> None:
+    def add_elementwise(
+        self,
+        kernel: Elementwise,
+        size: int,
+        unroll: int | None = None,
+        next_tile: Lookahead | None = None,
+    ) -> None:
         """A pass over the data, which computes with elements of `size` bytes."""
-        target, own_tiles, kernel = self.builder.target, self.own_tiles(), self.place(kernel)
+        target, own_tiles = self.builder.target, self.own_tiles()
+        kernel = replace(self.place(kernel), lookahead=next_tile or Lookahead())
         stage = elementwise_stage(target, kernel, self.tile.sizes, size, unroll, own_tiles)
         self.add(stage, own_tiles)
 
+    def add_rows(
+        self, kernel: Kernel, levels: Sequence[str | None], row: RowShape, work: Size | None = None
+    ) -> None:
+        """A kernel that takes whole sets, each of which is a row."""
+        target, own_tiles = self.builder.target, self.own_tiles()
+        kernel, nest = self.place(kernel), self.tile.sizes
+        if own_tiles and not tuning.is_tiny(target, volume(nest) * self._read_bytes):
+            rows = {axis: nest[axis] for axis in self._kept}
+            tiles = tuning.row_tiles(target, self.moved if work is None else work)
+            tile = cut(nest, tile_sizes_for(rows, ceil_div(volume(rows), tiles)), own_tiles)
+            kernel, nest = tile.of(kernel), tile.sizes
+        self.add(make_stage(kernel, nest, levels, row), own_tiles, work)
+
     def close(self) -> None:
+        """After the last stage."""
         if self.is_tiled:
             self.builder.add_phase(self._stages, self.moved, self.tiles, self.chunks)
 
-    def next_tile(self, inputs: Sequence[View], part: int, parts: int, is_far: Size) -> NextTile:
-        """To keep memory busy, each of 1 or 2 passes over a tile fetches its part of the next."""
+    def next_tile(self, inputs: Sequence[View], part: int, parts: int, only_if: Size) -> Lookahead:
+        """To keep memory busy, each of 1 or 2 passes over a tile fetches its part of the next.
+
+        This is at its tile already, so it is not for `place`.
+        """
         target, is_on = self.builder.target, self.is_tiled and bool(self.tile.starts)
         if is_on:  # two tiles that are far beyond L2 would only crowd each other out of L3
-            is_on = is_far & (self.tiles > 2 * target.cores) & (self._tile_bytes <= 2 * target.l2)
+            is_on = only_if & (self.tiles > 2 * target.cores) & (self._tile_bytes <= 2 * target.l2)
         views = (self._part_of_next_tile(view, part, parts) for view in inputs)
-        return NextTile(operands=tuple(view.but(prefetches=is_on) for view in views if view))
+        return lookahead_of(filter(None, views), is_on)
 
     def _part_of_next_tile(self, view: View, part: int, parts: int) -> View | None:
-        """Its elements are smaller, so a pass that walks it like `view` covers just that."""
+        """With elements of half the size, a pass's loops cover half of each contiguous run."""
         size, strides = view.stored.size, dict(view.strides)
-        if size < parts:
+        if size < parts:  # bytes cannot be halved, so the first pass fetches them all
             return None if part else self._part_of_next_tile(view, 0, 1)
         run = size
         for axis in reversed(list(self.nest)):
@@ -169,8 +206,6 @@ class Schedule:
             strides[axis] //= parts
             run *= self.tile.largest[axis]
         fastest = next(iter(self.tile.starts), None)
-        jump = view.stride(fastest) * self.tile.largest[fastest] if fastest else 0
-        address = self.place(view).address + (jump + run // parts * part)
-        # It is at the current tile already, which `is_scratch` tells `place`.
-        stored = unsigned(8 * size // parts)
-        return View(address, stored, strides, extent=view.extent, is_scratch=True, is_hint=True)
+        to_next_tile = view.stride(fastest) * self.tile.largest[fastest] if fastest else 0
+        address = self.place(view).address + (to_next_tile + run // parts * part)
+        return view.but(address=address, stored=unsigned(8 * size // parts), strides=strides)

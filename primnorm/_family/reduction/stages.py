@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from primnorm._family.reduction.kernels.totals import Totals
 from primnorm._family.reduction.schedule import Schedule
-from primnorm._fusion.elementwise import NextTile
+from primnorm._simd.prefetch import Lookahead
 from primnorm._plan import tuning
 from primnorm._plan.sizes import (
     CHUNK,
@@ -92,7 +92,7 @@ class Reduction:
         self._reduced = [axis for axis in self._nest if axis not in cells]
 
     def _add_stage(
-        self, tables_for: Callable[[Size], T], next_tile: NextTile, is_chunked: bool = True
+        self, tables_for: Callable[[Size], T], lookahead: Lookahead, is_chunked: bool = True
     ) -> tuple[T, Size]:
         """Returns the tables and their chunks. Unless `is_chunked`, a tile adds to its chunk."""
         schedule, own_tiles = self._schedule, self._schedule.own_tiles()
@@ -106,14 +106,14 @@ class Reduction:
             chunk, chunks = tile.numbers[axis] * chunks + chunk, chunks * tile.counts[axis]
         tables = tables_for(chunks)
         own = at_chunk(tables, chunk if is_chunked else CHUNK)
-        kernel, levels, row = self._kernel(*tile.of(schedule.place((self._terms, own, next_tile))))
+        kernel, levels, row = self._kernel(*tile.of((*schedule.place((self._terms, own)), lookahead)))
         schedule.add(
             make_stage(kernel, tile.sizes, levels, row, self._channel, invocations), own_tiles
         )
         return tables, chunks
 
     def _kernel(
-        self, terms: Any, tables: Any, next_tile: NextTile
+        self, terms: Any, tables: Any, lookahead: Lookahead
     ) -> tuple[Kernel, Levels, RowShape]:
         raise NotImplementedError
 

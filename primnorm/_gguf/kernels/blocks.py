@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from primnorm._simd.prefetch import Lookahead
 import itertools
 import math
 
@@ -113,11 +114,11 @@ def _doubled_e2m1(codes: Vector) -> Vector:
 
 
 class EncodeBlocks(_Blocks):
-    lookahead: int  # bytes
+    lookahead: Lookahead
 
     def compute(self) -> Vector:
         block, x = self.format, self.x[whole(0, self.format.length)]
-        self.x.prefetch(whole(0, block.length), self.lookahead)
+        self.lookahead.fetch(whole(0, block.length))
         rules = {
             "magnitude": self._by_magnitude,
             "extreme": self._by_extreme,

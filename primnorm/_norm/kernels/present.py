@@ -74,7 +74,7 @@ class PresentMoments(FoldTotals):
     count: Operand
     # Without a frame: how many variances the square of a mean may be, and what to set otherwise.
     most_cancellation: float
-    doubt: Operand | None
+    retry: Operand | None
 
     def compute(self, at: Span) -> None:
         count, distances, squares = self.results(at)
@@ -85,7 +85,7 @@ class PresentMoments(FoldTotals):
             mean = units.moved(self.frame.origin[at], mean, unit)[0]
             variance = variance * units.inverse(unit) * units.inverse(unit)
         self.mean[at], self.var[at], self.count[at] = mean, variance, count
-        if self.doubt is not None:
+        if self.retry is not None:
             has_cancelled = mean * mean > variance * self.most_cancellation
             with when(at.any(has_cancelled | (squares == math.inf)), likely=False):
-                self.doubt[whole(0, 1)] = index(1)
+                self.retry[whole(0, 1)] = index(1)

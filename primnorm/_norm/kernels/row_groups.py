@@ -10,13 +10,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from primnorm._fusion.elementwise import NextTile
+from primnorm._simd.prefetch import Lookahead
 from primnorm._norm.kernels.terms import (
     Sums,
     Terms,
     add_widened,
     folded,
-    is_doubtful,
+    needs_redo,
     joined,
     no_sums,
     widened,
@@ -24,14 +24,13 @@ from primnorm._norm.kernels.terms import (
 from primnorm._simd.bridge import inline, opener
 from primnorm._simd.control import carry, choose, loop, repeat, when
 from primnorm._simd.formats import FLOAT64, INT64
-from primnorm._simd.pointer import row_prefetcher
 from primnorm._simd.ring import Ring
 from primnorm._simd.shuffles import fold_each, fold_sum
 from primnorm._simd.spans import Span, each_vector, over_unrolled, span, unrolled_part, whole
 from primnorm._simd.spec import IF_OUT_OF_PLACE, Function, Kernel, KernelSpec, Parameter
 from primnorm._simd.vector import Vector, constant, index, minimum
 
-STRETCH = 64  # unrolled vectors, after which the sums of a long row move to float64
+SUM_BLOCK = 64  # unrolled vectors, after which the sums of a long row move to float64
 
 
 class Results(NamedTuple):
@@ -52,7 +51,7 @@ class Group(NamedTuple):
 
     pivots: Ring
     lanes: tuple[Ring, ...]  # the two sums, before their lanes are folded
-    totals: tuple[Ring, ...]  # and after; until then, those of a long row's whole stretches
+    totals: tuple[Ring, ...]  # and after; until then, those of a long row's whole blocks
     units: Ring  # of those, if the terms have any
     results: Results
 
@@ -62,8 +61,8 @@ class RowKernel(Kernel):
 
     terms: Terms
     group: int  # rows; a power of two
-    may_be_long: bool  # whether a row can be longer than a stretch
-    next_tile: NextTile = NextTile()
+    may_be_long: bool  # whether a row can be longer than a block
+    lookahead: Lookahead = Lookahead()
 
     @property
     def lag(self) -> int | None:
@@ -84,7 +83,7 @@ class RowKernel(Kernel):
         raise NotImplementedError
 
     def prefetcher(self, is_writing: bool) -> Callable[[Span], None]:
-        return self.next_tile.prefetcher()
+        return self.lookahead.along_row()
 
     @staticmethod
     def build(spec: KernelSpec) -> Function:
@@ -98,7 +97,6 @@ class RowKernel(Kernel):
 
 
 class WritingRowKernel(RowKernel):
-    rows_ahead: Parameter  # which row to prefetch
     may_repeat: Parameter = IF_OUT_OF_PLACE  # whether a row's last vector may overlap another
 
     @property
@@ -109,9 +107,7 @@ class WritingRowKernel(RowKernel):
 
     def prefetcher(self, is_writing: bool) -> Callable[[Span], None]:
         """Each of the two passes fetches half of a later row, which keeps memory busy."""
-        rows = self.rows_ahead + (self.lag if is_writing else 0)
-        later = [pointer.moved(1, rows) for pointer in self.terms.inputs]
-        return row_prefetcher(later, self.sizes[-1], part=int(is_writing), parts=2)
+        return self.lookahead.along_row(self.lag * is_writing, part=int(is_writing), parts=2)
 
 
 @inline
@@ -181,17 +177,17 @@ def _sum_row(p: RowKernel, group: Group) -> None:
     def sums_of(start: Vector, stop: Vector) -> Any:
         return over_unrolled(shape, start, stop, no_sums(pivot, shape.unrolled_width), add)
 
-    start, stretch = index(0), STRETCH * shape.unrolled_width
+    start, block = index(0), SUM_BLOCK * shape.unrolled_width
     if p.may_be_long:
-        start, total = (length - 1) // stretch * stretch, no_sums(widened(pivot), shape.width)
+        start, total = (length - 1) // block * block, no_sums(widened(pivot), shape.width)
         _keep(group.totals, row, no_sums(widened(pivot), 1))
         with when(start > 0):
             total = carry(
                 0,
                 start,
-                stretch,
+                block,
                 total,
-                lambda i, total: add_widened(total, joined(sums_of(i, i + stretch), few)),
+                lambda i, total: add_widened(total, joined(sums_of(i, i + block), few)),
             )
             _keep(group.totals, row, folded(total, 1))
     many = sums_of(start, unrolled_part(shape, length))
@@ -212,10 +208,10 @@ def _conclude_group(p: RowKernel, group: Group) -> None:
         group.units[0] = constant(1, FLOAT64, p.group)
     if p.terms.may_redo:
         with (
-            when(is_doubtful(p.terms, sums, length, at), likely=False),
+            when(needs_redo(p.terms, sums, length, at), likely=False),
             loop(minimum(rows - top, p.group)) as i,
         ):
-            _redo_if_doubtful(p[p.indices[0], top + i], group)
+            _redo_if_unsound(p[p.indices[0], top + i], group)
     pivots = group.pivots.all if p.terms.has_pivot else constant(0, p.terms.arithmetic, p.group)
     totals = sums[0] if has_no_total else group.totals[0].all, group.totals[1].all
     p.conclude(
@@ -223,7 +219,7 @@ def _conclude_group(p: RowKernel, group: Group) -> None:
     )
 
 
-def _redo_if_doubtful(p: RowKernel, group: Group) -> None:
+def _redo_if_unsound(p: RowKernel, group: Group) -> None:
     """Row by row, so that no row's bits depend on another's."""
     row, length, width = p.indices[1], p.sizes[-1], p.spec.row.width
     sums, pivot = (group.totals[0][row], group.totals[1][row]), group.pivots[row]
@@ -234,7 +230,7 @@ def _redo_if_doubtful(p: RowKernel, group: Group) -> None:
 
         return folded(carry(0, length, width, no_sums(widened(pivot), width), step), 1)
 
-    with when(is_doubtful(p.terms, sums, length, whole(0, 1))):
+    with when(needs_redo(p.terms, sums, length, whole(0, 1))):
         _keep((*group.totals, group.units), row, p.terms.redone(sums, length, pivot, add_all))
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from primnorm._fusion.elementwise import NextTile
+from primnorm._simd.prefetch import Lookahead
 from primnorm._norm.kernels.terms import (
     RUN,
     PartialSums,
@@ -13,14 +13,15 @@ from primnorm._norm.kernels.terms import (
     Terms,
     add_widened,
     folded,
-    is_doubtful,
+    needs_redo,
     joined,
     no_sums,
     widened,
 )
 from primnorm._simd.bridge import inline, opener
 from primnorm._simd.control import carry, repeat, update_if, when
-from primnorm._simd.pointer import Pointer, Walk, prefetcher
+from primnorm._simd.pointer import Pointer
+from primnorm._simd.prefetch import Walk, prefetcher
 from primnorm._simd.shuffles import tree
 from primnorm._simd.spans import Span, over_unrolled, span, unrolled_part, whole
 from primnorm._simd.spec import Function, Kernel, KernelSpec
@@ -35,7 +36,7 @@ class _Sums(Kernel):
 
     terms: Terms
     partials: PartialSums
-    next_tile: NextTile
+    lookahead: Lookahead
 
     @property
     def fastmath(self) -> frozenset[str]:
@@ -69,17 +70,17 @@ def _segments_per_run(p: SumsAlong) -> Vector:
 
 @inline
 def _sum_cell(p: SumsAlong, batch: Vector) -> None:
-    """A run takes a stretch of each of a `batch` of segments, and then moves to float64."""
+    """A run takes a block of each of a `batch` of segments, and then moves to float64."""
     (cell,), (_, segments, length), row = p.indices, p.sizes, p.spec.row
-    pivot, stretch, lanes = _pivot_along(p), RUN * row.unrolled_width, row.width * row.channels
+    pivot, block, lanes = _pivot_along(p), RUN * row.unrolled_width, row.width * row.channels
 
-    def add_stretch(start: Vector, total: Sums) -> Sums:
-        stop = minimum(start + stretch, unrolled_part(row, length))
-        is_last = length <= start + stretch
+    def add_block(start: Vector, total: Sums) -> Sums:
+        stop = minimum(start + block, unrolled_part(row, length))
+        is_last = length <= start + block
 
         def add_segment(segment: Vector, sums: Sums) -> Sums:
             here = p[cell, segment].settled()
-            prefetch = here.next_tile.prefetcher()
+            prefetch = here.lookahead.along_row()
 
             def add(at: Span, many: Sums) -> Sums:
                 prefetch(at)
@@ -95,7 +96,7 @@ def _sum_cell(p: SumsAlong, batch: Vector) -> None:
 
         return carry(0, segments, batch, total, add_run)
 
-    _finish_cell(p, carry(0, length, stretch, no_sums(widened(pivot), lanes), add_stretch), pivot)
+    _finish_cell(p, carry(0, length, block, no_sums(widened(pivot), lanes), add_block), pivot)
 
 
 def _pivot(terms: Any, samples: list[tuple[Any, Span]]) -> Vector:
@@ -129,7 +130,7 @@ def _finish_cell(p: SumsAlong, total: Sums, pivot: Vector) -> None:
         nothing = no_sums(widened(pivot), total[0].lanes)
         return folded(carry(0, segments, 1, nothing, add_segment), row.channels)
 
-    with when(is_doubtful(p.terms, sums, segments * length, at)):
+    with when(needs_redo(p.terms, sums, segments * length, at)):
         p.partials.deposit(at, p.terms.redone(sums, segments * length, pivot, add_all))
 
 
@@ -137,6 +138,8 @@ class SumsAcross(_Sums):
     """Its levels are (planes, rows, cells). It sums over the rows."""
 
     hoisting_level = 1
+
+    later_rows: Lookahead  # at the inputs themselves: the kernel knows how far ahead to go
 
     @staticmethod
     def build(spec: KernelSpec) -> Function:
@@ -148,7 +151,7 @@ class SumsAcross(_Sums):
             for plane in range(planes):
                 for top in range(0, rows, RUN):  # a few at a time, to walk memory nearly in order
                     _sum_run(args[plane], top)
-                _redo_doubtful_columns(args[plane])
+                _redo_unsound_columns(args[plane])
             return 0
 
         return kernel
@@ -212,8 +215,8 @@ def _prefetcher(p: SumsAcross, start: Vector, count: Vector) -> Callable[[Span],
         step = where(is_linear, index(width * size), pitch)
         return Walk(pointer + first, lambda row: row * step)
 
-    of_next_tile = prefetcher([down(each) for each in p.next_tile.operands], count)
-    of_this_tile = prefetcher([later(each) for each in p.terms.inputs], count)
+    of_next_tile = prefetcher([down(each) for each in p.lookahead.operands], count)
+    of_this_tile = prefetcher([later(each) for each in p.later_rows.operands], count)
 
     def prefetch(at: Span) -> None:
         of_next_tile(at)
@@ -223,13 +226,13 @@ def _prefetcher(p: SumsAcross, start: Vector, count: Vector) -> Callable[[Span],
 
 
 @inline
-def _redo_doubtful_columns(p: SumsAcross) -> None:
+def _redo_unsound_columns(p: SumsAcross) -> None:
     (plane,), (_, rows, cells), width = p.indices, p.sizes, p.spec.row.unrolled_width
 
     def redo(start: Vector) -> None:
         at = _columns(p, start)
         stored = p.partials.total.reload(at), p.partials.products.reload(at)
-        with when(is_doubtful(p.terms, stored, rows, at)):
+        with when(needs_redo(p.terms, stored, rows, at)):
             pivot = _stored_pivot(p, at)
 
             def add_all(add: Callable[..., Sums]) -> Sums:

@@ -234,7 +234,7 @@ class PartialSums(Record):
             table[at] = value if adds is None else value + where(adds, table.reload(at), 0)
 
 
-def is_doubtful(terms: Terms, sums: Sums, count: Vector, at: Span) -> Vector:
+def needs_redo(terms: Terms, sums: Sums, count: Vector, at: Span) -> Vector:
     return at.any(~terms.are_sound(sums, count))
 
 

@@ -96,12 +96,12 @@ class Statistics(Totals):
 
 
 class CheckStatistics(Elementwise):
-    """Doubts a forward's float64 statistics where they say too little for its backward pass."""
+    """Asks for a retry where a forward's float64 statistics say too little for its backward."""
 
     mean: Operand | None
     var: Operand
     eps: Operand
-    doubt: Operand
+    retry: Operand
 
     def compute(self, at: Span) -> None:
         spread = self.var[at] + self.eps[at]
@@ -109,7 +109,7 @@ class CheckStatistics(Elementwise):
         if self.mean is not None:  # whose own rounding then shows in x̂
             is_lost |= abs(self.mean[at]) > sqrt(spread) * _LARGEST_GIVEN_MEAN
         with when(at.any(is_lost), likely=False):
-            self.doubt[whole(0, 1)] = index(1)
+            self.retry[whole(0, 1)] = index(1)
 
 
 class _GradientTotals(Totals):

@@ -12,8 +12,7 @@ from primnorm._args.quant import Quant
 from primnorm._call.public import public
 from primnorm._family.geometry import Sizes
 from primnorm._fusion.arguments import PostOps
-from primnorm._pool.calls import forward
-from primnorm._pool.reducers import MAX, MEAN
+from primnorm._pool import calls
 
 
 @public
@@ -68,7 +67,7 @@ def adaptive_max_pool(
     >>> pn.adaptive_max_pool([1, 2, 9, 4, 5], 2, layout="w")
     array([9, 9])
     """
-    return forward(MAX, **locals())
+    return calls.picking(is_largest=True, **locals())
 
 
 @public
@@ -118,4 +117,4 @@ def adaptive_avg_pool(
     >>> pn.adaptive_avg_pool([[1.0, 2.0], [3.0, 6.0]], 1, layout="hw")
     array([[3.]])
     """
-    return forward(MEAN, **locals())
+    return calls.averaging(**locals())

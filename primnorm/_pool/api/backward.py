@@ -10,8 +10,7 @@ from primnorm._args.coerce import Array, Axis
 from primnorm._args.layout import Layout
 from primnorm._call.public import public
 from primnorm._family.geometry import Padding, Sizes
-from primnorm._pool.calls import backward
-from primnorm._pool.reducers import MAX, MEAN
+from primnorm._pool import calls
 
 
 @public
@@ -57,7 +56,7 @@ def max_pool_backward(
     >>> pn.max_pool_backward([1.0, 2.0], [3.0, 9.0, 4.0], 2, 1, layout="w")
     array([0., 3., 0.])
     """
-    return backward(MAX, **locals())
+    return calls.max_backward(**locals())
 
 
 @public
@@ -101,7 +100,7 @@ def avg_pool_backward(
     >>> pn.avg_pool_backward([2.0, 4.0], (3,), 2, 1, layout="w")
     array([1., 3., 2.])
     """
-    return backward(MEAN, **locals())
+    return calls.average_backward(**locals())
 
 
 @public
@@ -141,7 +140,7 @@ def adaptive_max_pool_backward(
     >>> pn.adaptive_max_pool_backward([5.0], (3,), indices=[2], layout="w")
     array([0., 0., 5.])
     """
-    return backward(MAX, **locals())
+    return calls.max_backward(**locals())
 
 
 @public
@@ -178,4 +177,4 @@ def adaptive_avg_pool_backward(
     >>> pn.adaptive_avg_pool_backward([6.0], (3,), layout="w")
     array([2., 2., 2.])
     """
-    return backward(MEAN, **locals())
+    return calls.average_backward(**locals())

@@ -13,8 +13,7 @@ from primnorm._call.public import public
 from primnorm._family.geometry import Padding, Sizes
 from primnorm._family.windows import PaddingMode
 from primnorm._fusion.arguments import PostOps
-from primnorm._pool.calls import forward, lp_reducer
-from primnorm._pool.reducers import MAX, MEAN, MIN, VARIANCE
+from primnorm._pool import calls
 
 
 @public
@@ -88,7 +87,7 @@ def max_pool(
     >>> pn.max_pool([1, 5, 2, 4, 3], 3, 2, 1, layout="w", return_indices=True)
     (array([5, 5, 4]), array([1, 1, 3]))
     """
-    return forward(MAX, **locals())
+    return calls.picking(is_largest=True, **locals())
 
 
 @public
@@ -162,7 +161,7 @@ def min_pool(
     >>> pn.min_pool([1, 5, 2, 4, 3], 3, 2, 1, layout="w", return_indices=True)
     (array([1, 2, 3]), array([0, 2, 4]))
     """
-    return forward(MIN, **locals())
+    return calls.picking(is_largest=False, **locals())
 
 
 @public
@@ -235,7 +234,7 @@ def avg_pool(
     >>> pn.avg_pool(np.array([[0, 1, 4, 4], [1, 4, 5, 5]], np.uint8), 2, layout="hw", dtype="uint8")
     array([[2, 4]], dtype=uint8)
     """
-    return forward(MEAN, **locals())
+    return calls.averaging(**locals())
 
 
 @public
@@ -305,8 +304,7 @@ def lp_pool(
     >>> pn.lp_pool([3.0, -4.0, 5.0, 12.0], 2, 2, axes=0)
     array([ 5., 13.])
     """
-    arguments = dict(locals())
-    return forward(lp_reducer(arguments.pop("p")), **arguments)
+    return calls.norming(**locals())
 
 
 @public
@@ -381,4 +379,4 @@ def var_pool(
     >>> pn.var_pool([1.0, 3.0, 7.0], 2, 1, axes=0, return_mean=True)
     (array([1., 4.]), array([2., 5.]))
     """
-    return forward(VARIANCE, **locals())
+    return calls.varying(**locals())

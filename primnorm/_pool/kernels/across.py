@@ -12,12 +12,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from primnorm._pool.kernels.base import Partial, PoolKernel
+from primnorm._pool.kernels.base import PoolKernel
+from primnorm._pool.kernels.reducer import Partial
 from primnorm._pool.kernels.borders import Border
 from primnorm._simd.bridge import inline, opener
 from primnorm._simd.control import State, carry, when
 from primnorm._simd.formats import MASK
-from primnorm._simd.memory import pin
+from primnorm._simd.memory import as_number, pin
 from primnorm._simd.pointer import Pointer
 from primnorm._simd.shuffles import split, tree
 from primnorm._simd.spans import Span
@@ -34,7 +35,7 @@ class LevelWindows(Record):
     count: Operand | None = None
     extent: Parameter = None
     dilation: Parameter
-    weight: Parameter  # what each tap adds to a position
+    position_step: Parameter  # what each tap adds to a position
     # If padding repeats elements, every window has its whole `extent`.
     border: Border | None = None
     start: Parameter = None
@@ -48,9 +49,10 @@ class Unrolling(NamedTuple):
     is_ragged: bool = False  # each smaller size has such a path too
     pitch: int | None = None  # the bytes between taps on the last level, if a model fixes them
     prefetched: tuple[int, ...] = ()  # the taps, by number, that the windows before have not seen
-    # Testing every tap of a maximum for NaN doubles its work. So the path only watches the taps
-    # that the last window has not seen, and a tile with a suspect is done again without it.
-    watched: tuple[int, ...] = ()
+    # Testing every tap of a maximum for NaN would double its work. So this path only adds these
+    # taps, which the window before has not seen, to some sums. If one of those ends as NaN, the
+    # kernel goes over its tile again without this path.
+    tested_for_nan: tuple[int, ...] = ()
 
 
 @dataclass
@@ -64,10 +66,9 @@ class PoolAcross(PoolKernel):
 
     windows: tuple[LevelWindows | None, ...]  # for the spatial levels that are pooled
     unrolling: Unrolling | None = None
-    lookahead: Parameter = None  # bytes to the window that is prefetched
     run: int | None = None  # taps that are summed on their own, so that rounding errors stay small
 
-    def at_tap(self, operand: Pointer, window: Window, tap: Tap) -> Pointer:
+    def at_tap(self, operand: Pointer, tap: Tap) -> Pointer:
         """`operand` is one of this record's, and at the window's corner."""
         for level, windows in enumerate(self.windows, 1):
             if windows is not None:
@@ -79,57 +80,45 @@ class PoolAcross(PoolKernel):
 
     def position(self, tap: Tap) -> Any:
         return sum(
-            own.weight * k for own, k in zip(self.windows, tap, strict=True) if own is not None
+            own.position_step * k for own, k in zip(self.windows, tap, strict=True) if own is not None
         )
 
     def tap(self, window: Window, at: Span, tap: Tap) -> Partial:
         return self[window.corner].take(
-            lambda x: self.at_tap(x, window, tap)[at], self.position(tap)
+            lambda x: self.at_tap(x, tap)[at], self.position(tap)
         )
 
     @staticmethod
     def build(spec: KernelSpec) -> Function:
         open_args, unrolling = opener(spec), spec.kernel.unrolling or Unrolling((0,))
-        attempts = 2 if unrolling.watched else 1
-        # A row's first window has no window before it, so all of its taps are new.
-        first_unrolled = int(0 < len(unrolling.watched) < math.prod(unrolling.taps))
+        turns = 2 if unrolling.tested_for_nan else 1  # the second is for a tile with NaN
+        # A row's first window has no window before it, so all of its taps need testing.
+        first_unrolled = int(0 < len(unrolling.tested_for_nan) < math.prod(unrolling.taps))
         fewest = 1 if unrolling.is_ragged else unrolling.taps[-1]
 
         def kernel(address: int) -> int:
             args = open_args()
             planes, depth, height, width, _ = args.sizes
-            for attempt in range(attempts):
-                watch = _no_suspects(args)
+            for turn in range(turns):
+                nan_sums = _new_nan_sums(args)
                 for plane in range(planes):
                     for d in range(depth):
                         for h in range(height):
-                            most = _unrolled_count(args[plane, d, h, 0], attempt)
+                            most = _unrolled_count(args[plane, d, h, 0], turn)
                             for w in range(width):
                                 p = args[plane, d, h, w]
                                 window = _window(p)
                                 if _has_padding(p, window):
-                                    watch = _pool_padded(p, window, watch)
+                                    nan_sums = _pool_padded(p, window, nan_sums)
                                 elif fewest <= window.counts[2] <= most and w >= first_unrolled:
-                                    watch = _pool_usual(p, window, watch)
+                                    nan_sums = _pool_usual(p, window, nan_sums)
                                 else:
-                                    watch = _pool_any(p, window, watch)
-                if not _has_suspect(watch):
+                                    nan_sums = _pool_any(p, window, nan_sums)
+                if not _has_nan(nan_sums):
                     break
             return 0
 
         return kernel
-
-
-class GatherGradients(PoolAcross):
-    """Max pooling's backward pass: each element of dx sums the dy whose argmax is that element."""
-
-    origins: tuple[Operand, ...]  # their sum is the element's position in its first window
-
-    def tap(self, window: Window, at: Span, tap: Tap) -> Partial:
-        expected = sum(origin.scalar for origin in self.origins) + self.position(tap)
-        corner: Any = self[window.corner]
-        dy, argmax = (self.at_tap(each, window, tap)[at] for each in (corner.x, corner.x_argmax))
-        return (where(argmax == expected, dy, 0),)
 
 
 @inline
@@ -168,10 +157,10 @@ def _has_padding(p: PoolAcross, window: Window) -> Vector:
 
 
 @inline
-def _pool_padded(p: PoolAcross, window: Window, watch: State) -> State:
+def _pool_padded(p: PoolAcross, window: Window, nan_sums: State) -> State:
     """Each tap is the corner of a window of its own, at the element that it stands for."""
     if not (borders := _borders(p)):
-        return watch
+        return nan_sums
 
     def place(level: int, tap: Any) -> Vector:
         own, first = p.windows[level - 1], window.corner[level]
@@ -182,24 +171,24 @@ def _pool_padded(p: PoolAcross, window: Window, watch: State) -> State:
         return p[window.corner[0], *places].take(lambda x: x[at], 0)
 
     if p.unrolling is None:
-        return _pool_looping(p, window, watch, take, place)
+        return _pool_looping(p, window, nan_sums, take, place)
     places = [[place(n, k) for k in range(taps)] for n, taps in enumerate(p.unrolling.taps, 1)]
 
     def pool_at(at: Span) -> Partial:
         return p.combine(*(take(at, each) for each in itertools.product(*places)))
 
-    return _deliver_watching(p, watch, pool_at)
+    return _deliver_testing(p, nan_sums, pool_at)
 
 
 @inline
-def _pool_any(p: PoolAcross, window: Window, watch: State) -> State:
-    return _pool_looping(p, window, watch, lambda at, tap: p.tap(window, at, tap), lambda _, k: k)
+def _pool_any(p: PoolAcross, window: Window, nan_sums: State) -> State:
+    return _pool_looping(p, window, nan_sums, lambda at, tap: p.tap(window, at, tap), lambda _, k: k)
 
 
 def _pool_looping(
     p: PoolAcross,
     window: Window,
-    watch: State,
+    nan_sums: State,
     take: Callable[[Span, Tap], Partial],
     place: Callable[[int, Any], Any],
 ) -> State:
@@ -224,91 +213,96 @@ def _pool_looping(
 
         return carry(0, count, run, partial, add_run)
 
-    return _deliver_watching(p, watch, lambda at: over_taps(at, (), p.identity(at.width)))
+    return _deliver_testing(p, nan_sums, lambda at: over_taps(at, (), p.identity(at.width)))
 
 
-def _deliver_watching(p: PoolAcross, watch: State, pool_at: Callable[[Span], Partial]) -> State:
-    def step(at: Span, watch: State) -> State:
+def _deliver_testing(p: PoolAcross, nan_sums: State, pool_at: Callable[[Span], Partial]) -> State:
+    def step(at: Span, nan_sums: State) -> State:
         p.deliver(at, partial := pool_at(at))
-        return _watching(watch, [partial[0]]) if p.unrolling and p.unrolling.watched else watch
+        return _with_nans_of(nan_sums, [partial[0]]) if p.unrolling and p.unrolling.tested_for_nan else nan_sums
 
-    return p.over_row(watch, step)
+    return p.over_row(nan_sums, step)
 
 
 def _may_repeat_taps(p: PoolAcross) -> bool:
     """Then a window that an edge cuts short on an outer level takes its last element again."""
-    return p.reducer.beats is not None and p.argmax_type is None and not p.counts
+    return p.reducer.is_idempotent and not p.reducer.position_format
 
 
 @inline
-def _unrolled_count(p: PoolAcross, attempt: Vector) -> Vector:
+def _unrolled_count(p: PoolAcross, turn: Vector) -> Vector:
     """The count on the last level with which a window of this row takes the path without loops."""
     if (unrolling := p.unrolling) is None:
         return index(-1)
-    fits = attempt == 0
+    fits = turn == 0
     for count, size in zip(_window(p).counts[:-1], unrolling.taps, strict=False):
         fits &= count > 0 if _may_repeat_taps(p) or unrolling.is_ragged else count == size
     return where(fits, index(unrolling.taps[-1]), -1)
 
 
 @inline
-def _pool_usual(p: PoolAcross, window: Window, watch: State) -> State:
+def _pool_usual(p: PoolAcross, window: Window, nan_sums: State) -> State:
     if (unrolling := p.unrolling) is None:
-        return watch
+        return nan_sums
     if not unrolling.is_ragged:
-        return _pool_unrolled(p, unrolling, window, watch, unrolling.taps)
+        return _pool_unrolled(p, unrolling, window, nan_sums, unrolling.taps)
     for counts in itertools.product(*(range(1, size + 1) for size in unrolling.taps)):
         with when(tree(operator.and_, list(map(operator.eq, window.counts, counts)))):
-            _pool_unrolled(p, unrolling, window, watch, counts)
-    return watch
+            _pool_unrolled(p, unrolling, window, nan_sums, counts)
+    return nan_sums
 
 
 def _pool_unrolled(
-    p: PoolAcross, unrolling: Unrolling, window: Window, watch: State, counts: tuple[int, ...]
+    p: PoolAcross, unrolling: Unrolling, window: Window, nan_sums: State, counts: tuple[int, ...]
 ) -> State:
     taps: list[Tap] = list(itertools.product(*map(range, counts)))
     if _may_repeat_taps(p):
         last = [count - 1 for count in window.counts]
         taps = [(a and minimum(last[0], a), b and minimum(last[1], b), c) for a, b, c in taps]
 
-    def step(at: Span, watch: State) -> State:
+    def step(at: Span, nan_sums: State) -> State:
         if unrolling.prefetched and counts == unrolling.taps and at.left is None:
-            with when(p.x.is_prefetched, likely=False):
-                for number in unrolling.prefetched:
-                    p.at_tap(p[window.corner].x, window, taps[number]).prefetch(at, p.lookahead)
+            with when(p.lookahead.is_on, likely=False):
+                _prefetch(p[window.corner], [taps[number] for number in unrolling.prefetched], at)
         partials = [p.tap(window, at, tap) for tap in taps]
-        if not unrolling.watched:
+        if not unrolling.tested_for_nan:
             p.deliver(at, p.combine(*partials))
-            return watch
-        picked = tree(p.reducer.combine, [value for (value,) in partials])  # which may lose a NaN
-        watch = _watching(watch, [partials[number][0] for number in unrolling.watched])
+            return nan_sums
+        picked = tree(p.reducer.combine, partials)  # which may lose a NaN
+        nan_sums = _with_nans_of(nan_sums, [partials[number][0] for number in unrolling.tested_for_nan])
         if p.delivery.epilogue and p.delivery.epilogue.y.operand.stream_mask is not None:
             # Or LLVM puts this off until after the store's branch, and spills all taps meanwhile.
-            for suspects in watch:
-                pin(suspects)
-        p.deliver(at, (picked,))
-        return watch
+            for each in nan_sums:
+                pin(each)
+        p.deliver(at, picked)
+        return nan_sums
 
-    return p.over_row(watch, step)
+    return p.over_row(nan_sums, step)
 
 
-def _watching(watch: State, values: list[Vector]) -> State:
-    """One multiply-add carries the NaNs of two vectors into the watch."""
-    pieces, state = [piece for v in values for piece in split(v, watch[0].lanes)], [*watch]
+def _prefetch(corner: PoolAcross, taps: list[Tap], at: Span) -> None:
+    for tap in taps:
+        address = corner.at_tap(corner.x, tap).address
+        corner.lookahead.fetch(at, as_number(address) - as_number(corner.x.address))
+
+
+def _with_nans_of(nan_sums: State, values: list[Vector]) -> State:
+    """One multiply-add carries the NaNs of two vectors into a sum."""
+    pieces, state = [piece for v in values for piece in split(v, nan_sums[0].lanes)], [*nan_sums]
     for i in range(0, len(pieces), 2):
         state = [*state[1:], fma(pieces[i - 1], pieces[i], state[0])]
     return tuple(state)
 
 
 @inline
-def _no_suspects(p: PoolAcross) -> State:
+def _new_nan_sums(p: PoolAcross) -> State:
     """Several, so that no multiply-add waits for the one before."""
-    count = 3 if p.unrolling and p.unrolling.watched else 1
+    count = 3 if p.unrolling and p.unrolling.tested_for_nan else 1
     return (constant(0, p.x.loaded, p.spec.row.width),) * count
 
 
 @inline
-def _has_suspect(watch: State) -> Vector:
-    """Infinities can also make a NaN, which only costs the second attempt."""
-    total = tree(Vector.__add__, watch)
+def _has_nan(nan_sums: State) -> Vector:
+    """Infinities can also make a NaN, which only costs the second turn."""
+    total = tree(Vector.__add__, nan_sums)
     return count_true(total != total) != 0

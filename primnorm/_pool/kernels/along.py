@@ -8,7 +8,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from primnorm._pool.kernels.base import Partial, PoolKernel
+from primnorm._pool.kernels.base import PoolKernel
+from primnorm._pool.kernels.reducer import Partial
 from primnorm._pool.kernels.borders import Margins
 from primnorm._simd.bridge import inline, opener
 from primnorm._simd.control import carry, loop, repeat, when
@@ -21,7 +22,7 @@ from primnorm._simd.vector import Vector, index, iota, maximum, minimum, natural
 
 _ROW = 3  # the level of the vectors
 
-Load = Callable[[Pointer, Any], Vector]  # from a row, so many pixels after the windows' starts
+RowLoad = Callable[[Pointer, Any], Vector]  # from a row, so many pixels after the windows' starts
 
 
 class RowByRow(PoolKernel):
@@ -83,11 +84,13 @@ class PoolSliding(RowByRow):
     The source is scratch, with room around each row for padding, which this kernel fills.
     """
 
+    counts_padding = True
+
     stride: int
     unrolled_taps: int | None
     taps: Parameter
     dilation: Parameter
-    weight: Parameter  # what each tap adds to a position
+    position_step: Parameter  # what each tap adds to a position
     start: Parameter  # of the first window, which is negative in the padding
     extent: Parameter  # the real pixels of a row
 
@@ -116,7 +119,7 @@ class PoolSliding(RowByRow):
             source = whole(
                 at.start * self.stride + self.start + self.dilation * number, at.width * self.stride
             )
-            return self.take(lambda x: x[source], self.weight * number)
+            return self.take(lambda x: x[source], self.position_step * number)
 
         partial = self.combine(*map(tap, range(self.unrolled_taps or 1)))
         if not self.unrolled_taps:
@@ -141,7 +144,7 @@ class PoolRadix(PoolSliding):
             self._sweep(self.sparsest - 1 - done, self._next_partial)
         self.deliver_row(self._windows)
 
-    def _sweep(self, power: Vector, partial_at: Callable[[Load, Vector], Partial]) -> None:
+    def _sweep(self, power: Vector, partial_at: Callable[[RowLoad, Vector], Partial]) -> None:
         """In place, since a partial needs only those at and after its own position."""
         width = self.spec.row.unrolled_width
 
@@ -154,25 +157,25 @@ class PoolRadix(PoolSliding):
         aligned = self.start & -self.spec.row.width
         repeat(aligned, last + (1 << 2 * power), width, step)
 
-    def _first_partial(self, load: Load, power: Vector) -> Partial:
+    def _first_partial(self, load: RowLoad, power: Vector) -> Partial:
         return self._with_taps(self._tap(load, 0), load, power, 1)
 
-    def _next_partial(self, load: Load, power: Vector) -> Partial:
+    def _next_partial(self, load: RowLoad, power: Vector) -> Partial:
         def quarter(offset: Vector) -> Partial:
             partial = tuple(load(row, offset) for row in self.work)
-            return self.shifted(partial, self.weight * offset)
+            return self.reducer.moved(partial, self.position_step * offset)
 
         partial = self.combine(*(quarter(k << 2 * power) for k in range(4)))
         return self._with_taps(partial, load, power, self.taps >> 2 * power & ~3)
 
-    def _with_taps(self, partial: Partial, load: Load, power: Vector, first: Any) -> Partial:
+    def _with_taps(self, partial: Partial, load: RowLoad, power: Vector, first: Any) -> Partial:
         def add(k: Vector, partial: Partial) -> Partial:
             return self.combine(partial, self._tap(load, k << 2 * power))
 
         return carry(first, self.taps >> 2 * power, 1, partial, add)
 
-    def _tap(self, load: Load, offset: Any) -> Partial:
-        return self.take(lambda x: load(x, offset), self.weight * offset)
+    def _tap(self, load: RowLoad, offset: Any) -> Partial:
+        return self.take(lambda x: load(x, offset), self.position_step * offset)
 
     def _windows(self, at: Span) -> Partial:
         channels, stride = self.spec.row.channels, self.stride
@@ -193,7 +196,7 @@ class PoolRadix(PoolSliding):
 class _TabledRow(RowByRow):
     first: Operand  # where each window's real elements start
     count: Operand
-    weight: Parameter  # what each tap adds to a position
+    position_step: Parameter  # what each tap adds to a position
 
     @property
     def first_pixel(self) -> Any:
@@ -226,9 +229,11 @@ class PoolGathered(_TabledRow):
         own_tap = maximum(minimum(count - 1, tap), 0)
         channel = iota(INT32, first.lanes) - iota(INT32, first.lanes, channels) * channels
         elements = (first + own_tap * self.dilation) * channels + channel.astype(first.element)
-        position = 0 if self.argmax_type is None else own_tap.astype(self.argmax_type) * self.weight
+        position: Vector | int = 0
+        if numbers := self.reducer.position_format:
+            position = own_tap.astype(numbers) * self.position_step
         taken = self.take(lambda x: x.gather(elements, channels), position)
-        if self.reducer.beats and not self.counts:
+        if self.reducer.is_idempotent:
             return taken
         return tuple(map(where, [count > tap] * len(taken), taken, self.identity(at.width)))
 
@@ -245,10 +250,10 @@ class PoolRuns(_TabledRow):
 
         def add(at: Span, partial: Partial) -> Partial:
             position: Vector | int = 0
-            if self.argmax_type is not None:
+            if numbers := self.reducer.position_format:
                 position = (
-                    iota(self.argmax_type, partial[0].lanes, row.channels) + at.start
-                ) * self.weight
+                    iota(numbers, partial[0].lanes, row.channels) + at.start
+                ) * self.position_step
             taken = self.take(lambda x: x.moved(_ROW, first)[at], position)
             return self.combine(partial, tuple(map(at.keep, taken, self.identity(at.width))))
 

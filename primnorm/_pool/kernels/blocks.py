@@ -6,7 +6,7 @@ import itertools
 import operator
 
 from primnorm._pool.kernels.along import RowByRow
-from primnorm._pool.kernels.base import Partial
+from primnorm._pool.kernels.reducer import Partial
 from primnorm._simd import memory
 from primnorm._simd.control import State, carry
 from primnorm._simd.formats import INT8, INT16, INT32, UINT8
@@ -21,7 +21,6 @@ from primnorm._simd.vector import Vector, index, minimum, where
 class PoolBlocks(RowByRow):
     stride: int
     row_offsets: tuple[Parameter, ...]  # the bytes to each row of a window
-    lookahead: int  # bytes
 
     def pool_row(self) -> None:
         row = self.spec.row
@@ -51,13 +50,13 @@ class PoolBlocks(RowByRow):
         source, channels = at.scaled(self.stride), self.spec.row.channels
         rows = [self.x + offset for offset in self.row_offsets]
         if len(rows) > 1:  # later rows, in the order that they lie in memory
-            self.x.prefetch(source.scaled(len(rows)), self.lookahead)
+            self.lookahead.fetch(source.scaled(len(rows)))
         factors = [2, 2] if self.stride == 4 else [self.stride]
         if factors[0] == 2 and self._sums_bytes(source):
             partial: Partial = (self._pair_sums(rows, source),)
             del factors[0]
         else:
-            partial = self.combine(*(self._take_row(row, source) for row in rows))
+            partial = self.combine(*(self._take_row(each, source) for each in self.row_offsets))
         for factor in factors:
             taps = [
                 tuple(every(part, factor, k, channels) for part in partial) for k in range(factor)
@@ -65,13 +64,14 @@ class PoolBlocks(RowByRow):
             partial = self.combine(*taps)
         return partial
 
-    def _take_row(self, row: Pointer, at: Span) -> Partial:
-        return self.take(lambda _: row[at], 0)
+    def _take_row(self, offset: Vector, at: Span) -> Partial:
+        return self.take(lambda x: (x + offset)[at], 0)
 
     def _sums_bytes(self, at: Span) -> bool:
         """And whether the vector has whole pieces of 16 bytes, with two pixels or more in each."""
         channels = self.spec.row.channels
-        is_sum = self.x.stored in (INT8, UINT8) and self.x.loaded == INT16
+        is_sum = self.reducer.may_subtract and self.reducer.formats == (INT16,)
+        is_sum &= self.x.stored in (INT8, UINT8)
         return is_sum and 2 * channels <= HALF_LINE <= at.width * channels
 
     def _pair_sums(self, rows: list[Pointer], at: Span) -> Vector:

@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from primnorm._pool.kernels.along import RowByRow
-from primnorm._pool.kernels.base import Partial
+from primnorm._pool.kernels.reducer import Partial
 from primnorm._pool.kernels.borders import Border
 from primnorm._simd.control import State, carry, loop, repeat
 from primnorm._simd.formats import UINT64
@@ -33,7 +33,7 @@ class RunningAxis(Record):
     extent: Parameter  # the real pixels
 
 
-class Circle(Record):
+class WrappedRow(Record):
     """A row that wraps around: the pixels after the `first` lie at the start of the input's."""
 
     shift: Parameter  # in pixels, to where the first do
@@ -45,7 +45,7 @@ class PoolRunning(RowByRow):
     down: RunningAxis
     along: RunningAxis
     border: Border | None = None  # of `down`, if padding repeats rows
-    circle: Circle | None = None
+    wrapped: WrappedRow | None = None
     # Rows of scratch, with room for the padding and for a vector more at each end.
     columns: tuple[Operand, ...]  # one for each part of a partial
     prefixes: tuple[Operand, ...]
@@ -82,13 +82,13 @@ class PoolRunning(RowByRow):
         self.deliver_row(self._windows)
 
     def _slide_onto(self, number: Vector) -> None:
-        extent, circle = self.along.extent, self.circle
-        if circle is None:
+        extent, wrapped = self.along.extent, self.wrapped
+        if wrapped is None:
             self._slide_part(number, index(0), index(0), extent)
             return
-        with loop(1 + index(circle.first < extent)) as part:
-            source, target = where(part == 0, circle.shift, circle.start), part * circle.first
-            length = where(part == 0, circle.first, extent - circle.first)
+        with loop(1 + index(wrapped.first < extent)) as part:
+            source, target = where(part == 0, wrapped.shift, wrapped.start), part * wrapped.first
+            length = where(part == 0, wrapped.first, extent - wrapped.first)
             self._slide_part(number, source, target, length)
 
     def _slide_part(self, number: Vector, source: Vector, target: Vector, pixels: Vector) -> None:
@@ -98,30 +98,30 @@ class PoolRunning(RowByRow):
         flat: Any = self[self.indices[:_HEIGHT]]
         flat = replace(flat, spec=KernelSpec(self.spec.kernel, RowShape(lanes, lanes)))
         shift = source * self.x.pixel
-        entering, leaving = flat._row(number, shift), flat._row(number - self.down.taps, shift)
+        entering, leaving = (flat._to_row(n, shift) for n in (number, number - self.down.taps))
 
         def update(at: Span) -> None:
             place = whole(at.start + target * row.channels, at.width)
-            gained, lost = entering[at], leaving[at]
-            changes = gained - lost, (gained - lost) * (gained + lost)
-            for columns, change in zip(flat.columns, changes, strict=False):
+            changes = self.reducer.difference((flat.x + entering)[at], (flat.x + leaving)[at])
+            for columns, change in zip(flat.columns, changes, strict=True):
                 columns[place] = columns.reload(place) + at.keep(change)
 
         def step(start: Vector) -> None:
-            entering.prefetch(at := whole(start, 4 * lanes), self.x.stride(_HEIGHT))
+            flat.lookahead.fetch(at := whole(start, 4 * lanes), entering)
             update(at)
 
         unrolled = length & -4 * lanes
         repeat(0, unrolled, 4 * lanes, step)
         repeat(unrolled, length, lanes, lambda i: update(span(i, length, lanes)))
 
-    def _row(self, number: Vector, shift: Vector) -> Pointer:
+    def _to_row(self, number: Vector, shift: Vector) -> Vector:
+        """In bytes from `x`."""
         if self.border is None:
             is_real = number.astype(UINT64) < self.down.extent.astype(UINT64)
         else:
             is_real, number = number >= self.down.start, self.border.source(number)
         to_zeros = as_number(self.zeros.address) - as_number(self.x.address)
-        return self.x + where(is_real, number * self.x.stride(_HEIGHT) + shift, to_zeros)  # type: ignore[no-any-return]
+        return where(is_real, number * self.x.stride(_HEIGHT) + shift, to_zeros)
 
     def _sum_prefixes(self, columns: Pointer, prefixes: Pointer) -> None:
         """Each is that of a vector earlier, plus the columns between, summed by doubling."""

@@ -1,9 +1,9 @@
 """Long undilated windows along one axis, with vectors across it, at a cost that does not grow.
 
-This is van Herk's, Gil's and Werman's scheme, in bands of outputs. Each window of a band is a
-*suffix* of the rows that the band leaves behind, a middle that all share, and a *prefix* of the
-rows that the band brings in. The middle is made of the totals of what earlier bands brought in. So
-each row is read twice, and nothing is ever subtracted.
+This is van Herk's, Gil's and Werman's scheme. The outputs are cut into segments. Each window of a
+segment is a *suffix* of the rows that the segment leaves behind, a middle that all share, and a
+*prefix* of the rows that the segment brings in. The middle is made of the totals of what earlier
+segments brought in. So each row is read twice, and nothing is ever subtracted.
 
 The levels are (planes, two other axes, the pooled axis, length).
 """
@@ -12,7 +12,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from primnorm._pool.kernels.base import Partial, PoolKernel
+from primnorm._pool.kernels.base import PoolKernel
+from primnorm._pool.kernels.reducer import Partial
 from primnorm._pool.kernels.borders import Border
 from primnorm._simd.bridge import inline, opener
 from primnorm._simd.control import State, carry, choose, when
@@ -25,21 +26,21 @@ _POOLED = 3  # its level
 
 class PoolScan(PoolKernel):
     levels = 5
+    counts_padding = True
 
     taps: Parameter
     stride: Parameter
-    weight: Parameter  # what each tap adds to a position
+    position_step: Parameter  # what each tap adds to a position
     start: Parameter  # of the first window, which is negative in the padding
     extent: Parameter  # the real rows
     border: Border | None = None  # if padding repeats rows
-    band: Parameter  # outputs
-    lookahead: int  # bytes along a row
+    segment: Parameter  # outputs
     # Scratch, with an operand for each part of a partial.
-    suffixes: tuple[Operand, ...]  # one vector for each output of a band
-    totals: tuple[Operand, ...]  # a ring, with a row for this band and for each earlier one
-    earlier_bands: Parameter  # that make up a middle
-    first_slot: Parameter  # of the ring, for the first band
-    continues: Parameter  # whether the last call left the earlier bands' totals there
+    suffixes: tuple[Operand, ...]  # one vector for each output of a segment
+    totals: tuple[Operand, ...]  # a ring, with a row for this segment and for each earlier one
+    earlier_segments: Parameter  # that make up a middle
+    first_slot: Parameter  # of the ring, for the first segment
+    continues: Parameter  # whether the last call left the earlier segments' totals there
 
     @staticmethod
     def build(spec: KernelSpec) -> Function:
@@ -48,30 +49,30 @@ class PoolScan(PoolKernel):
         def kernel(address: int) -> int:
             args = open_args()
             planes, outer, inner, outputs, _ = args.sizes
-            # Bands before the first have no outputs, and only leave their totals.
-            first = 0 if args.continues else -args.earlier_bands
+            # Segments before the first have no outputs, and only leave their totals.
+            first = 0 if args.continues else -args.earlier_segments
             for plane in range(planes):
                 for i in range(outer):
                     for j in range(inner):
-                        for band in range(first, (outputs + args.band - 1) // args.band):
-                            _scan_band(args[plane, i, j], band)
+                        for segment in range(first, (outputs + args.segment - 1) // args.segment):
+                            _scan_segment(args[plane, i, j], segment)
             return 0
 
         return kernel
 
 
 @inline
-def _scan_band(p: PoolScan, number: Vector) -> None:
+def _scan_segment(p: PoolScan, number: Vector) -> None:
     if p.border is None:
-        _Band(p, number, None).scan()
+        _Segment(p, number, None).scan()
         return
-    inside, padded = _Band(p, number, None), _Band(p, number, p.border)
+    inside, padded = _Segment(p, number, None), _Segment(p, number, p.border)
     first = maximum(inside.origin, inside.low)
     last = minimum(inside.origin + inside.rows - p.stride + p.taps, inside.high) - 1
     choose(p.border.holds(first) & p.border.holds(last), inside.scan, padded.scan)
 
 
-class _Band:
+class _Segment:
     """Positions count from the start of its first window."""
 
     def __init__(self, p: PoolScan, number: Vector, border: Border | None) -> None:
@@ -79,11 +80,11 @@ class _Band:
         self.border, self.low, self.high = border, 0, p.extent
         if p.border is not None:
             self.low, self.high = p.start, p.start + (p.sizes[_POOLED] - 1) * p.stride + p.taps
-        self.p, self.first_output, self.rows = p, number * p.band, p.band * p.stride
+        self.p, self.first_output, self.rows = p, number * p.segment, p.segment * p.stride
         self.origin = p.start + number * self.rows
         left = p.sizes[_POOLED] - self.first_output
-        self.outputs = where(number < 0, 0 * left, clamp(left, 0, p.band))
-        self.slots = p.earlier_bands + 1
+        self.outputs = where(number < 0, 0 * left, clamp(left, 0, p.segment))
+        self.slots = p.earlier_segments + 1
         turns = p.first_slot + number + self.slots
         self.slot = turns - turns // self.slots * self.slots
 
@@ -101,8 +102,8 @@ class _Band:
         p, identity = self.p, self.p.identity(at.width)
         middle = carry(1, self.slots, 1, identity, lambda age, own: self._with_total(at, age, own))
         # Rounding errors grow with the longest chain of additions, so a sum keeps the two apart.
-        is_apart = not p.reducer.beats
-        end = p.taps - p.stride - p.earlier_bands * self.rows
+        is_apart = p.reducer.rounds
+        end = p.taps - p.stride - p.earlier_segments * self.rows
 
         def add(done: Vector, suffix: Partial) -> Partial:
             output = self.outputs - 1 - done
@@ -123,23 +124,23 @@ class _Band:
             with when(output < self.outputs):
                 window = p.combine(_load(p.suffixes, output, whole(0, at.width)), prefix)
                 here = p[*p.indices, self.first_output + output]
-                here.deliver(at, p.shifted(window, -start * p.weight))
+                here.deliver(at, p.reducer.moved(window, -start * p.position_step))
             return prefix
 
-        _store(p.totals, self.slot, at, carry(0, p.band, 1, p.identity(at.width), add))
+        _store(p.totals, self.slot, at, carry(0, p.segment, 1, p.identity(at.width), add))
 
     def _with_total(self, at: Span, age: Vector, partial: Partial) -> Partial:
         p, slot = self.p, self.slot - age
         total = _load(p.totals, where(slot < 0, slot + self.slots, slot), at)
-        return p.combine(partial, p.shifted(total, -age * self.rows * p.weight))
+        return p.combine(partial, p.reducer.moved(total, -age * self.rows * p.position_step))
 
     def _with_rows(self, at: Span, start: Vector, stop: Vector, partial: Partial) -> Partial:
         p, origin = self.p, self.origin
 
         def add(row: Vector, partial: Partial) -> Partial:
             real = row if self.border is None else self.border.source(row)
-            p.x.moved(_POOLED, real).prefetch(at, p.lookahead)
-            taken = p.take(lambda x: x.moved(_POOLED, real)[at], (row - origin) * p.weight)
+            p.lookahead.fetch(at, real * p.x.stride(_POOLED))
+            taken = p.take(lambda x: x.moved(_POOLED, real)[at], (row - origin) * p.position_step)
             return p.combine(partial, taken)
 
         low, high = maximum(origin + start, self.low), minimum(origin + stop, self.high)

@@ -22,16 +22,14 @@ class Transposition(Record):
     """For the windows that hold an element: what the forward pool's were."""
 
     origin: Parameter  # the tile's first element, from the start of its first window
-    stride: Parameter
-    dilation: Parameter
-    common: Parameter  # the greatest divisor of both
+    common: Parameter  # the greatest divisor of the stride and the dilation
     inverse: Parameter  # of `stride / common`, modulo `dilation / common`
 
 
 class _Window(NamedTuple):
     first: Vector  # real element
     real_count: Vector
-    skipped: Vector  # taps before the first; if transposed, the element's tap in its first window
+    skipped: Vector  # taps before the first
     padded_count: Vector
 
 
@@ -89,8 +87,8 @@ def _window(p: WindowTable, output: Vector) -> _Window:
     def taps_within(distance: Vector) -> Vector:
         return maximum(floor_divide(distance + (p.dilation - 1), p.dilation), 0)
 
+    skipped = taps_within(-start)
     if (forward := p.transposition) is None:
-        skipped = taps_within(-start)
         first = start + skipped * p.dilation
         count = taps_within(minimum(stop, p.length) - first)
         return _Window(first, count, skipped, taps_within(minimum(stop, p.padded_length) - start))
@@ -101,9 +99,7 @@ def _window(p: WindowTable, output: Vector) -> _Window:
     count = where(
         _remainder(element, forward.common) == 0, taps_within(minimum(stop, p.length) - first), 0
     )
-    return _Window(
-        first, count, floor_divide(element - first * forward.stride, forward.dilation), count
-    )
+    return _Window(first, count, skipped, count)
 
 
 @inline

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from primnorm._simd.prefetch import Lookahead
 import operator
 
 from primnorm._fusion.elementwise import Elementwise
@@ -32,13 +33,6 @@ class Taps(Record):
     empty_sum: float  # -0.0 changes no term, not even -0.0
 
 
-class LaterRows(Record):
-    """The rows that a later window is the first to need."""
-
-    distance: Parameter  # in rows, from this window's first
-    rows: Parameter
-
-
 class ResizeAcross(Elementwise):
     """With `taps` it resizes one axis. Without, it picks one row, along any number of axes."""
 
@@ -47,7 +41,8 @@ class ResizeAcross(Elementwise):
     source: Source
     starts: tuple[Start, ...]
     taps: Taps | None
-    lookahead: LaterRows | None = None
+    later_rows: Lookahead | None = None  # at the first row that a later window needs anew
+    new_rows: Parameter = None  # from there
     gain: Operand | None = None
     epilogue: Epilogue
 
@@ -57,10 +52,9 @@ class ResizeAcross(Elementwise):
 
     def compute(self, at: Span) -> None:
         start, stride = tree(operator.add, [s.offset for s in self.starts]), self.starts[0].stride
-        if (ahead := self.lookahead) is not None and at.left is None:
-            x, stop = self.source.x, ahead.distance + ahead.rows
-            with when(x.is_prefetched):
-                repeat(ahead.distance, stop, 1, lambda row: x.prefetch(at, start + row * stride))
+        if (later := self.later_rows) is not None and at.left is None:
+            with when(later.is_on):
+                repeat(0, self.new_rows, 1, lambda row: later.fetch(at, start + row * stride))
         value = self.source.load(at, start) if self.taps is None else self._sum(at, start, stride)
         self.epilogue.finish(at, value if self.gain is None else regained(value, self.gain[at]))
 

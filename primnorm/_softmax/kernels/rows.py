@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from primnorm._fusion.elementwise import NextTile
+from primnorm._simd.prefetch import Lookahead
 from primnorm._fusion.epilogue import Epilogue
 from primnorm._simd import functions as fn
 from primnorm._simd.bridge import inline, opener
@@ -32,7 +32,7 @@ from primnorm._simd.vector import Vector, any_true, constant, index, maximum, mi
 from primnorm._softmax.kernels.values import Gradient, Logits, normalizer, usable_top
 
 LARGEST_GROUP = 8  # rows
-_STRETCH = 32  # unrolled vectors, after which a sum moves to float64
+_SUM_BLOCK = 32  # unrolled vectors, after which a sum moves to float64
 _SHORT_ROW = 8  # vectors
 
 
@@ -42,7 +42,7 @@ class _Rows(Kernel):
     group: Parameter  # rows
     may_repeat: Parameter = IF_OUT_OF_PLACE  # whether a row's last vector may overlap another
     epilogue: Epilogue
-    next_tile: NextTile = NextTile()  # the next group, which is prefetched while it computes
+    lookahead: Lookahead = Lookahead()  # the next group, which is prefetched while it computes
 
     def compute(self, count: Vector) -> None:
         """For so many rows from here."""
@@ -68,7 +68,7 @@ class _Rows(Kernel):
     def summed(self, element: Format, term: Callable[[Span], Vector], is_padded: bool) -> Vector:
         """The lanes of this row's sum. If it `is_padded`, `term` gets only whole vectors."""
         row, length = self.spec.row, self.sizes[-1]
-        stretch, width = _STRETCH * row.unrolled_width, row.width
+        block, width = _SUM_BLOCK * row.unrolled_width, row.width
         if is_padded:
             length = (length + (width - 1)) & -width
         unrolled = unrolled_part(row, length)
@@ -80,15 +80,15 @@ class _Rows(Kernel):
             zeros = constant(0, element, row.unrolled_width)
             return fold_sum(over_unrolled(row, start, stop, (zeros,), add)[0], width)
 
-        def add_stretch(start: Vector, total: State) -> State:
-            return (total[0] + sum_of(start, start + stretch).astype(FLOAT64),)
+        def add_block(start: Vector, total: State) -> State:
+            return (total[0] + sum_of(start, start + block).astype(FLOAT64),)
 
-        def with_stretches() -> Vector:
-            (total,) = carry(0, last, stretch, (constant(0, FLOAT64, width),), add_stretch)
+        def with_blocks() -> Vector:
+            (total,) = carry(0, last, block, (constant(0, FLOAT64, width),), add_block)
             return total.astype(element) + rest
 
         is_short = row.unrolled_width == width
-        last = index(0) if is_short else unrolled // stretch * stretch
+        last = index(0) if is_short else unrolled // block * block
         rest = sum_of(last, unrolled)
         if not is_padded:
             (rest,) = over_tail(row, length, (rest,), add)
@@ -98,7 +98,7 @@ class _Rows(Kernel):
             )
         if is_short:
             return rest
-        return choose(last == 0, lambda: rest, with_stretches)  # type: ignore[no-any-return]
+        return choose(last == 0, lambda: rest, with_blocks)  # type: ignore[no-any-return]
 
     def write(self, count: Vector, per_row: Vector, value: Callable[..., Vector]) -> None:
         """`value` gets the record at a row, its place in the group, a span and the row's lane."""
@@ -195,7 +195,7 @@ class SoftmaxRows(_Rows):
     def keep_values(self, i: Vector, top: Vector) -> Vector:
         """Returns the exponentials' sum in each lane. Memory is idle now, so it prefetches."""
         logits, values = self.row_of(self.kept_logits, i), self.row_of(self.kept_values, i)
-        prefetch, is_plain = self.next_tile.prefetcher(), self.logits.is_plain
+        prefetch, is_plain = self.lookahead.along_row(), self.logits.is_plain
 
         def exponential(at: Span) -> Vector:
             prefetch(at)
@@ -226,7 +226,7 @@ class SoftmaxRowGradients(_Rows):
             return choose(is_finite, lambda: plain * (1 / p.gradient.boost), of_terms)  # type: ignore[no-any-return]
 
         def dx(p: SoftmaxRowGradients, _: Vector, at: Span, total: Vector) -> Vector:
-            p.next_tile.prefetch(at)
+            p.lookahead.fetch(at)
             return p.gradient.dx(at, total)
 
         self.write(count, self.folded(count, arithmetic, Vector.__add__, lanes_of), dx)

@@ -6,7 +6,7 @@ import math
 from typing import Any, Literal, NamedTuple
 
 from primnorm._family.reduction.kernels.totals import Totals
-from primnorm._fusion.elementwise import NextTile
+from primnorm._simd.prefetch import Lookahead
 from primnorm._simd.bridge import inline, opener
 from primnorm._simd.control import State, carry, choose
 from primnorm._simd.formats import Format
@@ -71,7 +71,7 @@ def _combined(accumulators: tuple[Accumulator, ...], left: Any, right: Any) -> S
 class _Folding(Kernel):
     fold: Fold
     partials: tuple[Operand, ...]  # a table for each accumulator
-    next_tile: NextTile
+    lookahead: Lookahead
 
     @property
     def fastmath(self) -> frozenset[str]:
@@ -120,7 +120,7 @@ def _fold_cell(p: FoldAlong, rings: tuple[Ring, ...]) -> None:
 
     def add_segment(segment: Vector, state: State) -> State:
         here = p[*p.indices, segment]
-        prefetch = here.next_tile.prefetcher()
+        prefetch = here.lookahead.along_row()
 
         def add(at: Span, state: State) -> State:
             if at.left is None and row.channels == 1:  # odd vectors cross a branch lane by lane
@@ -179,7 +179,7 @@ def _fold_rows(p: FoldAcross, top: Vector, start: Vector) -> None:
     at = whole(start, width) if p.spec.row.tail == 0 else span(start, cells, width)
 
     def add_row(row: Vector, state: State) -> State:
-        p[plane, row].next_tile.prefetch(at)
+        p[plane, row].lookahead.fetch(at)
         return p[plane, row].fold.add(at, state, are_lanes_folded=False)
 
     def so_far(table: Operand, each: Accumulator) -> Any:

@@ -13,7 +13,7 @@ from typing import Any
 
 from primnorm._fusion import exact
 from primnorm._fusion.epilogue import Epilogue, Source, real_value
-from primnorm._reorder.kernels.lookahead import Lookahead, Place
+from primnorm._family.reordering.kernels.next_tile import NextTile, Place
 from primnorm._simd.bridge import inline, opener
 from primnorm._simd.control import State, carry, loop, repeat, when
 from primnorm._simd.convert import decode
@@ -42,7 +42,7 @@ class Convert(Kernel):
     beta: Operand | None = None  # times the old result, which is added
     is_beta_exact: bool = False  # for a result of 64-bit integers
     may_repeat: Parameter = IF_OUT_OF_PLACE  # whether a row's last vector may overlap another
-    lookahead: Lookahead | None = None
+    lookahead: NextTile | None = None
     by_registers: bool = False  # or LLVM would join narrow registers into the CPU's widest
 
     @property
@@ -143,7 +143,7 @@ def _any_row(first: Convert, p: Convert, place: Place) -> State:
 
     def step(width: int, start: Vector, place: Any) -> State:
         assert first.lookahead
-        place = first.lookahead.prefetch(place, width * p.source.x.stored.size)
+        place = first.lookahead.fetch_piece(place, width * p.source.x.stored.size)
         p.convert(whole(start, width))
         return place  # type: ignore[no-any-return]
 

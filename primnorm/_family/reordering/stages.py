@@ -14,11 +14,11 @@ from primnorm._plan.builder import Builder
 from primnorm._plan.sizes import Size, is_fixed, minimum, same, where
 from primnorm._plan.stage import Stage, elementwise_stage, make_stage
 from primnorm._plan.tiles import Loops, Tile, uncut
-from primnorm._plan.views import Nest, View, innermost, map_views, merged, views_in, volume
-from primnorm._reorder.kernels.convert import Convert
-from primnorm._reorder.kernels.index_table import IndexTable
-from primnorm._reorder.kernels.lookahead import Lookahead
-from primnorm._reorder.kernels.transpose import MOST_INTERLEAVED, PACKED_RUN, Transpose
+from primnorm._plan.views import Nest, View, innermost, lookahead_of, map_views, merged, views_in, volume
+from primnorm._family.reordering.kernels.convert import Convert
+from primnorm._family.reordering.kernels.index_table import IndexTable
+from primnorm._family.reordering.kernels.next_tile import NextTile
+from primnorm._family.reordering.kernels.transpose import MOST_INTERLEAVED, PACKED_RUN, Transpose
 from primnorm._simd.formats import INT64, UINT8, Format, unsigned
 
 T = TypeVar("T")
@@ -60,16 +60,17 @@ def _any_strides(view: View) -> View:
 
 
 def _lookahead(
-    x: View, distance: Size = 0, row_bytes: Size = 0, pitch: Size = 0, halves: int = 0
-) -> Lookahead:
-    start = View(x.address + distance, UINT8, {}, access="dense", is_hint=True)
-    start = start.but(extent=x.extent, prefetches=row_bytes > 0)
-    return Lookahead(start=start, row_bytes=row_bytes, pitch=pitch, halves=halves)
+    x: View, distance: Size = 0, row_bytes: Size = 0, pitch: Size = 0, halves: int = 0, strides: Nest | None = None
+) -> NextTile:
+    """It stays where it is as the kernel loops, unless it is given `strides`."""
+    start = x.but(stored=UINT8, streams=None, strides=strides or {}, access="dense", slack="none", is_scratch=False)
+    operands = lookahead_of([start], row_bytes > 0, distance).operands
+    return NextTile(operands=operands, row_bytes=row_bytes, pitch=pitch, halves=halves)
 
 
 def next_tile(
     x: View, tile: Tile, source_order: Sequence[str], half: int | None = None
-) -> Lookahead:
+) -> NextTile:
     """What a stage prefetches of the tile after `x`: all, or the first or second half."""
     fastest = next(iter(tile.starts), None)
     jump = x.stride(fastest) * tile.largest[fastest] if fastest else 0
@@ -107,7 +108,7 @@ def convert_stage(
     nest: Nest,
     tiles: Loops | None = None,
     streams: Size = False,
-    lookahead: Lookahead | None = None,
+    lookahead: NextTile | None = None,
 ) -> Stage:
     """Accesses are decided at run time, so that one kernel serves all shapes and strides."""
     x, y = (v.but(access="any", slack="none") for v in (conversion.source.x, conversion.epilogue.y))
@@ -116,12 +117,11 @@ def convert_stage(
         lambda view: _any_strides(view) if view.access == "any" else view,
     )
     if lookahead is None:  # a little further along `x`, wherever that is then
-        lookahead = _lookahead(x, tuning.COPY_LOOKAHEAD, where(streams, _ENDLESS, 0))
-        lookahead = replace(lookahead, start=lookahead.start.but(strides=x.strides))
+        lookahead = _lookahead(x, tuning.COPY_LOOKAHEAD, where(streams, _ENDLESS, 0), strides=x.strides)
     target, is_copy = builder.target, _is_copy(conversion)
     if is_copy:
         target = target._replace(register=min(target.register, tuning.WIDEST_COPY))
-    lookahead = replace(lookahead, start=_any_strides(lookahead.start))
+    lookahead = map_views(lookahead, _any_strides)
     conversion = replace(conversion, lookahead=lookahead, by_registers=is_copy)
     size = max(x.in_registers.size, y.in_registers.size)
     unroll = tuning.unroll_with(target, long_formulas(conversion.epilogue.post_ops))
@@ -215,7 +215,7 @@ def transposition_stages(
     y: View,
     tile: Tile,
     streams: bool = False,
-    lookahead: Lookahead | None = None,
+    lookahead: NextTile | None = None,
     padding: Padding | None = None,
 ) -> list[Stage]:
     """Move one tile. The first stages fill the tables of its offsets."""

@@ -11,15 +11,15 @@ import numpy as np
 
 from primnorm._plan import tuning
 from primnorm._plan.builder import Builder
-from primnorm._plan.sizes import Size, ceil_div, even_tile, maximum, round_up, same, where
+from primnorm._plan.sizes import Size, ceil_div, even_tile, key_of, maximum, round_up, same, where
 from primnorm._plan.stage import Stage
 from primnorm._plan.tiles import Loops, Tile, balanced, cut, settled
 from primnorm._plan.views import Nest, View, map_views, merged, views_in, volume
-from primnorm._reorder.kernels.convert import Convert
-from primnorm._reorder.kernels.lookahead import Lookahead
-from primnorm._reorder.kernels.transpose import SMALLEST_STREAMED
-from primnorm._reorder.problem import ReorderProblem
-from primnorm._reorder.stages import (
+from primnorm._family.reordering.kernels.convert import Convert
+from primnorm._family.reordering.kernels.next_tile import NextTile
+from primnorm._family.reordering.kernels.transpose import SMALLEST_STREAMED
+from primnorm._family.reordering.problem import ReorderProblem
+from primnorm._family.reordering.stages import (
     Padding,
     contiguous_axis,
     convert_stage,
@@ -157,11 +157,11 @@ class Move:
         moved = volume(self.nest) * (self.x.stored.size + self.y.stored.size)
         return balanced(self.nest, tile_sizes, tuning.busy_threads(self.target, moved), multiples)
 
-    def _next(self, tile: Tile, half: int | None = None) -> Lookahead | None:
+    def _next(self, tile: Tile, half: int | None = None) -> NextTile | None:
         return next_tile(tile.of(self.x), tile, self.source_order, half) if self.streams else None
 
     def _convert(
-        self, conversion: Convert, tile: Tile, is_last: bool, lookahead: Lookahead | None = None
+        self, conversion: Convert, tile: Tile, is_last: bool, lookahead: NextTile | None = None
     ) -> Stage:
         streams = is_last and self.streams
         return convert_stage(self.builder, conversion, tile.sizes, None, streams, lookahead)
@@ -301,7 +301,7 @@ class Move:
         if not scales or any(v.varies_along(axis) for v in scales for axis in (*others, outer)):
             return None
         if any(
-            v not in self.problem.arrays or not same(v.stride(inner), v.stored.size) for v in scales
+            key_of(v.address) not in self.problem.repeatable or not same(v.stride(inner), v.stored.size) for v in scales
         ):
             return None
         is_dense = all(same(v.stride(outer), v.stride(inner) * self.nest[inner]) for v in direct)
@@ -317,7 +317,7 @@ class Move:
             if view not in scales:
                 return tile.of(view)
             table = self.builder.derive(
-                [self.problem.arrays[view]],
+                [self.problem.repeatable[key_of(view.address)]],
                 lambda values: np.tile(values.ravel()[:channels], repeats),
                 (repeats, self.nest[inner]),
                 view.stored.dtype,

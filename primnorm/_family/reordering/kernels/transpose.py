@@ -10,8 +10,8 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from primnorm._reorder.kernels.index_table import MISSING
-from primnorm._reorder.kernels.lookahead import Lookahead
+from primnorm._family.reordering.kernels.index_table import MISSING
+from primnorm._family.reordering.kernels.next_tile import NextTile
 from primnorm._simd.bridge import inline, opener
 from primnorm._simd.control import choose, loop, when
 from primnorm._simd.formats import INT64
@@ -60,7 +60,7 @@ class Transpose(Kernel):
     may_overread: Parameter  # whether a register may be loaded from any element of `x`
     rows_alias: Parameter  # whether a line of each of many rows would evict the others
     columns_ascend: Parameter  # whether the last one is the highest in `y`
-    lookahead: Lookahead
+    lookahead: NextTile
 
     @staticmethod
     def build(spec: KernelSpec) -> Function:
@@ -73,7 +73,7 @@ class Transpose(Kernel):
         return kernel
 
 
-class _Way(NamedTuple):
+class _Strategy(NamedTuple):
     """A way to cover a plane with register tiles, which suits it if it is no smaller than one."""
 
     move: Callable[[_Plane, Vector, Vector], None]
@@ -93,57 +93,57 @@ class _Way(NamedTuple):
         return self.streams or not (self.goes_down or self.rows > _MOST_KEPT_ROWS)
 
 
-def _ways(p: Transpose) -> Iterator[_Way]:
+def _strategies(p: Transpose) -> Iterator[_Strategy]:
     """The best first."""
     size, lanes = p.x.stored.size, p.spec.row.width
     _, _, columns, rows = p.sizes
     side, line = HALF_LINE // size, CACHE_LINE // size
     broad = max(side, 8)  # enough columns to repay finding the rows
     in_cache = p.lookahead.row_bytes == 0
-    yield _Way(_move_group, 1, 1, p.group_bytes > size)
+    yield _Strategy(_move_group, 1, 1, p.group_bytes > size)
     if size >= SMALLEST_STREAMED:
-        streamed = _Way(_transpose_tile, side, line, p.streams != 0, streams=True)
+        streamed = _Strategy(_transpose_tile, side, line, p.streams != 0, streams=True)
         yield streamed._replace(
             only_if=streamed.only_if & ~in_cache, goes_down=True, prefetches=True
         )
         yield streamed
     for few in range(2, MOST_INTERLEAVED + 1):
         if few < side or few < 4:
-            yield _Way(_deinterleave, few, lanes, (p.source_is_packed != 0) & (columns == few))
+            yield _Strategy(_deinterleave, few, lanes, (p.source_is_packed != 0) & (columns == few))
         width = min(lanes, 2 * PACKED_RUN) if few == MOST_INTERLEAVED else lanes
-        yield _Way(_interleave, width, few, (p.target_is_packed != 0) & (rows == few))
+        yield _Strategy(_interleave, width, few, (p.target_is_packed != 0) & (rows == few))
     if size >= SMALLEST_STREAMED:
         if (half := lanes // 2) > MOST_INTERLEAVED:
-            yield _Way(_interleave, lanes, half, (p.target_is_packed != 0) & (rows == half))
+            yield _Strategy(_interleave, lanes, half, (p.target_is_packed != 0) & (rows == half))
         if lanes < line:
-            yield from _ways_by_pitches(p, side, broad, in_cache)
+            yield from _strategies_by_pitches(p, side, broad, in_cache)
         # Whole lines of one side, so that none has to wait in L1 for its other half.
         are_short = (columns <= _SHORT_ROW_LINES * line) & (rows > columns)
         may_prefetch = (rows >= _TARGET_LOOKAHEAD // size) & (p.columns_ascend != 0)
         are_long = (rows >= _LONG_COLUMN_LINES * line) & (p.rows_alias == 0)
         suits = (are_short | are_long | _splits_lines(p)) & may_prefetch & in_cache
-        yield _Way(_transpose_tile, line, lanes, suits, goes_down=True, prefetches_below=True)
+        yield _Strategy(_transpose_tile, line, lanes, suits, goes_down=True, prefetches_below=True)
         if lanes < line:
             fill_lines = ((rows & line - 1) == 0) | (rows >= _SHORT_ROW_LINES * line)
-            yield _Way(_transpose_tile, side, line, fill_lines & (p.rows_alias == 0) & in_cache)
-    yield _Way(_transpose_tile, broad, lanes, prefetches=True, overreads=side == broad)
+            yield _Strategy(_transpose_tile, side, line, fill_lines & (p.rows_alias == 0) & in_cache)
+    yield _Strategy(_transpose_tile, broad, lanes, prefetches=True, overreads=side == broad)
     # Smaller tiles, so that few shapes are left to move element by element.
     if (fewer := min(2 * side, 16)) < lanes or (fewer == lanes and side < broad):
-        yield _Way(_transpose_tile, side, fewer)
+        yield _Strategy(_transpose_tile, side, fewer)
     for square in sorted({min(side, 8), min(side, 4), 1}, reverse=True):
-        yield _Way(_transpose_tile, square, square)
+        yield _Strategy(_transpose_tile, square, square)
 
 
-def _ways_by_pitches(p: Transpose, side: int, broad: int, in_cache: Vector) -> Iterator[_Way]:
+def _strategies_by_pitches(p: Transpose, side: int, broad: int, in_cache: Vector) -> Iterator[_Strategy]:
     """Beside the small tiles of narrow registers, reading the tables would cost an eighth."""
     lanes, line, rows = p.spec.row.width, CACHE_LINE // p.x.stored.size, p.sizes[-1]
     is_even = p.are_spaced_evenly != 0
     suits = is_even & (p.rows_alias == 0) & in_cache
     # Going down writes columns of a few ragged lines in the order of their memory.
     is_ragged = (rows < _RAGGED_ROW_LINES * line) & ((rows & line - 1) != 0)
-    yield _Way(_transpose_tile, side, lanes, suits & is_ragged, goes_down=True, by_pitches=True)
-    yield _Way(_transpose_tile, side, line, suits, by_pitches=True)
-    yield _Way(_transpose_tile, broad, lanes, is_even, prefetches=True, by_pitches=True)
+    yield _Strategy(_transpose_tile, side, lanes, suits & is_ragged, goes_down=True, by_pitches=True)
+    yield _Strategy(_transpose_tile, side, line, suits, by_pitches=True)
+    yield _Strategy(_transpose_tile, broad, lanes, is_even, prefetches=True, by_pitches=True)
 
 
 def _splits_lines(p: Transpose) -> Vector:
@@ -160,12 +160,12 @@ def _side_of_squares(p: Transpose) -> int:
 
 
 class _Plane:
-    """Finds the rows and columns of one plane, for one way."""
+    """Finds the rows and columns of one plane, for one strategy."""
 
-    def __init__(self, p: Transpose, way: _Way) -> None:
-        self.way, self.side = way, min(way.columns, way.rows, _side_of_squares(p))
+    def __init__(self, p: Transpose, strategy: _Strategy) -> None:
+        self.strategy, self.side = strategy, min(strategy.columns, strategy.rows, _side_of_squares(p))
         self.columns, self.rows = p.sizes[2:]
-        self.x, self.y = p.x, p.y if way.streams else p.y.but(stream_mask=None)
+        self.x, self.y = p.x, p.y if strategy.streams else p.y.but(stream_mask=None)
         self.group_bytes = p.group_bytes
         self._row_pitch, self._column_pitch = p.row_pitch, p.column_pitch
         self._row_offsets, self._column_offsets = p.row_offsets, p.column_offsets
@@ -175,17 +175,17 @@ class _Plane:
         """Rows from this one on, at a column."""
         x, offsets = self.x + column * self.x.stored.size, self._row_offsets + row * INT64.size
         for k in range(count):
-            if self.way.by_pitches:
+            if self.strategy.by_pitches:
                 yield x + row * self._row_pitch + k * self._row_pitch
                 continue
             # A load that LLVM moved out of its loop would only come back from the stack.
-            offset = load((offsets + k * INT64.size).address, INT64, 0, self.way.takes_padding)
-            if self.way.takes_padding:
+            offset = load((offsets + k * INT64.size).address, INT64, 0, self.strategy.takes_padding)
+            if self.strategy.takes_padding:
                 offset = where(offset == MISSING, self._to_zeros, offset)
             yield x + offset
 
     def target(self, column: Vector | int) -> Pointer:
-        if self.way.by_pitches:
+        if self.strategy.by_pitches:
             offset = column * self._column_pitch
         else:
             offset = (self._column_offsets + column * INT64.size).scalar
@@ -195,46 +195,46 @@ class _Plane:
 
 @inline
 def _transpose_all(p: Transpose) -> None:
-    _first_that_suits(p, list(_ways(p)), Ring.of(2, INT64))
+    _first_that_suits(p, list(_strategies(p)), Ring.of(2, INT64))
 
 
-def _first_that_suits(p: Transpose, ways: Sequence[_Way], prefetched: Ring) -> None:
-    way, *others = ways
+def _first_that_suits(p: Transpose, strategies: Sequence[_Strategy], prefetched: Ring) -> None:
+    strategy, *others = strategies
     if not others:
-        _each_plane(p, way, prefetched)
+        _each_plane(p, strategy, prefetched)
         return
     _, _, columns, rows = p.sizes
-    fewest = where(p.may_overread != 0, index(MOST_INTERLEAVED + 1), way.columns)
-    suits = (columns >= (fewest if way.overreads else way.columns)) & (rows >= way.rows)
+    fewest = where(p.may_overread != 0, index(MOST_INTERLEAVED + 1), strategy.columns)
+    suits = (columns >= (fewest if strategy.overreads else strategy.columns)) & (rows >= strategy.rows)
     choose(
-        suits & way.only_if & (way.takes_padding or p.is_padded == 0),
-        lambda: _each_plane(p, way, prefetched),
+        suits & strategy.only_if & (strategy.takes_padding or p.is_padded == 0),
+        lambda: _each_plane(p, strategy, prefetched),
         lambda: _first_that_suits(p, others, prefetched),
         likely=False,
     )
 
 
-def _each_plane(p: Transpose, way: _Way, prefetched: Ring) -> None:
+def _each_plane(p: Transpose, strategy: _Strategy, prefetched: Ring) -> None:
     with loop(p.sizes[0]) as volume, loop(p.sizes[1]) as plane:
-        _sweep(p[volume, plane], way, prefetched)
+        _sweep(p[volume, plane], strategy, prefetched)
 
 
-def _sweep(p: Transpose, way: _Way, prefetched: Ring) -> None:
-    plane = _Plane(p, way)
-    columns = maximum(plane.columns, way.columns) if way.overreads else plane.columns
-    sides = [(plane.rows, way.rows), (columns, way.columns)]
-    (first, first_step), (second, second_step) = sides[::-1] if way.goes_down else sides
+def _sweep(p: Transpose, strategy: _Strategy, prefetched: Ring) -> None:
+    plane = _Plane(p, strategy)
+    columns = maximum(plane.columns, strategy.columns) if strategy.overreads else plane.columns
+    sides = [(plane.rows, strategy.rows), (columns, strategy.columns)]
+    (first, first_step), (second, second_step) = sides[::-1] if strategy.goes_down else sides
     with loop((first + first_step - 1) // first_step) as i:
         outer = minimum(i * first_step, first - first_step)
         with loop((second + second_step - 1) // second_step) as j:
             inner = minimum(j * second_step, second - second_step)
-            if way.prefetches:
+            if strategy.prefetches:
                 with when(p.lookahead.row_bytes > 0):
                     place = prefetched[0].lane(0), prefetched[1].lane(0)
-                    size = way.columns * way.rows * p.x.stored.size
-                    prefetched[0], prefetched[1] = p.lookahead.prefetch(place, size)
-            column, row = (outer, inner) if way.goes_down else (inner, outer)
-            way.move(plane, column, row)
+                    size = strategy.columns * strategy.rows * p.x.stored.size
+                    prefetched[0], prefetched[1] = p.lookahead.fetch_piece(place, size)
+            column, row = (outer, inner) if strategy.goes_down else (inner, outer)
+            strategy.move(plane, column, row)
 
 
 def _load(source: Pointer, start: int, lanes: int) -> Vector:
@@ -243,18 +243,18 @@ def _load(source: Pointer, start: int, lanes: int) -> Vector:
 
 def _transpose_tile(plane: _Plane, column: Vector, row: Vector) -> None:
     """Rows that are a square's side apart share a register, so no shuffle leaves its square."""
-    way, side = plane.way, plane.side
-    sources = list(plane.sources(column, row, way.rows))
-    for left in range(0, way.columns, side):
+    strategy, side = plane.strategy, plane.side
+    sources = list(plane.sources(column, row, strategy.rows))
+    for left in range(0, strategy.columns, side):
         pieces = [_load(source, left, side) for source in sources]
         lines = transpose_squares([concatenate(pieces[k::side]) for k in range(side)])
         for k, line in enumerate(lines, left):
-            may_lack = way.overreads and k > MOST_INTERLEAVED
+            may_lack = strategy.overreads and k > MOST_INTERLEAVED
             with when(plane.columns > k, likely=True) if may_lack else contextlib.nullcontext():
                 target = plane.target(column + k)
-                if way.prefetches_below:
-                    _prefetch_below(plane, target, row, is_last=k == way.columns - 1)
-                target.store_raw(whole(row, way.rows), line)
+                if strategy.prefetches_below:
+                    _prefetch_below(plane, target, row, is_last=k == strategy.columns - 1)
+                target.store_raw(whole(row, strategy.rows), line)
 
 
 def _prefetch_below(plane: _Plane, target: Pointer, row: Vector, is_last: bool) -> None:
@@ -269,14 +269,14 @@ def _prefetch_below(plane: _Plane, target: Pointer, row: Vector, is_last: bool) 
 
 
 def _deinterleave(plane: _Plane, _: Vector, row: Vector) -> None:
-    at, few = whole(row, plane.way.rows), plane.way.columns
+    at, few = whole(row, plane.strategy.rows), plane.strategy.columns
     packed = plane.x.load_raw(at.scaled(few))
     for k in range(few):
         plane.target(k).store_raw(at, every(packed, few, k))
 
 
 def _interleave(plane: _Plane, column: Vector, _: Vector) -> None:
-    columns, few = plane.way.columns, plane.way.rows
+    columns, few = plane.strategy.columns, plane.strategy.rows
     lines = [_load(source, 0, columns) for source in plane.sources(column, 0, few)]
     if few < MOST_INTERLEAVED:
         plane.y.store_raw(whole(column, columns).scaled(few), interleave(lines))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from primnorm._plan.views import View
 import itertools
 import math
 from collections.abc import Sequence
@@ -19,6 +20,15 @@ class Piece(NamedTuple):
 
     start: int
     loops: tuple[tuple[Size, int], ...]  # count, step
+
+
+def digits_of(view: View) -> dict[str, Digits]:
+    """By dimension, for a view whose axes are named by `block_axis`."""
+    found: dict[str, dict[int, Size]] = {}
+    for axis, stride in view.strides.items():
+        dimension, _, span = axis.partition("/")
+        found.setdefault(dimension, {1: 0})[int(span or 1)] = stride
+    return {d: [(span, own[span]) for span in sorted(own, reverse=True)] for d, own in found.items()}
 
 
 def distance(start: int, stop: int, digits: Digits) -> Size:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from primnorm._family.reordering.pieces import digits_of
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
@@ -12,10 +13,10 @@ from primnorm._plan.sizes import TILE, Expression, Level, Size, is_fixed, maximu
 from primnorm._plan.stage import Stage
 from primnorm._plan.tiles import Loops
 from primnorm._plan.views import Nest, View, all_pieces, map_views, merged, views_in, volume
-from primnorm._reorder import pieces
-from primnorm._reorder.moves import Move, memory_order
-from primnorm._reorder.problem import ReorderProblem
-from primnorm._reorder.stages import (
+from primnorm._family.reordering import pieces
+from primnorm._family.reordering.moves import Move, memory_order
+from primnorm._family.reordering.problem import ReorderProblem
+from primnorm._family.reordering.stages import (
     Padding,
     convert_stage,
     copying,
@@ -59,7 +60,6 @@ class _Planner:
 
     def plan(self) -> None:
         problem = self.problem
-        self.builder.reuse_scratch()
         ranges: Ranges = {d: (0, size) for d, size in problem.sizes.items()}
         last_blocks = self._last_blocks(ranges)
         parts = list(self._pieces(ranges, problem.conversion, self.y))
@@ -126,7 +126,7 @@ class _Planner:
         if len(padded) != 1 or not problem.is_pure:
             return []
         (d,) = padded
-        read, written = problem.digits[self.x][d], problem.digits[self.y][d]
+        read, written = digits_of(self.x)[d], digits_of(self.y)[d]
         if (len(read), len(written)) != (1, 2):  # only the result has blocks, of one level
             return []
         block = written[0][0]
@@ -145,16 +145,13 @@ class _Planner:
 
     def _pieces(self, ranges: Ranges, operands: T, y: View) -> Iterator[tuple[Nest, T]]:
         """Loop nests in the order of `y`, each with the operands at its start."""
-        digits = {view: self.problem.digits.get(view, {}) for view in views_in(operands)}
+        digits = {view: digits_of(view) for view in views_in(operands)}
         cuts = [
             pieces.cut(*ranges[d], [own[d] for own in digits.values() if d in own]) for d in ranges
         ]
         for combination in all_pieces(cuts):
             by_dimension = dict(zip(ranges, combination, strict=True))
             placed = {view: _at_pieces(view, own, by_dimension) for view, own in digits.items()}
-            for view, array in list(self.problem.arrays.items()):
-                if view in placed and placed[view].address is view.address:
-                    self.problem.arrays[placed[view]] = array
             nest = {
                 f"{d}{number}": count
                 for d, piece in by_dimension.items()
@@ -170,7 +167,7 @@ class _Planner:
         ranges: Ranges = {d: (0, size) for d, size in problem.padded.items()}
         for d, size in problem.sizes.items():
             if size < problem.padded[d]:
-                start = size - size % problem.digits[self.y][d][0][0] if whole_blocks else size
+                start = size - size % digits_of(self.y)[d][0][0] if whole_blocks else size
                 yield from self._pieces(ranges | {d: (start, problem.padded[d])}, self.y, self.y)
                 ranges[d] = 0, start
 

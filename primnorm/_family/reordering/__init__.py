@@ -1,0 +1,1 @@
+"""Moves arrays between layouts and types: for `reorder`, and for the copies of other families."""

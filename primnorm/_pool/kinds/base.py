@@ -1,0 +1,121 @@
+"""What the pools' operation and planner ask of a kind of window."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import fields, replace
+from typing import Any, Self
+
+from primnorm._family.windowed import WindowedCall
+from primnorm._family.windows import Windows
+from primnorm._fusion.epilogue import Epilogue, Source
+from primnorm._plan.arrays import ArrayInfo
+from primnorm._plan.builder import Builder
+from primnorm._plan.sizes import Size
+from primnorm._pool.kernels.reducer import Reducer, last_pass, no_pass
+from primnorm._pool.passes import Pass, choose_passes
+from primnorm._pool.problem import PoolProblem
+from primnorm._pool.tables import TileTables
+from primnorm._simd.spec import Operand
+
+
+class Kind(Reducer):
+    """A public function makes one from its options, and `planned` fills in the rest.
+
+    A new kind needs only `identity` and `combine`, and perhaps `of_element` and `finish`.
+    """
+
+    skips_nan: bool = False
+    min_count: int = no_pass(0)  # with fewer elements a window gives NaN; 0 if there is none
+    # What one element along each axis adds to a position, if it has a `position_format`.
+    position_units: Mapping[str, Size] | None = no_pass()
+    # Those of the source, if it `takes_codes`.
+    scale: Operand | None = last_pass()
+    zero_point: Operand | None = last_pass()
+
+    def __eq__(self, other: object) -> bool:
+        """Calls with equal options share an operation."""
+        return type(other) is type(self) and vars(other) == vars(self)
+
+    def __hash__(self) -> int:
+        return hash(tuple(vars(self).values()))
+
+    # Checking a call.
+
+    def make_results(self, call: WindowedCall, dtype: Any) -> list[ArrayInfo]:
+        """Make the call's result, and return any further ones. It may widen the arithmetic."""
+        call.make_result(dtype, call.result_shape)
+        return []
+
+    @property
+    def has_second_result(self) -> bool:
+        return False
+
+    def epilogue(self, call: WindowedCall) -> Epilogue:
+        return call.epilogue()
+
+    @property
+    def retries_ordinary_data(self) -> bool:
+        """See `Operation.retries_ordinary_data`."""
+        return False
+
+    # Planning it.
+
+    def for_windows(self, builder: Builder, windows: Mapping[str, Windows]) -> Self:
+        """With its `position_units`, if it has any. The axes are in the array's order."""
+        return self
+
+    def takes_codes(self, source: Source) -> bool:
+        """Whether it can pool quantized values as they are, and dequantize in `finish`."""
+        return False
+
+    def planned(self, builder: Builder, problem: PoolProblem) -> tuple[Kind, PoolProblem]:
+        """With its choice of arithmetic. It may also change how the arrays are read and written."""
+        return replace(self, accumulator=problem.arithmetic), problem
+
+    def passes(self, builder: Builder, problem: PoolProblem) -> list[Pass]:
+        return choose_passes(builder, problem.axes, self, problem.has_dense_rows)
+
+    def position_step(self, axis: str, windows: Windows) -> Size:
+        """What one tap along an axis adds to a position."""
+        return (self.position_units or {}).get(axis, 0)
+
+    def with_tables(self, tables: TileTables) -> Self:
+        """For the last pass over a tile: with what it needs to know of each window."""
+        return self
+
+    @property
+    def needs_short_chains(self) -> bool:
+        """Whether combining all taps of a long window in one chain would lose too much."""
+        return False
+
+    def most_unroll(self, loops_over_taps: bool) -> int | None:
+        """How many registers of each part a step may take, if there are too few for the usual."""
+        return 2 if len(self.formats) > 1 else None
+
+    @property
+    def finishes_in_floats(self) -> bool:
+        """Whether `finish` widens small integers, which takes more registers."""
+        return self.scale is not None
+
+    def for_parts(self) -> Self:
+        """For the first of two phases, which leaves a partial for each part of a long window."""
+        return replace(self._without("last"), is_last=False)
+
+    def for_joining(self) -> Self:
+        """For the second phase. The positions in its partials are final."""
+        return replace(self._without("first"), is_first=False, position_units=None)
+
+    def in_pass(self, is_first: bool, is_last: bool) -> Self:
+        """As a kernel gets it. Without the fields of other passes, more calls share that kernel."""
+        kind = self._without("planner")
+        if not is_first:
+            kind = replace(kind._without("first"), is_first=False)
+        if not is_last:
+            kind = replace(kind._without("last"), is_last=False)
+        return kind
+
+    def _without(self, role: str) -> Self:
+        own = (each for each in fields(self) if each.metadata.get("for") == role)
+        defaults: dict[str, Any] = {each.name: each.default for each in own}
+        return replace(self, **defaults)

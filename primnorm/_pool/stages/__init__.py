@@ -1,0 +1,1 @@
+"""The stages that pool one tile."""

@@ -1,0 +1,104 @@
+"""Takes a tile through its passes, with scratch between them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from primnorm._fusion.elementwise import Apply
+from primnorm._fusion.epilogue import Epilogue, Source, long_formulas
+from primnorm._plan import tuning
+from primnorm._plan.stage import Stage, elementwise_stage
+from primnorm._plan.views import View
+from primnorm._pool.kernels.across import PoolAcross
+from primnorm._pool.kernels.along import PoolCopy, PoolGathered, PoolRadix, PoolRuns, PoolSliding
+from primnorm._pool.kernels.base import Delivery, PoolKernel
+from primnorm._pool.kernels.blocks import PoolBlocks
+from primnorm._pool.kernels.running import PoolRunning
+from primnorm._pool.kernels.scan import PoolScan
+from primnorm._pool.kinds.base import Kind
+from primnorm._pool.passes import Pass
+from primnorm._pool.problem import PoolProblem
+from primnorm._pool.stages import across, along
+from primnorm._pool.stages.pass_plan import PassPlan, row_margins
+from primnorm._pool.tables import TileTables
+from primnorm._pool.tiling import PoolTile
+
+STAGE_MAKERS: dict[type[PoolKernel], Callable[[PassPlan], Stage]] = {
+    PoolCopy: across.copy_stage,
+    PoolAcross: across.across_stage,
+    PoolScan: across.scan_stage,
+    PoolBlocks: along.blocks_stage,
+    PoolSliding: along.sliding_stage,
+    PoolRadix: along.radix_stage,
+    PoolRunning: along.running_stage,
+    PoolGathered: along.gathered_stage,
+    PoolRuns: along.runs_stage,
+}
+
+
+def pool_tile(
+    tile: PoolTile, kind: Kind, problem: PoolProblem, passes: Sequence[Pass]
+) -> list[Stage]:
+    """The stages from the problem's source to its delivery. Either may be the tile's scratch."""
+    inputs, stages = tile.inputs.of_arrays((problem.source.x, *problem.source_others)), list[Stage]()
+    if problem.prologue:
+        stages, elements = problem.prologue(tile, problem.source)
+        inputs = (elements,)
+    tables = TileTables(tile, kind.accumulator.size, passes)
+    pooled = {axis for axis, each in tile.windows.items() if each.is_identity}
+    for number, (kernel, axes) in enumerate(passes):
+        pooled |= set(axes)
+        is_last = number == len(passes) - 1
+        if is_last:
+            own_kind, delivery = tile.outputs.of_arrays((kind.with_tables(tables), problem.delivery))
+        else:
+            margins = row_margins(tile, kind, passes[number + 1])
+            own_kind = kind
+            delivery = into_partials([tile.scratch(pooled, f, margins) for f in kind.formats])
+        unroll = _unroll(tile, kind, kernel, delivery if is_last else None)
+        # Scratch has its inputs in one box. An array has them in two along each wrapping axis.
+        wrapping = [] if inputs[0].is_scratch else [a for a in tile.wrapping if a not in pooled]
+        for box in tile.boxes(wrapping):
+            plan = PassPlan(
+                tile=tile,
+                tables=tables,
+                kind=kind,
+                reducer=own_kind.in_pass(number == 0, is_last),
+                axes=axes,
+                pooled=set(pooled),
+                nest={**tile.after(pooled).sizes, **box.sizes},
+                x=box.source(inputs[0]).but(loaded=kind.accumulator),
+                x_others=inputs[1:],
+                delivery=box.target(delivery),
+                unroll=unroll,
+            )
+            stages.append(STAGE_MAKERS[kernel](plan).only_if(box.exists))
+        inputs = delivery.targets
+    return tables.stages() + stages
+
+
+def into_partials(parts: Sequence[View]) -> Delivery:
+    return Delivery(epilogue=Epilogue(y=parts[0]), others=tuple(parts[1:]))
+
+
+def dequantize_tile(tile: PoolTile, source: Source) -> tuple[list[Stage], View]:
+    """A `Prologue`."""
+    source, arithmetic, stages = tile.inputs.of(source), source.x.loaded, []
+    real = tile.scratch((), arithmetic).but(slack="read")
+    for box in tile.boxes(tile.wrapping):
+        kernel = Apply(source=box.source(source), epilogue=Epilogue(y=box.target(real)))
+        nest = {**tile.inputs.sizes, **box.sizes}
+        stage = elementwise_stage(tile.builder.target, kernel, nest, arithmetic.size, is_general=True)
+        stages.append(stage.only_if(box.exists))
+    return stages, real
+
+
+def _unroll(tile: PoolTile, kind: Kind, kernel: type[PoolKernel], results: Delivery | None) -> int:
+    """The registers that one step of a pass takes. Finishing the `results` needs some too."""
+    unroll = tile.builder.target.unroll
+    post_ops = results.epilogue.post_ops if results and results.epilogue else ()
+    if post_ops or (results and kind.is_last and kind.finishes_in_floats):
+        unroll = tuning.unroll_with(tile.builder.target, long_formulas(post_ops))
+        unroll = max(1, unroll * min(4, kind.accumulator.size) // 4)  # small integers become floats
+    loops_over_taps = kernel is PoolScan or issubclass(kernel, PoolSliding)
+    return min(unroll, kind.most_unroll(loops_over_taps) or unroll)

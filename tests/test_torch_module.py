@@ -239,3 +239,29 @@ def test_one_graph_with_dynamic_shapes(rng, case):
     assert_like_pytorch(name, [x, *rest], compiled)
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_like_pytorch(name, [tensor(rng, (5, *IMAGE[1:])).requires_grad_(), *rest], compiled)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", MAIN)
+def test_a_graph_that_was_exported_without_gradients_has_them(rng, case):
+    name, (x, *rest) = arguments_of(rng, case)
+    rest = [each.detach() if torch.is_tensor(each) else each for each in rest]
+
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return getattr(pnt, name)(x, *rest)
+
+    exported = torch.export.export(Model(), (x.detach(),)).module()
+    assert_like_pytorch(name, [x, *rest], lambda x, *_: exported(x))
+
+
+@pytest.mark.slow
+def test_running_statistics_under_the_compiler(rng):
+    def step(batch_norm):
+        x, running = image.clone().requires_grad_(), (torch.zeros(6), torch.ones(6))
+        y = batch_norm(x, *running, training=True, momentum=0.3) + batch_norm(x, *running)
+        return y, running, torch.autograd.grad(y.sin().sum(), x)
+
+    image = tensor(rng, IMAGE)
+    compiled = torch.compile(pnt.batch_norm, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(step(compiled), step(F.batch_norm), rtol=1e-4, atol=1e-4)

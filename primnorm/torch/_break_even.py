@@ -12,12 +12,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from primnorm.torch._op import needs_grad
 from primnorm.torch._runners import RUNNERS, Runner
 
 K, M, NEVER = 1 << 10, 1 << 20, math.inf
 
 
-class Sizes(NamedTuple):
+class Thresholds(NamedTuple):
     """In elements of the input."""
 
     inference: float
@@ -29,18 +30,18 @@ class Sizes(NamedTuple):
 
 # RMS and instance norms always pay, since PyTorch makes them of several operators.
 _BY_NAME = {
-    "LayerNorm": Sizes(M, 2 * M, M, 2 * M),
-    "Softmax": Sizes(512 * K, 2 * M, 512 * K, 2 * M),
-    "GroupNorm": Sizes(512 * K, 4 * M, 512 * K, 4 * M, plane=256),
-    "BatchNorm": Sizes(NEVER, M, M, 4 * M),
-    "MaxPool": Sizes(64 * K, 128 * K, M, 2 * M),
-    "MaxPool1d": Sizes(M, 128 * K, M, 2 * M),
-    "AvgPool": Sizes(128 * K, 256 * K, 2 * M, 2 * M),
-    "AdaptiveMaxPool": Sizes(256 * K, M, M, NEVER),
-    "AdaptiveAvgPool": Sizes(NEVER, M, 2 * M, M),
+    "LayerNorm": Thresholds(M, 2 * M, M, 2 * M),
+    "Softmax": Thresholds(512 * K, 2 * M, 512 * K, 2 * M),
+    "GroupNorm": Thresholds(512 * K, 4 * M, 512 * K, 4 * M, plane=256),
+    "BatchNorm": Thresholds(NEVER, M, M, 4 * M),
+    "MaxPool": Thresholds(64 * K, 128 * K, M, 2 * M),
+    "MaxPool1d": Thresholds(M, 128 * K, M, 2 * M),
+    "AvgPool": Thresholds(128 * K, 256 * K, 2 * M, 2 * M),
+    "AdaptiveMaxPool": Thresholds(256 * K, M, M, NEVER),
+    "AdaptiveAvgPool": Thresholds(NEVER, M, 2 * M, M),
 }
 
-SIZES: dict[Runner, Sizes] = {
+SIZES: dict[Runner, Thresholds] = {
     runner: sizes
     for kind, runner in RUNNERS.items()
     if (sizes := _BY_NAME.get(kind.__name__) or _BY_NAME.get(kind.__name__.rstrip("123d")))
@@ -56,19 +57,13 @@ def pays(runner: Runner, layer: nn.Module, x: Tensor) -> bool:
     # A trace would record the size, and warn of that. A small call must be turned away quickly.
     if _is_tracing() or (size := x.numel()) < _SMALLEST or not _has_strides(x):
         return False
-    is_recorded = _is_recorded(layer, x)
+    is_recorded = needs_grad(x, *layer._parameters.values())
     if x.dim() > 1 and x.stride(1) == 1:
-        return size >= (
-            sizes.training_channels_last if is_recorded else sizes.inference_channels_last
-        )
+        least = sizes.training_channels_last if is_recorded else sizes.inference_channels_last
+        return size >= least
     least = sizes.training if is_recorded else sizes.inference
     return size >= least and x.shape[2:].numel() >= sizes.plane
 
 
 def _has_strides(x: Tensor) -> bool:
     return x.layout == torch.strided and not x.is_nested
-
-
-def _is_recorded(layer: nn.Module, x: Tensor) -> bool:
-    tensors = x, *layer._parameters.values()
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)

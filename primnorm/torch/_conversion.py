@@ -7,7 +7,6 @@ attributes of its own instead, of which `forward` tries a runner before the clas
 from __future__ import annotations
 
 import copyreg
-import functools
 import inspect
 import types
 import warnings
@@ -15,69 +14,16 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from primnorm.torch._break_even import pays
-from primnorm.torch._failures import UNEXPECTED, warn_of_failure
 from primnorm.torch._foreign import recognised
-from primnorm.torch._runners import KINDS, RUNNERS, Runner, kind_of, pytorchs_layer_norm
+from primnorm.torch._forward import RUNNER, forward_for, is_ours
+from primnorm.torch._runners import KINDS, RUNNERS, Runner, kind_of
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_RUNNER = "_primnorm_runner"
 # Accelerate's hooks replace `forward`, and keep the one that they call under the second name.
 _PLACES = "forward", "_old_forward"
-
-_forwards: set[Any] = set()
-
-
-def _has_legacy_hooks(layer: nn.Module) -> bool:
-    """Those of `register_backward_hook` see the last node of the graph, so it must be PyTorch's."""
-    return bool(layer._get_backward_hooks()[1])
-
-
-@functools.cache
-def _forward_for(original: Any) -> Any:
-    """It passes for `original`: TorchScript reads that source, with those globals.
-
-    So all that it needs must be in its closure.
-    """
-    is_compiling, key, tensor = torch.compiler.is_dynamo_compiling, _RUNNER, Tensor
-    global_hooks, has_legacy_hooks = nn.modules.module._global_backward_hooks, _has_legacy_hooks
-    first, unexpected, warn = original.__code__.co_varnames[1:2], UNEXPECTED, warn_of_failure
-    is_worth_it = pays
-    for_small_inputs = pytorchs_layer_norm if original is nn.LayerNorm.forward else original
-
-    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        own = type(self).forward
-        if not is_compiling() and own is original and (runner := self.__dict__.get(key)):
-            given = (
-                args if not kwargs else () if args or (*kwargs,) != first else (*kwargs.values(),)
-            )
-            if len(given) == 1 and type(x := given[0]) is tensor:
-                if not is_worth_it(runner, self, x):
-                    return for_small_inputs(self, x)  # type: ignore[arg-type]
-                try:
-                    if not ((self._backward_hooks or global_hooks) and has_legacy_hooks(self)):
-                        return runner(self, x)
-                except ValueError:
-                    pass
-                except unexpected as error:
-                    result = own(self, *args, **kwargs)  # which raises if the call is at fault
-                    warn("runs a converted layer's own code", error)
-                    return result
-        return own(self, *args, **kwargs)
-
-    disguised = types.FunctionType(
-        forward.__code__, original.__globals__, closure=forward.__closure__
-    )
-    functools.update_wrapper(disguised, original)
-    _forwards.add(disguised)
-    return disguised
-
-
-def _is_ours(method: Any) -> bool:
-    return isinstance(method, types.MethodType) and method.__func__ in _forwards
 
 
 def _get_name(layer: nn.Module) -> str:
@@ -91,11 +37,11 @@ def _reduce_ex(layer: nn.Module, protocol: int) -> Any:
     make, arguments, state, *rest = reduced
     if make is not copyreg.__newobj__ or not isinstance(state, dict):  # type: ignore[attr-defined]
         return make, arguments, state, *rest
-    place = next((place for place in _PLACES if _is_ours(state.get(place))), None)
+    place = next((place for place in _PLACES if is_ours(state.get(place))), None)
     state = {name: value for name, value in state.items() if name not in (place, *_ATTRIBUTES)}
     if place is None:
         return make, arguments, state, *rest
-    runner = vars(layer)[_RUNNER]
+    runner = vars(layer)[RUNNER]
     given = None if runner in RUNNERS.values() else runner
     return new_converted, (type(layer), given, place), state, *rest
 
@@ -109,8 +55,8 @@ def _replicate(layer: nn.Module) -> nn.Module:
 def _restore_forward(layer: nn.Module) -> None:
     """The `kernels` package deletes it from Hugging Face's layers at each `train` and `eval`."""
     attributes = vars(layer)
-    if "forward" not in attributes and "_call_impl" in attributes and _RUNNER in attributes:
-        attributes["forward"] = types.MethodType(_forward_for(type(layer).forward), layer)
+    if "forward" not in attributes and "_call_impl" in attributes and RUNNER in attributes:
+        attributes["forward"] = types.MethodType(forward_for(type(layer).forward), layer)
 
 
 def _call_impl(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -124,7 +70,7 @@ _METHODS: dict[str, Callable[..., Any]] = {
     "__reduce_ex__": _reduce_ex,
     "_replicate_for_data_parallel": _replicate,
 }
-_ATTRIBUTES = _RUNNER, "_call_impl", *_METHODS
+_ATTRIBUTES = RUNNER, "_call_impl", *_METHODS
 
 
 def new_converted(kind: type[Model], runner: Runner | None = None, place: str = "forward") -> Model:
@@ -135,11 +81,11 @@ def new_converted(kind: type[Model], runner: Runner | None = None, place: str = 
 
 
 def _attach(layer: nn.Module, runner: Runner, place: str) -> None:
-    methods = _METHODS | {place: _forward_for(type(layer).forward)}
+    methods = _METHODS | {place: forward_for(type(layer).forward)}
     if hasattr(type(layer), "kernel_layer_name"):
         methods["_call_impl"] = _call_impl
     vars(layer).update({name: types.MethodType(each, layer) for name, each in methods.items()})
-    vars(layer)[_RUNNER] = runner
+    vars(layer)[RUNNER] = runner
 
 
 def _detach(layer: nn.Module) -> None:
@@ -147,17 +93,17 @@ def _detach(layer: nn.Module) -> None:
     attributes = vars(layer)
     for name in _ATTRIBUTES:
         attributes.pop(name, None)
-    if _is_ours(attributes.get("forward")):
+    if is_ours(attributes.get("forward")):
         del attributes["forward"]
-    if _is_ours(attributes.get("_old_forward")):
+    if is_ours(attributes.get("_old_forward")):
         attributes["_old_forward"] = types.MethodType(type(layer).forward, layer)
 
 
 def _runs_on_primnorm(layer: nn.Module) -> bool:
     _restore_forward(layer)
     methods = (vars(layer).get(place) for place in _PLACES)
-    return _RUNNER in vars(layer) and any(
-        _is_ours(each) and each.__wrapped__ is type(layer).forward  # type: ignore[union-attr]
+    return RUNNER in vars(layer) and any(
+        is_ours(each) and each.__wrapped__ is type(layer).forward  # type: ignore[union-attr]
         for each in methods
     )
 
@@ -165,9 +111,9 @@ def _runs_on_primnorm(layer: nn.Module) -> bool:
 def _place_of_forward(layer: nn.Module) -> str | None:
     """Where the class's own `forward` is called from; None if something else has replaced it."""
     own = types.MethodType(type(layer).forward, layer)
-    return next(
-        (p for p in _PLACES if vars(layer).get(p, own if p == "forward" else None) == own), None
-    )
+    if vars(layer).get("forward", own) == own:
+        return "forward"
+    return "_old_forward" if vars(layer).get("_old_forward") == own else None
 
 
 def _check(model: Any) -> None:
@@ -176,7 +122,9 @@ def _check(model: Any) -> None:
 
 
 def _wanted_kinds(kinds: str | Iterable[str] | None) -> set[str]:
-    wanted = set(KINDS if kinds is None else [kinds] if isinstance(kinds, str) else kinds)
+    if kinds is None:
+        return set(KINDS)
+    wanted = {kinds} if isinstance(kinds, str) else set(kinds)
     if unknown := wanted - set(KINDS):
         names = ", ".join(sorted(map(repr, unknown)))
         raise ValueError(f"kinds must be among {', '.join(KINDS)}; got {names}")
@@ -223,8 +171,10 @@ def convert(model: Model, *, kinds: str | Iterable[str] | None = None) -> Model:
         if isinstance(layer, torch.jit.ScriptModule) or not inspect.isfunction(type(layer).forward):
             continue
         place = _place_of_forward(layer)
-        runner: Any = place and (RUNNERS.get(type(layer)) or recognised(layer))
-        if place and runner:
+        if place is None:
+            continue
+        runner: Any = RUNNERS.get(type(layer)) or recognised(layer)
+        if runner:
             _attach(layer, runner, place)
     if not converted(model):
         warnings.warn(
@@ -254,7 +204,7 @@ def revert(model: Model) -> Model:
     """
     _check(model)
     for layer in model.modules():
-        if _RUNNER in vars(layer):
+        if RUNNER in vars(layer):
             _detach(layer)
     return model
 

@@ -1,4 +1,4 @@
-"""The short way from plain CPU tensors to a kernel, with PyTorch's strides and with autograd.
+"""The eager path from plain CPU tensors to a kernel, with PyTorch's strides and with autograd.
 
 The first call of a kind asks PyTorch itself whether it accepts such tensors, and how it would lay
 out the result. Later calls look their shapes up, and make one native step over borrowed memory.
@@ -19,16 +19,15 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from primnorm._args.coerce import has_memory
 from primnorm._call.borrowed import BorrowedCall
 from primnorm._call.operation import Call
 from primnorm._call.prepared import compile_for_any_size
 from primnorm.torch._failures import UNEXPECTED, warn_of_failure
-from primnorm.torch._op import Op, Tensors, Unsupported, dense_strides, kind_of, order_in_pytorch
-from primnorm.torch._tensors import NUMPY_TYPES, shared
+from primnorm.torch._op import DIFFERENTIABLE, Op, Tensors, Unsupported
+from primnorm.torch._probing import dense_strides, kind_of, order_in_pytorch
+from primnorm.torch._tensors import NUMPY_TYPES, is_plain, shared
 from primnorm.torch._threads import pytorchs_team
 
-_PLAIN = frozenset({Tensor, torch.nn.Parameter})
 _MOST_CALLS = 256  # shapes that an op remembers
 _MOST_RECENT = 4  # whose guards are tried; the blocks of a ResNet go round three shapes
 _MOST_SERIAL_ELEMENTS = 2048  # no plan shares so few among threads
@@ -43,7 +42,7 @@ _address = Tensor.data_ptr
 _is_nested: Callable[[Tensor], bool] = operator.attrgetter("is_nested")
 
 
-class _Forward(NamedTuple):
+class _ForwardCall(NamedTuple):
     """An op on tensors of certain shapes, strides and dtypes."""
 
     op: Op
@@ -56,10 +55,10 @@ class _Forward(NamedTuple):
     kind: Hashable  # the same for all sizes
     order: tuple[int, ...]
     compiles_ahead: bool
-    backwards: list[_Backward]  # the most recent first
+    backwards: list[_BackwardCall]  # the most recent first
 
 
-class _Backward(NamedTuple):
+class _BackwardCall(NamedTuple):
     fits: Callable[..., bool]  # `dy` and the saved tensors
     needs: Sequence[bool]
     borrowed: BorrowedCall  # over those, the gradients, and the extra arrays
@@ -67,7 +66,7 @@ class _Backward(NamedTuple):
     forms: list[tuple[Sequence[int], Sequence[int], torch.dtype] | None]
 
 
-def is_watched() -> bool:
+def _is_intercepted() -> bool:
     """Whether something has to see or to transform each of PyTorch's operations."""
     return bool(
         torch._C._len_torch_dispatch_stack()
@@ -76,17 +75,6 @@ def is_watched() -> bool:
         or torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
     )
-
-
-def is_plain(tensor: Tensor) -> bool:
-    """Whether its values lie in the CPU's memory, where its strides say."""
-    if type(tensor) not in _PLAIN or not tensor.is_cpu or tensor.layout != torch.strided:
-        return False
-    try:
-        is_lazy = tensor.is_neg() or tensor.is_nested or not tensor.data_ptr()
-        return not is_lazy and has_memory(tensor)
-    except RuntimeError:  # a batch of gradients has no memory of its own
-        return False
 
 
 def _guards(tensors: Tensors) -> Callable[..., bool]:
@@ -107,7 +95,7 @@ def _traits(tensors: Tensors) -> Hashable:
 
 
 def _are_like(traits: Hashable, *tensors: Tensor) -> bool:
-    return not is_watched() and all(map(is_plain, tensors)) and _traits(tensors) == traits
+    return not _is_intercepted() and all(map(is_plain, tensors)) and _traits(tensors) == traits
 
 
 def _addresses(tensors: Tensors) -> tuple[int, ...] | None:
@@ -144,7 +132,7 @@ def run(op: Op, tensors: Tensors, compiles_ahead: bool = False) -> tuple[Tensor,
 def attempt(
     make_op: Callable[..., Op], options: tuple[Any, ...], tensors: Tensors
 ) -> tuple[Tensor, Any] | None:
-    """`run`, or None if the call has to go another way, which then also reports any error."""
+    """`run`, or None if the call has to take another path, which then also reports any error."""
     if torch.compiler.is_compiling():
         return None
     try:
@@ -160,7 +148,7 @@ def attempt(
         return None
 
 
-def _forward(call: _Forward, x: Tensor, addresses: tuple[int, ...]) -> tuple[Tensor, Any]:
+def _forward(call: _ForwardCall, x: Tensor, addresses: tuple[int, ...]) -> tuple[Tensor, Any]:
     borrowed, strides = call.borrowed, call.strides
     y = torch.empty_like(x) if strides is None else x.new_empty_strided(call.shape, strides)
     team = pytorchs_team() if call.may_use_threads else None
@@ -169,11 +157,11 @@ def _forward(call: _Forward, x: Tensor, addresses: tuple[int, ...]) -> tuple[Ten
     return y, result[1] if type(result) is tuple else None
 
 
-def _find_call(op: Op, tensors: Tensors, present: Tensors, compiles_ahead: bool) -> _Forward:
-    if is_watched() or not all(map(is_plain, present)):
+def _find_call(op: Op, tensors: Tensors, present: Tensors, compiles_ahead: bool) -> _ForwardCall:
+    if _is_intercepted() or not all(map(is_plain, present)):
         raise Unsupported
-    if any(tensor is not None and tensor.requires_grad for tensor in tensors[3:]):
-        raise Unsupported  # only the input, the weight and the bias get gradients
+    if any(tensor is not None and tensor.requires_grad for tensor in tensors[DIFFERENTIABLE:]):
+        raise Unsupported
     is_recorded = _is_grad_enabled() and any(tensor.requires_grad for tensor in present)
     forms = (t if t is None else (t.shape, t.stride(), t.dtype) for t in tensors)
     key = torch._C._is_any_autocast_enabled(), compiles_ahead, is_recorded, *forms
@@ -186,7 +174,7 @@ def _find_call(op: Op, tensors: Tensors, present: Tensors, compiles_ahead: bool)
     return call
 
 
-def _new_call(op: Op, tensors: Tensors, is_recorded: bool, compiles_ahead: bool) -> _Forward:
+def _new_call(op: Op, tensors: Tensors, is_recorded: bool, compiles_ahead: bool) -> _ForwardCall:
     shape = tuple(op.result_shape((x := tensors[0]).shape))
     if (kind := kind_of(op, tensors, shape, is_recorded)) not in op.orders:
         op.orders[kind] = order_in_pytorch(op, tensors, is_recorded)
@@ -197,7 +185,7 @@ def _new_call(op: Op, tensors: Tensors, is_recorded: bool, compiles_ahead: bool)
     call = op.forward(is_recorded, result, *inputs)
     if compiles_ahead:
         _compile_ahead(op, kind, call)
-    return _Forward(
+    return _ForwardCall(
         op,
         BorrowedCall(call, [array for array in (*inputs, result) if array is not None]),
         shape,
@@ -221,25 +209,28 @@ def _compile_ahead(op: Op, kind: Hashable, call: Call) -> None:
         op.compiled.add(kind)
 
 
-def _new_backward(ctx: Any, dy: Tensor, saved: Tensors, needs: Sequence[bool]) -> _Backward | None:
+def _new_backward(
+    ctx: Any, dy: Tensor, saved: Tensors, needs: Sequence[bool]
+) -> _BackwardCall | None:
     """None if no kernel can read these tensors."""
     call, present = ctx.call, [dy, *(tensor for tensor in saved if tensor is not None)]
-    if is_watched() or not all(map(is_plain, present)):
+    if _is_intercepted() or not all(map(is_plain, present)):
         return None
     forms: list[Any] = [None] * len(needs)
     forms[0] = call.input_shape, dense_strides(call.input_shape, call.order), dy.dtype
-    for number in (number for number in (1, 2) if number < len(needs) and needs[number]):
-        shape = saved[number].shape
-        wide = torch.promote_types(dy.dtype, torch.float32)  # autograd narrows it if it has to
-        forms[number] = shape, dense_strides(shape, range(len(shape))), wide
-    room = [form and dy.new_empty_strided(*form[:2], dtype=form[2]) for form in forms]
-    upstream, inputs, grads = shared(dy), [*map(shared, saved)], [*map(shared, room)]
+    wide = torch.promote_types(dy.dtype, torch.float32)  # autograd narrows it if it has to
+    for position in range(1, len(needs)):
+        if needs[position]:
+            shape = saved[position].shape
+            forms[position] = shape, dense_strides(shape, range(len(shape))), wide
+    blanks = [form and dy.new_empty_strided(*form[:2], dtype=form[2]) for form in forms]
+    upstream, inputs, grads = shared(dy), [*map(shared, saved)], [*map(shared, blanks)]
     described = call.op.backward(upstream, inputs, ctx.extra, grads)
     if call.compiles_ahead:
         _compile_ahead(call.op, (call.kind, needs, dy.is_contiguous()), described)
     sources = upstream, *inputs, *grads, *call.op.arrays_of(ctx.extra)
     borrowed = BorrowedCall(described, [array for array in sources if array is not None])
-    new = _Backward(_guards(present), needs, borrowed, forms)
+    new = _BackwardCall(_guards(present), needs, borrowed, forms)
     call.backwards[:] = new, *call.backwards[: _MOST_RECENT - 1]
     return new
 
@@ -266,7 +257,7 @@ def _backward(ctx: Any, dy: Tensor, saved: Tensors, needs: Sequence[bool]) -> li
 class PrimnormFunction(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, context: tuple[_Forward, tuple[int, ...], list[Any]], *tensors: Any
+        ctx: Any, context: tuple[_ForwardCall, tuple[int, ...], list[Any]], *tensors: Any
     ) -> Tensor:
         call, addresses, extras = context
         y, extra = _forward(call, tensors[0], addresses)
@@ -281,9 +272,9 @@ class PrimnormFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         saved, needs = ctx.saved_tensors, ctx.needs_input_grad[1:]
-        is_special = _is_dynamo_compiling() or _is_grad_enabled() or _has_function_mode()
-        is_special = is_special or forward_ad._current_level >= 0
-        if not is_special and (grads := _backward(ctx, dy, saved, needs)):
+        is_traced = _is_dynamo_compiling() or _has_function_mode()
+        is_differentiated = _is_grad_enabled() or forward_ad._current_level >= 0
+        if not (is_traced or is_differentiated) and (grads := _backward(ctx, dy, saved, needs)):
             return None, *grads
         if not saved:  # then the op is linear, and any input has the same gradient
             shape = ctx.call.input_shape

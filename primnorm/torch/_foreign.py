@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from primnorm.torch import _eager_ops as ops
+from primnorm.torch import _norm_ops as ops
 from primnorm.torch._eager import run
 from primnorm.torch._failures import warn_of_failure
 from primnorm.torch._op import Unsupported
@@ -40,7 +40,7 @@ class ForeignRMSNorm(NamedTuple):
         weight = weight_of(layer)
         if weight.dtype != x.dtype:  # classes differ in what they give then
             raise Unsupported
-        op = ops.foreign_rms_norm("rms_norm", weight.shape, getattr(layer, self.eps_name))
+        op = ops.foreign_rms_norm(weight.shape, getattr(layer, self.eps_name))
         return run(op, (x, self._scale(weight), None), True)[0]
 
     def _scale(self, weight: Tensor) -> Tensor:
@@ -56,8 +56,8 @@ class _OnlyTheFormula(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def _can_watch_operators() -> bool:
-    """Or else every trial would fail, as if no layer were an RMS norm."""
+def _can_intercept_operators() -> bool:
+    """If not, it warns: every trial would fail, as if no layer were an RMS norm."""
     try:
         with torch.device("cpu"):
             sample = torch.ones(1)
@@ -72,21 +72,14 @@ def _can_watch_operators() -> bool:
 def recognised(layer: nn.Module) -> ForeignRMSNorm | None:
     """A candidate has one vector of weights and an epsilon. It is tried on a copy."""
     weight = layer._parameters.get("weight")
-    has_more = (
-        layer._modules
-        or layer._buffers
-        or any(
-            parameter is not None
-            for name, parameter in layer._parameters.items()
-            if name != "weight"
-        )
-    )
+    others = [each for name, each in layer._parameters.items() if name != "weight"]
+    has_more = layer._modules or layer._buffers or any(each is not None for each in others)
     if weight is None or has_more or weight.dim() != 1 or weight.shape[0] < 2:
         return None
     names = [n for n, value in vars(layer).items() if "eps" in n.lower() and type(value) is float]
     if len(inspect.signature(type(layer).forward).parameters) < 2:
         return None
-    if not names or not _can_watch_operators():
+    if not names or not _can_intercept_operators():
         return None
     candidates = itertools.starmap(ForeignRMSNorm, itertools.product(names, (0.0, 1.0)))
     return next((each for each in candidates if _computes(layer, each)), None)
@@ -140,7 +133,7 @@ def _agrees(
     if not (is_unchanged and all(vars(twin)[name] is value for name, value in before.items())):
         return False
 
-    op = ops.foreign_rms_norm("rms_norm", weight.shape, eps)
+    op = ops.foreign_rms_norm(weight.shape, eps)
     expected = op.reference(inputs[0], formula._scale(weight), None)
     if (got.dtype, got.shape, got.stride()) != (expected.dtype, expected.shape, expected.stride()):
         return False

@@ -9,15 +9,25 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from primnorm._fusion.arguments import PostOps
-from primnorm.torch import _eager_ops as ops
+from primnorm.torch import _norm_ops as ops
 from primnorm.torch._eager import attempt
 from primnorm.torch._failures import UNEXPECTED, warn_of_failure
-from primnorm.torch._norm_ops import norm
-from primnorm.torch._operators import needs_grad
+from primnorm.torch._op import Tensors
+from primnorm.torch._operators import Operator
+from primnorm.torch._runners import run_instance_norm
+from primnorm.torch._running import update_running, update_running_eagerly
 from primnorm.torch._steps import activated, encoded
 from primnorm.torch._tensors import check_tensor
 
 _MOST_AXES = 5  # of a norm over channels
+
+_TENSORS, _LAST_AXES = ("x", "weight", "bias"), "SymInt[] normalized_shape, float eps"
+_LAYER_NORM = Operator("layer_norm", ops.layer_norm, _TENSORS, _LAST_AXES)
+_RMS_NORM = Operator("rms_norm", ops.rms_norm, _TENSORS, _LAST_AXES)
+_GROUP_NORM = Operator("group_norm", ops.group_norm, _TENSORS, "SymInt groups, float eps")
+_BATCH_NORM = Operator(
+    "batch_norm", ops.batch_norm, (*_TENSORS, "mean", "var"), "bool training, float eps"
+)
 
 
 def layer_norm(
@@ -54,7 +64,7 @@ def layer_norm(
     >>> pnt.layer_norm(torch.tensor([[1.0, 3.0]]), (2,), eps=0.0)
     tensor([[-1.,  1.]])
     """
-    return _over_last_axes("layer", input, normalized_shape, weight, bias, eps, encoded(post_ops))
+    return _over_last_axes(_LAYER_NORM, (input, weight, bias), normalized_shape, eps, post_ops)
 
 
 def rms_norm(
@@ -91,8 +101,8 @@ def rms_norm(
     tensor([0.2000, 1.4000])
     """
     if eps is None:
-        eps = 2.0**-52 if isinstance(input, Tensor) and input.dtype == torch.float64 else 2.0**-23
-    return _over_last_axes("rms", input, normalized_shape, weight, None, eps, encoded(post_ops))
+        eps = ops.default_eps(isinstance(input, Tensor) and input.dtype == torch.float64)
+    return _over_last_axes(_RMS_NORM, (input, weight, None), normalized_shape, eps, post_ops)
 
 
 def group_norm(
@@ -129,10 +139,9 @@ def group_norm(
     tensor([[-1.,  1.,  1., -1.]])
     """
     x, steps = _with_channels(input, weight, bias), encoded(post_ops)
-    if done := attempt(ops.norm, ("group_norm", num_groups, eps, steps), (input, weight, bias)):
+    if done := attempt(ops.group_norm, (num_groups, eps, steps), (input, weight, bias)):
         return done[0]
-    is_recorded = needs_grad(x, weight, bias)
-    y = norm(x, weight, bias, None, None, "group", num_groups, eps, is_recorded)[0]
+    y = _GROUP_NORM((x, weight, bias), num_groups, eps)[0]
     return activated(y if x is input else y.view(input.shape), steps)
 
 
@@ -191,18 +200,16 @@ def batch_norm(
         raise ValueError(
             f"training needs more than 1 value per channel; got input of {tuple(input.shape)}"
         )
-    tensors = (input, weight, bias) + (() if training else (running_mean, running_var))
-    if done := attempt(ops.norm, ("batch_norm", True, eps, steps, bool(training)), tensors):
-        if training and running_mean is not None and running_var is not None:
-            ops.move_running(done[1], running_mean, running_var, momentum)
+    running, training = (running_mean, running_var), bool(training)
+    tensors = (input, weight, bias) if training else (input, weight, bias, *running)
+    if done := attempt(ops.batch_norm, (training, eps, steps), tensors):
+        if training and is_tracked:
+            update_running_eagerly(running, done[1], momentum)
         return done[0]
-    given = (None, None) if training else (running_var, running_mean)
-    return_stats = bool(training) or needs_grad(x, weight, bias)
-    y, *statistics = norm(x, weight, bias, *given, "batch", 0, eps, return_stats)
-    if training and running_mean is not None and running_var is not None and count > 0:
-        var, mean = statistics
-        _move_towards(running_mean, mean, momentum)
-        _move_towards(running_var, var * (count / (count - 1)), momentum)
+    constants = (None, None) if training else running
+    y, *stats = _BATCH_NORM((x, weight, bias, *constants), training, eps)
+    if training and is_tracked and count > 0:
+        update_running(running, stats[0], stats[1], count, momentum)
     return activated(y if x is input else y.view(input.shape), steps)
 
 
@@ -250,7 +257,7 @@ def instance_norm(
     if not torch.compiler.is_compiling():
         try:
             options = True, use_input_stats, momentum, eps, steps
-            return ops.run_instance_norm(input, weight, bias, running, *options)
+            return run_instance_norm(input, weight, bias, running, *options)
         except ValueError:
             pass
         except UNEXPECTED as error:
@@ -270,25 +277,19 @@ def _check_tensors(input: Tensor, weight: Tensor | None, bias: Tensor | None) ->
 
 
 def _over_last_axes(
-    kind: str,
-    x: Tensor,
-    shape: Sequence[int],
-    weight: Tensor | None,
-    bias: Tensor | None,
-    eps: float,
-    steps: str,
+    operator: Operator, tensors: Tensors, shape: Sequence[int], eps: float, post_ops: PostOps
 ) -> Tensor:
-    _check_tensors(x, weight, bias)
+    x, steps = tensors[0], encoded(post_ops)
+    _check_tensors(*tensors)
     if not isinstance(shape, (tuple, list)):
         raise TypeError(f"normalized_shape must be a sequence of sizes; got {shape!r}")
     if not shape or x.shape[-len(shape) :] != tuple(shape):
         raise ValueError(
             f"normalized_shape must be the last sizes of input, {tuple(x.shape)}; got {shape}"
         )
-    if done := attempt(ops.norm, (f"{kind}_norm", tuple(shape), eps, steps), (x, weight, bias)):
+    if done := attempt(operator.make_op, (tuple(shape), eps, steps), tensors):
         return done[0]
-    y = norm(x, weight, bias, None, None, kind, len(shape), eps, needs_grad(x, weight, bias))[0]
-    return activated(y, steps)
+    return activated(operator(tensors, x.shape[-len(shape) :], eps)[0], steps)
 
 
 def _with_channels(input: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
@@ -307,8 +308,3 @@ def _check_running(running: Tensor | None, name: str, x: Tensor) -> None:
         raise ValueError(f"{name} has shape {tuple(running.shape)}, but must have ({x.shape[1]},)")
     if running.requires_grad and torch.is_grad_enabled():
         raise ValueError(f"{name} requires a gradient, but is a constant here; detach it")
-
-
-def _move_towards(running: Tensor, new: Tensor, momentum: float) -> None:
-    """In tensor operations, unlike `Stats.update_running`, so that a compiler sees the write."""
-    running.copy_(torch.add(new * momentum, running, alpha=1 - momentum))

@@ -1,8 +1,9 @@
-"""What the eager path has to know of one of PyTorch's functions, and how it asks PyTorch."""
+"""The description of one of PyTorch's functions, from which `_eager` and `_operators` run it."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+import functools
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -14,21 +15,29 @@ from primnorm._call.operation import Call
 Tensors = Sequence[Any]  # the input first; None for an absent parameter
 Gradients = Sequence[Tensor | None]
 
+DIFFERENTIABLE = 3  # only the first tensors get gradients: the input, the weight and the bias
+_MOST_OPS = 1024  # of one class
+
 
 class Unsupported(ValueError):
-    """The call has to go another way. Nothing has been changed."""
+    """The call has to take another path. Nothing has been changed."""
 
 
 class Op:
-    """One of PyTorch's functions with its options. Equal options share one object."""
+    """One of PyTorch's functions with its options.
 
-    saves_inputs, saves_result = True, False
+    Besides its result it may have an *extra* one, such as statistics, for its backward pass.
+    """
+
+    has_extra = False
+    backward_reads_inputs = True
+    saves_inputs, saves_result = True, False  # in the eager path, also for `reference_backward`
 
     def __init__(self) -> None:
         self.calls: dict[Hashable, Any] = {}  # by shapes, strides and dtypes
         self.recent: dict[Hashable, tuple[Any, ...]] = {}  # a few of them, each with its guards
         self.orders: dict[Hashable, tuple[int, ...] | None] = {}  # of results' axes in memory
-        self.compiled: set[Hashable] = set()  # the kinds of call that are, for every size
+        self.compiled: set[Hashable] = set()  # the kinds of call whose kernels exist for all sizes
 
     def reference(self, *tensors: Any) -> Tensor:
         """PyTorch's own operation, which changes nothing."""
@@ -47,12 +56,20 @@ class Op:
         return None
 
     def forward(self, is_recorded: bool, y: Array, *arrays: Any) -> Call:
-        """Its result is `y`, or a pair of that and something *extra*."""
+        """Its result is `y`, or a pair of that and the extra result."""
         raise NotImplementedError
 
+    def new_extras(self, y: Tensor, is_recorded: bool) -> list[Tensor]:
+        """An empty tensor for each of the `arrays_of` the extra result, if this call has one."""
+        return []
+
     def arrays_of(self, extra: Any) -> tuple[Array, ...]:
-        """Those that the backward pass reads."""
+        """The arrays that make up an extra result."""
         return () if extra is None else (extra,)
+
+    def extra_from(self, arrays: Sequence[Array], input_size: int) -> Any:
+        """The inverse of `arrays_of`."""
+        return arrays[0] if arrays else None
 
     def backward(self, dy: Array, saved: Sequence[Any], extra: Any, grads: Sequence[Any]) -> Call:
         """It fills `grads`: that of the input, then those of the parameters that are not None."""
@@ -70,37 +87,18 @@ class Op:
         return [next(grads) if need else None for need in needs]
 
 
-def dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
-    strides, step = [0] * len(shape), 1
-    for axis in reversed(order):
-        strides[axis], step = step, step * shape[axis]
-    return tuple(strides)
+def cached(make_op: Callable[..., Op]) -> Callable[..., Op]:
+    """Equal options then share one op. Those without a hash, such as a list, raise `TypeError`."""
+    return functools.lru_cache(_MOST_OPS, typed=True)(make_op)
 
 
-def kind_of(op: Op, tensors: Tensors, shape: Sequence[int], is_recorded: bool) -> Hashable:
-    """All that PyTorch's checks, and the dtype and memory order of its result, depend on."""
-    x, *others = tensors
-    steps = sorted({0, 1, *x.stride()})
-    formats = torch.contiguous_format, torch.channels_last, torch.channels_last_3d
-    return (
-        x.dtype,
-        tuple(map(steps.index, x.stride())),
-        tuple(x.is_contiguous(memory_format=each) for each in formats),
-        tuple(size == 1 for size in (*x.shape, *shape)),
-        tuple(t if t is None else (t.dtype, t.shape, t.stride()) for t in others),
-        op.conditions(x.shape),
-        torch._C._is_any_autocast_enabled(),
-        is_recorded,
-    )
+def needs_grad(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
 
-def order_in_pytorch(op: Op, tensors: Tensors, is_recorded: bool) -> tuple[int, ...] | None:
-    """None if its result is not dense, or not of the input's dtype."""
-    try:
-        with torch.no_grad():
-            y = op.probe(tensors, is_recorded)
-    except Exception:  # whoever calls PyTorch next will hear of it
-        raise Unsupported from None
-    order = tuple(sorted(range(y.dim()), key=lambda axis: (-y.stride()[axis], y.shape[axis] == 1)))
-    is_usable = y.dtype == tensors[0].dtype and dense_strides(y.shape, order) == y.stride()
-    return order if is_usable else None
+def layout_of(ndim: int, is_batched: bool = True) -> str:
+    """PyTorch's order of axes, in primnorm's letters."""
+    spatial = ndim - 1 - is_batched
+    if not 0 <= spatial <= 3:
+        raise Unsupported
+    return "n" * is_batched + "c" + "dhw"[3 - spatial :]

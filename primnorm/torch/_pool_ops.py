@@ -1,147 +1,140 @@
-"""The operators ``primnorm::max_pool`` and ``primnorm::avg_pool``, and their backward passes."""
+"""The pools as ops."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+import math
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-from primnorm._call.execution import execute
-from primnorm.torch import _eager_ops
-from primnorm.torch._op import Op
-from primnorm.torch._operators import define
-from primnorm.torch._tensors import memory_format, new_result, shared
-from primnorm.torch._windows import pooled_shape
+import primnorm as pn
+from primnorm._args.coerce import Array
+from primnorm._call.operation import Call
+from primnorm._call.public import described
+from primnorm.torch._op import Op, Tensors, Unsupported, cached, layout_of
+from primnorm.torch._windows import per_axis, pooled_size, window_of
 
+_MOST_TAPS = 256  # that a byte can number
 _POSITION_TYPES = {"taps": torch.uint8, "indices": torch.int64}
 
 
-def _parts(window: Sequence[int]) -> list[tuple[int, ...]]:
-    rank = len(window) // 4
-    return [tuple(window[start : start + rank]) for start in range(0, len(window), rank)]
+class _PoolOp(Op):
+    """The extra result of a max pool has the positions of its maxima."""
+
+    backward_reads_inputs = False
+
+    def __init__(self, name: str, rank: int, *options: Any) -> None:
+        """`name` is that of primnorm's function. PyTorch's takes `options` after the input."""
+        super().__init__()
+        self.name, self.rank, self.options = name, rank, options
+        self.saves_inputs = self.has_extra = self.is_max = "max" in name
+        self.returns_indices = False
+        if self.is_max:
+            self.options, self.returns_indices = options[:-1], options[-1]
+        self.keywords: dict[str, Any] = {}  # of primnorm's function and its backward pass
+        self._pytorchs = getattr(F, f"{name}{rank}d")
+
+    def pooled_sizes(self, sizes: Sequence[int]) -> Sequence[int]:
+        """Those of the result's spatial axes, from those of the input's."""
+        raise NotImplementedError
+
+    def positions(self) -> str:
+        """The form in which the positions of maxima are kept."""
+        return "indices"
+
+    def reference(self, *tensors: Any) -> Tensor:
+        return self._pytorchs(*tensors, *self.options)  # type: ignore[no-any-return]
+
+    def probe(self, tensors: Tensors, is_recorded: bool) -> Tensor:
+        if self._finds_positions(is_recorded):
+            return self._pytorchs(*tensors, *self.options, return_indices=True)[0]  # type: ignore[no-any-return]
+        return self.reference(*tensors)
+
+    def result_shape(self, shape: torch.Size) -> Sequence[int]:
+        if len(shape) not in (self.rank + 1, self.rank + 2):
+            raise Unsupported
+        return *shape[: -self.rank], *self.pooled_sizes(shape[-self.rank :])
+
+    def conditions(self, shape: torch.Size) -> Hashable:
+        return shape[-self.rank - 1]  # the channels
+
+    def _finds_positions(self, is_recorded: bool) -> bool:
+        return self.is_max and (is_recorded or self.returns_indices)
+
+    def _options(self, x: Array) -> dict[str, Any]:
+        return self.keywords | {"layout": layout_of(x.ndim, x.ndim == self.rank + 2)}
+
+    def forward(self, is_recorded: bool, y: Array, *arrays: Any) -> Call:
+        options = self._options(y)
+        if not self.is_max and y.dtype.kind in "iu":  # PyTorch truncates
+            raise Unsupported
+        if self.name.startswith("adaptive"):
+            options["output_size"] = y.shape[-self.rank :]
+        if self._finds_positions(is_recorded):
+            options[f"return_{self.positions()}"] = True
+        return described(getattr(pn, self.name), *arrays, **options, out=y)
+
+    def new_extras(self, y: Tensor, is_recorded: bool) -> list[Tensor]:
+        if not self._finds_positions(is_recorded):
+            return []
+        return [torch.empty_like(y, dtype=_POSITION_TYPES[self.positions()])]
+
+    def backward(self, dy: Array, saved: Sequence[Any], extra: Any, grads: Sequence[Any]) -> Call:
+        dx = grads[0]  # it also stands for the input, of which only the shape and order are read
+        options = self._options(dx)
+        if self.is_max:
+            options[self.positions()] = extra
+        return described(getattr(pn, f"{self.name}_backward"), dy, dx, **options, out=dx)
 
 
-def max_op(window: Sequence[int], ceil_mode: bool, returns_indices: bool) -> Op:
-    options = *_parts(window), ceil_mode
-    return _eager_ops.pool("max_pool", len(window) // 4, options, returns_indices)
+class SlidingPoolOp(_PoolOp):
+    def __init__(self, name: str, rank: int, *options: Any) -> None:
+        super().__init__(name, rank, *options)
+        if self.is_max:
+            kernel, stride, padding, dilation, self.ceil_mode = self.options
+        else:
+            kernel, stride, padding, self.ceil_mode, count_include_pad = options[:5]
+            dilation, self.keywords["count_include_pad"] = 1, count_include_pad
+            if rank == 1:  # PyTorch's function takes no divisor
+                self.options = options[:5]
+            else:
+                self.keywords["divisor"] = options[5]
+        self.window = window_of(rank, kernel, stride, padding, dilation)
+        self.keywords |= self.window._asdict() | {"ceil_mode": self.ceil_mode}
+
+    def positions(self) -> str:
+        is_compact = not self.returns_indices and math.prod(self.window.kernel) <= _MOST_TAPS
+        return "taps" if is_compact else "indices"
+
+    def pooled_sizes(self, sizes: Sequence[int]) -> Sequence[int]:
+        axes = zip(sizes, *self.window, strict=True)
+        return [pooled_size(*axis, ceil_mode=self.ceil_mode) for axis in axes]
+
+    def conditions(self, shape: torch.Size) -> Hashable:
+        """Also whether the kernel fits without padding."""
+        pairs = zip(shape[-self.rank :], self.window.kernel, strict=True)
+        return super().conditions(shape), *(size >= kernel for size, kernel in pairs)
 
 
-def average_op(window: Sequence[int], *options: Any) -> Op:
-    """The `options` are `ceil_mode`, `count_include_pad` and the divisor, which 1-D lacks."""
-    rank = len(window) // 4
-    return _eager_ops.pool(
-        "avg_pool", rank, (*_parts(window)[:3], *options[: 2 if rank == 1 else 3])
-    )
+class AdaptivePoolOp(_PoolOp):
+    def pooled_sizes(self, sizes: Sequence[int]) -> Sequence[int]:
+        (wanted,) = self.options
+        if isinstance(wanted, tuple) and None in wanted:  # which keeps that size
+            pairs = zip(wanted, sizes, strict=True)
+            wanted = tuple(own if size is None else size for size, own in pairs)
+        return per_axis(wanted, "output_size", self.rank, 1)
 
 
-def _new_pooled(
-    x: Tensor, window: Sequence[int], ceil_mode: bool, dtype: torch.dtype | None = None
-) -> Tensor:
-    return new_result(x, pooled_shape(x.shape, window, ceil_mode), dtype)
+# Each takes the rank, and then what PyTorch's function takes after the input.
+max_pool = cached(functools.partial(SlidingPoolOp, "max_pool"))
+avg_pool = cached(functools.partial(SlidingPoolOp, "avg_pool"))
+adaptive_max_pool = cached(functools.partial(AdaptivePoolOp, "adaptive_max_pool"))
+adaptive_avg_pool = cached(functools.partial(AdaptivePoolOp, "adaptive_avg_pool"))
 
 
-def _new_gradient(dy: Tensor, shape: Sequence[int], is_channels_last: bool) -> Tensor:
-    order = (0, *range(2, len(shape)), 1) if is_channels_last else tuple(range(len(shape)))
-    return torch.empty_permuted(shape, order, dtype=dy.dtype, device="cpu")
-
-
-def _fake_backward(dy: Tensor, *arguments: Any) -> list[Tensor]:
-    return [_new_gradient(dy, *arguments[-2:])]
-
-
-def _remember_input(ctx: Any, x: Tensor) -> None:
-    """A backward pass needs only this much of the input, whose memory can then be freed."""
-    ctx.input_form = list(x.shape), memory_format(x) != torch.contiguous_format
-
-
-def _max_pool(x: Tensor, window: Sequence[int], ceil_mode: bool, position: str) -> list[Tensor]:
-    """y; then the maxima's "taps" or "indices", unless `position` is "none"."""
-    y = _new_pooled(x, window, ceil_mode)
-    op = max_op(window, ceil_mode, position == "indices")
-    result = execute(*op.forward(position != "none", shared(y), shared(x)))
-    if position == "none":
-        return [y]
-    return [y, torch.from_numpy(result[1]).contiguous(memory_format=memory_format(x))]
-
-
-def _fake_max_pool(
-    x: Tensor, window: Sequence[int], ceil_mode: bool, position: str
-) -> list[Tensor]:
-    dtypes = [x.dtype] if position == "none" else [x.dtype, _POSITION_TYPES[position]]
-    return [_new_pooled(x, window, ceil_mode, dtype) for dtype in dtypes]
-
-
-def _max_pool_backward(
-    dy: Tensor,
-    saved: Tensor,
-    window: Sequence[int],
-    ceil_mode: bool,
-    position: str,
-    shape: Sequence[int],
-    is_channels_last: bool,
-) -> list[Tensor]:
-    """`saved` has the positions, or the input if there are none."""
-    dx = _new_gradient(dy, shape, is_channels_last)
-    if position == "none":
-        position = "indices"
-        saved = _max_pool(saved, window, ceil_mode, position)[1]
-    op = max_op(window, ceil_mode, position == "indices")
-    execute(*op.backward(shared(dy), (), shared(saved), [shared(dx)]))
-    return [dx]
-
-
-def _save_max(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
-    x, *ctx.options = inputs
-    _remember_input(ctx, x)
-    ctx.save_for_backward(output[1] if len(output) > 1 else x)
-
-
-def _max_derivative(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-    return tuple(max_pool_backward(dy, *ctx.saved_tensors, *ctx.options, *ctx.input_form))
-
-
-def _avg_pool(
-    x: Tensor, window: Sequence[int], ceil_mode: bool, count_include_pad: bool, divisor: int | None
-) -> list[Tensor]:
-    y, op = (
-        _new_pooled(x, window, ceil_mode),
-        average_op(window, ceil_mode, count_include_pad, divisor),
-    )
-    execute(*op.forward(False, shared(y), shared(x)))
-    return [y]
-
-
-def _fake_avg_pool(x: Tensor, window: Sequence[int], ceil_mode: bool, *_: Any) -> list[Tensor]:
-    return [_new_pooled(x, window, ceil_mode)]
-
-
-def _avg_pool_backward(
-    dy: Tensor,
-    window: Sequence[int],
-    ceil_mode: bool,
-    count_include_pad: bool,
-    divisor: int | None,
-    shape: Sequence[int],
-    is_channels_last: bool,
-) -> list[Tensor]:
-    dx = _new_gradient(dy, shape, is_channels_last)
-    op = average_op(window, ceil_mode, count_include_pad, divisor)
-    execute(*op.backward(shared(dy), (), None, [shared(dx)]))
-    return [dx]
-
-
-def _save_average(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
-    x, *ctx.options = inputs
-    _remember_input(ctx, x)
-
-
-def _average_derivative(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-    return tuple(avg_pool_backward(dy, *ctx.options, *ctx.input_form))
-
-
-max_pool = define(_max_pool, _fake_max_pool, _save_max, _max_derivative)
-max_pool_backward = define(_max_pool_backward, _fake_backward)
-avg_pool = define(_avg_pool, _fake_avg_pool, _save_average, _average_derivative)
-avg_pool_backward = define(_avg_pool_backward, _fake_backward)
+def as_indices(extra: Array, y: Tensor) -> Tensor:
+    return torch.empty_like(y, dtype=torch.int64).copy_(torch.from_numpy(extra))

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 from torch.nn import functional as F
 
-from primnorm.torch import _eager_ops, _pool_ops
+from primnorm.torch import _pool_ops as ops
 from primnorm.torch._eager import attempt
-from primnorm.torch._operators import needs_grad
+from primnorm.torch._operators import Operator
 from primnorm.torch._tensors import REALS, check_tensor
-from primnorm.torch._windows import Sizes, window_of
+from primnorm.torch._windows import PoolWindow, Sizes, window_of
 
-_MOST_TAPS = 256  # that a byte can number
+_WINDOW = "int rank, SymInt[] kernel, SymInt[] stride, SymInt[] padding"
+_MAX_OPTIONS = f"{_WINDOW}, SymInt[] dilation, bool ceil_mode, bool return_indices"
+_AVG_OPTIONS = f"{_WINDOW}, bool ceil_mode, bool count_include_pad, SymInt? divisor"
+_MAX_POOL = Operator("max_pool", ops.max_pool, ["x"], _MAX_OPTIONS)
+_AVG_POOL = Operator("avg_pool", ops.avg_pool, ["x"], _AVG_OPTIONS)
 
 
 def max_pool1d(
@@ -33,16 +36,8 @@ def max_pool1d(
     ----------
     input : Tensor
         Floats or integers on the CPU, of shape (N, C, W) or (C, W).
-    kernel_size : int or one int for each spatial axis
-    stride : int or one int for each spatial axis, optional
-        By default the kernel's size.
-    padding : int or one int for each spatial axis, default 0
-        It may exceed half the kernel, but every window must hold a real element.
-    dilation : int or one int for each spatial axis, default 1
-    ceil_mode : bool, default False
-        Also keep a last window that hangs over the end.
-    return_indices : bool, default False
-        Also return each first maximum's position in the flattened spatial axes, as int64.
+    kernel_size, stride, padding, dilation, ceil_mode, return_indices
+        As in `max_pool2d`.
 
     Returns
     -------
@@ -75,12 +70,16 @@ def max_pool2d(
     ----------
     input : Tensor
         Floats or integers on the CPU, of shape (N, C, H, W) or (C, H, W).
-    kernel_size, stride, padding, dilation : int or one int for each spatial axis
-        `stride` defaults to `kernel_size`. Every window must hold a real element.
+    kernel_size : int or one int for each spatial axis
+    stride : int or one int for each spatial axis, optional
+        By default the kernel's size.
+    padding : int or one int for each spatial axis, default 0
+        It may exceed half the kernel, but every window must hold a real element.
+    dilation : int or one int for each spatial axis, default 1
     ceil_mode : bool, default False
         Also keep a last window that hangs over the end.
     return_indices : bool, default False
-        Also return each maximum's position in the flattened spatial axes.
+        Also return each first maximum's position in the flattened spatial axes, as int64.
 
     Returns
     -------
@@ -113,16 +112,8 @@ def max_pool3d(
     ----------
     input : Tensor
         Floats or integers on the CPU, of shape (N, C, D, H, W) or (C, D, H, W).
-    kernel_size : int or one int for each spatial axis
-    stride : int or one int for each spatial axis, optional
-        By default the kernel's size.
-    padding : int or one int for each spatial axis, default 0
-        It may exceed half the kernel, but every window must hold a real element.
-    dilation : int or one int for each spatial axis, default 1
-    ceil_mode : bool, default False
-        Also keep a last window that hangs over the end.
-    return_indices : bool, default False
-        Also return each first maximum's position in the flattened spatial axes, as int64.
+    kernel_size, stride, padding, dilation, ceil_mode, return_indices
+        As in `max_pool2d`.
 
     Returns
     -------
@@ -154,15 +145,8 @@ def avg_pool1d(
     ----------
     input : Tensor
         Floats on the CPU, of shape (N, C, W) or (C, W).
-    kernel_size : int or one int for each spatial axis
-    stride : int or one int for each spatial axis, optional
-        By default the kernel's size.
-    padding : int or one int for each spatial axis, default 0
-        It may exceed half the kernel, but every window must hold a real element.
-    ceil_mode : bool, default False
-        Also keep a last window that hangs over the end.
-    count_include_pad : bool, default True
-        Whether padding counts in the divisor.
+    kernel_size, stride, padding, ceil_mode, count_include_pad
+        As in `avg_pool2d`.
 
     Returns
     -------
@@ -234,17 +218,8 @@ def avg_pool3d(
     ----------
     input : Tensor
         Floats on the CPU, of shape (N, C, D, H, W) or (C, D, H, W).
-    kernel_size : int or one int for each spatial axis
-    stride : int or one int for each spatial axis, optional
-        By default the kernel's size.
-    padding : int or one int for each spatial axis, default 0
-        It may exceed half the kernel, but every window must hold a real element.
-    ceil_mode : bool, default False
-        Also keep a last window that hangs over the end.
-    count_include_pad : bool, default True
-        Whether padding counts in the divisor.
-    divisor_override : int, optional
-        A positive number to divide by instead.
+    kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
+        As in `avg_pool2d`.
 
     Returns
     -------
@@ -281,32 +256,32 @@ def adaptive_avg_pool2d(input: Tensor, output_size: int | Sequence[int | None]) 
     tensor([[[3.5000]]])
     """
     sizes = tuple(output_size) if isinstance(output_size, list) else output_size
-    done = attempt(_eager_ops.pool, ("adaptive_avg_pool", 2, (sizes,)), (input,))
+    done = attempt(ops.adaptive_avg_pool, (2, sizes), (input,))
     return done[0] if done else F.adaptive_avg_pool2d(input, output_size)  # type: ignore[arg-type]
 
 
 def _max_pool(
-    rank: int, input: Tensor, window: tuple[int, ...], ceil_mode: bool, return_indices: bool
+    rank: int, input: Tensor, window: PoolWindow, ceil_mode: bool, return_indices: bool
 ) -> Any:
     check_tensor(input, "input", REALS)
-    if done := attempt(_pool_ops.max_op, (window, ceil_mode, return_indices), (input,)):
+    options = rank, *window, ceil_mode, return_indices
+    if done := attempt(ops.max_pool, options, (input,)):
         y, indices = done
-        return (y, _eager_ops.as_indices(indices, y)) if return_indices else y
-    x, position = _batched(input, rank), "indices" if return_indices else "none"
-    if not return_indices and needs_grad(x):
-        position = "taps" if math.prod(window[:rank]) <= _MOST_TAPS else "indices"
-    results = _pool_ops.max_pool(x, window, ceil_mode, position)
+        return (y, ops.as_indices(indices, y)) if return_indices else y
+    x = _batched(input, rank)
+    results = _MAX_POOL((x,), *options)
     if x is not input:
         results = [result.squeeze(0) for result in results]
     return tuple(results) if return_indices else results[0]
 
 
-def _avg_pool(rank: int, input: Tensor, window: tuple[int, ...], *options: Any) -> Tensor:
+def _avg_pool(rank: int, input: Tensor, window: PoolWindow, *others: Any) -> Tensor:
     check_tensor(input, "input")
-    if done := attempt(_pool_ops.average_op, (window, *options), (input,)):
+    options = rank, window.kernel, window.stride, window.padding, *others
+    if done := attempt(ops.avg_pool, options, (input,)):
         return done[0]
     x = _batched(input, rank)
-    y = _pool_ops.avg_pool(x, window, *options)[0]
+    y = _AVG_POOL((x,), *options)[0]
     return y if x is input else y.squeeze(0)
 
 

@@ -13,9 +13,13 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from primnorm.torch import _eager_ops as ops
+from primnorm.torch import _norm_ops as ops
+from primnorm.torch import _pool_ops
 from primnorm.torch._eager import run
-from primnorm.torch._op import Unsupported
+from primnorm.torch._op import Tensors, Unsupported
+from primnorm.torch._running import check_running, update_running_eagerly
+from primnorm.torch._softmax_op import softmax_op
+from primnorm.torch._tensors import is_plain
 
 Runner = Callable[[Any, Tensor], Any]
 
@@ -43,7 +47,7 @@ def weight_of(layer: nn.Module) -> Any:
 
 
 def _layer_norm(layer: nn.LayerNorm, x: Tensor) -> Tensor:
-    op = ops.norm("layer_norm", layer.normalized_shape, layer.eps)
+    op = ops.layer_norm(layer.normalized_shape, layer.eps)
     return run(op, (x, *_affine(layer)), True)[0]
 
 
@@ -54,31 +58,31 @@ def pytorchs_layer_norm(layer: nn.LayerNorm, x: Tensor) -> Tensor:
 
 
 def _rms_norm(layer: nn.RMSNorm, x: Tensor) -> Tensor:
-    op = ops.norm("rms_norm", layer.normalized_shape, layer.eps)
+    op = ops.rms_norm(layer.normalized_shape, layer.eps)
     return run(op, (x, weight_of(layer), None), True)[0]
 
 
 def _group_norm(layer: nn.GroupNorm, x: Tensor) -> Tensor:
-    return run(ops.norm("group_norm", layer.num_groups, layer.eps), (x, *_affine(layer)), True)[0]
+    return run(ops.group_norm(layer.num_groups, layer.eps), (x, *_affine(layer)), True)[0]
 
 
 def _batch_norm(layer: Any, x: Tensor) -> Tensor:
     layer._check_input_dim(x)
     mean, var = running = _running(layer)
     if not layer.training and mean is not None and var is not None:
-        op = ops.norm("batch_norm", True, layer.eps)
+        op = ops.batch_norm(False, layer.eps)
         return run(op, (x, *_affine(layer), mean, var), True)[0]
     is_tracked = layer.training and layer.track_running_stats
     if is_tracked or not (layer.training or (mean is None and var is None)):
-        ops.check_running(running, x.shape[1])
-    y, stats = run(ops.norm("batch_norm", True, layer.eps, "", True), (x, *_affine(layer)), True)
+        check_running(running, x.shape[1])
+    y, stats = run(ops.batch_norm(True, layer.eps), (x, *_affine(layer)), True)
     if is_tracked:
         momentum, batches = layer.momentum, layer.num_batches_tracked
         if batches is not None:
             batches.add_(1)
             if momentum is None:  # the plain average of all batches
                 momentum = 1 / float(batches)
-        ops.move_running(stats, mean, var, momentum or 0.0)
+        update_running_eagerly(running, stats, momentum or 0.0)
     return y
 
 
@@ -88,43 +92,62 @@ def _instance_norm(layer: Any, x: Tensor) -> Tensor:
     if x.shape[is_batched] != layer.num_features:  # which PyTorch warns of
         raise Unsupported
     uses_input = layer.training or not layer.track_running_stats
-    momentum, running = layer.momentum or 0.0, _running(layer)
-    return ops.run_instance_norm(
-        x,
-        *_affine(layer),
-        running,
-        is_batched,
-        uses_input,
-        momentum,
-        layer.eps,
-        compiles_ahead=True,
-    )
+    options = is_batched, uses_input, layer.momentum or 0.0, layer.eps
+    weight, bias = _affine(layer)
+    return run_instance_norm(x, weight, bias, _running(layer), *options, compiles_ahead=True)
+
+
+def run_instance_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running: Tensors,
+    is_batched: bool,
+    uses_input: bool,
+    momentum: float,
+    eps: float,
+    post_ops: str = "",
+    compiles_ahead: bool = False,
+) -> Tensor:
+    """For the layers, and for the function."""
+    if not is_plain(x) or x.dim() < 2 + is_batched:
+        raise Unsupported
+    is_fixed = not uses_input
+    is_updated = uses_input and any(each is not None for each in running)
+    if is_fixed or is_updated:
+        check_running(running, x.shape[is_batched])
+    op = ops.instance_norm(is_batched, is_fixed, is_updated, eps, post_ops)
+    tensors = (x, weight, bias, *running) if is_fixed else (x, weight, bias)
+    y, stats = run(op, tensors, compiles_ahead)
+    if is_updated:
+        update_running_eagerly(running, stats, momentum)
+    return y
 
 
 def _softmax(layer: nn.Softmax, x: Tensor) -> Tensor:
     if layer.dim is None:  # which PyTorch warns of
         raise Unsupported
-    return run(ops.softmax(layer.dim), (x,), True)[0]
+    return run(softmax_op(layer.dim), (x,), True)[0]
 
 
-def _pool(name: str, rank: int, attributes: tuple[str, ...], layer: nn.Module, x: Tensor) -> Any:
+def _pool(rank: int, name: str, attributes: tuple[str, ...], layer: nn.Module, x: Tensor) -> Any:
+    """The layer's `attributes` are the options of its op."""
     given = vars(layer)
     options = [tuple(given[a]) if type(given[a]) is list else given[a] for a in attributes]
-    returns_indices = given.get("return_indices", False)
-    y, indices = run(ops.pool(name, rank, tuple(options), returns_indices), (x,), True)
-    return (y, ops.as_indices(indices, y)) if returns_indices else y
+    y, indices = run(getattr(_pool_ops, name)(rank, *options), (x,), True)
+    return (y, _pool_ops.as_indices(indices, y)) if given.get("return_indices") else y
 
 
 def _of_rank(rank: int) -> dict[str, Runner]:
     window = "kernel_size", "stride", "padding"
-    counting = ("count_include_pad", "divisor_override")[: 1 if rank == 1 else 2]
+    divisor = ["divisor_override"] if rank > 1 else []
     pools = {
-        "MaxPool": ("max_pool", rank, (*window, "dilation", "ceil_mode")),
-        "AvgPool": ("avg_pool", rank, (*window, "ceil_mode", *counting)),
-        "AdaptiveMaxPool": ("adaptive_max_pool", rank, ("output_size",)),
-        "AdaptiveAvgPool": ("adaptive_avg_pool", rank, ("output_size",)),
+        "MaxPool": ("max_pool", (*window, "dilation", "ceil_mode", "return_indices")),
+        "AvgPool": ("avg_pool", (*window, "ceil_mode", "count_include_pad", *divisor)),
+        "AdaptiveMaxPool": ("adaptive_max_pool", ("output_size", "return_indices")),
+        "AdaptiveAvgPool": ("adaptive_avg_pool", ("output_size",)),
     }
-    runners = {name: functools.partial(_pool, *arguments) for name, arguments in pools.items()}
+    runners = {kind: functools.partial(_pool, rank, *pool) for kind, pool in pools.items()}
     return {"BatchNorm": _batch_norm, "InstanceNorm": _instance_norm, **runners}
 
 
@@ -140,7 +163,7 @@ RUNNERS: dict[type, Runner] = {
     },
 }
 
-# What `convert` calls them, and what the names of their classes hold.
+# The kinds that `convert` takes, each with a part of the names of its classes.
 KINDS = {
     "layer_norm": "LayerNorm",
     "rms_norm": "RMSNorm",

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from primnorm.torch import _eager_ops
 from primnorm.torch._eager import attempt
+from primnorm.torch._softmax_op import softmax_op
 
 
 def softmax(
@@ -35,6 +35,6 @@ def softmax(
     tensor([[0.5000, 0.5000]])
     """
     x = input if dtype is None else input.to(dtype)
-    if dim is not None and (done := attempt(_eager_ops.softmax, (dim,), (x,))):
+    if dim is not None and (done := attempt(softmax_op, (dim,), (x,))):
         return done[0]
     return F.softmax(x, dim, _stacklevel + 1)

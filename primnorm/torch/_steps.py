@@ -1,4 +1,4 @@
-"""Unary post-ops as text, which an operator's schema can carry, and ``primnorm::apply``."""
+"""Unary post-ops as text, which an operator's schema can carry, and as an op of their own."""
 
 from __future__ import annotations
 
@@ -11,10 +11,13 @@ import torch
 from torch import Tensor
 
 import primnorm as pn
+from primnorm._args.coerce import Array
+from primnorm._call.operation import Call
+from primnorm._call.public import described
 from primnorm._fusion.arguments import PostOps, as_steps
 from primnorm._fusion.steps import Step
-from primnorm.torch._operators import define
-from primnorm.torch._tensors import shared
+from primnorm.torch._op import Op, cached
+from primnorm.torch._operators import Operator
 
 
 def encoded(post_ops: PostOps) -> str:
@@ -40,31 +43,21 @@ def decoded(text: str) -> tuple[Step, ...]:
     return tuple(Step(formula, {}, formula, tuple(constants)) for formula, constants in steps)
 
 
-def _apply(x: Tensor, post_ops: str) -> list[Tensor]:
-    y = torch.empty_like(x)
-    pn.apply(shared(x), decoded(post_ops), out=shared(y))
-    return [y]
+class ApplyOp(Op):
+    def __init__(self, post_ops: str) -> None:
+        super().__init__()
+        self.steps = decoded(post_ops)
+
+    def forward(self, is_recorded: bool, y: Array, *arrays: Any) -> Call:
+        return described(pn.apply, arrays[0], self.steps, out=y)
+
+    def backward(self, dy: Array, saved: Sequence[Any], extra: Any, grads: Sequence[Any]) -> Call:
+        return described(pn.apply_backward, dy, saved[0], self.steps, out=grads[0])
 
 
-def _apply_backward(dy: Tensor, x: Tensor, post_ops: str) -> list[Tensor]:
-    dx = torch.empty_like(x)
-    pn.apply_backward(shared(dy), shared(x), decoded(post_ops), out=shared(dx))
-    return [dx]
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
-    ctx.save_for_backward(inputs[0])
-    ctx.post_ops = inputs[1]
-
-
-def _derivative(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-    return tuple(apply_backward(dy, *ctx.saved_tensors, ctx.post_ops))
-
-
-apply = define(_apply, lambda x, _: [torch.empty_like(x)], _save, _derivative)
-apply_backward = define(_apply_backward, lambda dy, x, _: [torch.empty_like(x)])
+_APPLY = Operator("apply", cached(ApplyOp), ["x"], "str post_ops")
 
 
 def activated(y: Tensor, post_ops: str) -> Tensor:
     """For where the steps cannot be fused."""
-    return apply(y, post_ops)[0] if post_ops else y
+    return _APPLY((y,), post_ops)[0] if post_ops else y

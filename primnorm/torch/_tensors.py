@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from primnorm._args.coerce import has_memory
+from primnorm._args.coerce import Array, has_memory
 from primnorm._call.borrowed import Form, borrower, form
 from primnorm._simd.formats import FORMATS
 
@@ -18,7 +18,7 @@ FLOATS = torch.float32, torch.bfloat16, torch.float16, torch.float64
 REALS = *FLOATS, torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64
 NUMPY_TYPES = {each: FORMATS[str(each).removeprefix("torch.")].dtype for each in REALS}
 
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+_PLAIN = frozenset({Tensor, torch.nn.Parameter})
 
 
 def check_tensor(tensor: Any, name: str, dtypes: tuple[torch.dtype, ...] = FLOATS) -> None:
@@ -30,6 +30,17 @@ def check_tensor(tensor: Any, name: str, dtypes: tuple[torch.dtype, ...] = FLOAT
         raise TypeError(f"{name} must be dense; got a sparse, nested or MKL-DNN tensor")
     if tensor.dtype not in dtypes:
         raise TypeError(f"{name} must be of {', '.join(map(str, dtypes))}; got {tensor.dtype}")
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether its values lie in the CPU's memory, where its strides say."""
+    if type(tensor) not in _PLAIN or not tensor.is_cpu or tensor.layout != torch.strided:
+        return False
+    try:
+        is_lazy = tensor.is_neg() or tensor.is_nested or not tensor.data_ptr()
+        return not is_lazy and has_memory(tensor)
+    except RuntimeError:  # a batch of gradients has no memory of its own
+        return False
 
 
 @functools.lru_cache(maxsize=1024)
@@ -48,28 +59,25 @@ def shared(tensor: Tensor | None) -> Any:
         raise RuntimeError("a tensor's data is not allocated: its storage has been freed or shrunk")
     if tensor.is_neg() or not tensor.data_ptr():  # its values are not in memory
         dense = tensor.detach().resolve_neg().clone()
-        return (
-            shared(dense).copy()
-            if dense.numel()
-            else np.empty(dense.shape, NUMPY_TYPES[dense.dtype])
-        )
-    return borrower()((_form(tensor.dtype, tensor.shape, tensor.stride()),), (tensor.data_ptr(),))[
-        0
-    ]
+        if not dense.numel():
+            return np.empty(dense.shape, NUMPY_TYPES[dense.dtype])
+        return shared(dense).copy()
+    forms = (_form(tensor.dtype, tensor.shape, tensor.stride()),)
+    return borrower()(forms, (tensor.data_ptr(),))[0]
 
 
-def memory_format(x: Tensor) -> torch.memory_format:
-    """That of results for `x`. Any other order would break a `view` that works in PyTorch."""
+def is_channels_last(x: Tensor) -> bool:
+    """If not, results are contiguous. Another order would break a `view` that works in PyTorch."""
     strides = x.stride()
-    if len(strides) in _CHANNELS_LAST and strides[1] == 1 and any(s > 1 for s in strides[2:]):
-        return _CHANNELS_LAST[len(strides)]
-    return torch.contiguous_format
+    return len(strides) in (4, 5) and bool(strides[1] == 1) and any(s > 1 for s in strides[2:])
 
 
-def new_result(
-    x: Tensor, shape: Sequence[int] | None = None, dtype: torch.dtype | None = None
-) -> Tensor:
-    """Real and fake kernels both allocate here, so that they agree on strides."""
-    if shape is None:
-        return torch.empty_like(x, memory_format=memory_format(x))
-    return torch.empty(shape, dtype=dtype or x.dtype, device="cpu", memory_format=memory_format(x))
+def new_result(like: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
+    order = (0, *range(2, len(shape)), 1) if channels_last else tuple(range(len(shape)))
+    return torch.empty_permuted(shape, order, dtype=like.dtype, device=like.device)
+
+
+def laid_out_as(blank: Tensor, array: Array) -> Tensor:
+    """The array as a tensor with the strides of `blank`, which it is copied to if need be."""
+    tensor = torch.from_numpy(array)
+    return tensor if tensor.stride() == blank.stride() else blank.copy_(tensor)

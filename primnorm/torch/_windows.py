@@ -1,14 +1,10 @@
-"""A pool's arguments as one flat `window`, since a schema has no nested lists.
-
-It has the kernel, the stride, the padding and the dilation, each with one number for each spatial
-axis, one after the other.
-"""
+"""The windows of a pool: its checked arguments, and the size of its result."""
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,16 +13,25 @@ from primnorm._args.coerce import brief
 Sizes = int | Sequence[int]
 
 
+class PoolWindow(NamedTuple):
+    """Each has a number for each spatial axis."""
+
+    kernel: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+
+
 def window_of(
     rank: int, kernel_size: Sizes, stride: Sizes | None, padding: Sizes, dilation: Sizes
-) -> tuple[int, ...]:
+) -> PoolWindow:
     kernel = per_axis(kernel_size, "kernel_size", rank, 1)
     is_default = stride is None or (isinstance(stride, (tuple, list)) and not stride)
-    return (
-        *kernel,
-        *(kernel if is_default else per_axis(stride, "stride", rank, 1)),
-        *per_axis(padding, "padding", rank, 0),
-        *per_axis(dilation, "dilation", rank, 1),
+    return PoolWindow(
+        kernel,
+        kernel if is_default else per_axis(stride, "stride", rank, 1),
+        per_axis(padding, "padding", rank, 0),
+        per_axis(dilation, "dilation", rank, 1),
     )
 
 
@@ -47,30 +52,16 @@ def per_axis(value: Any, name: str, rank: int, least: int) -> tuple[int, ...]:
     return tuple(sizes) * (rank // len(sizes))
 
 
-def geometry_of(window: Sequence[int], ceil_mode: bool) -> dict[str, Any]:
-    rank = len(window) // 4
-    return {
-        "kernel": window[:rank],
-        "stride": window[rank : 2 * rank],
-        "padding": window[2 * rank : 3 * rank],
-        "dilation": window[3 * rank :],
-        "ceil_mode": ceil_mode,
-    }
-
-
-def pooled_shape(shape: Sequence[int], window: Sequence[int], ceil_mode: bool) -> list[int]:
-    """The sizes may be symbolic, which the planner's windows cannot take."""
-    rank = len(window) // 4
-    pooled = list(shape[:-rank])
-    for axis, size in enumerate(shape[-rank:]):
-        kernel, stride, padding, dilation = window[axis::rank]
-        last_start = size + 2 * padding - (kernel - 1) * dilation - 1
-        if ceil_mode:  # a window may hang over the end, but not start in the padding
-            last_start = torch.sym_min(last_start + stride - 1, size + padding - 1)
-        if last_start < 0:
-            raise ValueError(
-                f"kernel_size {kernel} with dilation {dilation} and padding {padding},"
-                f" on an axis of {size}, leaves no window"
-            )
-        pooled.append(last_start // stride + 1)
-    return pooled
+def pooled_size(
+    size: int, kernel: int, stride: int, padding: int, dilation: int, *, ceil_mode: bool
+) -> int:
+    """The numbers may be symbolic, which the planner's windows cannot take."""
+    last_start = size + 2 * padding - (kernel - 1) * dilation - 1
+    if ceil_mode:  # a window may hang over the end, but not start in the padding
+        last_start = torch.sym_min(last_start + stride - 1, size + padding - 1)
+    if last_start < 0:
+        raise ValueError(
+            f"kernel_size {kernel} with dilation {dilation} and padding {padding},"
+            f" on an axis of {size}, leaves no window"
+        )
+    return last_start // stride + 1

@@ -95,7 +95,11 @@ def test_public_functions_have_examples_and_parameters(module):
         text = inspect.getdoc(function) or ""
         if not re.search(r"^Examples\n-+\n.*>>> ", text, flags=re.MULTILINE | re.DOTALL):
             missing.append(f"{name}: Examples")
-        if inspect.signature(function).parameters.keys() - {"self"} and "Parameters\n-" not in text:
+        parameters = inspect.signature(function).parameters.keys() - {"self"}
+        if module == "primnorm.dask":  # its namesake in the core describes the parameters
+            if f"`primnorm.{name}`" not in text:
+                missing.append(f"{name}: its namesake")
+        elif parameters and "Parameters\n-" not in text:
             missing.append(f"{name}: Parameters")
     assert not missing
 

@@ -28,24 +28,7 @@ def softmax(
 ) -> da.Array:
     """`primnorm.softmax`, lazily.
 
-    Parameters
-    ----------
-    x : dask.array.Array
-    axis : int, default -1
-    scale : float, default 1
-    mask : array_like or dask.array.Array, optional
-        Broadcast against `x`. It is added; or if it is bool, it drops the entries that are False.
-    post_ops : step, str or sequence of them
-        From `primnorm.post`; applied in order before the result is rounded.
-    dst_quant : Quant, optional
-        What the stored values of the result mean.
-    dtype : dtype or str, optional
-        The result's. By default that of `x`; a float type for integers.
-
-    Returns
-    -------
-    dask.array.Array
-        With the chunks of `x`.
+    The result has the chunks of `x`. `mask` may be a Dask array.
 
     Examples
     --------
@@ -74,20 +57,7 @@ def apply(
 ) -> da.Array:
     """`primnorm.apply`, lazily.
 
-    Parameters
-    ----------
-    x : dask.array.Array
-    post_ops : step, str or sequence of them
-        From `primnorm.post`; applied in order before the result is rounded.
-    src_quant, dst_quant : Quant, optional
-        What the stored values of `x`, and of the result, mean.
-    dtype : dtype or str, optional
-        The result's. By default that of `x`; a float type for integers.
-
-    Returns
-    -------
-    dask.array.Array
-        With the chunks of `x`.
+    The result has the chunks of `x`. The operands of `post_ops` may be Dask arrays.
 
     Examples
     --------

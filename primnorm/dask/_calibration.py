@@ -13,7 +13,15 @@ import primnorm as pn
 from primnorm._args.coerce import Array, as_format
 from primnorm._args.quant import as_granularity
 from primnorm.dask._arguments import axes_of, blocks_of
-from primnorm.dask._chunks import Along, PerChunk, each_of, map_chunks, unzip
+from primnorm.dask._chunks import (
+    Along,
+    PerChunk,
+    each_of,
+    in_blocks,
+    map_chunks,
+    reduced_chunks,
+    unzip,
+)
 from primnorm.dask._lazy_values import LazyQuant
 
 
@@ -27,15 +35,12 @@ def calibrated(x: da.Array, axis: Any, block_size: Any, options: dict[str, Any])
         x = of_chunks(x, reduced, options["skip_nan"])
     x = x.rechunk(dict.fromkeys(reduced, -1))
     chunks = tuple(
-        (1,) if a in reduced else tuple(-(-size // blocks.get(a, 1)) for size in sizes)
+        (1,) if a in reduced else in_blocks(sizes, blocks.get(a, 1))
         for a, sizes in enumerate(x.chunks)
     )
     # Without blocks, a chunk's scales keep its order of axes.
-    granularity = {
-        "axis": axes if blocks else tuple(sorted(axes)) or None,
-        "block_size": block_size,
-    }
-    options = options | granularity | {"reduced": reduced}
+    kept_axes = axes if blocks else tuple(sorted(axes)) or None
+    options = options | {"axis": kept_axes, "block_size": block_size, "reduced": reduced}
     example = _calibrate(np.empty((0,) * x.ndim, x.dtype), **options)
     pairs = map_chunks(_calibrate, x, options, example[0].dtype, chunks)
     arrays = unzip(pairs, [each.dtype for each in example])
@@ -55,13 +60,10 @@ def _calibrate(chunk: Array, reduced: tuple[int, ...], **options: Any) -> tuple[
 
 def _extrema_of_chunks(x: da.Array, reduced: tuple[int, ...], skip_nan: bool) -> da.Array:
     """A small array that has the same scales."""
-    chunks = tuple(
-        (1 + (a == reduced[0]),) * len(sizes) if a in reduced else sizes
-        for a, sizes in enumerate(x.chunks)
-    )
-    return map_chunks(
-        _finite_extrema, x, {"reduced": reduced, "skip_nan": skip_nan}, x.dtype, chunks
-    )
+    chunks = list(reduced_chunks(x, reduced))
+    chunks[reduced[0]] = (2,) * x.numblocks[reduced[0]]  # a minimum and a maximum
+    options = {"reduced": reduced, "skip_nan": skip_nan}
+    return map_chunks(_finite_extrema, x, options, x.dtype, tuple(chunks))
 
 
 def _largest_of_chunks(x: da.Array, reduced: tuple[int, ...], skip_nan: bool) -> da.Array:
@@ -72,7 +74,7 @@ def _largest_of_chunks(x: da.Array, reduced: tuple[int, ...], skip_nan: bool) ->
     )
     sizes = [x.shape[a] for a in reduced]
     options = {"reduced": reduced, "starts": starts, "sizes": sizes, "skip_nan": skip_nan}
-    chunks = tuple((1,) * len(sizes) if a in reduced else sizes for a, sizes in enumerate(x.chunks))
+    chunks = reduced_chunks(x, reduced)
     pairs = unzip(map_chunks(_first_largest, x, options, x.dtype, chunks), [x.dtype, np.intp])
     values, positions = (each.rechunk(dict.fromkeys(reduced, -1)) for each in pairs)
     options = {"positions": Along(positions, range(x.ndim)), "reduced": reduced}
@@ -110,7 +112,7 @@ def _as_rows(array: Array, axes: tuple[int, ...]) -> Array:
 
 
 def _finite_extrema(chunk: Array, reduced: tuple[int, ...], skip_nan: bool) -> Array:
-    """Or NaN, unless that is skipped."""
+    """The minima and then the maxima, without infinities. NaN is kept unless `skip_nan`."""
     extrema = pn.extrema(chunk, reduced)
     if not np.isfinite(extrema).all():  # every range includes 0 anyway
         is_left_out = ~np.isfinite(chunk) if skip_nan else np.isinf(chunk)

@@ -23,6 +23,16 @@ from primnorm.dask._sources import as_operand, lazy_or_array
 Chunks = tuple[tuple[int, ...], ...]
 
 
+def in_blocks(sizes: Sequence[int], block: int) -> tuple[int, ...]:
+    """How many blocks of scales each chunk along an axis has."""
+    return tuple(-(-size // block) for size in sizes)
+
+
+def reduced_chunks(x: da.Array, axes: Sequence[int]) -> Chunks:
+    """Those of `x`, but each 1 long along these axes."""
+    return tuple((1,) * len(sizes) if a in axes else sizes for a, sizes in enumerate(x.chunks))
+
+
 class Along(NamedTuple):
     """An argument that lies along these axes of the result, or is 1 long and broadcast."""
 
@@ -35,7 +45,7 @@ class Along(NamedTuple):
         axes = tuple(axis % rank for axis in self.axes[: values.ndim])
         blocks = {axis % rank: block for axis, block in self.blocks.items()}
         own = tuple(
-            (1,) if n == 1 else tuple(-(-size // blocks.get(a, 1)) for size in chunks[a])
+            (1,) if n == 1 else in_blocks(chunks[a], blocks.get(a, 1))
             for n, a in zip(values.shape, axes, strict=True)
         )
         is_lazy = isinstance(values, da.Array)
@@ -65,14 +75,14 @@ class PerChunk(NamedTuple):
         return da.from_array(np.ravel(self.rows), len(self.rows[0])), (self.axis,)
 
 
-class _Made(NamedTuple):
+class _Composite(NamedTuple):
     """An argument that each task makes from its parts of others."""
 
     make: Callable[..., Any]
     parts: Sequence[Any]
 
 
-class _Slot(NamedTuple):
+class _PartNumber(NamedTuple):
     """Stands for a task's part of the cut array with this number."""
 
     number: int
@@ -91,9 +101,9 @@ class _Task:
 
     def __call__(self, chunk: Any, *parts: Any) -> Any:
         def fill(value: Any) -> Any:
-            if isinstance(value, _Made):
+            if isinstance(value, _Composite):
                 return value.make(*map(fill, value.parts))
-            return parts[value.number] if isinstance(value, _Slot) else value
+            return parts[value.number] if isinstance(value, _PartNumber) else value
 
         # Dask already runs a task on every core, and could not free the memory of idle results.
         token = serial.set(True)
@@ -107,9 +117,9 @@ def _gather(*parts: Any) -> tuple[Any, ...]:
     return parts
 
 
-def each_of(arguments: Iterable[Any]) -> _Made:
+def each_of(arguments: Iterable[Any]) -> _Composite:
     """An argument that reaches a task as a tuple of its parts of these."""
-    return _Made(_gather, list(arguments))
+    return _Composite(_gather, list(arguments))
 
 
 def _cuttable_step(step: Step) -> Any:
@@ -117,7 +127,7 @@ def _cuttable_step(step: Step) -> Any:
         each if isinstance(each, np.ndarray) and not each.ndim else broadcast(each)
         for each in map(as_operand, step._operands)
     ]
-    return _Made(Step, [step._name, {}, *step._kind[:2], each_of(operands)])
+    return _Composite(Step, [step._name, {}, *step._kind[:2], each_of(operands)])
 
 
 def _cuttable(name: str, value: Any) -> Any:
@@ -129,7 +139,7 @@ def _cuttable(name: str, value: Any) -> Any:
         if not axes and not isinstance(value, LazyQuant):
             return value
         arrays = [of_quant(a, axes, {}) for a in (value.scale, value.zero_point)]
-        return _Made(Quant, [*arrays, value.axis, value.block_size, value.dtype])
+        return _Composite(Quant, [*arrays, value.axis, value.block_size, value.dtype])
     if isinstance(value, da.Array):  # one number, such as eps
         return Along(lazy_or_array(value, name)[(0,) * value.ndim], ())
     return value
@@ -151,17 +161,17 @@ def map_chunks(
     result_chunks = x.chunks if chunks is None else chunks
     cut_as, axes = cut_as or result_chunks, tuple(range(x.ndim))
     inputs: list[Placed] = [(x, axes)]
-    lazy = [0]  # their numbers
+    lazy = [0]  # the positions in `inputs` of those that were given as Dask arrays
 
     def place(value: Any) -> Any:
-        if isinstance(value, _Made):
-            return _Made(value.make, [place(part) for part in value.parts])
+        if isinstance(value, _Composite):
+            return _Composite(value.make, [place(part) for part in value.parts])
         if not isinstance(value, Along | PerChunk):
             return value
         if isinstance(value, Along) and isinstance(value.values, da.Array):
             lazy.append(len(inputs))
         inputs.append(value.cut(cut_as))
-        return _Slot(len(inputs) - 2)
+        return _PartNumber(len(inputs) - 2)
 
     placed = {name: place(_cuttable(name, value)) for name, value in options.items()}
     passed = for_second_pass([inputs[n] for n in lazy], math.prod(map(sum, cut_as)))
@@ -191,7 +201,7 @@ def reduce_chunks(
 
     That happens in a tree, by ``merge(results, axis, keepdims)``.
     """
-    chunks = tuple((1,) * len(sizes) if a in axes else sizes for a, sizes in enumerate(x.chunks))
+    chunks = reduced_chunks(x, axes)
     parts = map_chunks(function, x, options | {"axes": axes}, dtype, chunks, x.chunks)
     if not axes:
         return parts

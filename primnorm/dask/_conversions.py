@@ -23,17 +23,7 @@ QuantAxis = int | tuple[int, ...] | None
 def cast(x: Any, dtype: DTypeLike, *, saturate: bool = False) -> da.Array:
     """`primnorm.cast`, lazily.
 
-    Parameters
-    ----------
-    x : dask.array.Array
-    dtype : dtype or str
-    saturate : bool, default False
-        Turn what is too large for a float type into its largest finite value.
-
-    Returns
-    -------
-    dask.array.Array
-        With the chunks of `x`.
+    The result has the chunks of `x`.
 
     Examples
     --------
@@ -57,23 +47,8 @@ def quantize(
 ) -> da.Array:
     """`primnorm.quantize`, lazily.
 
-    Parameters
-    ----------
-    x : dask.array.Array
-    scale, zero_point : array_like or dask.array.Array
-        The values of a Dask array are checked only when they are computed. `scale` may also be a
-        `Quant`, lazy or not.
-    axis : int or tuple of int, optional
-        The axes that arrays of scales and zero points vary over.
-    block_size : int or tuple of int, optional
-        So many neighbours along each of `axis`, by default the last, share a scale.
-    dtype : dtype or str, optional
-        By default a `Quant`'s own; else the zero point's if it has 8 or 16 bits; else int8.
-
-    Returns
-    -------
-    dask.array.Array
-        With the chunks of `x`.
+    The result has the chunks of `x`. `scale` and `zero_point` may be Dask arrays, whose values are
+    checked only when they are computed. `scale` may also be a delayed `Quant`.
 
     Examples
     --------
@@ -96,23 +71,7 @@ def dequantize(
 ) -> da.Array:
     """`primnorm.dequantize`, lazily.
 
-    Parameters
-    ----------
-    q : dask.array.Array
-    scale : float, array_like, dask.array.Array or Quant
-        Finite. A `Quant`, lazy or not, also gives the zero point, the axis and the block size.
-    zero_point : int or array_like or dask.array.Array, default 0
-        Within the range of the integer type, and 0 for a float type.
-    axis : int or tuple of int, optional
-        The axes that arrays of scales and zero points vary over.
-    block_size : int or tuple of int, optional
-        So many neighbours along each of `axis`, by default the last, share a scale.
-    dtype : dtype or str, default float32
-
-    Returns
-    -------
-    dask.array.Array
-        With the chunks of `q`.
+    The result has the chunks of `q`. `scale` and `zero_point` may be lazy, as in `quantize`.
 
     Examples
     --------
@@ -136,32 +95,8 @@ def dynamic_quantize(
 ) -> tuple[da.Array, LazyQuant]:
     """`primnorm.dynamic_quantize`, lazily.
 
-    Parameters
-    ----------
-    x : dask.array.Array
-    dtype : dtype or str, default "int8"
-        The type to quantize to.
-    axis : int or tuple of int, optional
-        Each index of these axes gets a scale; by default one serves all. With `block_size`, the
-        axes that are cut into blocks, by default the last.
-    block_size : int or tuple of int, optional
-        So many neighbours along each of `axis` share a scale.
-    symmetric : bool, default True
-        Map the largest magnitude to the type's largest value. Otherwise find zero points too.
-    scale_dtype : dtype or str, optional
-        A float type to round the scales to.
-    full_range : bool, default False
-        For symmetric signed integers: map the first value of largest magnitude to the type's
-        lowest, as int4's -8. The scale may then be negative.
-    skip_nan : bool, default False
-        Leave out NaN, which by default makes its scale NaN.
-
-    Returns
-    -------
-    q : dask.array.Array
-        With the chunks of `x`.
-    quant : dask.delayed.Delayed
-        Computes to a `primnorm.Quant`. Until then its `scale` and `zero_point` are Dask arrays.
+    The codes have the chunks of `x`. The `Quant` is delayed; until it is computed, its `scale` and
+    `zero_point` are Dask arrays.
 
     Examples
     --------

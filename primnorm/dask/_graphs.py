@@ -6,11 +6,20 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
+from dask.core import flatten
 
 
 def has_query_planning() -> bool:
     """Whether Dask's arrays are expressions, whose constructor takes no graph."""
     return hasattr(da.Array, "expr")
+
+
+def keys_of(array: da.Array) -> list[Any]:
+    return list(flatten(array.__dask_keys__()))
+
+
+def tasks_of(*arrays: da.Array) -> dict[Any, Any]:
+    return {key: task for array in arrays for key, task in array.__dask_graph__().items()}
 
 
 def blank_like(like: da.Array, name: str) -> da.Array:

@@ -15,7 +15,7 @@ from dask.highlevelgraph import HighLevelGraph
 from primnorm._args.coerce import Array
 from primnorm.dask._graphs import has_query_planning
 
-Piece = tuple[int, int, int]  # along one axis: a chunk's number, and a range within it
+ChunkSlice = tuple[int, int, int]  # along one axis: a chunk's number, and a range within it
 
 
 def with_halos(x: da.Array, ranges: Mapping[int, Sequence[range]]) -> da.Array:
@@ -30,7 +30,7 @@ def with_halos(x: da.Array, ranges: Mapping[int, Sequence[range]]) -> da.Array:
     token = tokenize(x, pieces)
     name, graph = f"join_halos-{token}", dict[Any, Any]()
 
-    def key_of(part: tuple[Piece, ...]) -> Any:
+    def key_of(part: tuple[ChunkSlice, ...]) -> Any:
         index, bounds = [number for number, *_ in part], [(a, b) for _, a, b in part]
         if bounds == [(0, sizes[i]) for sizes, i in zip(x.chunks, index, strict=True)]:
             return x.name, *index
@@ -39,7 +39,7 @@ def with_halos(x: da.Array, ranges: Mapping[int, Sequence[range]]) -> da.Array:
         graph[key] = _part, (x.name, *index), tuple(itertools.starmap(slice, bounds))
         return key
 
-    def nested(axes: Sequence[list[Piece]], chosen: tuple[Piece, ...] = ()) -> Any:
+    def nested(axes: Sequence[list[ChunkSlice]], chosen: tuple[ChunkSlice, ...] = ()) -> Any:
         return [nested(axes[1:], (*chosen, p)) for p in axes[0]] if axes else key_of(chosen)
 
     for index in np.ndindex(*map(len, pieces)):
@@ -60,7 +60,7 @@ def _by_slicing(x: da.Array, ranges: Mapping[int, Sequence[range]]) -> da.Array:
     return x
 
 
-def _pieces(sizes: Sequence[int], ranges: Sequence[range] | None) -> list[list[Piece]]:
+def _pieces(sizes: Sequence[int], ranges: Sequence[range] | None) -> list[list[ChunkSlice]]:
     """For each range, the pieces of chunks that make it up. By default the chunks stay."""
     if ranges is None:
         return [[(number, 0, size)] for number, size in enumerate(sizes)]

@@ -9,13 +9,12 @@ from typing import Any, NoReturn
 import dask.array as da
 import numpy as np
 from dask.base import tokenize
-from dask.core import flatten
 from dask.delayed import Delayed, delayed
 from dask.highlevelgraph import HighLevelGraph
 
 import primnorm as pn
 from primnorm._args.coerce import Array
-from primnorm.dask._graphs import blank_like, has_query_planning, with_graph
+from primnorm.dask._graphs import blank_like, has_query_planning, keys_of, tasks_of, with_graph
 
 
 class _LazyValue(Delayed):
@@ -33,10 +32,9 @@ class _LazyValue(Delayed):
         name = f"{type(self).__name__}-{tokenize(*arguments)}"
         joined = [a.rechunk(-1) if isinstance(a, da.Array) else a for a in arguments]
         arrays = [a for a in joined if isinstance(a, da.Array)]
-        layer = {name: (make, *(_only_key(a) if isinstance(a, da.Array) else a for a in joined))}
+        layer = {name: (make, *(keys_of(a)[0] if isinstance(a, da.Array) else a for a in joined))}
         if has_query_planning():  # such arrays have plain graphs, without layers
-            tasks = {key: task for a in arrays for key, task in a.__dask_graph__().items()}
-            super().__init__(name, tasks | layer)
+            super().__init__(name, tasks_of(*arrays) | layer)
         else:
             super().__init__(name, HighLevelGraph.from_collections(name, layer, arrays))  # type: ignore[arg-type]
 
@@ -46,20 +44,16 @@ class _LazyValue(Delayed):
         Delayed.__init__(rebuilt, value.key, value.dask, layer=value._layer)
         for name in self.__slots__:
             own = getattr(self, name)
-            setattr(
-                rebuilt, name, _attribute(value, name, own) if isinstance(own, da.Array) else own
-            )
+            if isinstance(own, da.Array):
+                own = _attribute(value, name, own)
+            setattr(rebuilt, name, own)
         return rebuilt
-
-
-def _only_key(array: da.Array) -> Any:
-    return next(flatten(array.__dask_keys__()))
 
 
 def _attribute(value: Delayed, name: str, like: da.Array) -> da.Array:
     """`da.from_delayed`, which query planning lacks: a new array is given another graph."""
     blank = blank_like(like.rechunk(-1), f"{name}-{tokenize(value, name)}")
-    graph = {**value.dask, _only_key(blank): (operator.attrgetter(name), value.key)}
+    graph = {**value.dask, keys_of(blank)[0]: (operator.attrgetter(name), value.key)}
     return with_graph(blank, graph).rechunk(like.chunks)  # type: ignore[no-any-return]
 
 

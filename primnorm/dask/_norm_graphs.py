@@ -12,12 +12,7 @@ import numpy as np
 import primnorm as pn
 from primnorm._args.coerce import Array, as_int
 from primnorm._simd.formats import FLOAT32, FORMATS, arithmetic_for, format_of
-from primnorm.dask._arguments import (
-    axes_of,
-    letters_of,
-    result_dtype,
-    with_numbered_quants,
-)
+from primnorm.dask._arguments import axes_of, letters_of, result_dtype, with_numbered_quants
 from primnorm.dask._chunks import Along, map_chunks
 from primnorm.dask._conversions import dynamic_quantize
 from primnorm.dask._lazy_values import LazyStats
@@ -33,15 +28,12 @@ def over_axes(function: Function, x: Any, **options: Any) -> Any:
     reduced = sorted(axes_of(x, options["axis"]))
     kept = [axis for axis in range(x.ndim) if axis not in reduced]
     if isinstance(options["dst_quant"], str):  # "dynamic"
-        real = options | {
-            "dst_quant": None,
-            "dtype": arithmetic_for(format_of(x.dtype) or FLOAT32).dtype,
-        }
-        y = over_axes(function, x, **real)
+        wide = arithmetic_for(format_of(x.dtype) or FLOAT32).dtype
+        y = over_axes(function, x, **options | {"dst_quant": None, "dtype": wide})
         y, *stats = y if options["return_stats"] else [y]
         q, quant = dynamic_quantize(y, dtype, axis=kept[0] if len(kept) == 1 else kept or None)
         return q, *stats, quant
-    y, stats = _Norm(x, with_numbered_quants(x, options), dtype, reduced, kept).graph(function)
+    y, stats = _NormGraph(x, with_numbered_quants(x, options), dtype, reduced, kept).build(function)
     return y if stats is None else (y, stats)
 
 
@@ -54,13 +46,13 @@ def over_channels(function: Function, x: Any, **options: Any) -> Any:
         x, letters = x[None], "c" + letters
     options["layout"] = letters
     kept = [letters.index(a) for a in ("c" if function is pn.batch_norm else "nc") if a in letters]
-    kind = _GroupNorm if function is pn.group_norm else _Norm
-    y, stats = kind(x, options, dtype, kept[-1:], kept).graph(function)
+    kind = _GroupNormGraph if function is pn.group_norm else _NormGraph
+    y, stats = kind(x, options, dtype, kept[-1:], kept).build(function)
     y = y[0] if lacks_channels else y
     return y if stats is None else (y, stats)
 
 
-class _Norm:
+class _NormGraph:
     """A checked call, whose parameters and statistics lie along these axes of `x`."""
 
     def __init__(
@@ -77,7 +69,7 @@ class _Norm:
             if options[name] is not None:
                 options[name] = Along(lazy_or_array(options[name], name), parameter_axes)
 
-    def graph(self, function: Function) -> tuple[da.Array, LazyStats | None]:
+    def build(self, function: Function) -> tuple[da.Array, LazyStats | None]:
         return_stats, is_fixed = self.options.pop("return_stats"), self.options["var"] is not None
         if not (is_fixed or return_stats) and self.has_whole_sets():
             return self.in_one_pass(function), None
@@ -91,9 +83,9 @@ class _Norm:
             var = da.map_blocks(_in_range, var, mean.rechunk(var.chunks), eps, meta=var._meta)
             mean = mean if is_centered else None
         y = self.with_constants(function, mean, var)
-        return y, LazyStats(
-            mean, var, self.count(), is_fixed, self.options["eps"]
-        ) if return_stats else None
+        if not return_stats:
+            return y, None
+        return y, LazyStats(mean, var, self.count(), is_fixed, self.options["eps"])
 
     def _given(self, name: str) -> Any:
         if (values := self.options.get(name)) is None:
@@ -121,7 +113,7 @@ class _Norm:
         return map_chunks(function, self.x, self.options | constants, self.dtype)
 
 
-class _GroupNorm(_Norm):
+class _GroupNormGraph(_NormGraph):
     """Where chunks may split groups, each channel is a group, with its group's statistics."""
 
     def __init__(self, *arguments: Any) -> None:

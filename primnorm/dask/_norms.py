@@ -1,61 +1,54 @@
-"""The norms. Each hands on its arguments as `locals()`, so it must define no other name."""
+"""The norms."""
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict, Unpack
 
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import ArrayLike
 
 import primnorm as pn
 from primnorm._args.coerce import Axis
-from primnorm._fusion.arguments import PostOps
 from primnorm.dask._lazy_values import LazyQuant
 from primnorm.dask._norm_graphs import over_axes, over_channels
+from primnorm.dask._signatures import FusionKeywords, LayoutKeywords, with_keywords_of
 
 
+class _StatsKeywords(TypedDict, total=False):
+    eps: float
+    var: ArrayLike | None
+    return_stats: bool
+
+
+class _RMSNormKeywords(_StatsKeywords, FusionKeywords, total=False):
+    axis: Axis
+    dst_quant: pn.Quant | LazyQuant | Literal["dynamic"] | None
+
+
+class _LayerNormKeywords(_RMSNormKeywords, total=False):
+    mean: ArrayLike | None
+
+
+class _GroupNormKeywords(_StatsKeywords, LayoutKeywords, total=False):
+    mean: ArrayLike | None
+
+
+class _BatchNormKeywords(_GroupNormKeywords, total=False):
+    weight: ArrayLike | None
+    bias: ArrayLike | None
+
+
+@with_keywords_of(pn.layer_norm)
 def layer_norm(
     x: Any,
     weight: ArrayLike | None = None,
     bias: ArrayLike | None = None,
-    *,
-    axis: Axis = -1,
-    eps: float = 1e-5,
-    mean: ArrayLike | None = None,
-    var: ArrayLike | None = None,
-    return_stats: bool = False,
-    post_ops: PostOps = (),
-    src_quant: pn.Quant | LazyQuant | None = None,
-    dst_quant: pn.Quant | LazyQuant | Literal["dynamic"] | None = None,
-    dtype: DTypeLike | None = None,
+    **options: Unpack[_LayerNormKeywords],
 ) -> Any:
     """`primnorm.layer_norm`, lazily.
 
-    Parameters
-    ----------
-    x : dask.array.Array
-    weight, bias, mean, var : array_like or dask.array.Array, optional
-    axis : int or tuple of int, default -1
-        The axes to normalize over.
-    eps : float, default 1e-5
-        Added to the variance. At least 0.
-    return_stats : bool, default False
-        Also return the `Stats`.
-    post_ops : step, str or sequence of them
-        From `primnorm.post`; applied in order before the result is rounded.
-    src_quant : Quant, optional
-        What the stored values of the input mean.
-    dst_quant : Quant or "dynamic", optional
-        What those of the result mean. "dynamic" finds a scale for each set, and also returns a lazy
-        `Quant`.
-    dtype : dtype or str, optional
-        The result's. By default that of `x`; a float type for integers.
-
-    Returns
-    -------
-    y : dask.array.Array
-        With the chunks of `x`.
-    stats : dask.delayed.Delayed
-        Only with `return_stats`. As from `moments`.
+    The result has the chunks of `x`. `weight`, `bias`, `mean` and `var` may be Dask arrays.
+    `return_stats` gives a delayed `Stats`, as from `moments`, and ``dst_quant="dynamic"`` a delayed
+    `Quant`, as from `dynamic_quantize`.
 
     Examples
     --------
@@ -64,51 +57,19 @@ def layer_norm(
     >>> pnd.layer_norm(x, eps=0).compute()
     array([[-1.,  1.]])
     """
-    return over_axes(pn.layer_norm, **locals())
+    return over_axes(pn.layer_norm, x, weight=weight, bias=bias, **options)
 
 
+@with_keywords_of(pn.rms_norm)
 def rms_norm(
     x: Any,
     weight: ArrayLike | None = None,
     bias: ArrayLike | None = None,
-    *,
-    axis: Axis = -1,
-    eps: float = 1e-5,
-    var: ArrayLike | None = None,
-    return_stats: bool = False,
-    post_ops: PostOps = (),
-    src_quant: pn.Quant | LazyQuant | None = None,
-    dst_quant: pn.Quant | LazyQuant | Literal["dynamic"] | None = None,
-    dtype: DTypeLike | None = None,
+    **options: Unpack[_RMSNormKeywords],
 ) -> Any:
     """`primnorm.rms_norm`, lazily.
 
-    Parameters
-    ----------
-    x : dask.array.Array
-    weight, bias, var : array_like or dask.array.Array, optional
-    axis : int or tuple of int, default -1
-        The axes to normalize over.
-    eps : float, default 1e-5
-        Added to the variance. At least 0.
-    return_stats : bool, default False
-        Also return the `Stats`.
-    post_ops : step, str or sequence of them
-        From `primnorm.post`; applied in order before the result is rounded.
-    src_quant : Quant, optional
-        What the stored values of the input mean.
-    dst_quant : Quant or "dynamic", optional
-        What those of the result mean. "dynamic" finds a scale for each set, and also returns a lazy
-        `Quant`.
-    dtype : dtype or str, optional
-        The result's. By default that of `x`; a float type for integers.
-
-    Returns
-    -------
-    y : dask.array.Array
-        With the chunks of `x`.
-    stats : dask.delayed.Delayed
-        Only with `return_stats`. As from `moments`.
+    Chunks, lazy arguments and delayed results are as in `layer_norm`.
 
     Examples
     --------
@@ -117,54 +78,20 @@ def rms_norm(
     >>> pnd.rms_norm(x, eps=0).compute()
     array([0.2, 1.4])
     """
-    return over_axes(pn.rms_norm, **locals())
+    return over_axes(pn.rms_norm, x, weight=weight, bias=bias, **options)
 
 
+@with_keywords_of(pn.group_norm)
 def group_norm(
     x: Any,
     groups: int,
     weight: ArrayLike | None = None,
     bias: ArrayLike | None = None,
-    *,
-    layout: pn.Layout | str | None = None,
-    eps: float = 1e-5,
-    mean: ArrayLike | None = None,
-    var: ArrayLike | None = None,
-    return_stats: bool = False,
-    post_ops: PostOps = (),
-    src_quant: pn.Quant | LazyQuant | None = None,
-    dst_quant: pn.Quant | LazyQuant | None = None,
-    dtype: DTypeLike | None = None,
+    **options: Unpack[_GroupNormKeywords],
 ) -> Any:
     """`primnorm.group_norm`, lazily.
 
-    Parameters
-    ----------
-    x : dask.array.Array
-    weight, bias, mean, var : array_like or dask.array.Array, optional
-    groups : int
-        A divisor of the number of channels.
-    layout : Layout or str, optional
-        Over the letters n, c, d, h and w, without blocks. By default (N, C, spatial...).
-    eps : float, default 1e-5
-        Added to the variance. At least 0.
-    return_stats : bool, default False
-        Also return the `Stats`.
-    post_ops : step, str or sequence of them
-        From `primnorm.post`; applied in order before the result is rounded.
-    src_quant : Quant, optional
-        What the stored values of the input mean.
-    dst_quant : Quant, optional
-        What those of the result mean.
-    dtype : dtype or str, optional
-        The result's. By default that of `x`; a float type for integers.
-
-    Returns
-    -------
-    y : dask.array.Array
-        With the chunks of `x`.
-    stats : dask.delayed.Delayed
-        Only with `return_stats`. As from `moments`.
+    Chunks, lazy arguments and `return_stats` are as in `layer_norm`. `layout` has no blocks.
 
     Examples
     --------
@@ -173,51 +100,14 @@ def group_norm(
     >>> pnd.group_norm(x, 2, eps=0).compute()
     array([[-1.,  1.,  1., -1.]])
     """
-    return over_channels(pn.group_norm, **locals())
+    return over_channels(pn.group_norm, x, groups=groups, weight=weight, bias=bias, **options)
 
 
-def batch_norm(
-    x: Any,
-    *,
-    weight: ArrayLike | None = None,
-    bias: ArrayLike | None = None,
-    layout: pn.Layout | str | None = None,
-    eps: float = 1e-5,
-    mean: ArrayLike | None = None,
-    var: ArrayLike | None = None,
-    return_stats: bool = False,
-    post_ops: PostOps = (),
-    src_quant: pn.Quant | LazyQuant | None = None,
-    dst_quant: pn.Quant | LazyQuant | None = None,
-    dtype: DTypeLike | None = None,
-) -> Any:
+@with_keywords_of(pn.batch_norm)
+def batch_norm(x: Any, **options: Unpack[_BatchNormKeywords]) -> Any:
     """`primnorm.batch_norm`, lazily.
 
-    Parameters
-    ----------
-    x : dask.array.Array
-    weight, bias, mean, var : array_like or dask.array.Array, optional
-    layout : Layout or str, optional
-        Over the letters n, c, d, h and w, without blocks. By default (N, C, spatial...).
-    eps : float, default 1e-5
-        Added to the variance. At least 0.
-    return_stats : bool, default False
-        Also return the `Stats`.
-    post_ops : step, str or sequence of them
-        From `primnorm.post`; applied in order before the result is rounded.
-    src_quant : Quant, optional
-        What the stored values of the input mean.
-    dst_quant : Quant, optional
-        What those of the result mean.
-    dtype : dtype or str, optional
-        The result's. By default that of `x`; a float type for integers.
-
-    Returns
-    -------
-    y : dask.array.Array
-        With the chunks of `x`.
-    stats : dask.delayed.Delayed
-        Only with `return_stats`. As from `moments`.
+    Chunks, lazy arguments and `return_stats` are as in `layer_norm`. `layout` has no blocks.
 
     Examples
     --------
@@ -226,51 +116,14 @@ def batch_norm(
     >>> pnd.batch_norm(x, eps=0).compute()
     array([[[-1.,  1.]]])
     """
-    return over_channels(pn.batch_norm, **locals())
+    return over_channels(pn.batch_norm, x, **options)
 
 
-def instance_norm(
-    x: Any,
-    *,
-    weight: ArrayLike | None = None,
-    bias: ArrayLike | None = None,
-    layout: pn.Layout | str | None = None,
-    eps: float = 1e-5,
-    mean: ArrayLike | None = None,
-    var: ArrayLike | None = None,
-    return_stats: bool = False,
-    post_ops: PostOps = (),
-    src_quant: pn.Quant | LazyQuant | None = None,
-    dst_quant: pn.Quant | LazyQuant | None = None,
-    dtype: DTypeLike | None = None,
-) -> Any:
+@with_keywords_of(pn.instance_norm)
+def instance_norm(x: Any, **options: Unpack[_BatchNormKeywords]) -> Any:
     """`primnorm.instance_norm`, lazily.
 
-    Parameters
-    ----------
-    x : dask.array.Array
-    weight, bias, mean, var : array_like or dask.array.Array, optional
-    layout : Layout or str, optional
-        Over the letters n, c, d, h and w, without blocks. By default (N, C, spatial...).
-    eps : float, default 1e-5
-        Added to the variance. At least 0.
-    return_stats : bool, default False
-        Also return the `Stats`.
-    post_ops : step, str or sequence of them
-        From `primnorm.post`; applied in order before the result is rounded.
-    src_quant : Quant, optional
-        What the stored values of the input mean.
-    dst_quant : Quant, optional
-        What those of the result mean.
-    dtype : dtype or str, optional
-        The result's. By default that of `x`; a float type for integers.
-
-    Returns
-    -------
-    y : dask.array.Array
-        With the chunks of `x`.
-    stats : dask.delayed.Delayed
-        Only with `return_stats`. As from `moments`.
+    Chunks, lazy arguments and `return_stats` are as in `layer_norm`. `layout` has no blocks.
 
     Examples
     --------
@@ -279,4 +132,4 @@ def instance_norm(
     >>> pnd.instance_norm(x, layout="cw", eps=0).compute()
     array([[ 1., -1.]])
     """
-    return over_channels(pn.instance_norm, **locals())
+    return over_channels(pn.instance_norm, x, **options)

@@ -17,20 +17,12 @@ from primnorm.dask._arguments import check_call, with_spatial_axes
 from primnorm.dask._chunks import PerChunk, each_of, map_chunks, unzip
 from primnorm.dask._halos import with_halos
 from primnorm.dask._sources import as_chunked
-from primnorm.dask._tiling import ranges_of, result_chunks, tile_sizes
+from primnorm.dask._tiling import inputs_of, ranges_of, result_chunks, tile_sizes
 
-_GEOMETRY = (
-    "kernel",
-    "stride",
-    "padding",
-    "dilation",
-    "ceil_mode",
-    "count_include_pad",
-    "padding_mode",
-)
+_WINDOW = "kernel", "stride", "padding", "dilation", "ceil_mode"
 
 
-class _Tile(NamedTuple):
+class _PaddedRange(NamedTuple):
     """Along one axis: the real inputs that some outputs need, and their padding."""
 
     inputs: range
@@ -42,7 +34,7 @@ def pool(function: Callable[..., Any], x: Any, **options: Any) -> Any:
     results = check_call(function, x := as_chunked(x), **options)
     assert results[0]
     spatial, options = with_spatial_axes(x, options)
-    geometry = sliding(*(options.get(name) for name in _GEOMETRY))
+    geometry = sliding(*map(options.get, (*_WINDOW, "count_include_pad", "padding_mode")))
     windows: Any = geometry.windows({str(axis): x.shape[axis] for axis in spatial})
     rates = {axis: Fraction(1, windows[str(axis)].stride) for axis in spatial}
     chunks = result_chunks(x, results[0].shape, rates)
@@ -90,18 +82,18 @@ def _taken(x: da.Array, indices: Array, axis: int) -> da.Array:
     return near.map_blocks(take, chunks=chunks, meta=x._meta)  # type: ignore[no-any-return]
 
 
-def _tiles(windows: Any, sizes: Sequence[int]) -> list[_Tile]:
+def _tiles(windows: Any, sizes: Sequence[int]) -> list[_PaddedRange]:
     """For so many outputs each. If padding repeats elements, the input is the `_padded` one."""
     windows = windows.over_padded_input() if windows.mode else windows
     if len(sizes) == 1:
-        return [_Tile(range(windows.inputs), windows.before, windows.after)]
+        return [_PaddedRange(range(windows.inputs), windows.before, windows.after)]
     tiles = []
     for outputs in ranges_of(sizes):
         low, high = windows.reach(outputs.start, outputs.stop)
-        inputs = range(max(low, 0), min(high, windows.inputs))
+        inputs = inputs_of(windows, outputs)
         # Whatever reaches past the padding is the overhang of `ceil_mode`, and stays that.
         after = min(high - inputs.stop, windows.after)
-        tiles.append(_Tile(inputs, inputs.start - low, after))
+        tiles.append(_PaddedRange(inputs, inputs.start - low, after))
     return tiles
 
 

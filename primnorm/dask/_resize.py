@@ -4,75 +4,37 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import Any
+from typing import Any, Unpack
 
 import dask.array as da
-from numpy.typing import DTypeLike
 
 import primnorm as pn
 from primnorm._args.coerce import Array, Axis
 from primnorm._call.execution import execute
 from primnorm._family.geometry import Sizes
-from primnorm._family.windows import Windows
-from primnorm._fusion.arguments import PostOps
 from primnorm._resize.calls import forward, sampling
 from primnorm._resize.kernels.filters import Method
 from primnorm._resize.windows import Region
 from primnorm.dask._arguments import check_call, with_spatial_axes
 from primnorm.dask._chunks import PerChunk, each_of, map_chunks
 from primnorm.dask._halos import with_halos
-from primnorm.dask._lazy_values import LazyQuant
+from primnorm.dask._signatures import LayoutKeywords, with_keywords_of
 from primnorm.dask._sources import as_chunked
-from primnorm.dask._tiling import ranges_of, result_chunks, tile_sizes
+from primnorm.dask._tiling import inputs_of, ranges_of, result_chunks, tile_sizes
 
 
-def resize(
-    x: Any,
-    size: Sizes,
-    *,
-    method: Method = "linear",
-    antialias: bool = True,
-    align_corners: bool = False,
-    axes: Axis | None = None,
-    layout: pn.Layout | str | None = None,
-    post_ops: PostOps = (),
-    src_quant: pn.Quant | LazyQuant | None = None,
-    dst_quant: pn.Quant | LazyQuant | None = None,
-    dtype: DTypeLike | None = None,
-) -> da.Array:
+class _ResizeKeywords(LayoutKeywords, total=False):
+    method: Method
+    antialias: bool
+    align_corners: bool
+    axes: Axis | None
+
+
+@with_keywords_of(pn.resize)
+def resize(x: Any, size: Sizes, **options: Unpack[_ResizeKeywords]) -> da.Array:
     """`primnorm.resize`, lazily.
 
-    Parameters
-    ----------
-    x : dask.array.Array
-    size : int or one int for each resized axis
-        In the array's order: height first, unlike OpenCV and Pillow.
-    method : "nearest", "linear", "cubic" or "lanczos", default "linear"
-        "nearest" is PyTorch's "nearest-exact". It moves bits, in any dtype.
-    antialias : bool, default True
-        Widen the windows of an axis that shrinks, and cut them at its ends, as Pillow does.
-        Without it, indices are clamped, as in OpenCV. "lanczos" needs it; "nearest" ignores it.
-    align_corners : bool, default False
-        Put the first and last outputs on the first and last inputs. Only for "linear" and "cubic"
-        with ``antialias=False``.
-    axes : int or tuple of int, optional
-        The one to three axes to resize, in place of `layout`. Sizes follow their order.
-    layout : Layout or str, optional
-        Over the letters n, c, d, h and w, without blocks. By default (N, C, spatial...).
-    post_ops : step, str or sequence of them
-        From `primnorm.post`; applied in order before the result is rounded.
-    src_quant : Quant, optional
-        What the stored values of the input mean. It may not vary over a resized axis.
-    dst_quant : Quant, optional
-        What those of the result mean.
-    dtype : dtype or str, optional
-        The result's. By default that of `x`; with `post_ops` or `src_quant`, a float type
-        for integers.
-
-    Returns
-    -------
-    dask.array.Array
-        With the chunks of `x` along an axis that keeps its size, and equal ones along the others.
+    Chunks and `layout` are as in `max_pool`.
 
     Examples
     --------
@@ -80,7 +42,7 @@ def resize(
     >>> pnd.resize(da.from_array([0.0, 4.0], chunks=1), 4, axes=0).compute()
     array([0., 1., 3., 4.])
     """
-    return _graph(**locals())
+    return _graph(x, size, **options)
 
 
 def _graph(x: Any, size: Any, **options: Any) -> da.Array:
@@ -94,24 +56,18 @@ def _graph(x: Any, size: Any, **options: Any) -> da.Array:
     rates = {axis: Fraction(result.shape[axis], x.shape[axis]) for axis in spatial}
     chunks = result_chunks(x, result.shape, rates)
     outputs = tile_sizes(chunks, spatial, options["dst_quant"])
-    tiles = {axis: _tiles(windows[str(axis)], outputs[axis]) for axis in spatial}
-    options["places"] = each_of(
-        PerChunk(
-            [(len(o), x.shape[axis], result.shape[axis], i.start, o.start) for i, o in own], axis
-        )
-        for axis, own in tiles.items()
-    )
-    haloed = with_halos(x, {axis: [inputs for inputs, _ in own] for axis, own in tiles.items()})
-    return map_chunks(_resize, haloed, options, result.dtype, outputs).rechunk(chunks)  # type: ignore[no-any-return]
-
-
-def _tiles(windows: Windows, sizes: Sequence[int]) -> list[tuple[range, range]]:
-    """The inputs and the outputs of each, for so many outputs."""
-    tiles = []
-    for outputs in ranges_of(sizes):
-        low, high = windows.reach(outputs.start, outputs.stop)
-        tiles.append((range(max(low, 0), min(high, windows.inputs)), outputs))
-    return tiles
+    inputs, places = {}, []
+    for axis in spatial:
+        tiles = ranges_of(outputs[axis])
+        inputs[axis] = [inputs_of(windows[str(axis)], tile) for tile in tiles]
+        rows = [
+            (len(tile), x.shape[axis], result.shape[axis], read.start, tile.start)
+            for read, tile in zip(inputs[axis], tiles, strict=True)
+        ]
+        places.append(PerChunk(rows, axis))
+    options["places"] = each_of(places)
+    resized = map_chunks(_resize, with_halos(x, inputs), options, result.dtype, outputs)
+    return resized.rechunk(chunks)  # type: ignore[no-any-return]
 
 
 def _resize(chunk: Array, places: Sequence[Array], **options: Any) -> Any:

@@ -10,13 +10,12 @@ import dask.array as da
 import numpy as np
 from dask._task_spec import convert_legacy_graph
 from dask.base import tokenize
-from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, GraphNode, Task, TaskRef
 from dask.utils import key_split
 
 from primnorm._args.coerce import Array
-from primnorm.dask._graphs import blank_like, with_graph
+from primnorm.dask._graphs import blank_like, keys_of, tasks_of, with_graph
 
 Graph = dict[Any, GraphNode]
 Placed = tuple[da.Array, tuple[int, ...]]  # an array, and the axes of a pass that it lies along
@@ -35,13 +34,13 @@ def for_second_pass(given: Sequence[Placed], size: int) -> list[Placed]:
     """
     inputs, x = list(given), given[0][0]
     small = [n for n, (array, _) in enumerate(inputs) if n and array.size < size]
-    if not small or len(chunks := _keys(x)) == 1:
+    if not small or len(chunks := keys_of(x)) == 1:
         return inputs
-    tasks = _tasks(*(array for array, _ in inputs))
+    tasks: Graph = convert_legacy_graph(tasks_of(*(array for array, _ in inputs)))
     others = _repeatable(tasks, chunks) - _repeatable(tasks, chunks[:1])
-    if not any(others & _needed(tasks, _keys(inputs[n][0])[:1]) for n in small):
+    if not any(others & _ancestors(tasks, keys_of(inputs[n][0])[:1]) for n in small):
         return inputs
-    first_pass = _needed(tasks, [key for n in small for key in _keys(inputs[n][0])])
+    first_pass = _ancestors(tasks, [key for n in small for key in keys_of(inputs[n][0])])
     for n in small:
         array, axes = inputs[n]
         inputs[n] = da.blockwise(np.asarray, axes, array, axes, token=_KEPT, meta=array._meta), axes
@@ -50,21 +49,12 @@ def for_second_pass(given: Sequence[Placed], size: int) -> list[Placed]:
     awaited = [inputs[n] for n in small]
     for n, (array, axes) in reversed(list(enumerate(inputs))):
         if n not in small:
-            inputs[n] = _again(array, axes, tasks, awaited, first_pass), axes
+            inputs[n] = _recomputed(array, axes, tasks, awaited, first_pass), axes
             awaited.append(inputs[n])
     return inputs
 
 
-def _keys(array: da.Array) -> list[Any]:
-    return list(flatten(array.__dask_keys__()))
-
-
-def _tasks(*arrays: da.Array) -> Graph:
-    graph = {key: task for array in arrays for key, task in array.__dask_graph__().items()}
-    return convert_legacy_graph(graph)  # type: ignore[no-any-return]
-
-
-def _needed(
+def _ancestors(
     tasks: Graph, keys: Iterable[Any], follows: Callable[[Any], bool] = lambda key: True
 ) -> set[Any]:
     """These tasks and all that they depend on, as far as the search `follows` them."""
@@ -77,7 +67,7 @@ def _needed(
 
 
 def _repeatable(tasks: Graph, keys: Iterable[Any]) -> set[Any]:
-    return _needed(tasks, keys, lambda key: _can_repeat(tasks, key))
+    return _ancestors(tasks, keys, lambda key: _can_repeat(tasks, key))
 
 
 def _can_repeat(tasks: Graph, key: Any) -> bool:
@@ -87,7 +77,7 @@ def _can_repeat(tasks: Graph, key: Any) -> bool:
     return not (isinstance(tasks[key], DataNode) or key_split(key) == _KEPT or is_shuffled)
 
 
-def _again(
+def _recomputed(
     array: da.Array,
     axes: tuple[int, ...],
     tasks: Graph,
@@ -100,18 +90,18 @@ def _again(
     that slice or rechunk. It would also make every chunk wait for all statistics.
     """
     token = tokenize(array, axes, awaited)
-    is_repeated = not first_pass.isdisjoint(_repeatable(tasks, _keys(array)))
-    grids = [dict(zip(np.ndindex(a.numblocks), _keys(a), strict=True)) for a, _ in awaited]
+    is_repeated = not first_pass.isdisjoint(_repeatable(tasks, keys_of(array)))
+    grids = [dict(zip(np.ndindex(a.numblocks), keys_of(a), strict=True)) for a, _ in awaited]
     names: dict[Any, Any] = {}
     added: Graph = {}
     chunks = []
-    for index, key in zip(np.ndindex(array.numblocks), _keys(array), strict=True):
+    for index, key in zip(np.ndindex(array.numblocks), keys_of(array), strict=True):
         place = defaultdict(int, zip(axes, index, strict=True))
         waits = [
             TaskRef(keys[tuple(place[a] % n for a, n in zip(own, each.numblocks, strict=True))])
             for keys, (each, own) in zip(grids, awaited, strict=True)
         ]
-        new = _needed(tasks, [key], lambda k: k not in names and _can_repeat(tasks, k))
+        new = _ancestors(tasks, [key], lambda k: k not in names and _can_repeat(tasks, k))
         names.update({old: _renamed(old, token) for old in new})
         for old in new:
             added[names[old]] = Task(names[old], _after, tasks[old].substitute(names), *waits)
@@ -120,7 +110,7 @@ def _again(
             added[sample] = Task(sample, _sample, TaskRef(key))
         chunks.append((_unchanged, copy, TaskRef(sample)) if is_repeated else (_after, copy))
     blank = blank_like(array, f"again-{token}")
-    added |= {key: Task(key, *chunk) for key, chunk in zip(_keys(blank), chunks, strict=True)}
+    added |= {key: Task(key, *chunk) for key, chunk in zip(keys_of(blank), chunks, strict=True)}
     return with_graph(blank, _joined(blank.name, added, [array, *(a for a, _ in awaited)]))
 
 
@@ -133,7 +123,7 @@ def _renamed(key: Any, token: str) -> Any:
 def _joined(name: str, added: Graph, arrays: Sequence[da.Array]) -> Any:
     graphs = [array.__dask_graph__() for array in arrays]
     if not all(isinstance(graph, HighLevelGraph) for graph in graphs):  # under query planning
-        return {key: task for graph in (*graphs, added) for key, task in graph.items()}
+        return tasks_of(*arrays) | added
     # Dask may fuse away any layer that this one is not said to use.
     old = HighLevelGraph.merge(*graphs)  # type: ignore[arg-type]
     used = {key for task in added.values() for key in task.dependencies} - added.keys()

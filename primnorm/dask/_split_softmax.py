@@ -31,7 +31,7 @@ def split_softmax(
 
 
 def _logits(chunk: Array, scale: Any, mask: Array | None) -> tuple[Array, float]:
-    """And their unit."""
+    """The scaled and masked logits, divided by a unit; and that unit."""
     scale = as_float(scale, "scale")
     if chunk.dtype.kind in "iu" and chunk.dtype.itemsize == 8:
         check_integer_logits(chunk)

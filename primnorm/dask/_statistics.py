@@ -25,19 +25,9 @@ _RECORD = np.dtype([("mean", np.float64), ("var", np.float64), ("count", np.int6
 def moments(x: Any, axis: Axis | None = None, *, skip_nan: bool = False) -> LazyStats:
     """`primnorm.moments`, lazily.
 
-    Parameters
-    ----------
-    x : dask.array.Array
-    axis : int or tuple of int, optional
-        By default all axes.
-    skip_nan : bool, default False
-        Leave out NaN. `count` is then a Dask array too.
-
-    Returns
-    -------
-    dask.delayed.Delayed
-        Computes to a `primnorm.Stats`. Until then its `mean`, `var` and `std` are Dask arrays, its
-        `count` and `fixed` are already known, and `merge` is lazy too.
+    The `Stats` is delayed. Until it is computed, its `mean`, `var` and `std` are Dask arrays, and
+    `merge` is lazy too. `fixed` is already known, and so is `count`, unless `skip_nan` makes it a
+    Dask array.
 
     Examples
     --------
@@ -67,10 +57,9 @@ def _field(records: da.Array, name: str) -> da.Array:
 
 def _records(x: da.Array, axes: Sequence[int], **options: Any) -> da.Array:
     records = reduce_chunks(_moments, _merge, x, tuple(axes), options, _RECORD)
-    has_long_integers = x.dtype.kind in "iu" and x.dtype.itemsize == 8
-    return (
-        records.map_blocks(_with_all_digits, meta=records._meta) if has_long_integers else records
-    )
+    if x.dtype.kind in "iu" and x.dtype.itemsize == 8:
+        return records.map_blocks(_with_all_digits, meta=records._meta)  # type: ignore[no-any-return]
+    return records
 
 
 def _with_all_digits(records: Array) -> Array:

@@ -11,6 +11,7 @@ import dask.array as da
 from dask.array.core import normalize_chunks
 
 import primnorm as pn
+from primnorm._family.windows import Windows
 from primnorm.dask._chunks import Chunks
 
 
@@ -47,3 +48,9 @@ def tile_sizes(chunks: Chunks, spatial: Sequence[int], dst_quant: pn.Quant | Non
 def ranges_of(sizes: Sequence[int]) -> list[range]:
     ends = itertools.accumulate(sizes, initial=0)
     return list(itertools.starmap(range, itertools.pairwise(ends)))
+
+
+def inputs_of(windows: Windows, outputs: range) -> range:
+    """The real elements that the windows of these outputs reach."""
+    low, high = windows.reach(outputs.start, outputs.stop)
+    return range(max(low, 0), min(high, windows.inputs))

@@ -1,5 +1,6 @@
 """The recipes of docs/architecture.md work, and a kernel's record is held to its declaration."""
 
+import math
 import re
 import subprocess
 import sys
@@ -22,9 +23,10 @@ from primnorm._fusion.elementwise import Elementwise
 from primnorm._fusion.epilogue import Epilogue
 from primnorm._fusion.formulas import FORMULAS, Formula
 from primnorm._pool import calls as pool_calls
-from primnorm._pool.reducers import summing
+from primnorm._pool.kinds.base import Kind
 from primnorm._simd import formats
 from primnorm._simd.spec import Operand, Parameter
+from primnorm._simd.vector import either_is_nan, maximum, minimum, where
 from tests.reference.narrowing import quantize
 from tests.safety import pages
 from tests.support import F32, assert_refused, assert_same, need, sample
@@ -48,22 +50,58 @@ def test_a_new_post_op(rng, monkeypatch):
     )
 
 
-ENERGY = summing("ENERGY", term=lambda x: x * x, divides=True)
+class Range(Kind):
+    @property
+    def identity(self):
+        return math.inf, -math.inf
+
+    def of_element(self, x, load):
+        return load(x), load(x)
+
+    def combine(self, left, right):
+        low = where(either_is_nan(left[0], right[0]), math.nan, minimum(left[0], right[0]))
+        return low, maximum(left[1], right[1])
+
+    def finish(self, at, partial):
+        return (partial[1] - partial[0],)
 
 
 @public
-def energy_pool(
-    x, kernel, stride=None, padding=0, *, dilation=1, ceil_mode=False, layout=None, out=None
-):
-    return pool_calls.forward(ENERGY, **locals())
+def range_pool(x, kernel, stride=None, padding=0, *, dilation=1, ceil_mode=False, **options):
+    window = {"kernel": kernel, "stride": stride, "padding": padding, "dilation": dilation}
+    return pool_calls.forward(Range(), x, **window, ceil_mode=ceil_mode, **options)
 
 
-@pytest.mark.parametrize("layout", ["nchw", "nhwc"])
-def test_a_new_reducer(rng, layout):
-    x = sample(rng, (2, 40, 41, 40))
-    x[0, 5, 6, 7] = np.nan
-    expected = pn.avg_pool(x * x, 3, 1, 1, layout=layout)
-    np.testing.assert_allclose(energy_pool(x, 3, 1, 1, layout=layout, out=x), expected, 1e-5)
+def check_range(x, *window, **options):
+    got = range_pool(x, *window, **options)
+    extremes = (f(x, *window, **options, dtype="f8") for f in (pn.max_pool, pn.min_pool))
+    assert_same(got, pn.cast(np.subtract(*extremes), got.dtype))
+
+
+@pytest.mark.parametrize("layout", ["nchw", "nhwc", "nChw8c"])
+@pytest.mark.parametrize("window", [(2,), (3, 2, 1), (15, 1, 7), ((20, 35), (20, 30))], ids=str)
+def test_a_new_kind_of_window_has_every_layout(rng, layout, window):
+    for channels in (3, 24):
+        x = sample(rng, (2, channels, 41, 70))
+        x[0, 1, 6, 7] = np.nan
+        check_range(pn.reorder(x, "nchw", layout), *window, layout=layout)
+
+
+@pytest.mark.parametrize("dtype", formats.FORMATS)
+def test_a_new_kind_of_window_has_every_dtype(rng, dtype):
+    x = rng.integers(1, 100, (30, 37)).astype(formats.named_dtype(dtype))
+    check_range(x, 3, 2, 1, layout="hw")
+
+
+def test_a_new_kind_of_window_has_borders_long_windows_and_fusion(rng):
+    x = sample(rng, (40, 50))
+    check_range(x, 5, 1, 2, layout="hw", padding_mode="wrap")
+    check_range(sample(rng, 300_000), 100_000, axes=0)
+    q, expected = pn.quantize(x, 0.125), range_pool(pn.fake_quantize(x, 0.125), 2, layout="hw")
+    got = range_pool(q, 2, layout="hw", src_quant=pn.Quant(0.125), post_ops=pn.post.mul(2))
+    assert_same(got, 2 * expected)
+    expected = range_pool(x, 3, 1, 1, layout="hw")
+    assert_same(range_pool(x, 3, 1, 1, layout="hw", out=x), expected)
 
 
 @pytest.mark.parametrize(
@@ -150,13 +188,13 @@ def diff(x, factor=1.0, *, post_ops=(), dst_quant=None, dtype=None, out=None):
     return operation.on(x, out, *operands)
 
 
-def test_the_manual_shows_this_family():
+def test_the_manual_shows_this_code():
     def words(text):
         return re.sub(r"\s+", "", text)
 
     manual = (Path(__file__).parents[1] / "docs/architecture.md").read_text(encoding="utf-8")
-    blocks = re.findall(r"```python\n(.*?)```", manual.partition("### A family")[2], re.DOTALL)
-    assert len(blocks) == 3
+    blocks = re.findall(r"```python\n(.*?)```", manual.partition("## Adding to it")[2], re.DOTALL)
+    assert len(blocks) == 4
     assert all(
         words(block) in words(Path(__file__).read_text(encoding="utf-8")) for block in blocks
     )

@@ -158,3 +158,9 @@ def test_chunks_refuse_what_float64_cannot_tell_them():
     ]:
         with np.errstate(all="ignore"):
             assert_refused(function(da.from_array(x, chunks=2)).compute, named)
+
+
+def test_the_variance_of_times_in_blocks():
+    times = TIMES[0] + np.arange(64).reshape(8, 8) ** 2
+    expected = (times - TIMES[0]).reshape(4, 2, 4, 2).var(axis=(1, 3))
+    assert_allclose(pn.var_pool(times, 2, layout="hw"), expected, 1e-9)

@@ -1,5 +1,6 @@
 """The memory of a large result serves a later one, but only when nothing refers to it any more."""
 
+import threading
 import time
 from unittest import mock
 
@@ -107,25 +108,27 @@ def test_a_dask_task_recycles_nothing():
 
 
 def memory_and_threads_after_a_rest():
+    """And the seconds that the sweeper has asked to sleep. Here it waits for the test instead."""
     pn.set_num_threads(1)
-    x = np.ones(1 << 25, np.uint8)
+    x, may_wake, slept = np.ones(1 << 25, np.uint8), threading.Event(), []
+    recycling.os_threads.sleep = lambda seconds: (may_wake.wait(), slept.append(seconds))
     pn.cast(x[:1000], np.float32)
     before, threads = resident_bytes(), psutil.Process().num_threads()
     pn.cast(x, np.float32)
     held, deadline = resident_bytes() - before, time.monotonic() + 60
-    while (
-        recycling._sweeper or psutil.Process().num_threads() > threads
-    ) and time.monotonic() < deadline:
-        time.sleep(0.1)
-    return held >> 20, (resident_bytes() - before) >> 20, psutil.Process().num_threads() - threads
+    may_wake.set()
+    while psutil.Process().num_threads() > threads and time.monotonic() < deadline:
+        time.sleep(0.01)
+    more_threads = psutil.Process().num_threads() - threads
+    return held >> 20, (resident_bytes() - before) >> 20, more_threads, sum(slept)
 
 
 @pytest.mark.slow
-def test_idle_memory_goes_back_and_no_thread_is_left():
-    held, kept, more_threads = isolated(memory_and_threads_after_a_rest)
+def test_idle_memory_goes_back_within_eight_seconds_and_no_thread_is_left():
+    held, kept, more_threads, seconds = isolated(memory_and_threads_after_a_rest)
     assert kept < 32 < 120 < held
     assert more_threads <= 0
-    assert 2 * recycling.SWEEP_SECONDS < 10
+    assert 0 < seconds <= 8
 
 
 def bytes_for_each_byte_kept():

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar
 
-from primnorm._apply.kernels import ApplyGradient, StepGradients, OperandGradient
+from primnorm._apply.kernels import ApplyGradient, OperandGradient, StepGradients
 from primnorm._args import scales
 from primnorm._args.coerce import as_stored
 from primnorm._call.operation import Operation, shared
@@ -16,13 +16,13 @@ from primnorm._family.reduction.kernels.folds import Accumulator, StoreResult
 from primnorm._family.reduction.schedule import Schedule
 from primnorm._fusion.arguments import Fusion, check_differentiable, with_gradients
 from primnorm._fusion.elementwise import Apply
-from primnorm._simd.prefetch import Lookahead
 from primnorm._fusion.epilogue import long_formulas
 from primnorm._plan import tuning
 from primnorm._plan.arrays import ArrayInfo
 from primnorm._plan.builder import Arrays, Builder
 from primnorm._plan.views import View
 from primnorm._simd.formats import FLOAT64
+from primnorm._simd.prefetch import Lookahead
 
 
 @dataclass(eq=False)

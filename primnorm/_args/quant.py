@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from primnorm._args.coerce import Array, as_array, as_format, as_ints, as_real, as_stored, brief
 from primnorm._args.display import html_table, summary
 from primnorm._args.keys import keyed
-from primnorm._runtime.jit import DefaultArithmetic
+from primnorm._runtime.default_arithmetic import DefaultArithmetic
 from primnorm._simd.formats import FLOAT8_E8M0FNU, FORMATS, Format
 
 _INTEGER_LIMITS = {name: each.limits for name, each in FORMATS.items() if each.is_integer}

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from primnorm._args.keys import KEY_PARTS, ENCODINGS
+from primnorm._args.keys import ENCODINGS, KEY_PARTS
 from primnorm._runtime import abi, entry, executor, jit, program, recycling, repeating, workspace
 from primnorm._runtime.native import permanent_address, permanent_records
 from primnorm._runtime.threads import MAX_THREADS, launcher, lent_team, serial

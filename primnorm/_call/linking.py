@@ -18,6 +18,7 @@ from primnorm._plan.sizes import Expression, Level, Size, key_of, maximum, same
 from primnorm._plan.stage import Stage
 from primnorm._runtime import jit, tape
 from primnorm._runtime import program as layout
+from primnorm._runtime.default_arithmetic import DefaultArithmetic
 from primnorm._simd.spec import IF_OUT_OF_PLACE, KernelSpec
 
 _OPERATIONS = {
@@ -62,7 +63,8 @@ def _options(spec: KernelSpec) -> dict[str, Any]:
 
 def compile_kernel(spec: KernelSpec) -> jit.Compiled:
     key = spec, dispatch.target().isa
-    return jit.jit(key, functools.partial(spec.kernel.build, spec), **_options(spec))
+    with DefaultArithmetic():  # LLVM folds constants in the thread's modes, for the cache to keep
+        return jit.jit(key, functools.partial(spec.kernel.build, spec), **_options(spec))
 
 
 def assembly(spec: KernelSpec) -> str:
@@ -187,9 +189,9 @@ class _Assembler:
         code.ravel()[:] = np.fromiter(itertools.chain.from_iterable(ordered), np.intc)
         return code
 
-    def _input(self, given: Input | None) -> layout.Input:
+    def _input(self, given: Input | None) -> layout.InputWords:
         if given is None:
-            return layout.Input(0, 0, 0, 0, 0, 0)
+            return layout.InputWords(0, 0, 0, 0, 0, 0)
         symbols = given.address, *given.shape, *given.strides
         first = self._reserve(len(symbols))
         for slot, symbol in enumerate(symbols, first):
@@ -199,7 +201,7 @@ class _Assembler:
             self._fixed_sizes.get(key_of(n), 0 if same(n, 0) else layout.ANY_SIZE)
             for n in given.shape
         ]
-        return layout.Input(
+        return layout.InputWords(
             dtype=id(given.dtype),
             rank=len(given.shape),
             flags_mask=given.flags_mask,
@@ -213,8 +215,8 @@ class _Assembler:
             operands = self._slot(left), self._slot(right), 0
             self._all_tapes[0].instructions.append(tape.Instruction(tape.REQUIRE, -1, *operands))
 
-    def _output(self, output: Output) -> layout.Output:
-        return layout.Output(
+    def _output(self, output: Output) -> layout.OutputWords:
+        return layout.OutputWords(
             kind=output.kind,
             source=id(output.source),
             value=output.value,
@@ -225,13 +227,13 @@ class _Assembler:
             address=0,
         )
 
-    def _phase(self, phase: Phase) -> layout.Phase:
+    def _phase(self, phase: Phase) -> layout.PhaseWords:
         per_tile = self._new_tape(Level.TILE)
-        first = self._reserve(len(phase.stages) * len(layout.Stage._fields))
+        first = self._reserve(len(phase.stages) * len(layout.StageWords._fields))
         # Stages with a key go last, so that what only they need is not computed for every tile.
         for number, stage in sorted(enumerate(phase.stages), key=lambda each: _has_key(each[1])):
-            self._stage(first + number * len(layout.Stage._fields), stage, per_tile)
-        return layout.Phase(
+            self._stage(first + number * len(layout.StageWords._fields), stage, per_tile)
+        return layout.PhaseWords(
             tiles=phase.tiles,
             chunks=phase.chunks,
             threads=phase.threads,
@@ -244,7 +246,7 @@ class _Assembler:
 
     def _stage(self, slot: int, stage: Stage, per_tile: _Tape) -> None:
         per_invocation, args = self._new_tape(Level.INVOCATION), self._reserve(len(stage.args))
-        record = layout.Stage(
+        record = layout.StageWords(
             kernel=kernel_address(stage.spec),
             invocations=stage.invocations,
             key=stage.key,

@@ -13,7 +13,7 @@ from primnorm._plan import tuning
 from primnorm._plan.arrays import Input
 from primnorm._plan.builder import Arrays, Builder, Plan
 from primnorm._plan.sizes import tracing
-from primnorm._runtime.jit import DefaultArithmetic
+from primnorm._runtime.default_arithmetic import DefaultArithmetic
 
 T = TypeVar("T")
 

@@ -18,7 +18,7 @@ from primnorm._call.host import builtin, host_address
 from primnorm._call.operation import Call
 from primnorm._plan import tuning
 from primnorm._runtime import repeating
-from primnorm._runtime.jit import DefaultArithmetic, has_default_modes
+from primnorm._runtime.default_arithmetic import DefaultArithmetic, has_default_modes
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from primnorm._args.scales import Scales, ScaleViews
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 from primnorm._args.axes import NamedAxes
 from primnorm._args.layout import Layout, TrueSizes
 from primnorm._args.results import check_float, required, result_array, result_dtype, with_shape
+from primnorm._args.scales import Scales, ScaleViews
 from primnorm._family import copies
 from primnorm._fusion.arguments import (
     NO_FUSION,

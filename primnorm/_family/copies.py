@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from primnorm._family.reordering.plan import plan_reorder
+from primnorm._family.reordering.problem import moving_bits
 from primnorm._plan import tuning
 from primnorm._plan.arrays import ArrayInfo
 from primnorm._plan.builder import Builder
 from primnorm._plan.sizes import same
-from primnorm._family.reordering.plan import plan_reorder
-from primnorm._family.reordering.problem import moving_bits
 
 
 def goes_against(builder: Builder, array: ArrayInfo, order: Sequence[int]) -> bool:

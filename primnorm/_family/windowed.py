@@ -2,29 +2,24 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import ClassVar
-from primnorm._args.coerce import NOTHING, as_array_or_shape
-from primnorm._args.results import with_shape
-from primnorm._call.operation import Operation
-from primnorm._fusion.arguments import NO_FUSION
-from primnorm._plan.builder import Arrays
-from primnorm._simd.formats import arithmetic_for
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 from primnorm._args.axes import NamedAxes
-from primnorm._args.coerce import as_axes, as_ints
+from primnorm._args.coerce import NOTHING, as_array_or_shape, as_axes, as_ints
 from primnorm._args.layout import layout_key
-from primnorm._args.results import required
+from primnorm._args.results import required, with_shape
+from primnorm._call.operation import Operation
 from primnorm._family.checked import CheckedCall
 from primnorm._family.geometry import Geometry
 from primnorm._family.windows import Sliding, Windows, adaptive, identity
-from primnorm._fusion.arguments import Fusion
-from primnorm._plan.builder import Builder
+from primnorm._fusion.arguments import NO_FUSION, Fusion
+from primnorm._plan.builder import Arrays, Builder
 from primnorm._plan.sizes import Size, same
+from primnorm._simd.formats import arithmetic_for
 
 
 class SpatialAxes(NamedTuple):

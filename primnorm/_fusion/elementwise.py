@@ -18,9 +18,7 @@ from primnorm._simd.spec import (
     Function,
     Kernel,
     KernelSpec,
-    Operand,
     Parameter,
-    Record,
     RowShape,
 )
 from primnorm._simd.vector import where

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from primnorm._plan.views import lookahead_of
 import enum
 from dataclasses import dataclass
 from typing import Any
@@ -26,8 +25,8 @@ from primnorm._plan.builder import TALLY, Arrays, Builder
 from primnorm._plan.sizes import Size
 from primnorm._plan.stage import elementwise_stage, make_stage
 from primnorm._plan.tiles import Loops, cut, tile_sizes_for
-from primnorm._plan.views import Nest, View, innermost, merged, views_in, volume
-from primnorm._runtime.jit import DefaultArithmetic
+from primnorm._plan.views import Nest, View, innermost, lookahead_of, merged, views_in, volume
+from primnorm._runtime.default_arithmetic import DefaultArithmetic
 from primnorm._simd.formats import FLOAT32, UINT8
 from primnorm._simd.spec import RowShape
 

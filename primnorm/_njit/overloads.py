@@ -16,7 +16,7 @@ from primnorm._njit import stages
 from primnorm._njit.linking import caller_of
 from primnorm._norm.api import layer_norm, rms_norm
 from primnorm._plan.tuning import ROW_MULTIPLE
-from primnorm._runtime.jit import with_own_symbol
+from primnorm._runtime.cache_keys import with_own_symbol
 from primnorm._softmax.api import softmax
 from primnorm._softmax.operations import LATE_SCALES
 

@@ -27,7 +27,7 @@ from primnorm._fusion.arguments import (
     with_gradients,
 )
 from primnorm._fusion.epilogue import Epilogue, Source
-from primnorm._norm.checked import NormKind, NormCall
+from primnorm._norm.checked import NormCall, NormKind
 from primnorm._norm.plan import plan_forward, plan_moments
 from primnorm._norm.plan_backward import plan_backward
 from primnorm._norm.problem import Gradients, Residual

@@ -7,7 +7,6 @@ per channel, for then the coefficients include them. For contiguous rows, one ke
 
 from __future__ import annotations
 
-from primnorm._plan.arrays import ArrayInfo
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -16,7 +15,6 @@ from primnorm._family.calibration.plan import add_scales
 from primnorm._family.reduction.schedule import Schedule
 from primnorm._family.reduction.stages import add_totals, by_rows
 from primnorm._fusion.elementwise import Elementwise
-from primnorm._simd.prefetch import Lookahead
 from primnorm._fusion.epilogue import Source, long_formulas
 from primnorm._norm.kernels.elementwise import AddResidual, Normalize
 from primnorm._norm.kernels.moments import Statistic
@@ -29,12 +27,13 @@ from primnorm._norm.kernels.values import Affine, Centering, Coefficients, Forwa
 from primnorm._norm.problem import NormProblem
 from primnorm._norm.reduction import ChunkSums, Sums
 from primnorm._plan import tuning
+from primnorm._plan.arrays import ArrayInfo
 from primnorm._plan.builder import Builder
 from primnorm._plan.sizes import Size, ceil_div, maximum, minimum
-from primnorm._plan.stage import make_stage, with_known_end
-from primnorm._plan.tiles import cut, tile_sizes_for
+from primnorm._plan.stage import with_known_end
 from primnorm._plan.views import Nest, View, innermost, lookahead_of, map_views, merged, volume
 from primnorm._simd.formats import FLOAT64, INT64
+from primnorm._simd.prefetch import Lookahead
 from primnorm._simd.spec import RareFlag
 
 T = TypeVar("T")

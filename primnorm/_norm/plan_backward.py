@@ -11,7 +11,6 @@ from dataclasses import replace
 
 from primnorm._family.reduction.schedule import Schedule
 from primnorm._family.reduction.stages import add_totals, at_chunk
-from primnorm._simd.prefetch import Lookahead
 from primnorm._norm.kernels.elementwise import InputGradient
 from primnorm._norm.kernels.moments import Standardization
 from primnorm._norm.kernels.rows import RowGradients
@@ -28,6 +27,7 @@ from primnorm._plan.sizes import CHUNK, clamp, maximum, minimum
 from primnorm._plan.stage import elementwise_stage
 from primnorm._plan.views import Nest, View, volume
 from primnorm._simd.formats import FLOAT64
+from primnorm._simd.prefetch import Lookahead
 
 
 def plan_backward(builder: Builder, problem: NormProblem) -> None:

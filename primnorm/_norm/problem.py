@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from primnorm._plan.arrays import ArrayInfo
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from primnorm._family.calibration.kernels import ScaleRule
 from primnorm._fusion.epilogue import Epilogue, PostOp, Source
 from primnorm._norm.kernels.values import Affine
+from primnorm._plan.arrays import ArrayInfo
 from primnorm._plan.sizes import Size
 from primnorm._plan.views import Nest, View, views_in
 from primnorm._simd.formats import Format

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, cast
 
 from primnorm._family.reduction.schedule import Schedule
 from primnorm._family.reduction.stages import CHUNKS, Reduction, by_rows
-from primnorm._simd.prefetch import Lookahead
 from primnorm._norm.kernels.rows import RowSums
 from primnorm._norm.kernels.sums import SumsAcross, SumsAlong
 from primnorm._norm.kernels.terms import PartialSums, Terms
@@ -25,6 +24,7 @@ from primnorm._plan.views import (
     volume,
 )
 from primnorm._simd.formats import FLOAT64
+from primnorm._simd.prefetch import Lookahead
 from primnorm._simd.spec import Kernel
 
 
@@ -95,7 +95,9 @@ class Sums(Reduction):
         if self._is_across:
             # Unless the next tile is being fetched, the next rows are.
             is_fetched = lookahead.operands[0].prefetches if lookahead.operands else 0
-            later_rows = lookahead_of(terms.inputs, self._schedule.is_beyond_cache & (1 - is_fetched))
+            later_rows = lookahead_of(
+                cast(Any, terms.inputs), self._schedule.is_beyond_cache & (1 - is_fetched)
+            )
             kernel = SumsAcross(
                 terms=terms, partials=tables, lookahead=lookahead, later_rows=later_rows
             )

@@ -9,9 +9,8 @@ from typing import Any
 from primnorm._call.operation import Operation, shared
 from primnorm._family.reduction.folding import add_fold
 from primnorm._family.reduction.schedule import Schedule
-from primnorm._simd.prefetch import Lookahead
 from primnorm._fusion.epilogue import Source
-from primnorm._norm.checked import NormKind, NormCall
+from primnorm._norm.checked import NormCall, NormKind
 from primnorm._norm.kernels.present import (
     SUMS,
     SURVEY,
@@ -25,6 +24,7 @@ from primnorm._norm.stats import Stats, trusted_stats
 from primnorm._plan.builder import Arrays, Builder
 from primnorm._plan.views import merged
 from primnorm._simd.formats import FLOAT64, INT64, arithmetic_for
+from primnorm._simd.prefetch import Lookahead
 
 # How many variances the square of a mean may be, for sums around 0 to keep enough digits.
 _MOST_CANCELLATION = {4: 1e4, 8: 16.0}  # by the size of the data's arithmetic

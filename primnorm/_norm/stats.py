@@ -20,7 +20,7 @@ from primnorm._args.coerce import (
 )
 from primnorm._args.display import html_table, summary
 from primnorm._args.keys import keyed
-from primnorm._runtime.jit import DefaultArithmetic
+from primnorm._runtime.default_arithmetic import DefaultArithmetic
 from primnorm._simd.formats import format_of
 
 

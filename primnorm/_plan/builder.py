@@ -27,7 +27,7 @@ from primnorm._plan.sizes import (
 from primnorm._plan.stage import Stage
 from primnorm._plan.views import Nest, View, dense_strides, volume
 from primnorm._runtime import program
-from primnorm._runtime.jit import DefaultArithmetic
+from primnorm._runtime.default_arithmetic import DefaultArithmetic
 from primnorm._simd.formats import INT64, Format
 from primnorm._simd.spec import CACHE_LINE
 from primnorm.dispatch import Target
@@ -246,10 +246,12 @@ class Builder:
         chunks: Size | None = None,
         descends: bool = False,
     ) -> None:
-        """By default each tile is a chunk. Scratch that is asked for later may reuse this phase's."""
+        """By default each tile is a chunk. Later phases reuse the scratch of this one."""
         if not same(self._scratch, 0):
             is_first = same(self._most_scratch, 0)
-            self._most_scratch = self._scratch if is_first else maximum(self._most_scratch, self._scratch)
+            self._most_scratch = (
+                self._scratch if is_first else maximum(self._most_scratch, self._scratch)
+            )
             self._scratch = 0
         chunks = tiles if chunks is None else chunks
         threads = 1 if same(chunks, 1) else minimum(chunks, tuning.threads_for(self.target, moved))

@@ -142,16 +142,15 @@ class Expression:
     __rand__, __ror__ = __and__, __or__
 
     def __bool__(self) -> bool:
-        if self.operator == "==" and self.value:
-            _require(*self.operands)
-        elif self.operator in ("==", "<"):
-            _require(self, self.value)
-        elif (
-            self.operator == "-" and same(self.operands[0], 1) and self.operands[1].operator == "=="
-        ):
-            return not self.operands[1]
-        else:
+        """The answer for the call that is being planned. Later calls must give the same."""
+        if self.operator == "-" and same(self.operands[0], 1) and self.operands[1].operator == "==":
+            return not self.operands[1]  # this is how `!=` is recorded
+        if self.operator not in ("==", "<"):  # any other number is true unless it is 0
             return not _apply("==", self, 0)
+        if self.operator == "==" and self.value:
+            _require(*self.operands)  # in this form, linking can see that it fixes a size
+        else:
+            _require(self, self.value)
         return bool(self.value)
 
     def __index__(self) -> int:

@@ -168,7 +168,9 @@ LONGEST_SLIDING_STRIDE = 8  # beyond it, pooling at every position wastes too mu
 LONGEST_SLIDING_SPAN = 4096  # pixels of padding that a row of scratch may need
 FEWEST_RADIX_TAPS = 12  # along a row, from which sweeps take fewer loads than all taps do
 FEWEST_SCANNED_WINDOWS = 7  # that hold each row, from which two loads and the scratch are cheaper
-LONGEST_SEGMENT = 16  # outputs of a scan, unless its windows are huge: few streams for the prefetcher
+LONGEST_SEGMENT = (
+    16  # outputs of a scan, unless its windows are huge: few streams for the prefetcher
+)
 SEGMENT_COST = 4  # in loads of a row
 SCAN_LOOKAHEAD = 512  # how far along its rows a scan prefetches
 CHUNK_WINDOWS = 3  # a thread scans so many windows' length in a row, as it has to prime the totals
@@ -185,14 +187,13 @@ PLANES_IN_LANES = 32  # in a tile, when planes are so small that they are transp
 LARGEST_PLANE_IN_LANES, FEWEST_PLANES_IN_LANES = 1024, 8  # elements; planes
 LONGEST_WINDOW = 1 << 16  # taps along an axis, beyond which a window is always cut into parts
 PART_ELEMENTS, PART_PIXELS, PART_ROWS = 8192, 256, 64  # the size of such a part
-MOST_GATHERED_WINDOWS = 9  # that an element of dx asks for its gradient; more are scattered
 FEWEST_RUNNING_TAPS = 7  # along a row, from which prefix sums are quicker than all taps
 FEWEST_RUNNING_WINDOWS = 4  # that hold each element, on each axis
 RUNNING_OVERLAPS = 16  # as `TILE_OVERLAPS`, where the cores still get a tile each
 GLOBAL_TILE_BYTES = 256 << 10  # about the least that is worth another thread
 NARROWEST_ACROSS = 16  # bytes of a register
 FEWEST_BLOCK_CHANNELS = 4  # with fewer, scattering whole vectors of dy is quicker
-MOST_BLOCK_TAPS = 16  # of a window, and pixels of a block; more would not stay in registers
+MOST_BLOCK_TAPS = 36  # of a window, and pixels of a block; with more, the scatter is as quick
 SCATTER_WORK = 32  # adding a gradient lane by lane takes as long as moving so many bytes
 IN_LANES_WORK = 3  # times a plain pool's, with its two transpositions
 

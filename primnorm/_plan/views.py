@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
-from primnorm._plan.sizes import Size, is_fixed, same
+from primnorm._plan.sizes import Size, same
 from primnorm._simd.formats import Format
 from primnorm._simd.prefetch import Lookahead
 from primnorm._simd.spec import Access, Record, Slack

@@ -1,4 +1,4 @@
-"""How long windows are taken apart: for threads, and in `PoolScan`, `PoolRadix` and `PoolAcross`."""
+"""How long windows are taken apart, for threads and within kernels."""
 
 from __future__ import annotations
 

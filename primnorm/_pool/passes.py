@@ -24,7 +24,7 @@ from primnorm._pool.kernels.blocks import PoolBlocks
 from primnorm._pool.kernels.reducer import Reducer
 from primnorm._pool.kernels.running import PoolRunning
 from primnorm._pool.kernels.scan import PoolScan
-from primnorm._pool.long_windows import across_depth, segments_of, radix_depth
+from primnorm._pool.long_windows import across_depth, radix_depth, segments_of
 from primnorm._simd.spec import RowShape
 
 

@@ -211,9 +211,7 @@ class _MaxBackward:
     def _scattering(self, tile: PoolTile, argmax: View, sums: View, anywhere: bool) -> list[Stage]:
         """Tables say where each gradient's window is, so the loops over dy can all merge."""
         builder, windows, positions = self.builder, self.axes.windows, self.pick.positions
-        farthest = maximum(
-            positions, *(w.inputs + w.taps * w.dilation for w in windows.values())
-        )
+        farthest = maximum(positions, *(w.inputs + w.taps * w.dilation for w in windows.values()))
         is_far = maximum(farthest, volume(tile.outputs.largest) // 8) >= _EXACT_IN_FLOAT32
         exact = FLOAT64 if builder.size_class(is_far) else FLOAT32
         strides = {axis: stride // sums.stored.size for axis, stride in sums.strides.items()}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from primnorm._fusion.epilogue import Source
 from primnorm._plan.stage import Stage

@@ -25,7 +25,9 @@ class TileTables:
     def __init__(self, tile: PoolTile, element_size: int, passes: Sequence[Pass]) -> None:
         self.tile = tile
         self.has_few_channels = tile.axes.has_few_channels(tile.builder.target, element_size)
-        self.counted_from_padding = {a for each in passes if each.kernel.counts_padding for a in each.axes}
+        self.counted_from_padding = {
+            a for each in passes if each.kernel.counts_padding for a in each.axes
+        }
         self._tables: dict[tuple[str, Windows], WindowTables] = {}
 
     def of(self, axis: str, windows: Windows | None = None) -> WindowTables:

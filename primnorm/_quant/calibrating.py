@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
 
@@ -22,7 +22,6 @@ from primnorm._family.reduction.folding import add_fold
 from primnorm._family.reduction.kernels.folds import Accumulator
 from primnorm._family.reduction.schedule import Schedule
 from primnorm._fusion.elementwise import Apply
-from primnorm._simd.prefetch import Lookahead
 from primnorm._fusion.epilogue import Epilogue, Source
 from primnorm._plan import tuning
 from primnorm._plan.arrays import ArrayInfo
@@ -40,6 +39,7 @@ from primnorm._simd.formats import (
     Format,
     conversion_arithmetic,
 )
+from primnorm._simd.prefetch import Lookahead
 
 
 class _Ranging(Operation):
@@ -98,7 +98,9 @@ class _Calibrating(_Ranging):
             scale_format=scale_format,
             skips_nan=self.skips_nan or not x.format.is_float,
             read_back_as=x.format.native if x.format.native in (FLOAT16, BFLOAT16) else None,
-            is_too_large=builder.retry_flag() if _may_overflow(x.format, target, scale_format) else None,
+            is_too_large=builder.retry_flag()
+            if _may_overflow(x.format, target, scale_format)
+            else None,
         )
         if not x.is_empty:
             self._plan(call, cells, rule)

@@ -12,8 +12,8 @@ from primnorm._args.layout import Layout, layout_key
 from primnorm._args.quant import Quant
 from primnorm._call.public import public
 from primnorm._fusion.arguments import PostOps, gather
-from primnorm._reorder.operations import casting, reordering, transposing
 from primnorm._reorder.checked import REVERSED
+from primnorm._reorder.operations import casting, reordering, transposing
 
 
 @public

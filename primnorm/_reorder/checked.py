@@ -16,7 +16,7 @@ from primnorm._fusion.arguments import NO_FUSION, Fusion
 from primnorm._plan.arrays import ArrayInfo
 from primnorm._plan.builder import Builder
 from primnorm._plan.sizes import Size, key_of, round_up
-from primnorm._plan.views import View, map_views
+from primnorm._plan.views import View
 from primnorm._simd.formats import FLOAT8_E8M0FNU, Format, conversion_arithmetic
 from primnorm._simd.spec import IF_OUT_OF_PLACE
 
@@ -92,7 +92,9 @@ class ReorderCall(CheckedCall):
 
     def _fixed_if_blocked(self, d: str, size: Size) -> Size:
         """Only whole blocks of scales make loops that serve any size."""
-        is_ragged = any(size % side.blocks.get(d, 1) != 0 for side in (self.axes.src, self.axes.dst))
+        is_ragged = any(
+            size % side.blocks.get(d, 1) != 0 for side in (self.axes.src, self.axes.dst)
+        )
         is_blocked = self._src._block(d) > 1 or self._dst._block(d) > 1
         return int(size) if is_blocked or is_ragged or size == 1 else size
 
@@ -107,7 +109,9 @@ class ReorderCall(CheckedCall):
             return moving_bits(x, y, strides, sizes, padded, permutes)
         if y.format == FLOAT8_E8M0FNU:
             name = self._inputs[0]
-            raise TypeError(f"{name} has dtype {x.dtype}, which can only be moved or converted from")
+            raise TypeError(
+                f"{name} has dtype {x.dtype}, which can only be moved or converted from"
+            )
         conversion = self._conversion(has_arithmetic, saturates)
         return ReorderProblem(sizes, padded, conversion, False, permutes, 1, self._repeatable)
 

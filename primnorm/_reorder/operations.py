@@ -9,9 +9,9 @@ from primnorm._args import scales
 from primnorm._args.coerce import as_stored
 from primnorm._args.results import as_movable
 from primnorm._call.operation import Operation, shared
+from primnorm._family.reordering.plan import plan_reorder
 from primnorm._fusion.arguments import NO_FUSION
 from primnorm._plan.builder import Arrays, Builder
-from primnorm._family.reordering.plan import plan_reorder
 from primnorm._reorder.checked import ReorderCall, ReorderOptions
 
 

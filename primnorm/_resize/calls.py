@@ -77,6 +77,10 @@ def backward(
     dtype: Any,
     out: Any,
 ) -> Any:
-    options = sampling(method, antialias, align_corners), spatial_axes(layout, axes)
+    options = (
+        spatial_axes(layout, axes),
+        dtype_key(dtype),
+        sampling(method, antialias, align_corners),
+    )
     x = shape_of_x(x) if isinstance(x, tuple) else x
     return operations.backward(*options).on(dy, x, out)

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 from primnorm._args import scales
 from primnorm._args.axes import NamedAxes
-from primnorm._args.coerce import NOTHING, as_array_or_shape
-from primnorm._args.results import as_movable, required, with_shape
+from primnorm._args.results import as_movable, required
 from primnorm._call.operation import Operation, shared
 from primnorm._family.geometry import check_default_layout, per_axis
 from primnorm._family.windowed import SpatialAxes, WindowedBackward, WindowedCall
@@ -18,16 +17,16 @@ from primnorm._fusion.arguments import NO_FUSION, Fusion
 from primnorm._fusion.epilogue import Source
 from primnorm._plan.builder import Arrays, Builder
 from primnorm._plan.sizes import Size, same
-from primnorm._pool.plan import plan_pool
-from primnorm._pool.problem import PoolProblem
-from primnorm._pool.kinds.average import Average
 from primnorm._pool.axes import Axes
 from primnorm._pool.kernels.base import Delivery
+from primnorm._pool.kinds.average import Average
+from primnorm._pool.plan import plan_pool
+from primnorm._pool.problem import PoolProblem
 from primnorm._resize.kernels.filters import NEAREST, Filter
 from primnorm._resize.plan import plan_resize
 from primnorm._resize.problem import ResizeProblem
 from primnorm._resize.windows import Placement, Region, Resampling, resampling, unchanged
-from primnorm._simd.formats import INT32, arithmetic_for, unsigned
+from primnorm._simd.formats import INT32, unsigned
 
 LARGEST_SIZE = 1 << 31
 _LONGEST_AXIS_PRODUCT = 1 << 58  # of an axis's two sizes, so that positions fit in 64 bits
@@ -180,7 +179,9 @@ class _Backward(WindowedBackward):
 
     def build(self, builder: Builder) -> None:
         builder.ignore_values("x")
-        call = self.checked(builder, _ToShape(self.sampling, required(builder, "dy").shape), "the resized x")
+        call = self.checked(
+            builder, _ToShape(self.sampling, required(builder, "dy").shape), "the resized x"
+        )
         self.make_dx(call, any_order=True)
         if not call.y.is_empty:
             windows = {axis: each.transposed() for axis, each in _resamplings(call).items()}

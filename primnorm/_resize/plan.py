@@ -5,18 +5,18 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from primnorm._fusion.epilogue import Epilogue, PostOp, Source, long_formulas
-from primnorm._plan import tuning
-from primnorm._plan.builder import Builder
-from primnorm._plan.sizes import Size, ceil_div, is_fixed, maximum, minimum, round_up, same
-from primnorm._plan.stage import Stage, elementwise_stage, make_stage
-from primnorm._plan.views import View, dense_strides, lookahead_of, volume
 from primnorm._family.reordering.stages import (
     descends,
     flipped,
     transposition_companions,
     transposition_stages,
 )
+from primnorm._fusion.epilogue import Epilogue, PostOp, Source, long_formulas
+from primnorm._plan import tuning
+from primnorm._plan.builder import Builder
+from primnorm._plan.sizes import Size, ceil_div, is_fixed, maximum, minimum, round_up, same
+from primnorm._plan.stage import Stage, elementwise_stage, make_stage
+from primnorm._plan.views import View, dense_strides, lookahead_of, volume
 from primnorm._resize.kernels.across import CopySums, ResizeAcross, Start, Taps
 from primnorm._resize.kernels.along import ResizeAlong
 from primnorm._resize.passes import Order, ResizePass

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from primnorm._family.tiling import HaloTile
 import math
-from typing import NamedTuple
 
+from primnorm._family.tiling import HaloTile
 from primnorm._plan import tuning
 from primnorm._plan.builder import Builder
 from primnorm._plan.sizes import (

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from primnorm._runtime.lowering import WORD, WordPointer, Intrinsic
+from primnorm._runtime.lowering import WORD, Intrinsic, WordPointer
 from primnorm._runtime.native import C_INT, permanent_address
 
 C_CONTIGUOUS, WRITEABLE = 0x1, 0x400  # among an array's flags

@@ -16,6 +16,8 @@ import tempfile
 import time
 from pathlib import Path
 
+import platformdirs
+
 SUFFIX = ".primnorm-kernel"
 UNUSED_SECONDS = 30 * 86400  # after which a file is pruned
 _DIGEST_SIZE = hashlib.sha256().digest_size
@@ -24,14 +26,8 @@ _DIGEST_SIZE = hashlib.sha256().digest_size
 def folder() -> Path | None:
     if chosen := os.environ.get("PRIMNORM_CACHE_DIR"):
         return Path(chosen)
-    if base := os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME"):
-        return Path(base) / "primnorm"
-    try:
-        return (
-            Path.home() / ("Library/Caches" if sys.platform == "darwin" else ".cache") / "primnorm"
-        )
-    except RuntimeError:  # a user without a home
-        return None
+    home = platformdirs.user_cache_path("primnorm", appauthor=False)
+    return home if home.is_absolute() else None  # a user without a home has "~"
 
 
 def trusted_folder() -> Path | None:

@@ -65,16 +65,19 @@ def run_share(
         restore_modes(hosts_modes)
         return tally
     portions = phase.chunks // shares if phase.chunks < _MOST_PORTIONS * shares else _MOST_PORTIONS
-    tally = robbed = 0
-    while robbed <= victims:
-        owner = (share + robbed) % shares
-        taken = fetch_and_add(claims + owner * CLAIMS_PITCH, _FROM_END if robbed else _FROM_START)
+    tally = distance = 0  # from this thread's own share to the one that it works on
+    while distance <= victims:
+        owner, is_own = (share + distance) % shares, distance == 0
+        taken = fetch_and_add(claims + owner * CLAIMS_PITCH, _FROM_START if is_own else _FROM_END)
         from_start, from_end = taken % _FROM_END, taken // _FROM_END
-        if from_start + from_end >= portions:
-            # A worker that was robbed is the slow one. The caller sees to all that is left.
-            robbed += shares if share and from_end and not robbed else 1
+        if from_start + from_end >= portions:  # that share is used up
+            # A worker that has been helped is a slow one, so it leaves the rest to the others.
+            # The caller, which has share 0, always goes on.
+            if is_own and from_end and share:
+                break
+            distance += 1
             continue
-        own = portions - 1 - from_end if robbed else from_start
+        own = from_start if is_own else portions - 1 - from_end
         portion = owner * portions + (portions - 1 - own if phase.descends else own)
         first = phase.chunks * portion // (shares * portions)
         stop = phase.chunks * (portion + 1) // (shares * portions)

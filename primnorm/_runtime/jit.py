@@ -12,26 +12,20 @@ import contextlib
 import ctypes
 import functools
 import gc
-import hashlib
-import importlib.resources
 import logging
 import os
 import pickle
-import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from importlib.resources.abc import Traversable
 from types import FunctionType
-from typing import Any, TypeVar
+from typing import Any
 
 import llvmlite.binding
 import numba
-import numpy as np
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
-from primnorm._runtime import abi, cache, cache_keys, cpu, float_modes, lowering
+from primnorm._runtime import abi, cache, cache_keys, cpu, lowering
 from primnorm._runtime.interrupts import uninterrupted
-from primnorm._version import VERSION
 
 _OPTIONS = {
     "fastmath": False,  # a kernel declares its own flags

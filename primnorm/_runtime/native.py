@@ -11,7 +11,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from primnorm._runtime import cpu
-from primnorm._runtime.lowering import WORD, WordPointer, Intrinsic, Struct, as_word
+from primnorm._runtime.lowering import WORD, Intrinsic, Struct, WordPointer, as_word
 
 STACK_BYTES = 16 << 10
 

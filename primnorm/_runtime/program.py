@@ -50,7 +50,7 @@ class Header(NamedTuple):
     invocation: int
 
 
-class Input(NamedTuple):
+class InputWords(NamedTuple):
     """What one of the call's arrays has to be. With a `dtype` of 0, it has to be None."""
 
     dtype: int
@@ -61,7 +61,7 @@ class Input(NamedTuple):
     slots_at: int  # for its address, then its shape, then its strides
 
 
-class Output(NamedTuple):
+class OutputWords(NamedTuple):
     kind: int
     source: int  # an object: the dtype of a new array, or the function that computes one
     value: int  # an integer, or the number of a given array; -1 stands for None
@@ -72,7 +72,7 @@ class Output(NamedTuple):
     address: int  # set when it is made
 
 
-class Phase(NamedTuple):
+class PhaseWords(NamedTuple):
     tiles: int
     chunks: int
     threads: int
@@ -83,7 +83,7 @@ class Phase(NamedTuple):
     stages: int
 
 
-class Stage(NamedTuple):
+class StageWords(NamedTuple):
     kernel: int
     invocations: int  # for this tile
     key: int  # a thread skips the stage if this is the same as for its last tile
@@ -124,8 +124,8 @@ class Host(NamedTuple):
 
 
 INPUT_BYTES, OUTPUT_BYTES, PHASE_BYTES, STAGE_BYTES = (
-    8 * len(record._fields) for record in (Input, Output, Phase, Stage)
+    8 * len(record._fields) for record in (InputWords, OutputWords, PhaseWords, StageWords)
 )
 header_at, input_at, output_at, phase_at, stage_at, host_at = map(
-    record_view, (Header, Input, Output, Phase, Stage, Host)
+    record_view, (Header, InputWords, OutputWords, PhaseWords, StageWords, Host)
 )

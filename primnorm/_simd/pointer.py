@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import functools
-import operator
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from primnorm._simd import memory
-from primnorm._simd.control import State, advance, choose, rejoined, stack_buffer, update_if, when
+from primnorm._simd.control import advance, choose, rejoined, stack_buffer
 from primnorm._simd.convert import decode, encode, piece_to_load, raw_type
-from primnorm._simd.formats import INT64, MASK, UINT64, Format
+from primnorm._simd.formats import INT64, MASK, Format
 from primnorm._simd.shuffles import pieces
 from primnorm._simd.spans import Span
-from primnorm._simd.spec import CACHE_LINE, LONGEST_PREFETCH, KernelSpec, OperandSpec
+from primnorm._simd.spec import KernelSpec, OperandSpec
 from primnorm._simd.vector import (
     Traced,
     Vector,
@@ -23,7 +21,6 @@ from primnorm._simd.vector import (
     from_lanes,
     index,
     iota,
-    maximum,
     minimum,
 )
 

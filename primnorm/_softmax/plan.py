@@ -3,28 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 
 from primnorm._family.reduction.folding import add_fold
 from primnorm._family.reduction.kernels.folds import (
     Accumulator,
     Fold,
-    Folded,
     FoldTotals,
     StoreResult,
 )
 from primnorm._family.reduction.schedule import Schedule
 from primnorm._fusion.elementwise import Elementwise
-from primnorm._simd.prefetch import Lookahead
 from primnorm._fusion.epilogue import Epilogue, long_formulas
 from primnorm._plan import tuning
 from primnorm._plan.builder import Builder
-from primnorm._plan.sizes import Size, ceil_div, clamp, round_up, where
-from primnorm._plan.stage import make_stage
-from primnorm._plan.tiles import Loops, cut, tile_sizes_for
+from primnorm._plan.sizes import Size, clamp, round_up, where
 from primnorm._plan.views import Nest, View, innermost, lookahead_of, merged, views_in, volume
-from primnorm._simd.formats import FLOAT64, Format
+from primnorm._simd.formats import FLOAT64
+from primnorm._simd.prefetch import Lookahead
 from primnorm._simd.spec import Kernel, Record
 from primnorm._softmax.kernels import passes
 from primnorm._softmax.kernels.rows import LARGEST_GROUP, SoftmaxRowGradients, SoftmaxRows
@@ -85,7 +81,9 @@ class SoftmaxPlanner:
         self._nest = merged(nest, list(views_in((reader, epilogue))), lambda each: each == axis)
         self._length = self._nest.setdefault(axis, 1)
         self._kept = {a: size for a, size in self._nest.items() if a != axis}
-        self._is_by_rows = not inner and builder.size_class(nest[axis] <= tuning.LONGEST_SOFTMAX_ROW)
+        self._is_by_rows = not inner and builder.size_class(
+            nest[axis] <= tuning.LONGEST_SOFTMAX_ROW
+        )
 
     def new_schedule(self) -> Schedule:
         is_tiled = False if self._is_by_rows else None
@@ -146,7 +144,7 @@ class SoftmaxPlanner:
         self._add_last_pass(schedule, kernel)
 
     def _next_group(self, group: Size, *results: View) -> Lookahead:
-        """Exponentials leave memory idle, so a prefetch from L3 pays; for long rows, one from L2."""
+        """Exponentials leave memory idle, so fetching from L3 pays; for long rows, from L2."""
         target, rows = self._target, dict.fromkeys(list(self._kept)[-1:], group)
         near = where(self._length < tuning.LONG_SOFTMAX_ROW, target.l2, 2 * target.l1)
         later = [view.at(rows) for view in self._inputs]
@@ -155,7 +153,9 @@ class SoftmaxPlanner:
     def _add_rows(self, schedule: Schedule, kernel: Kernel) -> None:
         levels = [*innermost(list(self._kept), 2), self._axis]
         work = self._moved + volume(self._nest) * tuning.EXP_WORK
-        schedule.add_rows(kernel, levels, tuning.row_shape(self._target, self._arithmetic.size), work)
+        schedule.add_rows(
+            kernel, levels, tuning.row_shape(self._target, self._arithmetic.size), work
+        )
 
     def _half_of_next_tile(self, schedule: Schedule, half: int) -> Lookahead:
         is_far = tuning.is_beyond_cache(self._target, self._moved)

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from primnorm._runtime.jit import DefaultArithmetic
+from primnorm._runtime.default_arithmetic import DefaultArithmetic
 from primnorm.torch._op import Tensors, Unsupported
 from primnorm.torch._tensors import FLOATS, is_plain, shared
 

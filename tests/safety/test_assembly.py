@@ -85,19 +85,44 @@ def aarch64_assembly():
         return dispatch.target().isa, listings
 
 
+def inner_loops(listing):
+    """The text from each label to a later jump back to it, unless another such lies within."""
+    labels = {found[1]: found.start() for found in re.finditer(r"^(\.LBB\w+):", listing, re.M)}
+    jumps = re.finditer(r"^\s.*\s(\.LBB\w+)$", listing, re.M)
+    loops = [(labels[jump[1]], jump.end()) for jump in jumps if labels[jump[1]] < jump.start()]
+    return [
+        listing[start:end]
+        for start, end in loops
+        if not any(start <= a and b <= end and (a, b) != (start, end) for a, b in loops)
+    ]
+
+
+def has_vector_loop(listing, instruction, operand):
+    """Whether some inner loop has full-width instructions, and more of them than scalar ones."""
+    return any(
+        len(re.findall(rf"^\s*{instruction}\s.*{operand}", loop, re.M))
+        > len(re.findall(SCALAR_ARITHMETIC, loop, re.M))
+        for loop in inner_loops(listing)
+    )
+
+
 def without_vectors(listings, instructions, register):
-    """The kernels that do not have more full-width instructions than scalar ones on floats."""
     assert set(listings) == KERNELS
+    return [
+        name
+        for name, listing in listings.items()
+        if not has_vector_loop(
+            listing,
+            instructions.get(name, instructions["arithmetic"]),
+            ANY_VECTOR if name in NARROW else register,
+        )
+    ]
 
-    def has_vectors(name):
-        instruction = instructions.get(name, instructions["arithmetic"])
-        operand = ANY_VECTOR if name in NARROW else register
-        packed = re.findall(rf"^\s*{instruction}\s.*{operand}", listings[name], re.M)
-        scalar = re.findall(SCALAR_ARITHMETIC, listings[name], re.M)
-        # Addresses may collide in a scatter, so it adds its lanes one by one.
-        return len(packed) > (0 if name == "ScatterGradients" else len(scalar))
 
-    return [name for name in listings if not has_vectors(name)]
+def test_vectors_outside_the_inner_loop_do_not_count():
+    setup, loop = "\tvaddps %ymm0, %ymm1, %ymm2\n" * 9, ".LBB0_1:\n\t{}\n\tjne .LBB0_1\n"
+    for body, expected in ("vaddss %xmm0, %xmm0", False), ("vaddps %ymm0, %ymm0", True):
+        assert has_vector_loop(setup + loop.format(body), X86["arithmetic"], "%ymm") == expected
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="Numba compiles for its own machine")

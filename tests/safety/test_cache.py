@@ -14,7 +14,7 @@ import pytest
 import primnorm as pn
 from primnorm._call.program_cache import program_cache
 from primnorm._plan import tuning
-from primnorm._runtime import cache, jit
+from primnorm._runtime import cache, cache_keys, jit
 from primnorm._simd.spec import Record
 from tests.safety.calls import FAMILIES, make, subclasses
 from tests.safety.isolation import ROOTS, isolated, linux_only, resident_bytes
@@ -137,11 +137,11 @@ def test_every_source_file_is_part_of_a_kernels_key(tmp_path):
     package = Path(shutil.copytree(Path(pn.__file__).parent, tmp_path / "primnorm"))
     sources = sorted(package.rglob("*.py"))
     with mock.patch("importlib.resources.files", lambda _: package):
-        hashes = [jit._source_hash()]
+        hashes = [cache_keys._source_hash()]
         for path in sources:
             path.write_bytes(path.read_bytes() + b"# edited")
-            hashes.append(jit._source_hash())
-    assert hashes[0] == jit._environment()[0]
+            hashes.append(cache_keys._source_hash())
+    assert hashes[0] == cache_keys._environment()[0]
     assert len(set(hashes)) == len(sources) + 1
 
 

@@ -10,7 +10,7 @@ import pytest
 import primnorm as pn
 from primnorm._call.program_cache import program_cache
 from primnorm._runtime import cpu
-from primnorm._runtime.jit import DefaultArithmetic
+from primnorm._runtime.default_arithmetic import DefaultArithmetic
 from tests.safety.calls import FAMILIES, RECIPES, make
 from tests.safety.isolation import isolated
 from tests.support import F32, assert_same_bits, every_worker, need, slow_but_for

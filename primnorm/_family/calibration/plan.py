@@ -15,13 +15,13 @@ from primnorm._family.calibration.kernels import (
 from primnorm._family.reduction.folding import add_fold
 from primnorm._family.reduction.kernels.folds import Accumulator, StoreResult
 from primnorm._family.reduction.schedule import Schedule
-from primnorm._simd.prefetch import Lookahead
 from primnorm._fusion.epilogue import Source
 from primnorm._plan.arrays import ArrayInfo
 from primnorm._plan.builder import Builder
 from primnorm._plan.sizes import Size
 from primnorm._plan.views import Nest, View
 from primnorm._simd.formats import Format
+from primnorm._simd.prefetch import Lookahead
 from primnorm._simd.spec import Record
 
 

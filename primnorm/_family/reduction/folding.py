@@ -8,11 +8,11 @@ from typing import Any
 from primnorm._family.reduction.kernels.folds import Fold, FoldAcross, FoldAlong, Folded, FoldTotals
 from primnorm._family.reduction.schedule import Schedule
 from primnorm._family.reduction.stages import CHUNKS, Levels, Reduction, add_totals, by_rows
-from primnorm._simd.prefetch import Lookahead
 from primnorm._plan import tuning
 from primnorm._plan.sizes import Size
 from primnorm._plan.stage import with_known_end
 from primnorm._plan.views import Nest, View, innermost
+from primnorm._simd.prefetch import Lookahead
 from primnorm._simd.spec import Kernel, RowShape
 
 

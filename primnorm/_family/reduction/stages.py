@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 
 from primnorm._family.reduction.kernels.totals import Totals
 from primnorm._family.reduction.schedule import Schedule
-from primnorm._simd.prefetch import Lookahead
 from primnorm._plan import tuning
 from primnorm._plan.sizes import (
     CHUNK,
@@ -35,6 +34,7 @@ from primnorm._plan.views import (
 )
 from primnorm._simd.formats import FLOAT64
 from primnorm._simd.pointer import MOST_SINGLE_LANES
+from primnorm._simd.prefetch import Lookahead
 from primnorm._simd.spec import Kernel, Record, RowShape
 
 T = TypeVar("T")
@@ -106,7 +106,9 @@ class Reduction:
             chunk, chunks = tile.numbers[axis] * chunks + chunk, chunks * tile.counts[axis]
         tables = tables_for(chunks)
         own = at_chunk(tables, chunk if is_chunked else CHUNK)
-        kernel, levels, row = self._kernel(*tile.of((*schedule.place((self._terms, own)), lookahead)))
+        kernel, levels, row = self._kernel(
+            *tile.of((*schedule.place((self._terms, own)), lookahead))
+        )
         schedule.add(
             make_stage(kernel, tile.sizes, levels, row, self._channel, invocations), own_tiles
         )

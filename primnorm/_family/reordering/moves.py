@@ -9,12 +9,6 @@ from __future__ import annotations
 
 import numpy as np
 
-from primnorm._plan import tuning
-from primnorm._plan.builder import Builder
-from primnorm._plan.sizes import Size, ceil_div, even_tile, key_of, maximum, round_up, same, where
-from primnorm._plan.stage import Stage
-from primnorm._plan.tiles import Loops, Tile, balanced, cut, settled
-from primnorm._plan.views import Nest, View, map_views, merged, views_in, volume
 from primnorm._family.reordering.kernels.convert import Convert
 from primnorm._family.reordering.kernels.next_tile import NextTile
 from primnorm._family.reordering.kernels.transpose import SMALLEST_STREAMED
@@ -31,6 +25,12 @@ from primnorm._family.reordering.stages import (
     transposition_stages,
     with_ends,
 )
+from primnorm._plan import tuning
+from primnorm._plan.builder import Builder
+from primnorm._plan.sizes import Size, ceil_div, even_tile, key_of, maximum, round_up, same, where
+from primnorm._plan.stage import Stage
+from primnorm._plan.tiles import Loops, Tile, balanced, cut, settled
+from primnorm._plan.views import Nest, View, map_views, merged, views_in, volume
 from primnorm._simd.spec import CACHE_LINE
 
 _LOOPS_IN_TARGET_ORDER = 3
@@ -301,7 +301,9 @@ class Move:
         if not scales or any(v.varies_along(axis) for v in scales for axis in (*others, outer)):
             return None
         if any(
-            key_of(v.address) not in self.problem.repeatable or not same(v.stride(inner), v.stored.size) for v in scales
+            key_of(v.address) not in self.problem.repeatable
+            or not same(v.stride(inner), v.stored.size)
+            for v in scales
         ):
             return None
         is_dense = all(same(v.stride(outer), v.stride(inner) * self.nest[inner]) for v in direct)

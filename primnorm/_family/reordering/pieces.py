@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from primnorm._plan.views import View
 import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from primnorm._plan.sizes import Size, is_fixed, round_up
+from primnorm._plan.views import View
 
 # How one array stores a dimension: for each of its axes, from the most significant, how many
 # elements one index spans and how many bytes it moves. The last spans 1.
@@ -28,7 +28,9 @@ def digits_of(view: View) -> dict[str, Digits]:
     for axis, stride in view.strides.items():
         dimension, _, span = axis.partition("/")
         found.setdefault(dimension, {1: 0})[int(span or 1)] = stride
-    return {d: [(span, own[span]) for span in sorted(own, reverse=True)] for d, own in found.items()}
+    return {
+        d: [(span, own[span]) for span in sorted(own, reverse=True)] for d, own in found.items()
+    }
 
 
 def distance(start: int, stop: int, digits: Digits) -> Size:

@@ -2,19 +2,13 @@
 
 from __future__ import annotations
 
-from primnorm._family.reordering.pieces import digits_of
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
-from primnorm._plan import tuning
-from primnorm._plan.builder import Builder
-from primnorm._plan.sizes import TILE, Expression, Level, Size, is_fixed, maximum, same
-from primnorm._plan.stage import Stage
-from primnorm._plan.tiles import Loops
-from primnorm._plan.views import Nest, View, all_pieces, map_views, merged, views_in, volume
 from primnorm._family.reordering import pieces
 from primnorm._family.reordering.moves import Move, memory_order
+from primnorm._family.reordering.pieces import digits_of
 from primnorm._family.reordering.problem import ReorderProblem
 from primnorm._family.reordering.stages import (
     Padding,
@@ -23,6 +17,12 @@ from primnorm._family.reordering.stages import (
     transposition_companions,
     zeros_stage,
 )
+from primnorm._plan import tuning
+from primnorm._plan.builder import Builder
+from primnorm._plan.sizes import TILE, Expression, Level, Size, is_fixed, maximum, same
+from primnorm._plan.stage import Stage
+from primnorm._plan.tiles import Loops
+from primnorm._plan.views import Nest, View, all_pieces, map_views, merged, views_in, volume
 from primnorm._runtime.program import ALWAYS
 
 T = TypeVar("T")

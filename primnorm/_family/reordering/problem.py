@@ -34,7 +34,12 @@ class ReorderProblem:
 
 
 def moving_bits(
-    x: ArrayInfo, y: ArrayInfo, strides: tuple[Nest, Nest], sizes: Nest, padded: Nest, permutes: bool
+    x: ArrayInfo,
+    y: ArrayInfo,
+    strides: tuple[Nest, Nest],
+    sizes: Nest,
+    padded: Nest,
+    permutes: bool,
 ) -> ReorderProblem:
     """Move elements as integers; several each, if they are of no size that a register has."""
     unit = unsigned(x.format.bits)

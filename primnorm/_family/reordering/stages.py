@@ -8,17 +8,26 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from primnorm._family.reordering.kernels.convert import Convert
+from primnorm._family.reordering.kernels.index_table import IndexTable
+from primnorm._family.reordering.kernels.next_tile import NextTile
+from primnorm._family.reordering.kernels.transpose import MOST_INTERLEAVED, PACKED_RUN, Transpose
 from primnorm._fusion.epilogue import Epilogue, Source, long_formulas
 from primnorm._plan import tuning
 from primnorm._plan.builder import Builder
 from primnorm._plan.sizes import Size, is_fixed, minimum, same, where
 from primnorm._plan.stage import Stage, elementwise_stage, make_stage
 from primnorm._plan.tiles import Loops, Tile, uncut
-from primnorm._plan.views import Nest, View, innermost, lookahead_of, map_views, merged, views_in, volume
-from primnorm._family.reordering.kernels.convert import Convert
-from primnorm._family.reordering.kernels.index_table import IndexTable
-from primnorm._family.reordering.kernels.next_tile import NextTile
-from primnorm._family.reordering.kernels.transpose import MOST_INTERLEAVED, PACKED_RUN, Transpose
+from primnorm._plan.views import (
+    Nest,
+    View,
+    innermost,
+    lookahead_of,
+    map_views,
+    merged,
+    views_in,
+    volume,
+)
 from primnorm._simd.formats import INT64, UINT8, Format, unsigned
 
 T = TypeVar("T")
@@ -60,10 +69,22 @@ def _any_strides(view: View) -> View:
 
 
 def _lookahead(
-    x: View, distance: Size = 0, row_bytes: Size = 0, pitch: Size = 0, halves: int = 0, strides: Nest | None = None
+    x: View,
+    distance: Size = 0,
+    row_bytes: Size = 0,
+    pitch: Size = 0,
+    halves: int = 0,
+    strides: Nest | None = None,
 ) -> NextTile:
     """It stays where it is as the kernel loops, unless it is given `strides`."""
-    start = x.but(stored=UINT8, streams=None, strides=strides or {}, access="dense", slack="none", is_scratch=False)
+    start = x.but(
+        stored=UINT8,
+        streams=None,
+        strides=strides or {},
+        access="dense",
+        slack="none",
+        is_scratch=False,
+    )
     operands = lookahead_of([start], row_bytes > 0, distance).operands
     return NextTile(operands=operands, row_bytes=row_bytes, pitch=pitch, halves=halves)
 
@@ -117,7 +138,9 @@ def convert_stage(
         lambda view: _any_strides(view) if view.access == "any" else view,
     )
     if lookahead is None:  # a little further along `x`, wherever that is then
-        lookahead = _lookahead(x, tuning.COPY_LOOKAHEAD, where(streams, _ENDLESS, 0), strides=x.strides)
+        lookahead = _lookahead(
+            x, tuning.COPY_LOOKAHEAD, where(streams, _ENDLESS, 0), strides=x.strides
+        )
     target, is_copy = builder.target, _is_copy(conversion)
     if is_copy:
         target = target._replace(register=min(target.register, tuning.WIDEST_COPY))

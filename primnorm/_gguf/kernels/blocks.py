@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from primnorm._simd.prefetch import Lookahead
 import itertools
 import math
 
@@ -14,6 +13,7 @@ from primnorm._simd.control import choose, unspeculated, when
 from primnorm._simd.convert import decode, encode
 from primnorm._simd.formats import FLOAT4_E2M1FN, FLOAT16, FLOAT32, FLOAT64, INT32, UINT8, UINT16
 from primnorm._simd.functions import log
+from primnorm._simd.prefetch import Lookahead
 from primnorm._simd.shuffles import concatenate, fold
 from primnorm._simd.spans import whole
 from primnorm._simd.spec import EXACT, Function, Kernel, KernelSpec, Operand

@@ -10,20 +10,20 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from primnorm._simd.prefetch import Lookahead
 from primnorm._norm.kernels.terms import (
     Sums,
     Terms,
     add_widened,
     folded,
-    needs_redo,
     joined,
+    needs_redo,
     no_sums,
     widened,
 )
 from primnorm._simd.bridge import inline, opener
 from primnorm._simd.control import carry, choose, loop, repeat, when
 from primnorm._simd.formats import FLOAT64, INT64
+from primnorm._simd.prefetch import Lookahead
 from primnorm._simd.ring import Ring
 from primnorm._simd.shuffles import fold_each, fold_sum
 from primnorm._simd.spans import Span, each_vector, over_unrolled, span, unrolled_part, whole

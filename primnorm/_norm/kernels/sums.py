@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from primnorm._simd.prefetch import Lookahead
 from primnorm._norm.kernels.terms import (
     RUN,
     PartialSums,
@@ -13,15 +12,15 @@ from primnorm._norm.kernels.terms import (
     Terms,
     add_widened,
     folded,
-    needs_redo,
     joined,
+    needs_redo,
     no_sums,
     widened,
 )
 from primnorm._simd.bridge import inline, opener
 from primnorm._simd.control import carry, repeat, update_if, when
 from primnorm._simd.pointer import Pointer
-from primnorm._simd.prefetch import Walk, prefetcher
+from primnorm._simd.prefetch import Lookahead, Walk, prefetcher
 from primnorm._simd.shuffles import tree
 from primnorm._simd.spans import Span, over_unrolled, span, unrolled_part, whole
 from primnorm._simd.spec import Function, Kernel, KernelSpec

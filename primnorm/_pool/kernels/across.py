@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from primnorm._pool.kernels.base import PoolKernel
-from primnorm._pool.kernels.reducer import Partial
 from primnorm._pool.kernels.borders import Border
+from primnorm._pool.kernels.reducer import Partial
 from primnorm._simd.bridge import inline, opener
 from primnorm._simd.control import State, carry, when
 from primnorm._simd.formats import MASK
@@ -80,13 +80,13 @@ class PoolAcross(PoolKernel):
 
     def position(self, tap: Tap) -> Any:
         return sum(
-            own.position_step * k for own, k in zip(self.windows, tap, strict=True) if own is not None
+            own.position_step * k
+            for own, k in zip(self.windows, tap, strict=True)
+            if own is not None
         )
 
     def tap(self, window: Window, at: Span, tap: Tap) -> Partial:
-        return self[window.corner].take(
-            lambda x: self.at_tap(x, tap)[at], self.position(tap)
-        )
+        return self[window.corner].take(lambda x: self.at_tap(x, tap)[at], self.position(tap))
 
     @staticmethod
     def build(spec: KernelSpec) -> Function:
@@ -182,7 +182,9 @@ def _pool_padded(p: PoolAcross, window: Window, nan_sums: State) -> State:
 
 @inline
 def _pool_any(p: PoolAcross, window: Window, nan_sums: State) -> State:
-    return _pool_looping(p, window, nan_sums, lambda at, tap: p.tap(window, at, tap), lambda _, k: k)
+    return _pool_looping(
+        p, window, nan_sums, lambda at, tap: p.tap(window, at, tap), lambda _, k: k
+    )
 
 
 def _pool_looping(
@@ -219,7 +221,11 @@ def _pool_looping(
 def _deliver_testing(p: PoolAcross, nan_sums: State, pool_at: Callable[[Span], Partial]) -> State:
     def step(at: Span, nan_sums: State) -> State:
         p.deliver(at, partial := pool_at(at))
-        return _with_nans_of(nan_sums, [partial[0]]) if p.unrolling and p.unrolling.tested_for_nan else nan_sums
+        return (
+            _with_nans_of(nan_sums, [partial[0]])
+            if p.unrolling and p.unrolling.tested_for_nan
+            else nan_sums
+        )
 
     return p.over_row(nan_sums, step)
 
@@ -269,7 +275,9 @@ def _pool_unrolled(
             p.deliver(at, p.combine(*partials))
             return nan_sums
         picked = tree(p.reducer.combine, partials)  # which may lose a NaN
-        nan_sums = _with_nans_of(nan_sums, [partials[number][0] for number in unrolling.tested_for_nan])
+        nan_sums = _with_nans_of(
+            nan_sums, [partials[number][0] for number in unrolling.tested_for_nan]
+        )
         if p.delivery.epilogue and p.delivery.epilogue.y.operand.stream_mask is not None:
             # Or LLVM puts this off until after the store's branch, and spills all taps meanwhile.
             for each in nan_sums:

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 from primnorm._pool.kernels.base import PoolKernel
-from primnorm._pool.kernels.reducer import Partial
 from primnorm._pool.kernels.borders import Margins
+from primnorm._pool.kernels.reducer import Partial
 from primnorm._simd.bridge import inline, opener
 from primnorm._simd.control import carry, loop, repeat, when
 from primnorm._simd.formats import INT32, INT64

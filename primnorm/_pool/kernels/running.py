@@ -11,8 +11,8 @@ from dataclasses import replace
 from typing import Any
 
 from primnorm._pool.kernels.along import RowByRow
-from primnorm._pool.kernels.reducer import Partial
 from primnorm._pool.kernels.borders import Border
+from primnorm._pool.kernels.reducer import Partial
 from primnorm._simd.control import State, carry, loop, repeat
 from primnorm._simd.formats import UINT64
 from primnorm._simd.memory import as_number

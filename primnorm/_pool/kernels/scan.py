@@ -13,8 +13,8 @@ from __future__ import annotations
 from typing import Any
 
 from primnorm._pool.kernels.base import PoolKernel
-from primnorm._pool.kernels.reducer import Partial
 from primnorm._pool.kernels.borders import Border
+from primnorm._pool.kernels.reducer import Partial
 from primnorm._simd.bridge import inline, opener
 from primnorm._simd.control import State, carry, choose, when
 from primnorm._simd.spans import Span, whole

@@ -98,7 +98,9 @@ class Average(Summing):
     def _summing_floats(self, builder: Builder, problem: PoolProblem) -> Self:
         """A sum may overflow where its mean does not. The careful plan then halves its terms."""
         x, taps = problem.elements, problem.axes.taps
-        accumulator = self.float_accumulator(builder, problem, count_format(problem, self.min_count))
+        accumulator = self.float_accumulator(
+            builder, problem, count_format(problem, self.min_count)
+        )
         kind = replace(self._dividing_in(accumulator), accumulator=accumulator)
         if not x.has_wide_range or x.in_registers != accumulator or same(taps, 1):
             return kind
@@ -122,7 +124,9 @@ class Average(Summing):
             return replace(kind._rounding(x), narrowed_to=x.in_registers if keeps_type else None)
         has_small_sums = not is_fixed(taps) or _stays_below(_EXACT_FLOAT32_QUOTIENT, x, taps)
         has_small_size = not is_fixed(self.size) or self.size < _EXACT_FLOAT32_QUOTIENT
-        return kind._dividing_in(problem.arithmetic if has_small_sums and has_small_size else FLOAT64)
+        return kind._dividing_in(
+            problem.arithmetic if has_small_sums and has_small_size else FLOAT64
+        )
 
     def _rounding(self, x: Format) -> Self:
         """With the quickest division that rounds a mean of small integers rightly."""

@@ -42,7 +42,9 @@ class LpNorm(Summing):
         return []
 
     def planned(self, builder: Builder, problem: PoolProblem) -> tuple[Kind, PoolProblem]:
-        accumulator = self.float_accumulator(builder, problem, count_format(problem, self.min_count))
+        accumulator = self.float_accumulator(
+            builder, problem, count_format(problem, self.min_count)
+        )
         fewest = max(self.min_count, 1) if self.skips_nan else None
         kind = replace(self, accumulator=accumulator, counts=self.skips_nan, fewest=fewest)
         x = problem.elements

@@ -132,7 +132,9 @@ class Pick(Kind):
         tile, windows = tables.tile, tables.tile.windows[axis]
         low, counts_padding = tile.inputs.start(axis), axis in tables.counted_from_padding
         if isinstance(windows, Parts):
-            window = 0 if self.argmax == "indices" else windows.window_start(tile.outputs.start(axis))
+            window = (
+                0 if self.argmax == "indices" else windows.window_start(tile.outputs.start(axis))
+            )
             return None, (low - window) * unit
         if self.argmax == "indices":
             per_skipped_tap = -windows.dilation * unit if counts_padding else 0

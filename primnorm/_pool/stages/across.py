@@ -68,7 +68,7 @@ def scan_stage(plan: PassPlan) -> Stage:
         return view.but(streams=None, slack="read" if view.is_scratch else view.slack)
 
     kernel = PoolScan(
-        **plan.fields | {"delivery": map_views(plan.delivery, down_columns)},
+        **replace(plan, delivery=map_views(plan.delivery, down_columns)).fields,
         **plan.placement(axis),
         lookahead=plan.lookahead(tuning.SCAN_LOOKAHEAD),
         position_step=plan.position_step(axis),

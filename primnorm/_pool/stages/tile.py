@@ -40,7 +40,10 @@ def pool_tile(
     tile: PoolTile, kind: Kind, problem: PoolProblem, passes: Sequence[Pass]
 ) -> list[Stage]:
     """The stages from the problem's source to its delivery. Either may be the tile's scratch."""
-    inputs, stages = tile.inputs.of_arrays((problem.source.x, *problem.source_others)), list[Stage]()
+    inputs, stages = (
+        tile.inputs.of_arrays((problem.source.x, *problem.source_others)),
+        list[Stage](),
+    )
     if problem.prologue:
         stages, elements = problem.prologue(tile, problem.source)
         inputs = (elements,)
@@ -50,7 +53,9 @@ def pool_tile(
         pooled |= set(axes)
         is_last = number == len(passes) - 1
         if is_last:
-            own_kind, delivery = tile.outputs.of_arrays((kind.with_tables(tables), problem.delivery))
+            own_kind, delivery = tile.outputs.of_arrays(
+                (kind.with_tables(tables), problem.delivery)
+            )
         else:
             margins = row_margins(tile, kind, passes[number + 1])
             own_kind = kind
@@ -88,7 +93,9 @@ def dequantize_tile(tile: PoolTile, source: Source) -> tuple[list[Stage], View]:
     for box in tile.boxes(tile.wrapping):
         kernel = Apply(source=box.source(source), epilogue=Epilogue(y=box.target(real)))
         nest = {**tile.inputs.sizes, **box.sizes}
-        stage = elementwise_stage(tile.builder.target, kernel, nest, arithmetic.size, is_general=True)
+        stage = elementwise_stage(
+            tile.builder.target, kernel, nest, arithmetic.size, is_general=True
+        )
         stages.append(stage.only_if(box.exists))
     return stages, real
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from primnorm._simd.prefetch import Lookahead
 import operator
 
 from primnorm._fusion.elementwise import Elementwise
 from primnorm._fusion.epilogue import Epilogue, Source, fastmath_with
 from primnorm._simd.control import State, carry, repeat, update_if, when
 from primnorm._simd.convert import regained
+from primnorm._simd.prefetch import Lookahead
 from primnorm._simd.shuffles import tree
 from primnorm._simd.spans import Span
 from primnorm._simd.spec import Operand, Parameter, Record

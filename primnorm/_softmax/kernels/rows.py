@@ -10,12 +10,12 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from primnorm._simd.prefetch import Lookahead
 from primnorm._fusion.epilogue import Epilogue
 from primnorm._simd import functions as fn
 from primnorm._simd.bridge import inline, opener
 from primnorm._simd.control import State, carry, choose, loop, repeat
 from primnorm._simd.formats import FLOAT64, Format
+from primnorm._simd.prefetch import Lookahead
 from primnorm._simd.ring import Ring
 from primnorm._simd.shuffles import Combine, fold, fold_each, fold_sum
 from primnorm._simd.spans import Span, each_vector, over_tail, over_unrolled, unrolled_part, whole

@@ -6,10 +6,10 @@ import math
 from typing import Any, Literal, NamedTuple
 
 from primnorm._family.reduction.kernels.totals import Totals
-from primnorm._simd.prefetch import Lookahead
 from primnorm._simd.bridge import inline, opener
 from primnorm._simd.control import State, carry, choose
 from primnorm._simd.formats import Format
+from primnorm._simd.prefetch import Lookahead
 from primnorm._simd.ring import Ring
 from primnorm._simd.shuffles import fold, fold_each
 from primnorm._simd.spans import Span, over_tail, over_unrolled, span, unrolled_part, whole

@@ -11,9 +11,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from primnorm._family.reordering.kernels.next_tile import NextTile, Place
 from primnorm._fusion import exact
 from primnorm._fusion.epilogue import Epilogue, Source, real_value
-from primnorm._family.reordering.kernels.next_tile import NextTile, Place
 from primnorm._simd.bridge import inline, opener
 from primnorm._simd.control import State, carry, loop, repeat, when
 from primnorm._simd.convert import decode

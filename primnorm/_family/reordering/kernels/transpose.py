@@ -125,7 +125,9 @@ def _strategies(p: Transpose) -> Iterator[_Strategy]:
         yield _Strategy(_transpose_tile, line, lanes, suits, goes_down=True, prefetches_below=True)
         if lanes < line:
             fill_lines = ((rows & line - 1) == 0) | (rows >= _SHORT_ROW_LINES * line)
-            yield _Strategy(_transpose_tile, side, line, fill_lines & (p.rows_alias == 0) & in_cache)
+            yield _Strategy(
+                _transpose_tile, side, line, fill_lines & (p.rows_alias == 0) & in_cache
+            )
     yield _Strategy(_transpose_tile, broad, lanes, prefetches=True, overreads=side == broad)
     # Smaller tiles, so that few shapes are left to move element by element.
     if (fewer := min(2 * side, 16)) < lanes or (fewer == lanes and side < broad):
@@ -134,14 +136,18 @@ def _strategies(p: Transpose) -> Iterator[_Strategy]:
         yield _Strategy(_transpose_tile, square, square)
 
 
-def _strategies_by_pitches(p: Transpose, side: int, broad: int, in_cache: Vector) -> Iterator[_Strategy]:
+def _strategies_by_pitches(
+    p: Transpose, side: int, broad: int, in_cache: Vector
+) -> Iterator[_Strategy]:
     """Beside the small tiles of narrow registers, reading the tables would cost an eighth."""
     lanes, line, rows = p.spec.row.width, CACHE_LINE // p.x.stored.size, p.sizes[-1]
     is_even = p.are_spaced_evenly != 0
     suits = is_even & (p.rows_alias == 0) & in_cache
     # Going down writes columns of a few ragged lines in the order of their memory.
     is_ragged = (rows < _RAGGED_ROW_LINES * line) & ((rows & line - 1) != 0)
-    yield _Strategy(_transpose_tile, side, lanes, suits & is_ragged, goes_down=True, by_pitches=True)
+    yield _Strategy(
+        _transpose_tile, side, lanes, suits & is_ragged, goes_down=True, by_pitches=True
+    )
     yield _Strategy(_transpose_tile, side, line, suits, by_pitches=True)
     yield _Strategy(_transpose_tile, broad, lanes, is_even, prefetches=True, by_pitches=True)
 
@@ -163,7 +169,10 @@ class _Plane:
     """Finds the rows and columns of one plane, for one strategy."""
 
     def __init__(self, p: Transpose, strategy: _Strategy) -> None:
-        self.strategy, self.side = strategy, min(strategy.columns, strategy.rows, _side_of_squares(p))
+        self.strategy, self.side = (
+            strategy,
+            min(strategy.columns, strategy.rows, _side_of_squares(p)),
+        )
         self.columns, self.rows = p.sizes[2:]
         self.x, self.y = p.x, p.y if strategy.streams else p.y.but(stream_mask=None)
         self.group_bytes = p.group_bytes
@@ -205,7 +214,9 @@ def _first_that_suits(p: Transpose, strategies: Sequence[_Strategy], prefetched:
         return
     _, _, columns, rows = p.sizes
     fewest = where(p.may_overread != 0, index(MOST_INTERLEAVED + 1), strategy.columns)
-    suits = (columns >= (fewest if strategy.overreads else strategy.columns)) & (rows >= strategy.rows)
+    suits = (columns >= (fewest if strategy.overreads else strategy.columns)) & (
+        rows >= strategy.rows
+    )
     choose(
         suits & strategy.only_if & (strategy.takes_padding or p.is_padded == 0),
         lambda: _each_plane(p, strategy, prefetched),

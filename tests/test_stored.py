@@ -150,3 +150,23 @@ def test_prepared_calls_keep_their_meaning():
             got, wanted = (arrays_of(result)[0] for result in (each(x), expected))
             assert got.dtype == wanted.dtype
             assert_allclose(got, wanted, rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_an_exported_program(torch):
+    need("primnorm.torch")
+    functional = torch.nn.functional
+
+    def plain(x, weight):
+        x = functional.group_norm(x, 2, weight).relu()
+        x = functional.batch_norm(x, weight.detach(), weight.detach() ** 2)
+        x = functional.avg_pool2d(functional.max_pool2d(x, 3, 1, 1), 2)
+        x = functional.batch_norm(x, None, None, training=True)
+        x, indices = functional.max_pool2d(x, 2, return_indices=True)
+        return functional.rms_norm(functional.layer_norm(x, (2, 4)), (4,), weight), indices
+
+    program = torch.export.load(STORED / "exported_3.pt2")
+    x, weight = program.example_inputs[0]
+    results = [function(x.requires_grad_(), weight) for function in (program.module(), plain)]
+    gradients = [torch.autograd.grad(y[..., 0].sum(), x) for y, _ in results]
+    torch.testing.assert_close(*zip(results, gradients, strict=True), atol=1e-4, rtol=1e-4)

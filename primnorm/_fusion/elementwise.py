@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from primnorm import dispatch
 from primnorm._fusion.epilogue import Epilogue, Source
-from primnorm._simd.bridge import inline, opener
+from primnorm._simd.bridge import InlineKernel
 from primnorm._simd.control import choose, loop, repeat
 from primnorm._simd.prefetch import Lookahead
 from primnorm._simd.spans import Span, each_vector, whole
@@ -15,9 +15,6 @@ from primnorm._simd.spec import (
     CACHE_LINE,
     EXACT,
     IF_OUT_OF_PLACE,
-    Function,
-    Kernel,
-    KernelSpec,
     Parameter,
     RowShape,
 )
@@ -27,7 +24,7 @@ _SHORT_ROW = 16  # steps
 _CHEAP_UNROLL = 4  # a kernel that is unrolled less has long formulas, which hide a row's start
 
 
-class Elementwise(Kernel):
+class Elementwise(InlineKernel):
     """Its levels are (planes, rows, length). A subclass says what to do with one vector."""
 
     levels = 3
@@ -39,18 +36,10 @@ class Elementwise(Kernel):
     def compute(self, at: Span) -> None:
         raise NotImplementedError
 
-    @staticmethod
-    def build(spec: KernelSpec) -> Function:
-        open_args = opener(spec)
-
-        def kernel(address: int) -> int:
-            _over_planes(open_args())
-            return 0
-
-        return kernel
+    def run(self) -> None:
+        _over_planes(self)
 
 
-@inline
 def _over_planes(p: Elementwise) -> None:
     (planes, rows, length), shape = p.sizes, p.spec.row
 

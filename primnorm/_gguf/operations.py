@@ -95,10 +95,8 @@ def _plan(builder: Builder, kernel: Any, values: ArrayInfo, blocks: Size) -> Non
 
 def _plan_cast(builder: Builder, x: View, y: View, values: ArrayInfo, blocks: Size) -> None:
     """For a format without blocks."""
-    kernel, tiles = (
-        Apply(source=Source(x=x.but(loaded=FLOAT32)), epilogue=Epilogue(y=y)),
-        Loops.over_tiles(),
-    )
+    kernel = Apply(source=Source(x=x.but(loaded=FLOAT32)), epilogue=Epilogue(y=y))
+    tiles = Loops.over_tiles()
     nest = _nest(kernel, values, blocks)
     stage = elementwise_stage(builder.target, kernel, nest, FLOAT32.size, tiles=tiles)
     builder.add_phase([stage], volume(nest) * (x.stored.size + y.stored.size), tiles.total)
@@ -145,10 +143,8 @@ class _Encoding(Operation):
         if not x.is_empty:
             if self.qtype in FLOAT_FORMATS:
                 call.write_contiguously()
-            values, data = (
-                _by_blocks(x, blocks, length).but(loaded=FLOAT32),
-                _by_blocks(call.y, blocks, size),
-            )
+            values = _by_blocks(x, blocks, length).but(loaded=FLOAT32)
+            data = _by_blocks(call.y, blocks, size)
             if not (block := BLOCK_FORMATS.get(self.qtype)):
                 _plan_cast(builder, values, data.but(stored=FLOAT_FORMATS[self.qtype]), x, blocks)
             elif block.search:

@@ -67,10 +67,8 @@ class NormPlanner:
         if problem.residual:
             self.source = Source(x=problem.residual.total.but(loaded=problem.arithmetic))
         elif problem.scale_is_per_statistic:  # then the data can do without
-            self.source, self.source_scale = (
-                replace(problem.source, scale=None),
-                problem.source.scale,
-            )
+            self.source = replace(problem.source, scale=None)
+            self.source_scale = problem.source.scale
         self.has_unit = self.source.x.stored.has_wide_range or problem.source.scale is not None
         self.per_channel, self.per_element = Affine(), problem.affine
         if problem.is_per_channel:

@@ -228,10 +228,8 @@ class _MaxBackward:
             if not self.has_indices:
                 rate, before = each.bounds.rate, each.bounds.start
                 starts, fill_starts = index_table(builder, tabled, {axis: rate}, exact)
-                starts, offset = (
-                    starts.but(strides=places.strides, access="dense"),
-                    offset + tile.inputs.start(axis) * rate + before,
-                )
+                starts = starts.but(strides=places.strides, access="dense")
+                offset = offset + tile.inputs.start(axis) * rate + before
                 stages.append(fill_starts)
             axes.append(
                 ScatterAxis(

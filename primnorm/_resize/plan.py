@@ -64,10 +64,8 @@ def _add_phase(
     source, mirrored = _with_dense_rows(problem)
     if mirrored and not order.along:  # which alone can turn pixels back
         source, mirrored = problem.source, []
-    tiling, problem = (
-        Tiling(builder, problem, order.passes, has_parts),
-        replace(problem, source=source),
-    )
+    tiling = Tiling(builder, problem, order.passes, has_parts)
+    problem = replace(problem, source=source)
     stages = _TileStages(builder, problem, order.passes, tiling, mirrored, headroom).all()
     builder.add_phase(stages, problem.work, tiling.count, tiling.chunks)
 

@@ -151,10 +151,8 @@ class Launcher:
         and a new one waits for the next call.
         """
         server, first, seats = self._server(count), self._size, self._seats
-        serve, wait = (
-            server.without_gil(workers.serve),
-            server.without_gil(workers.wait_for_invitation),
-        )
+        serve = server.without_gil(workers.serve)
+        wait = server.without_gil(workers.wait_for_invitation)
         parallel = jit("serve_all", lambda: workers.serve_on_numba_threads, parallel=True)
         # In Numba's convention, it first gets the places for its result and its exception.
         serve_all = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 6)(parallel.address())

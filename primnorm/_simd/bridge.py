@@ -24,7 +24,7 @@ from primnorm._simd.cursor import Cursor
 from primnorm._simd.formats import FLOAT32, FLOAT64, INT64, MASK
 from primnorm._simd.shuffles import concatenate, pieces
 from primnorm._simd.spans import overlapping, span, whole
-from primnorm._simd.spec import KernelSpec
+from primnorm._simd.spec import Function, Kernel, KernelSpec
 from primnorm._simd.vector import Traced, Vector, builder, building, index, minimum
 
 _SCALARS = {INT64: types.int64, FLOAT64: types.float64, FLOAT32: types.float32, MASK: types.boolean}
@@ -162,6 +162,28 @@ def inline(function: Callable[..., Any]) -> Callable[..., Any]:
 def opener(spec: KernelSpec) -> Callable[[], Any]:
     """The function with which a kernel gets its args."""
     return inline(lambda: Cursor(spec))
+
+
+class InlineKernel(Kernel):
+    """A kernel whose loops are those of `control`. Another writes its own `build`."""
+
+    def run(self) -> None:
+        raise NotImplementedError
+
+    @staticmethod
+    def build(spec: KernelSpec) -> Function:
+        open_args = opener(spec)
+
+        def kernel(address: int) -> int:
+            _run(open_args())
+            return 0
+
+        return kernel
+
+
+@inline
+def _run(kernel: InlineKernel) -> None:
+    kernel.run()
 
 
 def _expose_operator(operation: Any, meaning: Any, arity: int) -> None:

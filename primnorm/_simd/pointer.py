@@ -190,10 +190,8 @@ class Pointer(Traced):
 
     def _load_dense(self, at: Span) -> Vector:
         channels = self.spec.row.channels
-        address, lanes = (
-            advance(self.address, at.start * self.pixel),
-            at.width * channels,
-        )
+        address = advance(self.address, at.start * self.pixel)
+        lanes = at.width * channels
         if self.operand.slack != "none":
             return memory.load(address, self._raw, lanes)
         return at.branch(  # type: ignore[no-any-return]

@@ -5,6 +5,7 @@ import torch
 if torch.__version__ < "2.7":  # it compares as a version
     raise ImportError(f"primnorm.torch needs PyTorch 2.7 or later; found {torch.__version__}")
 
+from primnorm.torch import _migration  # noqa: F401 - it registers operators
 from primnorm.torch._conversion import convert, converted, revert
 from primnorm.torch._norms import batch_norm, group_norm, instance_norm, layer_norm, rms_norm
 from primnorm.torch._pools import (

@@ -17,8 +17,8 @@ from primnorm.torch._windows import PoolWindow, Sizes, window_of
 _WINDOW = "int rank, SymInt[] kernel, SymInt[] stride, SymInt[] padding"
 _MAX_OPTIONS = f"{_WINDOW}, SymInt[] dilation, bool ceil_mode, bool return_indices"
 _AVG_OPTIONS = f"{_WINDOW}, bool ceil_mode, bool count_include_pad, SymInt? divisor"
-_MAX_POOL = Operator("max_pool", ops.max_pool, ["x"], _MAX_OPTIONS)
-_AVG_POOL = Operator("avg_pool", ops.avg_pool, ["x"], _AVG_OPTIONS)
+_MAX_POOL = Operator("max_pool_nd", ops.max_pool, ["x"], _MAX_OPTIONS)
+_AVG_POOL = Operator("avg_pool_nd", ops.avg_pool, ["x"], _AVG_OPTIONS)
 
 
 def max_pool1d(

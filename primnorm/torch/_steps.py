@@ -55,7 +55,7 @@ class ApplyOp(Op):
         return described(pn.apply_backward, dy, saved[0], self.steps, out=grads[0])
 
 
-_APPLY = Operator("apply", cached(ApplyOp), ["x"], "str post_ops")
+_APPLY = Operator("post_ops", cached(ApplyOp), ["x"], "str post_ops")
 
 
 def activated(y: Tensor, post_ops: str) -> Tensor:

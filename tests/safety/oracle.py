@@ -124,7 +124,9 @@ def _norm(name, given, first, *others):
         assert_close(widen(first) * scale, exact.y + 0 * largest, 0.501 * scale + error)
         return
     if name.startswith("add_"):
-        x = narrow(widen(x) + widen(given["residual"]), others[0].dtype)
+        # float64's own sum is rounded once; a wider one would be rounded twice.
+        wide = (lambda a: np.asarray(a, "f8")) if others[0].dtype == "f8" else widen
+        x = narrow(wide(x) + wide(given["residual"]), others[0].dtype)
         assert_same(others[0], x)
     if not name.endswith("backward"):
         exact = case.reference.forward(x, weight, given.get("bias"), **constants)

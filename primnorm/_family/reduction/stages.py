@@ -136,10 +136,8 @@ class Reduction:
     def _chunk_sizes(self) -> dict[str, Size]:
         """How the reduced axes are cut. Those that the kernel has no level for go one by one."""
         levels = self._reduced[-1:] if self._is_across or self._is_by_rows else self._reduced[-2:]
-        inner, one_by_one = (
-            {axis: self._nest[axis] for axis in levels},
-            dict.fromkeys(self._reduced, 1),
-        )
+        inner = {axis: self._nest[axis] for axis in levels}
+        one_by_one = dict.fromkeys(self._reduced, 1)
         if not self._is_across:
             return one_by_one | tile_sizes_for(
                 inner, tuning.LONGEST_SUM // self._row.channels, tuning.ROW_MULTIPLE
@@ -197,10 +195,8 @@ def add_totals(
 
     One that `is_last` comes after all of the schedule's tiles.
     """
-    target, own_tiles = (
-        schedule.builder.target,
-        Loops.over_tiles() if is_last else schedule.own_tiles(),
-    )
+    target = schedule.builder.target
+    own_tiles = Loops.over_tiles() if is_last else schedule.own_tiles()
     if not own_tiles:
         kernel, kept = schedule.place(kernel), schedule.in_tile(kept)
     views = list(views_in(kernel))

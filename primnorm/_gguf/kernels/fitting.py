@@ -397,11 +397,9 @@ class SubBlocks:
             fit = sx / ss
             rounded = rounded_to(fit, FLOAT16)
             return where(abs(rounded - fit) < abs(d - fit), rounded, d), dmin
-        sm, mm, mx = (
-            total(scales * mins * sums.q),
-            total(mins * mins * weight),
-            total(mins * mean * weight),
-        )
+        sm = total(scales * mins * sums.q)
+        mm = total(mins * mins * weight)
+        mx = total(mins * mean * weight)
         determinant = ss * mm - sm * sm
         fits = (sx * mm - mx * sm) / determinant, (sx * sm - mx * ss) / determinant
 

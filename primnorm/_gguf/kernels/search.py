@@ -10,13 +10,13 @@ from primnorm._gguf.formats import BlockFormat
 from primnorm._gguf.kernels.fields import store_codes, store_fields
 from primnorm._gguf.kernels.finite import tally_of
 from primnorm._gguf.kernels.fitting import SubBlocks, nearest_code
-from primnorm._simd.bridge import inline, opener
+from primnorm._simd.bridge import InlineKernel
 from primnorm._simd.control import State, carry, loop, repeat, when
 from primnorm._simd.convert import encode
 from primnorm._simd.formats import FLOAT16, FLOAT32, INT32, UINT8
 from primnorm._simd.ring import Ring
 from primnorm._simd.spans import whole
-from primnorm._simd.spec import Function, Kernel, KernelSpec, Operand
+from primnorm._simd.spec import Operand
 from primnorm._simd.vector import (
     Vector,
     constant,
@@ -32,7 +32,7 @@ _PIECE = 32  # values that get their codes at once
 _BEYOND_REACH = 2.0**29
 
 
-class SearchBlocks(Kernel):
+class SearchBlocks(InlineKernel):
     """Its levels are (rows, blocks, a block's values or bytes). Its lanes count sub-blocks."""
 
     levels = 3
@@ -42,18 +42,10 @@ class SearchBlocks(Kernel):
     y: Operand
     format: BlockFormat
 
-    @staticmethod
-    def build(spec: KernelSpec) -> Function:
-        open_args = opener(spec)
-
-        def kernel(address: int) -> int:
-            _encode_all(open_args())
-            return 0
-
-        return kernel
+    def run(self) -> None:
+        _encode_all(self)
 
 
-@inline
 def _encode_all(p: SearchBlocks) -> None:
     members = p.spec.row.width // p.format.sub_blocks
     repeat(0, p.sizes[0] * p.sizes[1], members, lambda first: _encode_group(p, first, members))
@@ -68,10 +60,8 @@ def _encode_group(p: SearchBlocks, first: Vector, members: int) -> None:
         return p[place // blocks, place - place // blocks * blocks]
 
     def gathered(operand: Callable[[SearchBlocks], Any]) -> Ring:
-        pieces, each = (
-            Ring.unset(members * block.length // _PIECE, FLOAT32, _PIECE),
-            block.length // _PIECE,
-        )
+        pieces = Ring.unset(members * block.length // _PIECE, FLOAT32, _PIECE)
+        each = block.length // _PIECE
         with loop(members) as number:
             source = operand(member(number))
             with loop(each) as piece:
@@ -115,10 +105,8 @@ def _store_block(p: SearchBlocks, own: dict[str, Vector], values: Ring, first: V
         store_fields(p.y, groups)
     per_piece = block.sub_blocks // count
     inverses, shifts = (Ring.holding(own[name], per_piece) for name in ("inverse", "shift"))
-    codes, spread = (
-        Ring.unset(count, UINT8, _PIECE),
-        [i * per_piece // _PIECE for i in range(_PIECE)],
-    )
+    codes = Ring.unset(count, UINT8, _PIECE)
+    spread = [i * per_piece // _PIECE for i in range(_PIECE)]
     with loop(count) as piece:
         place = fma(values[first + piece], *(r[piece].shuffle(spread) for r in (inverses, shifts)))
         codes[piece] = (

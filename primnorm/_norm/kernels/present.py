@@ -58,10 +58,8 @@ class PresentSums(Fold):
     def terms(self, at: Span) -> State:
         distance = x = self.source.load(at)
         if (frame := self.frame) is not None:
-            distance, rest = (
-                units.distance(x, frame.origin[at], frame.unit[at]),
-                self.source.rest(at),
-            )
+            distance = units.distance(x, frame.origin[at], frame.unit[at])
+            rest = self.source.rest(at)
             distance = distance if rest is None else distance + rest
         distance = where(x == x, distance, 0)
         return where(x == x, constant(1, FLOAT64), 0), distance, distance * distance

@@ -20,14 +20,14 @@ from primnorm._norm.kernels.terms import (
     no_sums,
     widened,
 )
-from primnorm._simd.bridge import inline, opener
+from primnorm._simd.bridge import InlineKernel
 from primnorm._simd.control import carry, choose, loop, repeat, when
 from primnorm._simd.formats import FLOAT64, INT64
 from primnorm._simd.prefetch import Lookahead
 from primnorm._simd.ring import Ring
 from primnorm._simd.shuffles import fold_each, fold_sum
 from primnorm._simd.spans import Span, each_vector, over_unrolled, span, unrolled_part, whole
-from primnorm._simd.spec import IF_OUT_OF_PLACE, Function, Kernel, KernelSpec, Parameter
+from primnorm._simd.spec import IF_OUT_OF_PLACE, Parameter
 from primnorm._simd.vector import Vector, constant, index, minimum
 
 SUM_BLOCK = 64  # unrolled vectors, after which the sums of a long row move to float64
@@ -56,7 +56,7 @@ class Group(NamedTuple):
     results: Results
 
 
-class RowKernel(Kernel):
+class RowKernel(InlineKernel):
     levels = 3
 
     terms: Terms
@@ -85,15 +85,8 @@ class RowKernel(Kernel):
     def prefetcher(self, is_writing: bool) -> Callable[[Span], None]:
         return self.lookahead.along_row()
 
-    @staticmethod
-    def build(spec: KernelSpec) -> Function:
-        open_args = opener(spec)
-
-        def kernel(address: int) -> int:
-            _over_planes(open_args())
-            return 0
-
-        return kernel
+    def run(self) -> None:
+        _over_planes(self)
 
 
 class WritingRowKernel(RowKernel):
@@ -110,7 +103,6 @@ class WritingRowKernel(RowKernel):
         return self.lookahead.along_row(self.lag * is_writing, part=int(is_writing), parts=2)
 
 
-@inline
 def _over_planes(p: RowKernel) -> None:
     (planes, rows, _), group, lag = p.sizes, _new_group(p), p.lag or 0
 

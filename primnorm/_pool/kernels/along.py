@@ -11,13 +11,12 @@ from typing import Any
 from primnorm._pool.kernels.base import PoolKernel
 from primnorm._pool.kernels.borders import Margins
 from primnorm._pool.kernels.reducer import Partial
-from primnorm._simd.bridge import inline, opener
 from primnorm._simd.control import carry, loop, repeat, when
 from primnorm._simd.formats import INT32, INT64
 from primnorm._simd.pointer import Pointer
 from primnorm._simd.shuffles import every, split
 from primnorm._simd.spans import Span, over_unrolled, span, unrolled_part, whole
-from primnorm._simd.spec import Function, KernelSpec, Operand, Parameter
+from primnorm._simd.spec import Operand, Parameter
 from primnorm._simd.vector import Vector, index, iota, maximum, minimum, natural, where
 
 _ROW = 3  # the level of the vectors
@@ -44,31 +43,11 @@ class RowByRow(PoolKernel):
     def pool_row(self) -> None:
         raise NotImplementedError
 
-    @staticmethod
-    def build(spec: KernelSpec) -> Function:
-        open_args = opener(spec)
-
-        def kernel(address: int) -> int:
-            args = open_args()
-            planes, depth, height, _ = args.sizes
-            for plane in range(planes):
-                for d in range(depth):
-                    _begin_rows(args[plane, d])
-                    for h in range(height):
-                        _pool_row(args[plane, d, h])
-            return 0
-
-        return kernel
-
-
-@inline
-def _begin_rows(p: RowByRow) -> None:
-    p.begin_rows()
-
-
-@inline
-def _pool_row(p: RowByRow) -> None:
-    p.pool_row()
+    def run(self) -> None:
+        planes, depth, height, _ = self.sizes
+        with loop(planes) as plane, loop(depth) as d:
+            self[plane, d].begin_rows()
+            repeat(0, height, 1, lambda h: self[plane, d, h].pool_row())
 
 
 class PoolCopy(RowByRow):

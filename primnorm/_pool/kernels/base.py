@@ -8,6 +8,7 @@ from typing import ClassVar
 
 from primnorm._fusion.epilogue import Epilogue, fastmath_with, store
 from primnorm._pool.kernels.reducer import Load, Partial, Reducer
+from primnorm._simd.bridge import InlineKernel
 from primnorm._simd.control import State, carry, when
 from primnorm._simd.formats import INT32, INT64
 from primnorm._simd.memory import opaque
@@ -15,7 +16,7 @@ from primnorm._simd.pointer import Pointer
 from primnorm._simd.prefetch import Lookahead
 from primnorm._simd.shuffles import split
 from primnorm._simd.spans import Body, Span, over_row, overlapping, span, whole
-from primnorm._simd.spec import CACHE_LINE, Kernel, Operand, Record
+from primnorm._simd.spec import CACHE_LINE, Operand, Record
 from primnorm._simd.vector import Vector, any_true, constant, iota, minimum, where
 
 
@@ -31,7 +32,7 @@ class Delivery(Record):
         return self.others if self.epilogue is None else (self.epilogue.y, *self.others)
 
 
-class PoolKernel(Kernel):
+class PoolKernel(InlineKernel):
     # Whether its positions count from the very start of a window, or from its first real element.
     counts_padding: ClassVar[bool] = False
 

@@ -12,12 +12,12 @@ import itertools
 import operator
 from typing import Any
 
-from primnorm._simd.bridge import inline, opener
-from primnorm._simd.control import repeat, when
+from primnorm._simd.bridge import InlineKernel
+from primnorm._simd.control import loop, repeat, when
 from primnorm._simd.formats import INT32, INT64, UINT64
 from primnorm._simd.shuffles import tree
 from primnorm._simd.spans import whole
-from primnorm._simd.spec import Function, Kernel, KernelSpec, Operand, Parameter, Record
+from primnorm._simd.spec import Operand, Parameter, Record
 from primnorm._simd.vector import Vector, as_bits, clamp, constant, maximum, minimum, where
 
 Offsets = tuple[int, ...]  # along each axis
@@ -46,7 +46,7 @@ class BlockAxis(Record):
         return start, minimum(self.windows - self.first_window, whole_blocks)
 
 
-class BlockGradients(Kernel):
+class BlockGradients(InlineKernel):
     """Its levels are (planes, three levels of blocks, channels). Operands are at their planes."""
 
     levels = 5
@@ -73,23 +73,12 @@ class BlockGradients(Kernel):
     def blocks(self) -> list[tuple[BlockAxis, Vector]]:
         return list(zip(self.axes, self.indices[4 - len(self.axes) :], strict=False))
 
-    @staticmethod
-    def build(spec: KernelSpec) -> Function:
-        open_args = opener(spec)
-
-        def kernel(address: int) -> int:
-            args = open_args()
-            planes, depth, height, _, _ = args.sizes
-            for plane in range(planes):
-                for d in range(depth):
-                    for h in range(height):
-                        _fill_row(args[plane, d, h])
-            return 0
-
-        return kernel
+    def run(self) -> None:
+        planes, depth, height, _, _ = self.sizes
+        with loop(planes) as plane, loop(depth) as d, loop(height) as h:
+            _fill_row(self[plane, d, h])
 
 
-@inline
 def _fill_row(p: BlockGradients) -> None:
     """Blocks at an edge take a path that asks whether each window and each pixel exists."""
     length, (start, stop) = p.sizes[3], p.axes[-1].inner_blocks()

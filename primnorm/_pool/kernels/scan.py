@@ -15,11 +15,10 @@ from typing import Any
 from primnorm._pool.kernels.base import PoolKernel
 from primnorm._pool.kernels.borders import Border
 from primnorm._pool.kernels.reducer import Partial
-from primnorm._simd.bridge import inline, opener
-from primnorm._simd.control import State, carry, choose, when
+from primnorm._simd.control import State, carry, choose, loop, repeat, when
 from primnorm._simd.spans import Span, whole
-from primnorm._simd.spec import Function, KernelSpec, Operand, Parameter
-from primnorm._simd.vector import Vector, clamp, maximum, minimum, where
+from primnorm._simd.spec import Operand, Parameter
+from primnorm._simd.vector import Vector, clamp, index, maximum, minimum, where
 
 _POOLED = 3  # its level
 
@@ -42,26 +41,15 @@ class PoolScan(PoolKernel):
     first_slot: Parameter  # of the ring, for the first segment
     continues: Parameter  # whether the last call left the earlier segments' totals there
 
-    @staticmethod
-    def build(spec: KernelSpec) -> Function:
-        open_args = opener(spec)
-
-        def kernel(address: int) -> int:
-            args = open_args()
-            planes, outer, inner, outputs, _ = args.sizes
-            # Segments before the first have no outputs, and only leave their totals.
-            first = 0 if args.continues else -args.earlier_segments
-            for plane in range(planes):
-                for i in range(outer):
-                    for j in range(inner):
-                        for segment in range(first, (outputs + args.segment - 1) // args.segment):
-                            _scan_segment(args[plane, i, j], segment)
-            return 0
-
-        return kernel
+    def run(self) -> None:
+        planes, outer, inner, outputs, _ = self.sizes
+        # Segments before the first have no outputs, and only leave their totals.
+        first = where(self.continues != 0, index(0), -self.earlier_segments)
+        stop = (outputs + self.segment - 1) // self.segment
+        with loop(planes) as plane, loop(outer) as i, loop(inner) as j:
+            repeat(first, stop, 1, lambda number: _scan_segment(self[plane, i, j], number))
 
 
-@inline
 def _scan_segment(p: PoolScan, number: Vector) -> None:
     if p.border is None:
         _Segment(p, number, None).scan()

@@ -7,12 +7,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from primnorm._simd.bridge import inline, opener
+from primnorm._simd.bridge import InlineKernel
 from primnorm._simd.control import repeat
 from primnorm._simd.convert import floor_divide
 from primnorm._simd.formats import FLOAT64
 from primnorm._simd.spans import Span, whole
-from primnorm._simd.spec import EXACT, Function, Kernel, KernelSpec, Operand, Parameter, Record
+from primnorm._simd.spec import EXACT, Operand, Parameter, Record
 from primnorm._simd.vector import Vector, index, iota, maximum, minimum, where
 
 _RUN = 32  # entries of whole windows that are stored at once: whole vectors in every variant
@@ -33,7 +33,7 @@ class _Window(NamedTuple):
     padded_count: Vector
 
 
-class WindowTable(Kernel):
+class WindowTable(InlineKernel):
     """Its one level is over the entries. All positions count from the tile's start."""
 
     levels = 1
@@ -63,16 +63,8 @@ class WindowTable(Kernel):
     def fastmath(self) -> frozenset[str]:
         return EXACT  # it rounds by adding and subtracting
 
-    @staticmethod
-    def build(spec: KernelSpec) -> Function:
-        open_args = opener(spec)
-
-        def kernel(address: int) -> int:
-            args = open_args()
-            _fill(args)
-            return 0
-
-        return kernel
+    def run(self) -> None:
+        _fill(self)
 
 
 def _remainder(dividend: Vector, divisor: Vector) -> Vector:
@@ -102,7 +94,6 @@ def _window(p: WindowTable, output: Vector) -> _Window:
     return _Window(first, count, skipped, count)
 
 
-@inline
 def _fill(p: WindowTable) -> None:
     """If only sizes are asked for, whole windows have theirs without a calculation."""
     width, entries = p.spec.row.width, p.sizes[0]

@@ -40,10 +40,8 @@ def pool_tile(
     tile: PoolTile, kind: Kind, problem: PoolProblem, passes: Sequence[Pass]
 ) -> list[Stage]:
     """The stages from the problem's source to its delivery. Either may be the tile's scratch."""
-    inputs, stages = (
-        tile.inputs.of_arrays((problem.source.x, *problem.source_others)),
-        list[Stage](),
-    )
+    inputs = tile.inputs.of_arrays((problem.source.x, *problem.source_others))
+    stages = list[Stage]()
     if problem.prologue:
         stages, elements = problem.prologue(tile, problem.source)
         inputs = (elements,)

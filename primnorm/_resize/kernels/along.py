@@ -9,16 +9,16 @@ taps nor on the channels.
 from __future__ import annotations
 
 from primnorm._simd import memory
-from primnorm._simd.bridge import inline, opener
+from primnorm._simd.bridge import InlineKernel
 from primnorm._simd.control import State, carry, repeat
 from primnorm._simd.pointer import Pointer
 from primnorm._simd.shuffles import transposed
 from primnorm._simd.spans import whole
-from primnorm._simd.spec import Function, Kernel, KernelSpec, Operand, Parameter
+from primnorm._simd.spec import Operand, Parameter
 from primnorm._simd.vector import Vector, constant, fma, index, minimum, where
 
 
-class ResizeAlong(Kernel):
+class ResizeAlong(InlineKernel):
     """Its levels are (rows, blocks of results, taps, the results of a block).
 
     `x` and `y` are scratch, whose rows are padded to whole vectors.
@@ -37,18 +37,10 @@ class ResizeAlong(Kernel):
     empty_sum: float
     is_mirrored: Parameter  # so the last block needs the start of the row
 
-    @staticmethod
-    def build(spec: KernelSpec) -> Function:
-        open_args = opener(spec)
-
-        def kernel(address: int) -> int:
-            _resize_rows(open_args())
-            return 0
-
-        return kernel
+    def run(self) -> None:
+        _resize_rows(self)
 
 
-@inline
 def _resize_rows(p: ResizeAlong) -> None:
     lanes = p.spec.row.width
     p.ring[whole(p.slots * lanes, lanes)] = constant(p.empty_sum, p.ring.stored)

@@ -7,13 +7,13 @@ is as accurate at the end of a long axis as at its start.
 from __future__ import annotations
 
 from primnorm._resize.kernels.filters import Filter
-from primnorm._simd.bridge import inline, opener
+from primnorm._simd.bridge import InlineKernel
 from primnorm._simd.control import State, carry, loop, update_if
 from primnorm._simd.convert import floor_divide
 from primnorm._simd.formats import FLOAT64, INT32
 from primnorm._simd.shuffles import fold
 from primnorm._simd.spans import Span, whole
-from primnorm._simd.spec import EXACT, Function, Kernel, KernelSpec, Operand, Parameter, Record
+from primnorm._simd.spec import EXACT, Operand, Parameter, Record
 from primnorm._simd.vector import (
     Vector,
     any_true,
@@ -58,7 +58,7 @@ class Weighting(Record):
         return update_if(any_true(ends[0][0] | ends[1][0]), (weight,), with_those_beyond)[0]
 
 
-class _OverWindows(Kernel):
+class _OverWindows(InlineKernel):
     """Its levels are (blocks of entries, taps, the entries of a block, which are one vector)."""
 
     levels = 3
@@ -97,18 +97,10 @@ class _OverWindows(Kernel):
     def fill_block(self) -> None:
         raise NotImplementedError
 
-    @staticmethod
-    def build(spec: KernelSpec) -> Function:
-        open_args = opener(spec)
-
-        def kernel(address: int) -> int:
-            _fill(open_args())
-            return 0
-
-        return kernel
+    def run(self) -> None:
+        _fill(self)
 
 
-@inline
 def _fill(p: _OverWindows) -> None:
     with loop(p.sizes[0]) as block:
         p[block].fill_block()

@@ -12,7 +12,7 @@ from typing import Any
 
 from primnorm._fusion.epilogue import Epilogue
 from primnorm._simd import functions as fn
-from primnorm._simd.bridge import inline, opener
+from primnorm._simd.bridge import InlineKernel
 from primnorm._simd.control import State, carry, choose, loop, repeat
 from primnorm._simd.formats import FLOAT64, Format
 from primnorm._simd.prefetch import Lookahead
@@ -22,9 +22,6 @@ from primnorm._simd.spans import Span, each_vector, over_tail, over_unrolled, un
 from primnorm._simd.spec import (
     EXACT,
     IF_OUT_OF_PLACE,
-    Function,
-    Kernel,
-    KernelSpec,
     Operand,
     Parameter,
 )
@@ -36,7 +33,7 @@ _SUM_BLOCK = 32  # unrolled vectors, after which a sum moves to float64
 _SHORT_ROW = 8  # vectors
 
 
-class _Rows(Kernel):
+class _Rows(InlineKernel):
     levels = 3
 
     group: Parameter  # rows
@@ -115,18 +112,10 @@ class _Rows(Kernel):
 
         self.each_row(count, write_row)
 
-    @staticmethod
-    def build(spec: KernelSpec) -> Function:
-        open_args = opener(spec)
-
-        def kernel(address: int) -> int:
-            _over_planes(open_args())
-            return 0
-
-        return kernel
+    def run(self) -> None:
+        _over_planes(self)
 
 
-@inline
 def _over_planes(p: _Rows) -> None:
     """Short rows get loops of their own, since they would not repay starting the unrolled ones."""
     planes, rows, length = p.sizes

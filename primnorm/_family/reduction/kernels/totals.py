@@ -9,14 +9,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from primnorm._simd.bridge import inline, opener
-from primnorm._simd.control import State, carry
+from primnorm._simd.bridge import InlineKernel
+from primnorm._simd.control import State, carry, loop, repeat
 from primnorm._simd.spans import Span, span
-from primnorm._simd.spec import Function, Kernel, KernelSpec
 from primnorm._simd.vector import Vector
 
 
-class Totals(Kernel):
+class Totals(InlineKernel):
     levels = 5
 
     has_members: bool = True
@@ -56,21 +55,7 @@ class Totals(Kernel):
 
         return carry(0, outer, 1, state, over_inner)
 
-    @staticmethod
-    def build(spec: KernelSpec) -> Function:
-        open_args, width = opener(spec), spec.row.unrolled_width
-
-        def kernel(address: int) -> int:
-            args = open_args()
-            planes, _, _, _, length = args.sizes
-            for plane in range(planes):
-                for i in range(0, length, width):
-                    _compute(args[plane], span(i, length, width))
-            return 0
-
-        return kernel
-
-
-@inline
-def _compute(p: Totals, at: Span) -> None:
-    p.compute(at)
+    def run(self) -> None:
+        length, width = self.sizes[-1], self.spec.row.unrolled_width
+        with loop(self.sizes[0]) as plane:
+            repeat(0, length, width, lambda i: self[plane].compute(span(i, length, width)))

@@ -14,15 +14,13 @@ from typing import Any
 from primnorm._family.reordering.kernels.next_tile import NextTile, Place
 from primnorm._fusion import exact
 from primnorm._fusion.epilogue import Epilogue, Source, real_value
-from primnorm._simd.bridge import inline, opener
+from primnorm._simd.bridge import InlineKernel
 from primnorm._simd.control import State, carry, loop, repeat, when
 from primnorm._simd.convert import decode
 from primnorm._simd.spans import Span, overlapping, span, unrolled_part, whole
 from primnorm._simd.spec import (
     EXACT,
     IF_OUT_OF_PLACE,
-    Function,
-    Kernel,
     KernelSpec,
     Operand,
     Parameter,
@@ -32,7 +30,7 @@ from primnorm._simd.vector import Vector, index, minimum
 _FEWEST_HALVED_LANES = 16  # so that a block of eight channels needs no mask
 
 
-class Convert(Kernel):
+class Convert(InlineKernel):
     """Its levels are (volumes, planes, rows, length)."""
 
     levels = 4
@@ -49,15 +47,8 @@ class Convert(Kernel):
     def fastmath(self) -> frozenset[str]:
         return EXACT  # each product and sum is rounded as ONNX's formulas round it
 
-    @staticmethod
-    def build(spec: KernelSpec) -> Function:
-        open_args = opener(spec)
-
-        def kernel(address: int) -> int:
-            _convert_all(open_args())
-            return 0
-
-        return kernel
+    def run(self) -> None:
+        _convert_all(self)
 
     def convert(self, at: Span) -> None:
         value: Any = self.source.load(at)
@@ -77,7 +68,6 @@ class Convert(Kernel):
             self.convert(whole(start + offset, step))
 
 
-@inline
 def _convert_all(p: Convert) -> None:
     with loop(p.sizes[0]) as volume:
         _convert_volume(p[volume])

@@ -2,40 +2,28 @@
 
 from __future__ import annotations
 
-from primnorm._simd.bridge import inline, opener
+from primnorm._simd.bridge import InlineKernel
+from primnorm._simd.control import loop, repeat
 from primnorm._simd.spans import whole
-from primnorm._simd.spec import Function, Kernel, KernelSpec, Operand, Parameter
+from primnorm._simd.spec import Operand, Parameter
 from primnorm._simd.vector import Vector, iota, where
 
 MISSING = -1 << 63
 
 
-class IndexTable(Kernel):
+class IndexTable(InlineKernel):
     levels = 5
 
     table: Operand  # with room for a vector more
     weights: tuple[Parameter, ...]  # for each level
     real: Parameter = None  # if given, entries from this one on along the last level are `MISSING`
 
-    @staticmethod
-    def build(spec: KernelSpec) -> Function:
-        open_args, width = opener(spec), spec.row.width
-
-        def kernel(address: int) -> int:
-            args = open_args()
-            first, second, third, fourth, length = args.sizes
-            for a in range(first):
-                for b in range(second):
-                    for c in range(third):
-                        for d in range(fourth):
-                            for i in range(0, length, width):
-                                _fill(args[a, b, c, d], i)
-            return 0
-
-        return kernel
+    def run(self) -> None:
+        first, second, third, fourth, length = self.sizes
+        with loop(first) as a, loop(second) as b, loop(third) as c, loop(fourth) as d:
+            repeat(0, length, self.spec.row.width, lambda i: _fill(self[a, b, c, d], i))
 
 
-@inline
 def _fill(p: IndexTable, start: Vector) -> None:
     lanes = iota(p.table.stored, p.spec.row.width)
     indices = *p.indices, start

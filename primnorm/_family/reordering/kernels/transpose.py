@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from primnorm._family.reordering.kernels.index_table import MISSING
 from primnorm._family.reordering.kernels.next_tile import NextTile
-from primnorm._simd.bridge import inline, opener
+from primnorm._simd.bridge import InlineKernel
 from primnorm._simd.control import choose, loop, when
 from primnorm._simd.formats import INT64
 from primnorm._simd.memory import as_number, copy_short, load, prefetch
@@ -28,7 +28,7 @@ from primnorm._simd.shuffles import (
     zip_rows,
 )
 from primnorm._simd.spans import whole
-from primnorm._simd.spec import CACHE_LINE, Function, Kernel, KernelSpec, Operand, Parameter
+from primnorm._simd.spec import CACHE_LINE, Operand, Parameter
 from primnorm._simd.vector import Vector, index, maximum, minimum, where
 
 SMALLEST_STREAMED = 4  # bytes; with smaller elements there are no registers for whole lines
@@ -39,7 +39,7 @@ _MOST_KEPT_ROWS = 16  # whose addresses a loop across the columns keeps
 _TARGET_LOOKAHEAD = 2 * CACHE_LINE
 
 
-class Transpose(Kernel):
+class Transpose(InlineKernel):
     """Its levels are (volumes, planes, columns, rows)."""
 
     levels = 4
@@ -62,15 +62,8 @@ class Transpose(Kernel):
     columns_ascend: Parameter  # whether the last one is the highest in `y`
     lookahead: NextTile
 
-    @staticmethod
-    def build(spec: KernelSpec) -> Function:
-        open_args = opener(spec)
-
-        def kernel(address: int) -> int:
-            _transpose_all(open_args())
-            return 0
-
-        return kernel
+    def run(self) -> None:
+        _transpose_all(self)
 
 
 class _Strategy(NamedTuple):
@@ -169,10 +162,8 @@ class _Plane:
     """Finds the rows and columns of one plane, for one strategy."""
 
     def __init__(self, p: Transpose, strategy: _Strategy) -> None:
-        self.strategy, self.side = (
-            strategy,
-            min(strategy.columns, strategy.rows, _side_of_squares(p)),
-        )
+        self.strategy = strategy
+        self.side = min(strategy.columns, strategy.rows, _side_of_squares(p))
         self.columns, self.rows = p.sizes[2:]
         self.x, self.y = p.x, p.y if strategy.streams else p.y.but(stream_mask=None)
         self.group_bytes = p.group_bytes
@@ -202,7 +193,6 @@ class _Plane:
         return target
 
 
-@inline
 def _transpose_all(p: Transpose) -> None:
     _first_that_suits(p, list(_strategies(p)), Ring.of(2, INT64))
 

@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import NDArray
 
 from primnorm._runtime.default_arithmetic import DefaultArithmetic, has_default_modes
@@ -277,9 +276,10 @@ def as_flag(value: Any, name: str) -> bool:
 def as_axes(axis: int | tuple[Any, ...], ndim: int, name: str = "axis") -> tuple[int, ...]:
     """Non-negative axes, in the order given."""
     given = axis if isinstance(axis, tuple) else (axis,)
-    axes: tuple[int, ...] = normalize_axis_tuple(
-        [as_int(each, name) for each in given], ndim, name, True
-    )
+    for each in given:
+        if not -ndim <= as_int(each, name) < ndim:
+            raise np.exceptions.AxisError(each, ndim, name)
+    axes = tuple(each % ndim for each in given)
     if len(set(axes)) < len(axes):
         raise ValueError(f"{name} must name each axis once; got {axis}")
     return axes

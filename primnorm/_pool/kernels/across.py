@@ -66,7 +66,9 @@ class PoolAcross(PoolKernel):
 
     windows: tuple[LevelWindows | None, ...]  # for the spatial levels that are pooled
     unrolling: Unrolling | None = None
-    run: int | None = None  # taps that are summed on their own, so that rounding errors stay small
+    run_length: int | None = (
+        None  # taps that are summed on their own, so that rounding errors stay small
+    )
 
     def at_tap(self, operand: Pointer, tap: Tap) -> Pointer:
         """`operand` is one of this record's, and at the window's corner."""
@@ -201,7 +203,7 @@ def _pool_looping(
             return p.combine(partial, take(at, tap))
         if p.windows[len(tap)] is None:
             return over_taps(at, (*tap, place(len(tap) + 1, 0)), partial)
-        count, run = window.counts[len(tap)], p.run
+        count, run = window.counts[len(tap)], p.run_length
 
         def add(k: Vector, own: Partial) -> Partial:
             return over_taps(at, (*tap, place(len(tap) + 1, k)), own)

@@ -47,7 +47,7 @@ def across_stage(plan: PassPlan) -> Stage:
         **plan.fields,
         windows=tuple(_level_windows(plan, pooled[n]) if n in pooled else None for n in range(3)),
         unrolling=unrolling,
-        run=run_of([each for each in windows if each]) if has_long_chains else None,
+        run_length=run_of([each for each in windows if each]) if has_long_chains else None,
         lookahead=plan.lookahead(_to_later_window(plan)) if unrolling else Lookahead(),
     )
     return make_stage(kernel, nest, levels, row)

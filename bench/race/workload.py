@@ -14,6 +14,7 @@ import numpy as np
 from bench.race.onednn import Array, aligned_zeros, physical_shape
 
 SCALE = 0.05  # of every float to int8 conversion
+NUMPY_OFFSET = 16  # bytes into a page, where NumPy starts a large array
 BEYOND_CACHE = 100e6  # bytes moved
 FAMILIES = "norm", "softmax", "pool", "reorder"
 TABLES = {name: Path(__file__).with_name(f"{name}.txt") for name in ("workloads", "further")}
@@ -33,7 +34,7 @@ class Workload:
 
     Options: `k`, `s`, `p` and `mode` (a pool's kernel, stride and padding), `g` (groups), `to` and
     `as` (the result's layout and dtype), `relu=1` or `post` (a fused activation), `center` and
-    `spread` (of float data), `offset` (of the arrays from a cache line, in bytes), and `size`, `m`
+    `spread` (of float data), `offset` (of the arrays within a page, in bytes), and `size`, `m`
     and `aa` (a resize's size, method and antialiasing).
     """
 
@@ -46,7 +47,7 @@ class Workload:
         self.to = options.get("to", self.layout)
         self.post = "relu" if "relu" in options else options.get("post")
         self.center, self.spread = float(options.get("center", 0)), float(options.get("spread", 1))
-        self.offset = int(options.get("offset", 0))
+        self.offset = int(options.get("offset", NUMPY_OFFSET))
         self.k, self.s, self.p, self.groups = (int(options.get(key, 0)) for key in "kspg")
         self.size = tuple(int(n) for n in options.get("size", "").split("x") if n)
         self.method: Any = options.get("m")
@@ -104,9 +105,7 @@ class Workload:
         return np.allclose(result, expected, rtol=tolerance, atol=absolute)
 
     def _zeros(self, dims: tuple[int, ...], layout: str, dtype: np.dtype[Any]) -> Array:
-        shape = physical_shape(dims, layout)
-        raw = aligned_zeros([self.offset + math.prod(shape) * dtype.itemsize], np.uint8)
-        return raw[self.offset :].view(dtype).reshape(shape)
+        return aligned_zeros(physical_shape(dims, layout), dtype, self.offset)
 
     def _random(self, dims: tuple[int, ...], seed: int) -> Array:
         array = self._zeros(dims, self.layout, self.dtype)

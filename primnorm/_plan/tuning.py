@@ -193,7 +193,7 @@ RUNNING_OVERLAPS = 16  # as `TILE_OVERLAPS`, where the cores still get a tile ea
 GLOBAL_TILE_BYTES = 256 << 10  # about the least that is worth another thread
 NARROWEST_ACROSS = 16  # bytes of a register
 FEWEST_BLOCK_CHANNELS = 4  # with fewer, scattering whole vectors of dy is quicker
-MOST_BLOCK_TAPS = 36  # of a window, and pixels of a block; with more, the scatter is as quick
+MOST_BLOCK_TAPS = 64  # of a window, and pixels of a block; with more, the scatter is as quick
 SCATTER_WORK = 32  # adding a gradient lane by lane takes as long as moving so many bytes
 IN_LANES_WORK = 3  # times a plain pool's, with its two transpositions
 

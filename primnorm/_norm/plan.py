@@ -165,7 +165,7 @@ class NormPlanner:
     def next_tile(self, part: int, parts: int) -> Lookahead:
         if not self.problem.epilogue:
             return Lookahead()
-        return self.schedule.next_tile(self.problem.inputs, part, parts, self.is_far)
+        return self.schedule.prefetch_of_next_tile(self.problem.inputs, part, parts, self.is_far)
 
     def add_sums(
         self, terms: Terms, cells: Nest, unroll: int, fetches: bool, shared: bool = False

@@ -2,8 +2,8 @@
 
 A planner is ordinary Python, but an input's sizes reach it as `Expression`s. Arithmetic on them is
 recorded, and native code repeats it for each later call. An `if` on one records a *guard*: the plan
-then serves only calls that would take the same branch. `minimum`, `maximum` and `where` decide
-without a guard, and `int(size)` limits the plan to that very size.
+then serves only calls that would take the same branch. `&`, `|`, `minimum`, `maximum` and `where`
+decide without a guard, and `int(size)` limits the plan to that very size.
 """
 
 from __future__ import annotations

@@ -19,7 +19,7 @@ from primnorm._plan.sizes import (
     same,
     where,
 )
-from primnorm._plan.views import Nest, map_views, volume
+from primnorm._plan.views import Nest, View, map_views, volume
 
 T = TypeVar("T")
 
@@ -61,6 +61,11 @@ class Tile:
 
     def start(self, axis: str) -> Size:
         return self.starts.get(axis, 0)
+
+    def to_next(self, view: View) -> Size:
+        """The bytes from this tile to the next, which lies along the axis that was cut first."""
+        axis = next(iter(self.starts), None)
+        return view.stride(axis) * self.largest[axis] if axis else 0
 
     def of(self, operands: T) -> T:
         """A view, or all views in a record, at this tile."""

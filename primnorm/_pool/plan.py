@@ -3,6 +3,9 @@
 The result is cut into tiles, which threads share. A thread takes its tile through a few *passes*,
 each of which pools some axes, and hands its partials to the next in scratch. The kind of window
 says what a partial is; nothing here depends on that.
+
+As a rule that is one phase. If windows are very long, or too few to occupy the threads, a first
+phase pools parts of each window, and a second joins their partials.
 """
 
 from __future__ import annotations
@@ -27,7 +30,7 @@ def plan_pool(builder: Builder, kind: Kind, problem: PoolProblem) -> None:
     problem = _with_streaming_stores(builder, _with_windows_merged(kind, problem))
     if problem.source.scale:
         kind, problem = _with_dequantization(kind, problem)
-    kind, problem = kind.planned(builder, problem)
+    kind, problem = kind.with_arithmetic(builder, problem)  # for the elements that it now reads
     if parts := parts_to_share(builder, problem.axes):
         problem = _add_phase_for_parts(builder, kind, problem, parts)
         kind = kind.for_joining()
@@ -35,6 +38,7 @@ def plan_pool(builder: Builder, kind: Kind, problem: PoolProblem) -> None:
 
 
 def _with_windows_merged(kind: Kind, problem: PoolProblem) -> PoolProblem:
+    """A global pool over contiguous rows, for one, becomes that of a single long row."""
     views = list(views_in((problem.source, problem.delivery)))
     axes = problem.axes.with_windows_merged(problem.source.x, views, kind.position_units or {})
     return replace(problem, axes=axes)
@@ -43,7 +47,7 @@ def _with_windows_merged(kind: Kind, problem: PoolProblem) -> PoolProblem:
 def _with_streaming_stores(builder: Builder, problem: PoolProblem) -> PoolProblem:
     """Stores bypass the cache if the result would not stay there."""
     axes, epilogue = problem.axes, problem.delivery.epilogue
-    if epilogue is None:
+    if epilogue is None:  # only an argmax is stored, for a backward pass
         return problem
     read = volume(axes.inputs) * problem.source.x.stored.size
     written = volume(axes.outputs) * epilogue.y.stored.size
@@ -52,9 +56,10 @@ def _with_streaming_stores(builder: Builder, problem: PoolProblem) -> PoolProble
 
 
 def _with_dequantization(kind: Kind, problem: PoolProblem) -> tuple[Kind, PoolProblem]:
-    """Dequantize each result if that gives the same, as for a maximum with a positive scale.
+    """Pool the stored integers, and dequantize only the results, if that is equivalent.
 
-    Otherwise dequantize each tile of elements into scratch, before the first pass.
+    It is for a maximum or an average with a positive scale. Otherwise dequantize each tile of
+    elements into scratch, before the first pass.
     """
     source = problem.source
     if problem.has_positive_scale and kind.takes_codes(source):
@@ -70,9 +75,11 @@ def _add_phase_for_parts(
     """Pool each part of very long windows into a table. Returns the problem of joining those."""
     axes = problem.axes
     in_parts = replace(axes, windows={**axes.windows, **parts})
-    first, *others = tables = [builder.table(in_parts.outputs, stored) for stored in kind.formats]
+    # One for each component of a partial, such as a sum and a count.
+    tables = [builder.table(in_parts.outputs, stored) for stored in kind.formats]
     to_tables = replace(problem, axes=in_parts, delivery=into_partials(tables))
     _add_phase(builder, kind.for_parts(), to_tables)
+    # Along the other axes nothing is left to pool, so their windows have one element.
     windows = {
         axis: joining(parts[axis]) if axis in parts else identity(each.outputs)
         for axis, each in axes.windows.items()
@@ -80,19 +87,20 @@ def _add_phase_for_parts(
     return replace(
         problem,
         axes=replace(axes, windows=windows),
-        source=Source(x=first),
-        source_others=tuple(others),
+        source=Source(x=tables[0]),
+        source_others=tuple(tables[1:]),
         prologue=None,
     )
 
 
 def _add_phase(builder: Builder, kind: Kind, problem: PoolProblem) -> None:
-    passes, tiles = kind.passes(builder, problem), Loops.over_tiles()
-    # A measure of the work, which decides how many threads share it.
-    moved = problem.axes.volume * (max(problem.source.x.stored.size, kind.accumulator.size) + 2)
-    if are_planes_tiny(builder, problem, passes):
+    passes = kind.passes(builder, problem)
+    tiles = Loops.over_tiles()  # whoever cuts the tiles adds the loops over them
+    # In bytes moved: each element, and about two more for its share of the result.
+    work = problem.axes.volume * (max(problem.source.x.stored.size, kind.accumulator.size) + 2)
+    if are_planes_tiny(builder, problem, passes):  # then a vector holds one pixel of many planes
         stages = pool_planes_in_lanes(builder, kind, problem, tiles)
-        builder.add_phase(stages, moved * tuning.IN_LANES_WORK, tiles.total)
+        builder.add_phase(stages, work * tuning.IN_LANES_WORK, tiles.total)
     else:
-        tile, chunks = cut_tiles(builder, problem, kind, passes, moved, tiles)
-        builder.add_phase(pool_tile(tile, kind, problem, passes), moved, tiles.total, chunks)
+        tile, chunks = cut_tiles(builder, problem, kind, passes, work, tiles)
+        builder.add_phase(pool_tile(tile, kind, problem, passes), work, tiles.total, chunks)

@@ -107,7 +107,7 @@ class _MaxBackward:
             return [], tile.inputs.of(argmax)
         forward = PoolTile(self.builder, self.axes, tile.inputs)
         argmax = forward.scratch(self.axes.windows, self.argmax_format)
-        pick, problem = self.pick.planned(self.builder, self._finding(argmax))
+        pick, problem = self.pick.with_arithmetic(self.builder, self._finding(argmax))
         return pool_tile(forward, pick, problem, pick.passes(self.builder, problem)), argmax
 
     def check(self, argmax: View) -> None:

@@ -157,7 +157,7 @@ def _plan_scales(
         (x, y, rule, positions)
     ):
         schedule = Schedule(builder, nest, kept, x.stored.size)
-        next_tile = schedule.next_tile([own_x], 0, 2, is_far) if q else Lookahead()
+        next_tile = schedule.prefetch_of_next_tile([own_x], 0, 2, is_far) if q else Lookahead()
         if own_positions:
             add_signed_scales(
                 schedule, own_x, own_positions, cells.key_format, kept, own_rule, next_tile
@@ -166,7 +166,7 @@ def _plan_scales(
             add_scales(schedule, Source(x=own_x), own_x, kept, own_rule, next_tile)
         if q:
             kernel = _quantizing(own_x, own_y, own_rule)
-            next_tile = schedule.next_tile([own_x], 1, 2, is_far)
+            next_tile = schedule.prefetch_of_next_tile([own_x], 1, 2, is_far)
             schedule.add_elementwise(kernel, kernel.source.x.loaded.size, next_tile=next_tile)
         schedule.close()
 

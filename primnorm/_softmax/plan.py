@@ -159,7 +159,7 @@ class SoftmaxPlanner:
 
     def _half_of_next_tile(self, schedule: Schedule, half: int) -> Lookahead:
         is_far = tuning.is_beyond_cache(self._target, self._moved)
-        return schedule.next_tile(self._inputs, half, 2, is_far)
+        return schedule.prefetch_of_next_tile(self._inputs, half, 2, is_far)
 
     def _add_fold(
         self, schedule: Schedule, fold: Fold, totals: Callable[..., FoldTotals], later: Lookahead

@@ -40,7 +40,7 @@ def for_second_pass(given: Sequence[Placed], size: int) -> list[Placed]:
     others = _repeatable(tasks, chunks) - _repeatable(tasks, chunks[:1])
     if not any(others & _ancestors(tasks, keys_of(inputs[n][0])[:1]) for n in small):
         return inputs
-    first_pass = _ancestors(tasks, [key for n in small for key in keys_of(inputs[n][0])])
+    first_pass_only = _ancestors(tasks, [key for n in small for key in keys_of(inputs[n][0])])
     for n in small:
         array, axes = inputs[n]
         inputs[n] = da.blockwise(np.asarray, axes, array, axes, token=_KEPT, meta=array._meta), axes
@@ -49,7 +49,7 @@ def for_second_pass(given: Sequence[Placed], size: int) -> list[Placed]:
     awaited = [inputs[n] for n in small]
     for n, (array, axes) in reversed(list(enumerate(inputs))):
         if n not in small:
-            inputs[n] = _recomputed(array, axes, tasks, awaited, first_pass), axes
+            inputs[n] = _recomputed(array, axes, tasks, awaited, first_pass_only), axes
             awaited.append(inputs[n])
     return inputs
 
@@ -82,7 +82,7 @@ def _recomputed(
     axes: tuple[int, ...],
     tasks: Graph,
     awaited: Sequence[Placed],
-    first_pass: set[Any],
+    first_pass_only: set[Any],
 ) -> da.Array:
     """The same from copies of its tasks, each of which waits for its chunk's part of `awaited`.
 
@@ -90,7 +90,7 @@ def _recomputed(
     that slice or rechunk. It would also make every chunk wait for all statistics.
     """
     token = tokenize(array, axes, awaited)
-    is_repeated = not first_pass.isdisjoint(_repeatable(tasks, keys_of(array)))
+    is_repeated = not first_pass_only.isdisjoint(_repeatable(tasks, keys_of(array)))
     grids = [dict(zip(np.ndindex(a.numblocks), keys_of(a), strict=True)) for a, _ in awaited]
     names: dict[Any, Any] = {}
     added: Graph = {}

@@ -23,7 +23,7 @@ from primnorm._plan.sizes import (
 from primnorm._plan.stage import Stage, elementwise_stage, make_stage
 from primnorm._plan.tiles import Loops, balanced, cut, tile_sizes_for, uncut
 from primnorm._plan.views import Nest, View, lookahead_of, volume
-from primnorm._simd.formats import Format, unsigned
+from primnorm._simd.formats import FLOAT32, Format, unsigned
 from primnorm._simd.prefetch import Lookahead
 from primnorm._simd.spec import Kernel, RowShape
 
@@ -51,10 +51,15 @@ class Schedule:
         fewest_sets: Size = 1,
         is_tiled: bool | None = None,
     ) -> None:
-        """`read_bytes` are those of one element in all inputs. By default it chooses its form."""
+        """`read_bytes` are those of one element in all inputs together.
+
+        A tile has at least `fewest_sets`, if the cache allows. If `is_tiled` is None, the schedule
+        chooses its form.
+        """
         self.builder, self.nest, self._kept = builder, nest, [a for a in nest if a in kept]
-        self.moved = volume(nest) * (max(read_bytes, 4) + 4)  # with about what is written
-        self.chunks: Size | None = None  # of tiles, if each tile is not one
+        # Its work in bytes moved. Narrow elements take as long as float32, and so does the result.
+        self.moved = volume(nest) * (max(read_bytes, FLOAT32.size) + FLOAT32.size)
+        self.chunks: Size | None = None  # a planner may group the tiles into so many chunks
         self._read_bytes, self._loops, self._stages = read_bytes, Loops.over_tiles(), list[Stage]()
         self._passes = 0  # over the data, in phases of their own
         if is_tiled is not False:
@@ -78,39 +83,49 @@ class Schedule:
     def _tile_sizes(self, fewest_sets: Size) -> dict[str, Size]:
         """Inner kept axes stay whole while they fit. The next is cut; outer ones go one by one."""
         nest, outer = self.nest, list(self._kept)
-        unit = volume(nest, (axis for axis in nest if axis not in outer)) * self._read_bytes
-        budget = self._wanted_bytes(fewest_sets * unit)
+        bytes_per_index = volume(nest, (a for a in nest if a not in outer)) * self._read_bytes
+        budget = self._wanted_bytes(fewest_sets * bytes_per_index)
         while outer:
             axis = outer.pop()
-            count = self._with_long_runs(axis, budget // unit)
-            # Asking whether the outermost fits would split the plan in two, and gain nothing.
-            if (outer or is_fixed(count)) and count >= nest[axis]:
-                unit *= nest[axis]
+            least, is_outermost = self._fewest_for_long_runs(axis), not outer
+            count = maximum(budget // bytes_per_index, least)
+            is_always_short = is_fixed(least) and is_fixed(nest[axis]) and least >= nest[axis]
+            # Comparing sizes that vary records a guard, and so takes a second plan for other
+            # inputs. The outermost axis does without: its one tile may simply be all of it.
+            may_compare = is_fixed(count) or not is_outermost
+            if is_always_short or (may_compare and count >= nest[axis]):
+                bytes_per_index *= nest[axis]
                 continue
             multiple = tuning.COLUMN_MULTIPLE if axis == list(nest)[-1] else 1
             size = round_up(even_tile(nest[axis], count), multiple)
             threads = tuning.busy_threads(self.builder.target, self.moved)
-            adjustable = {} if is_fixed(size) else {axis: multiple}
-            return balanced(nest, {axis: size} | dict.fromkeys(outer, 1), threads, adjustable)
-        return {}
+            may_shrink = {} if is_fixed(size) else {axis: multiple}  # to suit the threads
+            return balanced(nest, {axis: size} | dict.fromkeys(outer, 1), threads, may_shrink)
+        return {}  # no axis is cut
 
     def _wanted_bytes(self, least: Size) -> Size:
-        """Of a tile. Beyond the cache small ones keep memory busy; within it they cost calls."""
+        """How large a tile should be.
+
+        Beyond the cache it is small, so that the next is prefetched all the time. Within the cache
+        small tiles would only cost more calls of the kernels.
+        """
         target = self.builder.target
         wanted = tuning.tile_bytes(target, volume(self.nest) * self._read_bytes)
         wanted = where(self.is_beyond_cache, minimum(wanted, target.l1), wanted)
         return maximum(wanted, minimum(least, tuning.cache_per_core(target) // 2))
 
-    def _with_long_runs(self, axis: str, count: Size) -> Size:
-        """At least `count` along an axis. If a tile lies in pieces, memory needs them long."""
-        axes, length = list(self.nest), self.nest[axis]
+    def _fewest_for_long_runs(self, axis: str) -> Size:
+        """Along an axis that is cut, so that memory is read in long contiguous runs.
+
+        Some channels of all images, say, lie in a run for each image; or for each pixel, if the
+        channels are last. Wide elements count as float32 here.
+        """
+        axes = list(self.nest)
         outside, inside = axes[: axes.index(axis)], axes[axes.index(axis) + 1 :]
-        if inside and set(outside) <= set(self._kept):  # a tile is one piece
-            return count
-        least = tuning.SHORTEST_PIECE // (volume(self.nest, inside) * min(self._read_bytes, 4))
-        if is_fixed(least) and is_fixed(length) and least >= length:
-            return least  # a plain number, which says that the axis stays whole for all inputs
-        return maximum(count, least)
+        if inside and set(outside) <= set(self._kept):  # whole sets that follow each other
+            return 0
+        element = min(self._read_bytes, FLOAT32.size)
+        return tuning.SHORTEST_PIECE // (volume(self.nest, inside) * element)
 
     def _tiles_pay(self) -> Size:
         target, size = self.builder.target, self._tile_bytes
@@ -123,11 +138,11 @@ class Schedule:
     # For the planners that add stages.
 
     def place(self, operands: T) -> T:
-        """At the current tile."""
+        """Move the views of arrays and shared tables to the current tile."""
         return self.tile.of_arrays(operands)
 
     def in_tile(self, nest: Nest) -> dict[str, Size]:
-        """The current tile of a nest with other axes."""
+        """Cut another nest, such as that of the statistics, to the current tile."""
         return {a: self.tile.sizes[a] if a in self.tile.starts else n for a, n in nest.items()}
 
     def table(self, nest: Nest, stored: Format, shared: bool = False) -> View:
@@ -138,16 +153,16 @@ class Schedule:
         return self.builder.scratch(largest, stored)
 
     def own_tiles(self) -> Loops | None:
-        """The loops over the tiles of a stage that has to cut its own; None if it is given one."""
+        """New loops for a stage that has to cut its own tiles; None if the schedule is tiled."""
         return None if self.is_tiled else Loops.over_tiles()
 
     def add(self, stage: Stage, own_tiles: Loops | None, work: Size | None = None) -> None:
-        """Unless its `work` is given, in bytes moved, the stage is a plain pass over the data."""
+        """In a phase of its own, a stage has the `work` of a pass over the data by default."""
         if own_tiles is None:
             self._stages.append(stage)
         elif work is not None:
             self.builder.add_phase([stage], work, own_tiles.total)
-        else:  # every other pass runs backwards, and so starts on what the last left in cache
+        else:  # every second such pass runs backwards, and so starts on what the last left in cache
             descends = self._passes % 2 == 1
             self.builder.add_phase([stage], self.moved, own_tiles.total, descends=descends)
             self._passes += 1
@@ -183,10 +198,13 @@ class Schedule:
         if self.is_tiled:
             self.builder.add_phase(self._stages, self.moved, self.tiles, self.chunks)
 
-    def next_tile(self, inputs: Sequence[View], part: int, parts: int, only_if: Size) -> Lookahead:
-        """To keep memory busy, each of 1 or 2 passes over a tile fetches its part of the next.
+    def prefetch_of_next_tile(
+        self, inputs: Sequence[View], part: int, parts: int, only_if: Size
+    ) -> Lookahead:
+        """What a pass prefetches: all of the next tile, or with 2 `parts`, one half of it.
 
-        This is at its tile already, so it is not for `place`.
+        Two passes that each fetch half keep memory busy throughout. The result has the current
+        tile's offset already, so do not give it to `place`.
         """
         target, is_on = self.builder.target, self.is_tiled and bool(self.tile.starts)
         if is_on:  # two tiles that are far beyond L2 would only crowd each other out of L3
@@ -195,7 +213,11 @@ class Schedule:
         return lookahead_of(filter(None, views), is_on)
 
     def _part_of_next_tile(self, view: View, part: int, parts: int) -> View | None:
-        """With elements of half the size, a pass's loops cover half of each contiguous run."""
+        """A kernel prefetches by walking this view with its own loops.
+
+        To fetch half, the view pretends that elements are half as wide. Part 1 then starts halfway
+        along each contiguous run.
+        """
         size, strides = view.stored.size, dict(view.strides)
         if size < parts:  # bytes cannot be halved, so the first pass fetches them all
             return None if part else self._part_of_next_tile(view, 0, 1)
@@ -205,7 +227,5 @@ class Schedule:
                 break
             strides[axis] //= parts
             run *= self.tile.largest[axis]
-        fastest = next(iter(self.tile.starts), None)
-        to_next_tile = view.stride(fastest) * self.tile.largest[fastest] if fastest else 0
-        address = self.place(view).address + (to_next_tile + run // parts * part)
+        address = self.place(view).address + (self.tile.to_next(view) + run // parts * part)
         return view.but(address=address, stored=unsigned(8 * size // parts), strides=strides)

@@ -93,8 +93,7 @@ def next_tile(
     x: View, tile: Tile, source_order: Sequence[str], half: int | None = None
 ) -> NextTile:
     """What a stage prefetches of the tile after `x`: all, or the first or second half."""
-    fastest = next(iter(tile.starts), None)
-    jump = x.stride(fastest) * tile.largest[fastest] if fastest else 0
+    jump = tile.to_next(x)
     row_bytes, pitch, second_half = x.stored.size, 0, 0
     for axis in (axis for axis in reversed(source_order) if not same(tile.largest[axis], 1)):
         if x.stride(axis) != row_bytes:

@@ -142,7 +142,7 @@ class PoolRadix(PoolSliding):
     def _next_partial(self, load: RowLoad, power: Vector) -> Partial:
         def quarter(offset: Vector) -> Partial:
             partial = tuple(load(row, offset) for row in self.work)
-            return self.reducer.moved(partial, self.position_step * offset)
+            return self.reducer.shifted(partial, self.position_step * offset)
 
         partial = self.combine(*(quarter(k << 2 * power) for k in range(4)))
         return self._with_taps(partial, load, power, self.taps >> 2 * power & ~3)

@@ -57,8 +57,8 @@ class PoolKernel(InlineKernel):
     def take(self, load: Load, position: Vector | int) -> Partial:
         """The partial of one tap, at this position within the pass's window."""
         if self.reducer.is_first:
-            return self.reducer.moved(self.reducer.of_element(self.x, load), position)
-        return self.reducer.moved(tuple(map(load, self.sources)), position)
+            return self.reducer.shifted(self.reducer.of_element(self.x, load), position)
+        return self.reducer.shifted(tuple(map(load, self.sources)), position)
 
     def combine(self, *partials: Partial) -> Partial:
         return self.reducer.combine_all(partials)

@@ -1,7 +1,8 @@
 """What the pools' kernels ask of a kind of window.
 
 A *partial* is the result of some of a window's elements so far, such as a sum and a count. Kernels
-make a partial of each element, combine partials in any grouping, and finish that of the window.
+make a partial of each element, combine partials in any grouping, and finish the window's partial.
+A *position* says where in its window an element lies, as an argmax counts.
 """
 
 from __future__ import annotations
@@ -18,20 +19,20 @@ from primnorm._simd.spec import Operand, Record
 from primnorm._simd.vector import Vector, constant
 
 Partial = tuple[Vector, ...]
-Load = Callable[[Pointer], Vector]  # the lanes that a kernel is at, from an operand
+Load = Callable[[Pointer], Vector]  # loads the current vector of an operand
 
 
-def first_pass(default: Any = None) -> Any:
+def first_pass_only(default: Any = None) -> Any:
     """A field that only the pass which reads the elements gets."""
     return dataclasses.field(default=default, metadata={"for": "first"})
 
 
-def last_pass(default: Any = None) -> Any:
+def last_pass_only(default: Any = None) -> Any:
     """A field that only the pass which writes the results gets."""
     return dataclasses.field(default=default, metadata={"for": "last"})
 
 
-def no_pass(default: Any = None) -> Any:
+def planner_only(default: Any = None) -> Any:
     """A field for the planner alone."""
     return dataclasses.field(default=default, metadata={"for": "planner"})
 
@@ -41,7 +42,7 @@ class Reducer(Record):
     position_format: Format | None = None  # if it needs to know where in its window an element is
     is_first: bool = True  # the pass reads elements, and not the partials of an earlier one
     is_last: bool = True  # it finishes its partials
-    retry: Operand | None = last_pass()  # see `Builder.retry_flag`
+    retry: Operand | None = last_pass_only()  # see `Builder.retry_flag`
 
     @property
     def formats(self) -> tuple[Format, ...]:
@@ -56,7 +57,7 @@ class Reducer(Record):
     def of_element(self, x: Pointer, load: Load) -> Partial:
         return (load(x),)
 
-    def moved(self, partial: Partial, distance: Any) -> Partial:
+    def shifted(self, partial: Partial, distance: Any) -> Partial:
         """The same partial, where it lies so many positions from the start of a window."""
         return partial
 
@@ -83,12 +84,12 @@ class Reducer(Record):
 
     @property
     def rounds(self) -> bool:
-        """Whether combining does, so that its error grows with the length of a chain."""
+        """Whether combining rounds, so that its error grows with the length of a chain."""
         return self.accumulator.is_float and not self.is_idempotent
 
     @property
     def may_lose_nan(self) -> bool:
-        """Whether `combine` does, though `combine_all` does not."""
+        """Whether `combine` may lose a NaN. The kind then has a `combine_all` that keeps it."""
         return False
 
     @property
@@ -100,7 +101,8 @@ class Reducer(Record):
         """What is added to a partial where one element takes the place of another."""
         raise NotImplementedError
 
-    # If it has a `retry` flag.
+    # If it has a `retry` flag: for each vector of windows, the last pass takes the `evidence`, asks
+    # whether that `is_unsound`, and sets the flag if `confirms_retry` agrees.
 
     def evidence(self, at: Span, partial: Partial) -> Vector:
         """A value by which `is_unsound` judges a partial. A 0 is always sound."""
@@ -111,5 +113,5 @@ class Reducer(Record):
         raise NotImplementedError
 
     def confirms_retry(self) -> Vector:
-        """A second test, which may be slow."""
+        """A second, slower test, such as one of the CPU's overflow flag."""
         return constant(1, MASK)

@@ -112,7 +112,7 @@ class _Segment:
             with when(output < self.outputs):
                 window = p.combine(_load(p.suffixes, output, whole(0, at.width)), prefix)
                 here = p[*p.indices, self.first_output + output]
-                here.deliver(at, p.reducer.moved(window, -start * p.position_step))
+                here.deliver(at, p.reducer.shifted(window, -start * p.position_step))
             return prefix
 
         _store(p.totals, self.slot, at, carry(0, p.segment, 1, p.identity(at.width), add))
@@ -120,7 +120,7 @@ class _Segment:
     def _with_total(self, at: Span, age: Vector, partial: Partial) -> Partial:
         p, slot = self.p, self.slot - age
         total = _load(p.totals, where(slot < 0, slot + self.slots, slot), at)
-        return p.combine(partial, p.reducer.moved(total, -age * self.rows * p.position_step))
+        return p.combine(partial, p.reducer.shifted(total, -age * self.rows * p.position_step))
 
     def _with_rows(self, at: Span, start: Vector, stop: Vector, partial: Partial) -> Partial:
         p, origin = self.p, self.origin

@@ -15,7 +15,7 @@ from primnorm._plan.arrays import ArrayInfo
 from primnorm._plan.builder import Builder
 from primnorm._plan.sizes import Size, is_fixed, same, where
 from primnorm._pool.kernels import means
-from primnorm._pool.kernels.reducer import Partial, first_pass, last_pass, no_pass
+from primnorm._pool.kernels.reducer import Partial, first_pass_only, last_pass_only, planner_only
 from primnorm._pool.kinds.base import Kind
 from primnorm._pool.kinds.counting import count_format, refuse_rounding, unless_too_few
 from primnorm._pool.kinds.summing import Summing
@@ -50,17 +50,19 @@ Division = Literal["by size", "by power of two", "by count", "short", "nearest",
 
 
 class Average(Summing):
-    divisor: Size = no_pass()  # in place of a window's size
-    sums_in_floats: bool = no_pass(False)  # even integers
-    division: Division = last_pass("by size")
-    short_divisor: int | None = last_pass()  # for a "short" division, which compiles it in
-    narrowed_to: Format | None = last_pass()  # a type that holds every mean, so none is clamped
+    divisor: Size = planner_only()  # in place of a window's size
+    sums_in_floats: bool = planner_only(False)  # even integers
+    division: Division = last_pass_only("by size")
+    short_divisor: int | None = last_pass_only()  # for a "short" division, which compiles it in
+    narrowed_to: Format | None = (
+        last_pass_only()
+    )  # a type that holds every mean, so none is clamped
     # In a careful plan: how often elements are halved, and results doubled.
-    halvings: Parameter = first_pass()
-    doublings: Parameter = last_pass()
+    halvings: Parameter = first_pass_only()
+    doublings: Parameter = last_pass_only()
     # A sum of codes has the zero point once for each real element: the product of these tables.
-    real_counts: tuple[Operand, ...] = last_pass(())
-    windows: Mapping[str, Windows] | None = no_pass()
+    real_counts: tuple[Operand, ...] = last_pass_only(())
+    windows: Mapping[str, Windows] | None = planner_only()
 
     def make_results(self, call: WindowedCall, dtype: Any) -> list[ArrayInfo]:
         call.make_result(dtype, call.result_shape)
@@ -73,7 +75,7 @@ class Average(Summing):
     def takes_codes(self, source: Source) -> bool:
         return source.zero_point is None if source.x.stored.is_float else not self.skips_nan
 
-    def planned(self, builder: Builder, problem: PoolProblem) -> tuple[Kind, PoolProblem]:
+    def with_arithmetic(self, builder: Builder, problem: PoolProblem) -> tuple[Kind, PoolProblem]:
         kind = replace(self._with_divisor(problem), windows=problem.axes.windows)
         if problem.elements.is_float or kind.counts or self.sums_in_floats:
             return kind._summing_floats(builder, problem), problem

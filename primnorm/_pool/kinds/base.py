@@ -12,7 +12,7 @@ from primnorm._fusion.epilogue import Epilogue, Source
 from primnorm._plan.arrays import ArrayInfo
 from primnorm._plan.builder import Builder
 from primnorm._plan.sizes import Size
-from primnorm._pool.kernels.reducer import Reducer, last_pass, no_pass
+from primnorm._pool.kernels.reducer import Reducer, last_pass_only, planner_only
 from primnorm._pool.passes import Pass, choose_passes
 from primnorm._pool.problem import PoolProblem
 from primnorm._pool.tables import TileTables
@@ -20,18 +20,19 @@ from primnorm._simd.spec import Operand
 
 
 class Kind(Reducer):
-    """A public function makes one from its options, and `planned` fills in the rest.
+    """A public function makes one from its options. Planning makes ever more complete copies.
 
-    A new kind needs only `identity` and `combine`, and perhaps `of_element` and `finish`.
+    The methods here are called in the order in which they stand, and all have defaults. A new kind
+    needs only `identity` and `combine` of `Reducer`, and perhaps `of_element` and `finish`.
     """
 
     skips_nan: bool = False
-    min_count: int = no_pass(0)  # with fewer elements a window gives NaN; 0 if there is none
+    min_count: int = planner_only(0)  # with fewer elements a window gives NaN
     # What one element along each axis adds to a position, if it has a `position_format`.
-    position_units: Mapping[str, Size] | None = no_pass()
+    position_units: Mapping[str, Size] | None = planner_only()
     # Those of the source, if it `takes_codes`.
-    scale: Operand | None = last_pass()
-    zero_point: Operand | None = last_pass()
+    scale: Operand | None = last_pass_only()
+    zero_point: Operand | None = last_pass_only()
 
     def __eq__(self, other: object) -> bool:
         """Calls with equal options share an operation."""
@@ -56,21 +57,21 @@ class Kind(Reducer):
 
     @property
     def retries_ordinary_data(self) -> bool:
-        """See `Operation.retries_ordinary_data`."""
+        """Whether data as plain as a constant needs its careful plan, so `prepare` compiles it."""
         return False
 
     # Planning it.
 
     def for_windows(self, builder: Builder, windows: Mapping[str, Windows]) -> Self:
-        """With its `position_units`, if it has any. The axes are in the array's order."""
+        """A copy with its `position_units`, if it has any. The axes are in the array's order."""
         return self
 
     def takes_codes(self, source: Source) -> bool:
         """Whether it can pool quantized values as they are, and dequantize in `finish`."""
         return False
 
-    def planned(self, builder: Builder, problem: PoolProblem) -> tuple[Kind, PoolProblem]:
-        """With its choice of arithmetic. It may also change how the arrays are read and written."""
+    def with_arithmetic(self, builder: Builder, problem: PoolProblem) -> tuple[Kind, PoolProblem]:
+        """A copy with its accumulator. It may also change the types that arrays are seen as."""
         return replace(self, accumulator=problem.arithmetic), problem
 
     def passes(self, builder: Builder, problem: PoolProblem) -> list[Pass]:
@@ -81,7 +82,7 @@ class Kind(Reducer):
         return (self.position_units or {}).get(axis, 0)
 
     def with_tables(self, tables: TileTables) -> Self:
-        """For the last pass over a tile: with what it needs to know of each window."""
+        """A copy for the last pass over a tile, with what it needs to know of each window."""
         return self
 
     @property
@@ -90,7 +91,7 @@ class Kind(Reducer):
         return False
 
     def most_unroll(self, loops_over_taps: bool) -> int | None:
-        """How many registers of each part a step may take, if there are too few for the usual."""
+        """A limit to the unrolling of loops, if its partials would not fit the registers."""
         return 2 if len(self.formats) > 1 else None
 
     @property

@@ -41,7 +41,7 @@ class LpNorm(Summing):
             call.arithmetic = FLOAT64
         return []
 
-    def planned(self, builder: Builder, problem: PoolProblem) -> tuple[Kind, PoolProblem]:
+    def with_arithmetic(self, builder: Builder, problem: PoolProblem) -> tuple[Kind, PoolProblem]:
         accumulator = self.float_accumulator(
             builder, problem, count_format(problem, self.min_count)
         )

@@ -16,7 +16,13 @@ from primnorm._plan.arrays import ArrayInfo
 from primnorm._plan.builder import Builder
 from primnorm._plan.sizes import Size
 from primnorm._plan.views import View
-from primnorm._pool.kernels.reducer import Load, Partial, first_pass, last_pass, no_pass
+from primnorm._pool.kernels.reducer import (
+    Load,
+    Partial,
+    first_pass_only,
+    last_pass_only,
+    planner_only,
+)
 from primnorm._pool.kinds.base import Kind
 from primnorm._pool.kinds.counting import count_format, presence, refuse_rounding, unless_too_few
 from primnorm._pool.problem import PoolProblem
@@ -41,16 +47,16 @@ class Pick(Kind):
     """
 
     is_largest: bool
-    argmax: Argmax | None = no_pass()
-    positions: Size = no_pass()  # that an argmax can have
+    argmax: Argmax | None = planner_only()
+    positions: Size = planner_only()  # that an argmax can have
     counts: bool = False
-    fewest: Parameter = last_pass()  # elements that give a number
+    fewest: Parameter = last_pass_only()  # elements that give a number
     # What the last pass adds to a position: a table for each axis, and a number for the tile.
-    position_tables: tuple[Operand, ...] = last_pass(())
-    position_offset: Parameter = last_pass()
+    position_tables: tuple[Operand, ...] = last_pass_only(())
+    position_offset: Parameter = last_pass_only()
     # Small floats are compared as integer keys. These are subtracted, and added again.
-    key_shift: int | None = first_pass()
-    result_key_shift: int | None = last_pass()
+    key_shift: int | None = first_pass_only()
+    result_key_shift: int | None = last_pass_only()
 
     def make_results(self, call: WindowedCall, dtype: Any) -> list[ArrayInfo]:
         is_fractional = bool(call.fusion.src or call.fusion.post_ops or self.min_count > 1)
@@ -85,7 +91,7 @@ class Pick(Kind):
     def takes_codes(self, source: Source) -> bool:
         return source.zero_point is None if source.x.stored.is_float else not self.skips_nan
 
-    def planned(self, builder: Builder, problem: PoolProblem) -> tuple[Kind, PoolProblem]:
+    def with_arithmetic(self, builder: Builder, problem: PoolProblem) -> tuple[Kind, PoolProblem]:
         if self.min_count > 1:
             accumulator = count_format(problem, self.min_count)
             counting = replace(self, accumulator=accumulator, counts=True, fewest=self.min_count)
@@ -181,7 +187,7 @@ class Pick(Kind):
             return value, constant(0, self.position_format, value.lanes)
         return (value, presence(value)) if self.counts else (value,)
 
-    def moved(self, partial: Partial, distance: Any) -> Partial:
+    def shifted(self, partial: Partial, distance: Any) -> Partial:
         return (partial[0], partial[1] + distance) if self.position_format else partial
 
     def combine(self, left: Partial, right: Partial) -> Partial:

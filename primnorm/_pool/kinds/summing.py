@@ -12,7 +12,7 @@ from primnorm._family.windows import Windows
 from primnorm._plan import tuning
 from primnorm._plan.builder import Builder
 from primnorm._plan.sizes import Size, is_fixed
-from primnorm._pool.kernels.reducer import Load, Partial, last_pass, no_pass
+from primnorm._pool.kernels.reducer import Load, Partial, last_pass_only, planner_only
 from primnorm._pool.kinds.base import Kind
 from primnorm._pool.kinds.counting import presence
 from primnorm._pool.passes import longest_chain
@@ -30,12 +30,12 @@ class Summing(Kind):
     """Its partial is a sum for each of its `terms`, and then perhaps a count of the elements."""
 
     counts: bool = False
-    fewest: Parameter = last_pass()  # elements that give a number
+    fewest: Parameter = last_pass_only()  # elements that give a number
     # The size of a window: a number, times a table for each of the `uneven` axes.
-    size: Parameter = last_pass()
-    size_tables: tuple[Operand, ...] = last_pass(())
-    size_format: Format = last_pass(FLOAT64)
-    uneven: Mapping[str, Windows] | None = no_pass()
+    size: Parameter = last_pass_only()
+    size_tables: tuple[Operand, ...] = last_pass_only(())
+    size_format: Format = last_pass_only(FLOAT64)
+    uneven: Mapping[str, Windows] | None = planner_only()
 
     def sized_by(self, windows: Mapping[str, Windows]) -> Self:
         """With the `size` of these windows."""

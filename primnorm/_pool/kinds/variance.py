@@ -15,7 +15,7 @@ from primnorm import dispatch
 from primnorm._family.windowed import WindowedCall
 from primnorm._plan.arrays import ArrayInfo
 from primnorm._plan.builder import Builder
-from primnorm._pool.kernels.reducer import Load, Partial, first_pass, last_pass
+from primnorm._pool.kernels.reducer import Load, Partial, first_pass_only, last_pass_only
 from primnorm._pool.kinds.base import Kind
 from primnorm._pool.kinds.counting import presence, unless_too_few
 from primnorm._pool.kinds.summing import Summing
@@ -46,10 +46,10 @@ _LEAST_SHARE_PER_ADDITION = 3 * 2.0**-53 / 1.9e-5
 
 
 class Variance(Summing):
-    ddof: Parameter = last_pass()
-    returns_mean: bool = last_pass(False)
-    taps: Parameter = last_pass()  # of a whole window
-    chain: Parameter = last_pass()  # the most additions in a row, if the sums may be inexact
+    ddof: Parameter = last_pass_only()
+    returns_mean: bool = last_pass_only(False)
+    taps: Parameter = last_pass_only()  # of a whole window
+    chain: Parameter = last_pass_only()  # the most additions in a row, if the sums may be inexact
 
     def make_results(self, call: WindowedCall, dtype: Any) -> list[ArrayInfo]:
         call.make_result(dtype, call.result_shape)
@@ -70,7 +70,7 @@ class Variance(Summing):
     def retries_ordinary_data(self) -> bool:
         return True
 
-    def planned(self, builder: Builder, problem: PoolProblem) -> tuple[Kind, PoolProblem]:
+    def with_arithmetic(self, builder: Builder, problem: PoolProblem) -> tuple[Kind, PoolProblem]:
         x, taps = problem.elements, problem.axes.taps
         fewest = self.min_count if self.min_count > 1 else None
         kind = replace(self, accumulator=FLOAT64, counts=self.skips_nan, fewest=fewest, taps=taps)
@@ -159,8 +159,8 @@ class _AboutPivot(Variance):
     """Its partial is a *pivot*, which is one of the window's own elements; the sums of the
     distances from that, and of their squares; and a count."""
 
-    halvings: Parameter = first_pass()
-    doublings: Parameter = last_pass()
+    halvings: Parameter = first_pass_only()
+    doublings: Parameter = last_pass_only()
 
     @property
     def identity(self) -> tuple[float, ...]:

@@ -26,13 +26,13 @@ from primnorm._simd.spec import RowShape
 class PassPlan:
     tile: PoolTile
     tables: TileTables
-    kind: Kind
+    kind: Kind  # for the planner's questions
     axes: tuple[str, ...]  # that it pools
     pooled: Collection[str]  # once it has
     nest: Nest  # of what it delivers
     unroll: int
     # The fields that all kernels have.
-    reducer: Reducer
+    reducer: Reducer  # the kind, with just what this pass needs
     x: View
     x_others: tuple[View, ...]
     delivery: Delivery

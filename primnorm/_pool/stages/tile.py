@@ -39,18 +39,21 @@ STAGE_MAKERS: dict[type[PoolKernel], Callable[[PassPlan], Stage]] = {
 def pool_tile(
     tile: PoolTile, kind: Kind, problem: PoolProblem, passes: Sequence[Pass]
 ) -> list[Stage]:
-    """The stages from the problem's source to its delivery. Either may be the tile's scratch."""
+    """The stages from the problem's source to its delivery.
+
+    Either may be this tile's scratch, if other stages of the phase come before or after.
+    """
     inputs = tile.inputs.of_arrays((problem.source.x, *problem.source_others))
     stages = list[Stage]()
     if problem.prologue:
         stages, elements = problem.prologue(tile, problem.source)
         inputs = (elements,)
     tables = TileTables(tile, kind.accumulator.size, passes)
-    pooled = {axis for axis, each in tile.windows.items() if each.is_identity}
+    pooled = {axis for axis, each in tile.windows.items() if each.is_identity}  # or as good as
     for number, (kernel, axes) in enumerate(passes):
         pooled |= set(axes)
-        is_last = number == len(passes) - 1
-        if is_last:
+        is_last_here = number == len(passes) - 1
+        if is_last_here:
             own_kind, delivery = tile.outputs.of_arrays(
                 (kind.with_tables(tables), problem.delivery)
             )
@@ -58,15 +61,16 @@ def pool_tile(
             margins = row_margins(tile, kind, passes[number + 1])
             own_kind = kind
             delivery = into_partials([tile.scratch(pooled, f, margins) for f in kind.formats])
-        unroll = _unroll(tile, kind, kernel, delivery if is_last else None)
-        # Scratch has its inputs in one box. An array has them in two along each wrapping axis.
+        unroll = _unroll(tile, kind, kernel, delivery if is_last_here else None)
+        # With "wrap" padding, a tile's inputs may lie at both ends of an axis of the array. Unless
+        # this pass pools that axis, it takes each end as a box of its own, and scratch joins them.
         wrapping = [] if inputs[0].is_scratch else [a for a in tile.wrapping if a not in pooled]
         for box in tile.boxes(wrapping):
             plan = PassPlan(
                 tile=tile,
                 tables=tables,
                 kind=kind,
-                reducer=own_kind.in_pass(number == 0, is_last),
+                reducer=own_kind.in_pass(number == 0, is_last_here),
                 axes=axes,
                 pooled=set(pooled),
                 nest={**tile.after(pooled).sizes, **box.sizes},
@@ -85,7 +89,7 @@ def into_partials(parts: Sequence[View]) -> Delivery:
 
 
 def dequantize_tile(tile: PoolTile, source: Source) -> tuple[list[Stage], View]:
-    """A `Prologue`."""
+    """A `Prologue`: the real values of the tile's inputs go to scratch."""
     source, arithmetic, stages = tile.inputs.of(source), source.x.loaded, []
     real = tile.scratch((), arithmetic).but(slack="read")
     for box in tile.boxes(tile.wrapping):

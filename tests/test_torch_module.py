@@ -251,7 +251,7 @@ def test_a_graph_that_was_exported_without_gradients_has_them(rng, case):
         def forward(self, x):
             return getattr(pnt, name)(x, *rest)
 
-    exported = torch.export.export(Model(), (x.detach(),)).module()
+    exported = torch.export.export(Model(), (x.detach(),), strict=False).module()
     assert_like_pytorch(name, [x, *rest], lambda x, *_: exported(x))
 
 

@@ -26,7 +26,7 @@ _DIGEST_SIZE = hashlib.sha256().digest_size
 def folder() -> Path | None:
     if chosen := os.environ.get("PRIMNORM_CACHE_DIR"):
         return Path(chosen)
-    home = platformdirs.user_cache_path("primnorm", appauthor=False)
+    home = platformdirs.user_cache_path("primnorm", appauthor=False, opinion=False)
     return home if home.is_absolute() else None  # a user without a home has "~"
 
 

@@ -38,7 +38,7 @@ def job(w: Workload) -> Job:
 
 def loop_for(w: Workload) -> Loop:
     """Raises NotImplementedError if no loop takes this kind of work, or these sizes."""
-    if w.offset or w.post not in (None, "relu") or (w.op != "reorder" and w.out_dtype != w.dtype):
+    if w.post not in (None, "relu") or (w.op != "reorder" and w.out_dtype != w.dtype):
         raise NotImplementedError
     choose = {"pool": _pool, "reorder": _reorder}.get(w.family, _channel_norm)
     loop = _rows(w) if w.layout == "ab" and w.family != "reorder" else choose(w)

@@ -97,7 +97,10 @@ def test_a_new_kind_of_window_has_borders_long_windows_and_fusion(rng):
     x = sample(rng, (40, 50))
     check_range(x, 5, 1, 2, layout="hw", padding_mode="wrap")
     check_range(sample(rng, 300_000), 100_000, axes=0)
-    q, expected = pn.quantize(x, 0.125), range_pool(pn.fake_quantize(x, 0.125), 2, layout="hw")
+    q, expected = (
+        pn.quantize(x, 0.125),
+        range_pool(pn.fake_quantize(x, pn.Quant(0.125)), 2, layout="hw"),
+    )
     got = range_pool(q, 2, layout="hw", src_quant=pn.Quant(0.125), post_ops=pn.post.mul(2))
     assert_same(got, 2 * expected)
     expected = range_pool(x, 3, 1, 1, layout="hw")

@@ -315,7 +315,7 @@ def _fake(given, y):
     quant, dtype = given["quant"], given.get("dtype", I8)
     scaling = quant.scale, quant.zero_point
     scaling = [calibration.expand(a, y.shape, quant.axis, quant.block_size) for a in scaling]
-    arithmetic = _conversion_arithmetic(given["x"].dtype, dtype, y.dtype)
+    arithmetic = _conversion_arithmetic(np.asarray(given["x"]).dtype, dtype, y.dtype)
     q = narrowing.quantize(given["x"], dtype, *scaling, arithmetic)
     assert_same(y, narrow(narrowing.dequantize(q, *scaling, arithmetic), y.dtype, saturate=True))
 

@@ -25,12 +25,16 @@ X86 = {
     "PoolScan": r"v?paddw",  # bytes are summed as integers
     "PoolBlocks": r"v?paddw",
     "CheckArgmax": r"v?pmaxub",
+    "CheckFinite": r"v?(p?cmp|pmax|p?and|pternlog)\w*",
+    "FindSignedScales": r"v?p(min|cmpgt)\w+",
+    "PoolRadix": r"v?(pmax\w+|maxps|padd\w|addps)",
     "Transpose": r"v?(p?unpck|shufp|perm)\w+",
     "UnpackBits": r"v?(p?and|psrl|pternlog)\w*",
     "PackBits": r"v?(p?or|p?and|psll|pternlog)\w*",
     "StoreExtrema": r"v?p(min|max|cmpgt)\w+",
     "Zero": r"v?mov(up[sd]|dqu\d*)",
     "PoolCopy": r"v?mov(up[sd]|dqu\d*)",
+    "CopySums": r"v?mov(up[sd]|dqu\d*)",
 }
 ARM = {
     "arithmetic": r"f(add|sub|mul|div|max|maxnm|ml[as]|cmg[te])",
@@ -38,16 +42,20 @@ ARM = {
     "PoolScan": r"uaddw",
     "PoolBlocks": r"(uaddlp?|usra)",
     "CheckArgmax": r"umax",
+    "CheckFinite": r"(f?cm\w+|fac\w+|[su]max)",
+    "FindSignedScales": r"(smin|cmgt)",
+    "PoolRadix": r"([su]max|f?add|fcmg[te])",
     "Transpose": r"(zip|uzp|trn)[12]",
     "UnpackBits": r"(and|ushr)",
     "PackBits": r"(orr|shl|sli|and)",
     "StoreExtrema": r"(smin|smax)",
     "Zero": r"(dup|movi)",
     "PoolCopy": r"(ld[rp1]|st[rp1])",
+    "CopySums": r"(ld[rp1]|st[rp1])",
 }
-# Their vectors are as long as one pixel's channels, or one row of a table of bytes.
-NARROW = {"BlockGradients", "StoreExtrema"}
-ANY_VECTOR = r"(%[xyz]mm|v\d+\.)"
+# Their vectors are as long as one pixel's channels, a row of a table of bytes, or narrowed sums.
+NARROW = {"BlockGradients", "StoreExtrema", "CopySums"}
+ANY_VECTOR = r"(%[xyz]mm|v\d+\.|\bq\d+)"
 SCALAR_ARITHMETIC = (
     r"^\s*(v?(add|sub|mul|div|max|fn?m(add|sub)\d+)s[sd]\s|f(add|sub|mul|div)\s+[sd]\d)"
 )
@@ -86,10 +94,14 @@ def aarch64_assembly():
 
 
 def inner_loops(listing):
-    """The text from each label to a later jump back to it, unless another such lies within."""
+    """The text from each label to a later jump back to it, unless another such lies within.
+
+    Loops without any vector, which copy the lanes of strided operands, do not count.
+    """
     labels = {found[1]: found.start() for found in re.finditer(r"^(\.LBB\w+):", listing, re.M)}
     jumps = re.finditer(r"^\s.*\s(\.LBB\w+)$", listing, re.M)
     loops = [(labels[jump[1]], jump.end()) for jump in jumps if labels[jump[1]] < jump.start()]
+    loops = [(start, end) for start, end in loops if re.search(ANY_VECTOR, listing[start:end])]
     return [
         listing[start:end]
         for start, end in loops
@@ -97,11 +109,11 @@ def inner_loops(listing):
     ]
 
 
-def has_vector_loop(listing, instruction, operand):
+def has_vector_loop(listing, instruction, operand, may_add_lanes=False):
     """Whether some inner loop has full-width instructions, and more of them than scalar ones."""
     return any(
         len(re.findall(rf"^\s*{instruction}\s.*{operand}", loop, re.M))
-        > len(re.findall(SCALAR_ARITHMETIC, loop, re.M))
+        > (0 if may_add_lanes else len(re.findall(SCALAR_ARITHMETIC, loop, re.M)))
         for loop in inner_loops(listing)
     )
 
@@ -115,6 +127,7 @@ def without_vectors(listings, instructions, register):
             listing,
             instructions.get(name, instructions["arithmetic"]),
             ANY_VECTOR if name in NARROW else register,
+            may_add_lanes=name == "ScatterGradients",  # whose addresses may collide
         )
     ]
 

@@ -168,9 +168,7 @@ LONGEST_SLIDING_STRIDE = 8  # beyond it, pooling at every position wastes too mu
 LONGEST_SLIDING_SPAN = 4096  # pixels of padding that a row of scratch may need
 FEWEST_RADIX_TAPS = 12  # along a row, from which sweeps take fewer loads than all taps do
 FEWEST_SCANNED_WINDOWS = 7  # that hold each row, from which two loads and the scratch are cheaper
-LONGEST_SEGMENT = (
-    16  # outputs of a scan, unless its windows are huge: few streams for the prefetcher
-)
+LONGEST_SEGMENT = 16  # outputs of a scan, unless its windows are huge: few streams to prefetch
 SEGMENT_COST = 4  # in loads of a row
 SCAN_LOOKAHEAD = 512  # how far along its rows a scan prefetches
 CHUNK_WINDOWS = 3  # a thread scans so many windows' length in a row, as it has to prime the totals

@@ -14,7 +14,7 @@ from primnorm._args.layout import as_layout
 from primnorm._args.quant import as_granularity, block_sizes
 from primnorm._call.public import described
 from primnorm._fusion.arguments import as_steps
-from primnorm._plan.sizes import value_of
+from primnorm._plan.sizes import round_up, value_of
 from primnorm._runtime import program
 from primnorm.dask._lazy_values import LazyQuant
 from primnorm.dask._sources import as_operand, check_lazy, lazy_if_unread
@@ -90,7 +90,7 @@ def blocks_of(x: da.Array, axis: Any, block_size: Any) -> dict[int, int]:
 def with_whole_blocks(x: da.Array, blocks: Mapping[int, int]) -> da.Array:
     """Where chunks would split a block, equal ones of whole blocks take their place."""
     sizes = {
-        axis: -(-max(x.chunks[axis]) // block) * block
+        axis: round_up(max(x.chunks[axis]), block)
         for axis, block in blocks.items()
         if any(size % block for size in x.chunks[axis][:-1])
     }

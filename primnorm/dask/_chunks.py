@@ -14,6 +14,7 @@ from dask.base import tokenize
 from primnorm._args.quant import Quant
 from primnorm._fusion.arguments import as_steps
 from primnorm._fusion.steps import Step
+from primnorm._plan.sizes import ceil_div
 from primnorm._runtime.threads import serial
 from primnorm.dask._arguments import QUANTS
 from primnorm.dask._lazy_values import LazyQuant
@@ -25,7 +26,7 @@ Chunks = tuple[tuple[int, ...], ...]
 
 def in_blocks(sizes: Sequence[int], block: int) -> tuple[int, ...]:
     """How many blocks of scales each chunk along an axis has."""
-    return tuple(-(-size // block) for size in sizes)
+    return tuple(ceil_div(size, block) for size in sizes)
 
 
 def reduced_chunks(x: da.Array, axes: Sequence[int]) -> Chunks:

@@ -66,9 +66,8 @@ class PoolAcross(PoolKernel):
 
     windows: tuple[LevelWindows | None, ...]  # for the spatial levels that are pooled
     unrolling: Unrolling | None = None
-    run_length: int | None = (
-        None  # taps that are summed on their own, so that rounding errors stay small
-    )
+    # Taps that are summed on their own, so that rounding errors stay small.
+    run_length: int | None = None
 
     def at_tap(self, operand: Pointer, tap: Tap) -> Pointer:
         """`operand` is one of this record's, and at the window's corner."""

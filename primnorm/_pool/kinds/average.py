@@ -10,7 +10,7 @@ from typing import Any, Literal, Self
 
 from primnorm._family.windowed import WindowedCall
 from primnorm._family.windows import Windows
-from primnorm._fusion.epilogue import Epilogue, Source
+from primnorm._fusion.epilogue import Epilogue
 from primnorm._plan.arrays import ArrayInfo
 from primnorm._plan.builder import Builder
 from primnorm._plan.sizes import Size, is_fixed, same, where
@@ -50,13 +50,13 @@ Division = Literal["by size", "by power of two", "by count", "short", "nearest",
 
 
 class Average(Summing):
+    commutes_with_scaling = True
+
     divisor: Size = planner_only()  # in place of a window's size
     sums_in_floats: bool = planner_only(False)  # even integers
     division: Division = last_pass_only("by size")
     short_divisor: int | None = last_pass_only()  # for a "short" division, which compiles it in
-    narrowed_to: Format | None = (
-        last_pass_only()
-    )  # a type that holds every mean, so none is clamped
+    narrowed_to: Format | None = last_pass_only()  # it holds every mean, so none is clamped
     # In a careful plan: how often elements are halved, and results doubled.
     halvings: Parameter = first_pass_only()
     doublings: Parameter = last_pass_only()
@@ -71,9 +71,6 @@ class Average(Summing):
 
     def epilogue(self, call: WindowedCall) -> Epilogue:
         return call.epilogue(averages=True)
-
-    def takes_codes(self, source: Source) -> bool:
-        return source.zero_point is None if source.x.stored.is_float else not self.skips_nan
 
     def with_arithmetic(self, builder: Builder, problem: PoolProblem) -> tuple[Kind, PoolProblem]:
         kind = replace(self._with_divisor(problem), windows=problem.axes.windows)

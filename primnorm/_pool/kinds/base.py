@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import fields, replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from primnorm._family.windowed import WindowedCall
 from primnorm._family.windows import Windows
@@ -25,6 +25,9 @@ class Kind(Reducer):
     The methods here are called in the order in which they stand, and all have defaults. A new kind
     needs only `identity` and `combine` of `Reducer`, and perhaps `of_element` and `finish`.
     """
+
+    # Whether scaling its elements by a positive number scales its result by the same.
+    commutes_with_scaling: ClassVar[bool] = False
 
     skips_nan: bool = False
     min_count: int = planner_only(0)  # with fewer elements a window gives NaN
@@ -68,7 +71,9 @@ class Kind(Reducer):
 
     def takes_codes(self, source: Source) -> bool:
         """Whether it can pool quantized values as they are, and dequantize in `finish`."""
-        return False
+        if source.x.stored.is_float:
+            return self.commutes_with_scaling and source.zero_point is None
+        return self.commutes_with_scaling and not self.skips_nan
 
     def with_arithmetic(self, builder: Builder, problem: PoolProblem) -> tuple[Kind, PoolProblem]:
         """A copy with its accumulator. It may also change the types that arrays are seen as."""

@@ -46,6 +46,8 @@ class Pick(Kind):
     NaN wins, unless it is skipped. Of equal elements, the first does.
     """
 
+    commutes_with_scaling = True
+
     is_largest: bool
     argmax: Argmax | None = planner_only()
     positions: Size = planner_only()  # that an argmax can have
@@ -87,9 +89,6 @@ class Pick(Kind):
         is_huge = builder.size_class(positions + padding >= _LARGEST_INT32_ARGMAX)
         stored = INT64 if is_huge else INT32
         return replace(self, position_format=stored, position_units=units, positions=positions)
-
-    def takes_codes(self, source: Source) -> bool:
-        return source.zero_point is None if source.x.stored.is_float else not self.skips_nan
 
     def with_arithmetic(self, builder: Builder, problem: PoolProblem) -> tuple[Kind, PoolProblem]:
         if self.min_count > 1:

@@ -48,7 +48,8 @@ class Convert(InlineKernel):
         return EXACT  # each product and sum is rounded as ONNX's formulas round it
 
     def run(self) -> None:
-        _convert_all(self)
+        with loop(self.sizes[0]) as volume:
+            _convert_volume(self[volume])
 
     def convert(self, at: Span) -> None:
         value: Any = self.source.load(at)
@@ -66,11 +67,6 @@ class Convert(InlineKernel):
         step = self.spec.row.width if self.by_registers else width
         for offset in range(0, width, step):
             self.convert(whole(start + offset, step))
-
-
-def _convert_all(p: Convert) -> None:
-    with loop(p.sizes[0]) as volume:
-        _convert_volume(p[volume])
 
 
 def _convert_volume(p: Convert) -> None:

@@ -63,7 +63,7 @@ class Transpose(InlineKernel):
     lookahead: NextTile
 
     def run(self) -> None:
-        _transpose_all(self)
+        _first_that_suits(self, list(_strategies(self)), Ring.of(2, INT64))
 
 
 class _Strategy(NamedTuple):
@@ -191,10 +191,6 @@ class _Plane:
             offset = (self._column_offsets + column * INT64.size).scalar
         target: Pointer = self.y + offset
         return target
-
-
-def _transpose_all(p: Transpose) -> None:
-    _first_that_suits(p, list(_strategies(p)), Ring.of(2, INT64))
 
 
 def _first_that_suits(p: Transpose, strategies: Sequence[_Strategy], prefetched: Ring) -> None:

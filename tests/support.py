@@ -4,6 +4,7 @@ Cases take and return logical arrays, and move them to and from the layout under
 """
 
 import contextlib
+import ctypes
 import importlib
 import os
 import re
@@ -13,6 +14,7 @@ import numpy as np
 import pytest
 
 import primnorm as pn
+from primnorm._call import host
 from primnorm._runtime.threads import launcher
 from tests.reference import layouts, norm, pool, post, resize
 from tests.reference.narrowing import along, dequantize, is_integer, limits, narrow, quantize, widen
@@ -376,3 +378,9 @@ def random_pool(rng, kind, tag, stride=None):
             return PoolCase(kind, shape, tag, **geometry, **extras)
         except ValueError:
             continue
+
+
+def fill_workspaces_with_nan():
+    """No result may depend on what an earlier call has left in working memory."""
+    for block in filter(None, host._workspace_slots().block.tolist()):
+        ctypes.memset(block + 8, 0xFF, ctypes.c_int64.from_address(block).value)

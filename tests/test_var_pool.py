@@ -20,6 +20,7 @@ from tests.support import (
     assert_refused,
     assert_same,
     assert_same_for_any_thread_count,
+    fill_workspaces_with_nan,
     need,
     sample,
     slow_but_for,
@@ -174,3 +175,15 @@ def test_pandas_has_the_same_rolling_statistics(rng):
 def test_bad_arguments(named, options):
     x = np.ones((1, 1, 4, 4), F32)
     assert_refused(pn.var_pool, named, x, 3, 1, 1, out=np.zeros_like(x), **options)
+
+
+@pytest.mark.parametrize("width", range(2, 20))
+def test_what_an_earlier_call_left_in_scratch_does_not_make_windows_whole(rng, width):
+    x = rng.standard_normal((59, width, 5), np.float32)
+    options = {"kernel": 2, "stride": 2, "padding": ((1, 0), (1, 0)), "layout": "hwc"}
+    padded = np.pad(x.astype(F64), ((1, 0), (1, 0), (0, 0)), constant_values=np.nan)
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (2, 2), (0, 1))[::2, ::2]
+    pn.var_pool(x, **options)
+    fill_workspaces_with_nan()
+    expected = np.nanvar(windows, (-2, -1))
+    assert_close(pn.var_pool(x, **options), expected, 2e-5 * expected)

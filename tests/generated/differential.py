@@ -12,6 +12,7 @@ from tests.reference.narrowing import extended_precision
 from tests.safety import pages
 from tests.safety.calls import Call
 from tests.safety.oracle import FORWARD, arrays_of
+from tests.support import fill_workspaces_with_nan
 
 # Arguments whose values are free, so that one array may fill several of them.
 FREE = "x", "dy", "residual", "add_to_dx", "operand", "weight", "bias", "scale", "out"
@@ -61,6 +62,7 @@ def check(call, chains, shared):
     values = {key: arrays_of(copy)[0] for key, (copy, _) in before.items()}
     if "stats" in call.arguments:
         call = call.but(stats=forward_statistics(call.but(**values)))
+    fill_workspaces_with_nan()
     result = call.but(**arrays | tensors).run()
     with extended_precision():
         call.but(**values).verify(result)

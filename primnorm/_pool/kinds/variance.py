@@ -149,7 +149,8 @@ class Variance(Summing):
         of_whole = of(self.taps.astype(FLOAT64))
         if not count.lanes:
             return of(count)
-        are_whole = ~any_true(tree(minimum, pieces(count)) < self.taps)
+        # Lanes beyond the row may hold NaN, which would hide the others from a minimum.
+        are_whole = ~any_true(tree(operator.or_, [each < self.taps for each in pieces(count)]))
         return choose(  # type: ignore[no-any-return]
             are_whole, lambda: of_whole.tile(count.lanes), lambda: unspeculated(lambda: of(count))
         )

@@ -1,0 +1,1 @@
+"""Every public function, beside the call that a user would otherwise make."""

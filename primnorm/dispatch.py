@@ -21,6 +21,9 @@ class Capability(enum.Enum):
     AVX = ("avx",)  # 32-byte streaming stores, and conversion of eight floats to integers
     AVX2 = ("avx2",)  # packs, shuffles and multiply-adds of integers in 32-byte registers
     BYTE_MASKS = ("avx512bw",)  # masked loads and stores of elements of any size
+    WIDE_LOOKUP = ("avx512vbmi",)  # a shuffle of 64 bytes by a pattern in a register
+    X86_LOOKUP = ("ssse3",)  # of 16 bytes
+    ARM_LOOKUP = ("neon",)
     BFLOAT16 = ("avx512bf16",)  # rounding to it
 
 
@@ -44,15 +47,16 @@ class Target(NamedTuple):
     cores: int  # that the process may use
 
 
-_OF_NEON = Capability.ROUNDING, Capability.HALVES, Capability.FMA
-_OF_AVX2 = *_OF_NEON, Capability.AVX, Capability.AVX2
+_OF_SSE41 = Capability.ROUNDING, Capability.X86_LOOKUP
+_OF_NEON = Capability.ROUNDING, Capability.HALVES, Capability.FMA, Capability.ARM_LOOKUP
+_OF_AVX2 = *_OF_NEON, Capability.X86_LOOKUP, Capability.AVX, Capability.AVX2
 
 # The best first. Each runs on any CPU, since LLVM splits vectors that are too wide.
 VARIANTS = {
     "avx512": Variant(frozenset({"avx512f", "avx512bw", "avx512vl"}), 64, 4, tuple(Capability)),
     "avx2": Variant(frozenset({"avx2", "fma"}), 32, 4, _OF_AVX2),
     "neon": Variant(frozenset({"neon"}), 16, 4, _OF_NEON),
-    "sse41": Variant(frozenset({"sse4.1"}), 16, 4, (Capability.ROUNDING,)),
+    "sse41": Variant(frozenset({"sse4.1"}), 16, 4, _OF_SSE41),
     "generic": Variant(frozenset(), 16, 2, ()),
 }
 

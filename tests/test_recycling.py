@@ -29,9 +29,23 @@ def empty_pool():
 def test_a_dead_results_memory_serves_one_of_a_similar_size():
     address = result(1).ctypes.data
     assert recycling.idle_bytes() >= 4 * SIZE
-    assert result(2, SIZE - 1000).ctypes.data == address
+    assert abs(result(2, SIZE - 1000).ctypes.data - address) < 4096
     pn.free_memory()
     assert recycling.idle_bytes() == 0
+
+
+def test_a_repeated_call_takes_its_memory_without_the_pool():
+    x = np.ones(SIZE)
+    addresses = {pn.cast(x, np.float32).ctypes.data for _ in range(3)}
+    with mock.patch.object(recycling, "_idle_block", wraps=recycling._idle_block) as search:
+        assert {pn.cast(x, np.float32).ctypes.data for _ in range(100)} == addresses
+    assert search.call_count <= (1 if recycling._MOST_RECENT else 100)  # a sweep may come between
+
+
+@pytest.mark.parametrize("start", [0, 4, 500])
+def test_a_large_result_starts_half_a_page_from_its_input(start):
+    x = np.ones(SIZE + start, np.float32)[start:]
+    assert 2048 - 64 < (pn.apply(x, "relu").ctypes.data - x.ctypes.data) % 4096 <= 2048
 
 
 @pytest.mark.parametrize(
@@ -48,8 +62,9 @@ def test_a_dead_results_memory_serves_one_of_a_similar_size():
 )
 def test_any_view_keeps_it(hold):
     held = hold(result(1))
+    other = result(2)
     assert recycling.idle_bytes() == 0
-    result(2)
+    assert not np.shares_memory(other, result(3))
     assert (np.asarray(held) == 1).all()
 
 

@@ -57,7 +57,10 @@ def reorder(draw: Source, _: str) -> Line:
     view = x.transpose([layout.index(letter) for letter in other])
     if x.dtype == np.uint8 and draw.chance(0.5):
         rival = partial(tensor(view).to, torch.float32, memory_format=torch.contiguous_format)
-        theirs = {"numpy": partial(view.astype, np.float32, order="C"), "torch": rival}
+        theirs: dict[str, Any] = {
+            "numpy": partial(view.astype, np.float32, order="C"),
+            "torch": rival,
+        }
         return Line(partial(pn.reorder, x, layout, other, dtype="float32"), theirs)
     copies = {"numpy": x.copy} if view.flags.c_contiguous else _copies(view)  # one channel
     return Line(partial(pn.reorder, x, layout, other), copies)
@@ -67,12 +70,12 @@ def cast(draw: Source, _: str) -> Line:
     source = draw.choice(["float32", "float32", *CASTS])
     target = draw.choice(CASTS[source])
     x = draw.array(draw.matrix("float32"), source)
-    theirs = {"numpy": partial(x.astype, target)}
+    theirs: dict[str, Any] = {"numpy": partial(x.astype, target)}
     theirs["torch"] = partial(tensor(x).to, getattr(torch, target))
     return Line(partial(pn.cast, x, target), theirs)
 
 
-def _scales(draw: Source, dtype: str) -> tuple[Any, Any, dict[str, int]]:
+def _scales(draw: Source, dtype: str) -> tuple[Any, Any, dict[str, Any]]:
     """A matrix, and a scale for all of it or for each row or column."""
     x, axis = draw.array(draw.matrix("float32"), dtype), draw.choice([None, 0, 1])
     if axis is None:

@@ -69,7 +69,7 @@ def race(line: Line, turns: int) -> Row:
         for name, call in line.theirs.items()
         if not _agree(ours, _sample(call()), line.tolerance)
     ]
-    calls = {"primnorm_new": line.ours, **line.theirs}
+    calls: dict[str, Any] = {"primnorm_new": line.ours, **line.theirs}
     seconds = {name: timing.time_once(call) for name, call in calls.items()}
     best = min(seconds[name] for name in line.theirs)
     is_close = {name: name not in line.theirs or seconds[name] < HOPELESS * best for name in calls}
@@ -94,7 +94,11 @@ def race_table(
                 best = min(row["speedups"], key=row["speedups"].__getitem__)
                 times = f"{row['us']['primnorm_new']:8.0f} µs {row['speedup']:6.2f} of {best:10}"
                 print(f"{label.split()[0]:>3}", times, row["workload"], *row["faults"], flush=True)
-    return {"table": f"{TITLE}{seed}", "machine": f"{machine.hardware()}; one thread.", "rows": rows}
+    return {
+        "table": f"{TITLE}{seed}",
+        "machine": f"{machine.hardware()}; one thread.",
+        "rows": rows,
+    }
 
 
 @contextmanager

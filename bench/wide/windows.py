@@ -104,7 +104,8 @@ def resize_picture(draw: Source, _: str) -> Line:
     factor, method = draw.between(12, 300) / 100, draw.choice(["linear", *OPENCV_METHODS])
     x, layout = draw.picture(PIXELS, factor**2)
     size = _scaled(draw, x.shape[:2], factor)
-    ours = partial(pn.resize, x, size, method=method, antialias=False, layout=layout)
+    options: dict[str, Any] = {"method": method, "antialias": False, "layout": layout}
+    ours = partial(pn.resize, x, size, **options)
     theirs = partial(cv2.resize, x, size[::-1], interpolation=OPENCV_METHODS[method])
     return Line(ours, {"opencv": theirs})
 

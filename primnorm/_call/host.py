@@ -69,6 +69,7 @@ def host_address() -> int:
         set_base=set_base,
         equivalent_types=equivalent_types,
         take_memory=permanent_address(recycling.take_memory),
+        recent_leases=permanent_address(recycling.recent),
         find_and_run=_code().address("find_and_run"),
         run_share=_code().address("run_share"),
         workspaces=_workspace_slots().ctypes.data,

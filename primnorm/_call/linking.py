@@ -19,6 +19,7 @@ from primnorm._plan.stage import Stage
 from primnorm._runtime import jit, tape
 from primnorm._runtime import program as layout
 from primnorm._runtime.default_arithmetic import DefaultArithmetic
+from primnorm._runtime.recycling import SMALLEST_RECYCLED
 from primnorm._simd.spec import IF_OUT_OF_PLACE, KernelSpec
 
 _OPERATIONS = {
@@ -224,6 +225,7 @@ class _Assembler:
             shape_at=self._records([output.shape, output.strides]),
             nbytes=output.nbytes,
             aligned_from=tuning.SMALLEST_ALIGNED_RESULT,
+            placed_from=SMALLEST_RECYCLED,
             address=0,
         )
 

@@ -30,6 +30,7 @@ _POINTER_BYTES = ctypes.sizeof(ctypes.c_void_p)
 class Offsets(NamedTuple):
     """Bytes from the address of an object, which is its `id`."""
 
+    references: int  # a C int; only with the GIL is it all of them
     object_type: int
     tuple_length: int
     tuple_items: int
@@ -62,6 +63,7 @@ def offsets() -> Offsets:
     scalars = [np.float32(1.5), np.float32(-3.25)]
     strings = ["first" * 20, "second" * 20]
     return Offsets(
+        references=0,
         object_type=_find("type", [*arrays, *tuples], [id(type(o)) for o in (*arrays, *tuples)]),
         tuple_length=_find("length", tuples, [len(each) for each in tuples]),
         tuple_items=_find("items", tuples, [id(each[0]) for each in tuples]),
@@ -111,7 +113,7 @@ def _reader(field: str, kind: Any = WORD, is_pointer: bool = False) -> Intrinsic
     return Intrinsic(emit)
 
 
-object_type = _reader("object_type")
+object_type, references = _reader("object_type"), _reader("references", C_INT)
 tuple_length, tuple_items = _reader("tuple_length"), _reader("tuple_items", is_pointer=True)
 array_data, array_dtype = _reader("array_data"), _reader("array_dtype")
 array_data_field = _reader("array_data", is_pointer=True)

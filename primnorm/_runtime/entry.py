@@ -25,7 +25,7 @@ from primnorm._runtime.program import (
 from primnorm._runtime.tape import run_tape
 from primnorm._runtime.workers import launch, lent_team_at, team_at
 
-_ALIGNMENT = 64
+_ALIGNMENT, _PAGE = 64, 4096
 
 
 def _is_equal_dtype(program: int, first: int, second: int) -> bool:
@@ -87,17 +87,37 @@ def _bind(program: int, arrays: int) -> bool:
     return run_tape(program, header.input_tape_at, header.version, 0, 0)
 
 
-def _new_array(program: int, address: int) -> int:
-    """A new reference; or 0, with an exception set."""
+def _take_memory(program: int, size: int) -> int:
+    """A new reference to an array of so many bytes; or 0, with an exception set."""
+    host = host_at(header_at(program).host)
+    for number in range(native.list_length(host.recent_leases)):
+        lease = native.list_item(host.recent_leases, number)
+        is_idle = (abi.references(lease) == 1) & (words(abi.array_shape(lease))[0] == size)
+        if is_idle and _value_of(host.serial, native.stack_memory(8)) != host.true:
+            native.add_reference(lease)
+            return lease  # type: ignore[no-any-return]
+    integer = native.new_integer(size)
+    memory = native.call_with(host.take_memory, integer) if integer else 0
+    native.drop_reference(integer)
+    return memory
+
+
+def _new_array(program: int, address: int, arrays: int) -> int:
+    """A new reference; or 0, with an exception set.
+
+    A load has to wait for a recent store to the same place in another page. So a large result
+    starts half a page from the first input.
+    """
     host, output = host_at(header_at(program).host), output_at(address)
-    base = data = 0
+    base = data = place = 0
     if output.nbytes >= output.aligned_from:
-        size = native.new_integer(output.nbytes + _ALIGNMENT)
-        base = native.call_with(host.take_memory, size) if size else 0
-        native.drop_reference(size)
+        first, room = abi.tuple_items(arrays)[0], _ALIGNMENT
+        if (output.nbytes >= output.placed_from) & (abi.object_type(first) == host.ndarray):
+            place, room = (abi.array_data(first) + _PAGE // 2) & -_ALIGNMENT, _PAGE
+        base = _take_memory(program, output.nbytes + room)
         if not base:
             return 0
-        data = (abi.array_data(base) + _ALIGNMENT - 1) & -_ALIGNMENT
+        data = abi.array_data(base) + ((place - abi.array_data(base)) & (room - 1))
     shape = program + output.shape_at
     strides, flags = shape + 8 * output.rank, abi.WRITEABLE if base else 0
     native.add_reference(output.source)
@@ -127,7 +147,7 @@ def _make_output(program: int, address: int, arrays: int) -> int:
     """A new reference; or 0, with an exception set."""
     host, output = host_at(header_at(program).host), output_at(address)
     if output.kind == NEW_ARRAY:
-        item = _new_array(program, address)
+        item = _new_array(program, address, arrays)
     elif output.kind == COMPUTED or (
         output.kind == COMPUTED_IF_NEGATIVE
         and _may_be_negative(abi.tuple_items(arrays)[output.value], output.nbytes)

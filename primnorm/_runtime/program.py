@@ -68,7 +68,8 @@ class OutputWords(NamedTuple):
     rank: int
     shape_at: int  # the strides follow it
     nbytes: int
-    aligned_from: int  # bytes from which it starts a cache line, and may be recycled
+    aligned_from: int  # bytes from which it starts a cache line
+    placed_from: int  # and from which it is recycled, and placed by the first input's address
     address: int  # set when it is made
 
 
@@ -116,6 +117,7 @@ class Host(NamedTuple):
     set_base: int
     equivalent_types: int
     take_memory: int
+    recent_leases: int
     find_and_run: int
     run_share: int
     workspaces: int  # the first slot

@@ -4,6 +4,9 @@ A result's base is a *lease*: a view of a *block* of memory. Every view, buffer 
 result keeps the lease alive, so the block is idle exactly when the lease has died. No code runs at
 that moment, so the pool remembers no more bytes than it may keep idle, in use or not. A block that
 the pool has forgotten is freed with its result, like any array.
+
+The last few leases are also kept in `recent`. Native code lends one again, without coming here, if
+it has the right size and nothing else refers to it.
 """
 
 from __future__ import annotations
@@ -13,6 +16,7 @@ import functools
 import mmap
 import os
 import sys
+import sysconfig
 import weakref
 from typing import Any
 
@@ -25,6 +29,8 @@ from primnorm._runtime.threads import serial
 SMALLEST_RECYCLED = 256 << 10  # bytes; `malloc` itself reuses what is smaller
 SWEEP_SECONDS = 4  # a block is forgotten at the second sweep after it was last lent
 _MOST_BLOCKS = 64  # which a search goes through
+# Without the GIL, two threads could both count the references to a lease, and then take it.
+_MOST_RECENT = 0 if sysconfig.get_config_var("Py_GIL_DISABLED") else 4
 _LARGEST_ROOMY = 32 << 20  # bytes of a result whose block may be rounded up to a power of two
 _SLACK = 1.125  # a block that is no larger than this beside its result counts as a fit
 
@@ -46,6 +52,7 @@ _Entry = tuple[_Block, weakref.ref[Any]]
 # By block, the most recently lent last. Single operations on a dict need no lock, and none could be
 # held here: a finalizer or a signal handler may call at any moment.
 _pool: dict[int, _Entry] = {}
+recent: list[NDArray[np.uint8]] = []
 _sweeper: dict[str, object] = {}  # has an item while one runs
 
 
@@ -62,6 +69,9 @@ def take_memory(size: int) -> NDArray[np.uint8]:
     if size < SMALLEST_RECYCLED or size > keep_bytes() or serial.get():
         return np.empty(size, _BYTE)
     block = _idle_block(size)
+    if block is None and recent:
+        recent.clear()
+        block = _idle_block(size)
     if block is None:
         # Results of nearby sizes can then share it. It is roomier where they are seen to die.
         is_roomy = _CAN_DISCARD and size < _LARGEST_ROOMY and idle_bytes()
@@ -71,6 +81,9 @@ def take_memory(size: int) -> NDArray[np.uint8]:
     if size > block.touched:
         block.touched = size
     lease: NDArray[np.uint8] = np.ndarray(size, _BYTE, block)
+    recent.append(lease)
+    if len(recent) > _MOST_RECENT:
+        del recent[:1]
     _pool[id(block)] = block, weakref.ref(lease)
     if not _sweeper and _become_sweeper() and not os_threads.start(_sweep):
         _reset()  # nobody would hand the memory back
@@ -135,6 +148,7 @@ def _sweep() -> None:
     """A thread that ends when the pool is empty, so that an idle process uses no CPU."""
     while True:
         leases = {key: entry[1] for key, entry in _pool.copy().items()}
+        recent.clear()  # so that a block which is still in demand gets a new lease
         os_threads.sleep(SWEEP_SECONDS)
         for key, lease in leases.items():
             if _pool.get(key, (None, None))[1] is lease:
@@ -146,10 +160,12 @@ def _sweep() -> None:
 
 
 def idle_bytes() -> int:
+    recent.clear()
     return sum(len(block) for block, lease in _pool.copy().values() if lease() is None)
 
 
 def forget_all() -> None:
+    recent.clear()
     for key in _pool.copy():
         _forget(key)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from primnorm import dispatch
+from primnorm._simd import memory
 from primnorm._simd.formats import INT16, INT32, UINT16, Format
 from primnorm._simd.shuffles import concatenate, split
 from primnorm._simd.vector import Vector, call, constant, ir_type
@@ -12,6 +13,11 @@ _MULTIPLY_ADD_OF_BYTES = {
     16: "llvm.x86.ssse3.pmadd.ub.sw.128",
     32: "llvm.x86.avx2.pmadd.ub.sw",
     64: "llvm.x86.avx512.pmaddubs.w.512",
+}
+_LOOKUPS = {
+    Capability.WIDE_LOOKUP: "llvm.x86.avx512.permvar.qi.512",
+    Capability.X86_LOOKUP: "llvm.x86.ssse3.pshuf.b.128",
+    Capability.ARM_LOOKUP: "llvm.aarch64.neon.tbl1.v16i8",
 }
 
 
@@ -58,3 +64,16 @@ def packed_to_bytes(value: Vector, byte: Format) -> Vector:
         return quads.shuffle(order).view(byte)
 
     return concatenate([of_four(part) for part in split(value, register)])
+
+
+def lookup_bytes() -> int:
+    """The size of a table for `look_up`."""
+    return 64 if dispatch.has(Capability.WIDE_LOOKUP) else 16
+
+
+def look_up(table: Vector, places: Vector) -> Vector:
+    """The bytes at these places of a register. A place beyond it gives any value."""
+    for capability, name in _LOOKUPS.items():
+        if dispatch.has(capability):
+            return Vector(call(name, table.value.type, table.value, places.value), table.element)
+    return memory.gather(memory.spill(table), table.element, places & table.lanes - 1)

@@ -155,19 +155,20 @@ def prefetch(address: Any) -> None:
     call("llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
 
 
+def copy_ends(target: Any, source: Any, length: Vector, piece: int) -> None:
+    """Copy from `piece` bytes to twice as many, as two pieces that may overlap."""
+    for offset in (0, length - piece):
+        store(advance(target, offset), load(advance(source, offset), UINT8, piece))
+
+
 def copy_short(target: Any, source: Any, length: Vector, piece: int = 16) -> None:
-    """Copy from 2 to `2 * piece` bytes, as two pieces that may overlap."""
-
-    def both_ends() -> None:
-        for offset in (0, length - piece):
-            store(advance(target, offset), load(advance(source, offset), UINT8, piece))
-
+    """Copy from 2 to `2 * piece` bytes."""
     if piece == 2:
-        both_ends()
+        copy_ends(target, source, length, piece)
     else:
         choose(
             length >= piece,
-            both_ends,
+            lambda: copy_ends(target, source, length, piece),
             lambda: copy_short(target, source, length, piece // 2),
             False,
         )

@@ -13,6 +13,7 @@ from primnorm._family.reordering.kernels.convert import Convert
 from primnorm._family.reordering.kernels.next_tile import NextTile
 from primnorm._family.reordering.kernels.transpose import SMALLEST_STREAMED
 from primnorm._family.reordering.problem import ReorderProblem
+from primnorm._family.reordering.repacking import LoosePixels, loose_pixels, repacking_stages
 from primnorm._family.reordering.stages import (
     Padding,
     contiguous_axis,
@@ -21,7 +22,6 @@ from primnorm._family.reordering.stages import (
     descends,
     flipped,
     next_tile,
-    reversal_stages,
     transposition_stages,
     with_ends,
 )
@@ -29,8 +29,8 @@ from primnorm._plan import tuning
 from primnorm._plan.builder import Builder
 from primnorm._plan.sizes import Size, ceil_div, even_tile, key_of, maximum, round_up, same, where
 from primnorm._plan.stage import Stage
-from primnorm._plan.tiles import Loops, Tile, balanced, cut, settled
-from primnorm._plan.views import Nest, View, map_views, merged, views_in, volume
+from primnorm._plan.tiles import Loops, Tile, balanced, cut, settled, tile_sizes_for
+from primnorm._plan.views import Nest, View, dense_strides, map_views, merged, views_in, volume
 from primnorm._simd.spec import CACHE_LINE
 
 _LOOPS_IN_TARGET_ORDER = 3
@@ -65,8 +65,8 @@ class Move:
     def stages(self) -> list[Stage]:
         self._turn_forwards()
         x, y = self.x, self.y
-        if self._has_reversed_pixels():
-            return self._through_planes()
+        if pixels := self._loose_pixels():
+            return self._repacked(pixels)
         if self.source_order == self.target_order:
             return [self._in_order()]
         self.streams = bool(self.streams)
@@ -100,43 +100,46 @@ class Move:
         return transposition_stages(self.builder, tile.of(x), tile.of(y), tile, padding=padding)
 
     def _turn_forwards(self) -> None:
-        """Walk each side's innermost axis upwards in memory, unless the other side needs it so."""
-        ends = (self.x, self.source_order), (self.y, self.target_order)
-        for axis in dict.fromkeys(order[-1] for _, order in ends if order):
-            if all(descends(view, axis) for view, order in ends if order[-1] == axis):
-                turned = flipped(self.conversion, axis, self.nest[axis])
-                x = _with_known_strides(turned.source.x, self.nest, self.source_order)
-                y = _with_known_strides(turned.epilogue.y, self.nest, self.target_order)
-                self.conversion = with_ends(turned, x, y)
-        self.x, self.y = self.conversion.source.x, self.conversion.epilogue.y
+        """Walk each side's innermost axis upwards in memory; if they differ on one, the target's.
 
-    def _has_reversed_pixels(self) -> bool:
-        """Whether both sides keep a few channels together, in opposite orders, as RGB and BGR."""
-        if len(self.nest) < 2 or (inner := self.target_order[-1]) != self.source_order[-1]:
-            return False
-        if self.conversion.beta or not any(descends(end, inner) for end in (self.x, self.y)):
-            return False
-        return self.builder.size_class(self.nest[inner] <= tuning.MOST_COLOURS)
+        Where both have the same, that holds for the next ones too, along which pixels follow.
+        """
+        for depth in (1, 2) if self.source_order[-1:] == self.target_order[-1:] else (1,):
+            read, written = (order[-depth:][:1] for order in (self.source_order, self.target_order))
+            for axis in dict.fromkeys(read + written):
+                if descends(self.y if axis in written else self.x, axis):
+                    turned = flipped(self.conversion, axis, self.nest[axis])
+                    self.x = _with_known_strides(turned.source.x, self.nest, self.source_order)
+                    self.y = _with_known_strides(turned.epilogue.y, self.nest, self.target_order)
+                    self.conversion = with_ends(turned, self.x, self.y)
 
-    def _through_planes(self) -> list[Stage]:
-        """Reverse the pixels of a tile on their way to or from scratch, where they are forwards."""
-        builder, inner = self.builder, self.target_order[-1]
-        is_source = descends(self.x, inner)
-        repeated = self._with_repeated_scales(self.y if is_source else self.x)
-        if repeated:
+    def _loose_pixels(self) -> LoosePixels | None:
+        """As in a flipped picture, if the target has them in the same order of axes."""
+        shared: Nest = {}
+        for read, written in reversed(list(zip(self.source_order, self.target_order, strict=True))):
+            if read != written:
+                break
+            shared = {read: self.nest[read], **shared}
+        return None if self.is_tiny else loose_pixels(self.builder, shared, self.x)
+
+    def _repacked(self, pixels: LoosePixels) -> list[Stage]:
+        builder, size = self.builder, self.y.stored.size
+        if repeated := self._with_repeated_scales(self.y):
             conversion, tile = repeated
         else:
-            conversion = (tile := self._cut(self._tile_sizes())).of(self.conversion)
+            elements = self.target.l1 // (4 * self.x.stored.size)
+            sizes = tile_sizes_for(self.nest, elements, tuning.ROW_MULTIPLE)
+            sizes = {axis: n for axis, n in sizes.items() if axis != pixels.channel}
+            tile = cut(self.nest, sizes, self.tiles)
+            conversion = tile.of(self.conversion)
         x, y = conversion.source.x, conversion.epilogue.y
-        if self.problem.is_pure and not self.streams:
-            return reversal_stages(builder, x, y, tile, inner)
-        end = x if is_source else y
-        forwards = builder.scratch(tile.largest, end.stored).but(loaded=end.loaded)
-        if is_source:
-            last = self._convert(with_ends(conversion, x=forwards), tile, True, self._next(tile))
-            return [*reversal_stages(builder, x, forwards, tile, inner), last]
-        first = self._convert(with_ends(conversion, y=forwards), tile, False)
-        return [first, *reversal_stages(builder, forwards, y, tile, inner)]
+        strides = dense_strides({axis: self.nest[axis] for axis in filter(None, pixels)}, size)
+        is_dense = all(y.stride(axis) == stride for axis, stride in strides.items())
+        if self.problem.is_pure and is_dense and not self.streams:
+            return repacking_stages(builder, x, y, tile, pixels)
+        packed = builder.scratch(tile.largest, x.stored).but(loaded=x.loaded)
+        last = self._convert(with_ends(conversion, x=packed), tile, True)
+        return [*repacking_stages(builder, x, packed, tile, pixels), last]
 
     def _cut(self, tile_sizes: Nest, order: list[str] | None = None) -> Tile:
         """By default tiles follow each other in the target; or beyond the cache, in the source."""

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 from primnorm._family.reordering import pieces
+from primnorm._family.reordering.kernels.convert import Convert
 from primnorm._family.reordering.moves import Move, memory_order
 from primnorm._family.reordering.pieces import digits_of
 from primnorm._family.reordering.problem import ReorderProblem
@@ -24,6 +25,7 @@ from primnorm._plan.stage import Stage
 from primnorm._plan.tiles import Loops
 from primnorm._plan.views import Nest, View, all_pieces, map_views, merged, views_in, volume
 from primnorm._runtime.program import ALWAYS
+from primnorm._simd.formats import UINT16, UINT32, UINT64
 
 T = TypeVar("T")
 Ranges = dict[str, tuple[int, Size]]  # for each dimension, its first index and that after its last
@@ -77,6 +79,7 @@ class _Planner:
             self.streams = False
         jobs = []
         for nest, conversion in parts:
+            nest, conversion = self._with_pixels_as_elements(nest, conversion)
             index, tiles = _own_tiles()
             move = Move(self.builder, problem, conversion, nest, tiles, self.streams, self.is_tiny)
             jobs.append(_Job(move.stages(), index, tiles))
@@ -88,6 +91,20 @@ class _Planner:
             )
         if problem.permutes:
             self._add_companions()
+
+    def _with_pixels_as_elements(self, nest: Nest, conversion: Convert) -> tuple[Nest, Convert]:
+        """A pixel that only moves, and is as large as some integer, moves as one."""
+        x, y, (*outer, inner) = conversion.source.x, conversion.epilogue.y, list(nest) or [""]
+        size, is_packed = x.stored.size, all(same(v.stride(inner), v.stored.size) for v in (x, y))
+        if not (self.problem.is_pure and outer and is_packed):
+            return nest, conversion
+        for wide in (each for each in (UINT16, UINT32, UINT64) if each.size > size):
+            if self.builder.size_class(nest[inner] * size == wide.size):
+                x, y = x.but(stored=wide), y.but(stored=wide)
+                if self.problem.permutes:
+                    self.builder.plan.companions += transposition_companions(self.builder, x)
+                return {axis: nest[axis] for axis in outer}, copying(x, y)
+        return nest, conversion
 
     def _add_phase(self, jobs: Sequence[_Job], moved: Size) -> None:
         """All pieces advance together, each at its own pace, since they may share cache lines."""

@@ -63,7 +63,7 @@ def flipped(operands: T, axis: str, size: Size) -> T:
     return map_views(operands, flip)
 
 
-def _any_strides(view: View) -> View:
+def any_strides(view: View) -> View:
     """So that the kernel reads them from its args, whatever they are now."""
     return view.but(strides={"": 0, **view.strides})
 
@@ -134,7 +134,7 @@ def convert_stage(
     x, y = (v.but(access="any", slack="none") for v in (conversion.source.x, conversion.epilogue.y))
     conversion = map_views(
         with_ends(conversion, x, y.but(streams=streams)),
-        lambda view: _any_strides(view) if view.access == "any" else view,
+        lambda view: any_strides(view) if view.access == "any" else view,
     )
     if lookahead is None:  # a little further along `x`, wherever that is then
         lookahead = _lookahead(
@@ -143,7 +143,7 @@ def convert_stage(
     target, is_copy = builder.target, _is_copy(conversion)
     if is_copy:
         target = target._replace(register=min(target.register, tuning.WIDEST_COPY))
-    lookahead = map_views(lookahead, _any_strides)
+    lookahead = map_views(lookahead, any_strides)
     conversion = replace(conversion, lookahead=lookahead, by_registers=is_copy)
     size = max(x.in_registers.size, y.in_registers.size)
     unroll = tuning.unroll_with(target, long_formulas(conversion.epilogue.post_ops))
@@ -167,7 +167,7 @@ def index_table(
     """A table in scratch, with the weighted sum of its indices, and the stage that fills it."""
     table, levels = builder.scratch(nest, stored), innermost(list(nest), IndexTable.levels)
     kernel = IndexTable(
-        table=_any_strides(table).but(access="dense", slack="write"),
+        table=any_strides(table).but(access="dense", slack="write"),
         weights=tuple(weights.get(axis or "", 0) for axis in levels),
         real=real,
     )
@@ -261,8 +261,8 @@ def transposition_stages(
     )
     others = {axis: n for axis, n in tile.sizes.items() if axis not in (*shared, *columns, *rows)}
     kernel = Transpose(
-        x=_any_strides(raw(x)).but(access="dense"),
-        y=_any_strides(raw(y)).but(access="dense", streams=streams),
+        x=any_strides(raw(x)).but(access="dense"),
+        y=any_strides(raw(y)).but(access="dense", streams=streams),
         column_offsets=column_offsets.but(strides={}),
         row_offsets=row_offsets.but(strides={}),
         zeros=raw(zeros).but(strides={}),
@@ -287,17 +287,6 @@ def transposition_stages(
     ]
     stage = make_stage(kernel, nest, levels, shape)
     return [fill_columns, fill_rows, stage]
-
-
-def reversal_stages(builder: Builder, x: View, y: View, tile: Tile, channel: str) -> list[Stage]:
-    """Move one tile whose pixels are reversed on one side, by way of a plane for each channel."""
-    planes = builder.scratch({channel: 0} | tile.largest, x.stored)
-    builder.plan.companions += transposition_companions(builder, x)
-    stages = []
-    for pair, end in (((x, planes), x), ((planes, y), y)):
-        ends = flipped(pair, channel, tile.largest[channel]) if descends(end, channel) else pair
-        stages += transposition_stages(builder, *ends, tile)
-    return stages
 
 
 def transposition_companions(builder: Builder, view: View) -> list[Stage]:

@@ -34,7 +34,6 @@ from primnorm._simd.vector import (
     fma,
     intrinsic,
     maximum,
-    minimum,
     where,
 )
 from primnorm.dispatch import Capability

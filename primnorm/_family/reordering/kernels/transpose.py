@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from primnorm._family.reordering.kernels.index_table import MISSING
@@ -15,7 +16,7 @@ from primnorm._family.reordering.kernels.next_tile import NextTile
 from primnorm._simd.bridge import InlineKernel
 from primnorm._simd.control import choose, loop, when
 from primnorm._simd.formats import INT64
-from primnorm._simd.memory import as_number, copy_short, load, prefetch
+from primnorm._simd.memory import as_number, copy_ends, copy_short, load, prefetch
 from primnorm._simd.pointer import Pointer
 from primnorm._simd.ring import Ring
 from primnorm._simd.shuffles import (
@@ -36,6 +37,7 @@ MOST_INTERLEAVED = 4  # rows or columns, as of a pixel's colours
 PACKED_RUN = 16  # columns
 _SHORT_ROW_LINES, _RAGGED_ROW_LINES, _LONG_COLUMN_LINES = 3, 4, 8
 _MOST_KEPT_ROWS = 16  # whose addresses a loop across the columns keeps
+_GROUP_PIECES, _GROUPS_AT_ONCE = (16, 8, 4, 2), 4  # bytes; groups
 _TARGET_LOOKAHEAD = 2 * CACHE_LINE
 
 
@@ -93,6 +95,9 @@ def _strategies(p: Transpose) -> Iterator[_Strategy]:
     side, line = HALF_LINE // size, CACHE_LINE // size
     broad = max(side, 8)  # enough columns to repay finding the rows
     in_cache = p.lookahead.row_bytes == 0
+    for piece in (each for each in _GROUP_PIECES if 2 * each > size):
+        move, suits = partial(_move_groups, piece), p.group_bytes > max(piece - 1, size)
+        yield _Strategy(move, _GROUPS_AT_ONCE, 1, suits, goes_down=True)
     yield _Strategy(_move_group, 1, 1, p.group_bytes > size)
     if size >= SMALLEST_STREAMED:
         streamed = _Strategy(_transpose_tile, side, line, p.streams != 0, streams=True)
@@ -291,3 +296,14 @@ def _move_group(plane: _Plane, column: Vector, row: Vector) -> None:
     size, (source,) = plane.group_bytes, plane.sources(0, row, 1)
     target = plane.target(column) + row * size
     copy_short(target.address, (source + column * size).address, size)
+
+
+def _move_groups(piece: int, plane: _Plane, column: Vector, row: Vector) -> None:
+    """Each is at least one `piece`, and less than two."""
+    size, sources = plane.group_bytes, list(plane.sources(0, row, plane.strategy.rows))
+    for own in (column + k for k in range(plane.strategy.columns)):
+        target = plane.target(own)
+        for k, source in enumerate(sources):
+            copy_ends(
+                (target + (row + k) * size).address, (source + own * size).address, size, piece
+            )

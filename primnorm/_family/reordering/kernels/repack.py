@@ -1,0 +1,62 @@
+"""The kernel that packs small pixels which are reversed, have gaps, or both.
+
+One shuffle of a register's bytes takes several pixels. Its pattern comes from a table, so the same
+kernel serves flipped rows, BGR, RGB within RGBA and every other element, in any dtype.
+"""
+
+from __future__ import annotations
+
+from primnorm._simd import memory
+from primnorm._simd.bridge import InlineKernel
+from primnorm._simd.control import loop, repeat
+from primnorm._simd.formats import UINT8
+from primnorm._simd.integers import look_up
+from primnorm._simd.spans import whole
+from primnorm._simd.spec import Operand, Parameter
+from primnorm._simd.vector import Vector, minimum, where
+
+_UNROLL = 4
+
+
+class Repack(InlineKernel):
+    """Its levels are (volumes, planes, rows, pixels). All else counts in bytes."""
+
+    levels = 4
+
+    x: Operand  # at the start of the first register. Going backwards, its pixels are at the end
+    y: Operand
+    picks: Operand  # for each byte of some pixels, its distance from their first element
+    first_element: Parameter  # within a register
+    pixel_span: Parameter  # from a pixel's lowest byte in `x` to beyond its highest
+    pixels_per_register: Parameter
+    margin: Parameter  # with fewer pixels left in a row, a whole register would reach beyond it
+
+    def run(self) -> None:
+        volumes, planes, rows, _ = self.sizes
+        picks = self.picks[whole(0, self.spec.row.width)] + self.first_element
+        with loop(volumes) as volume, loop(planes) as plane, loop(rows) as row:
+            _repack_row(self[volume, plane, row], picks)
+
+
+def _repack_row(p: Repack, picks: Vector) -> None:
+    length, step, width = p.sizes[-1], p.pixels_per_register, p.spec.row.width
+    x, y, pitch = p.x, p.y, p.x.stride(3)
+
+    def whole_registers(start: Vector) -> None:
+        for pixel in (start + number * step for number in range(_UNROLL)):
+            pixel = minimum(pixel, last)
+            loaded = memory.load(x.moved(3, pixel).address, UINT8, width)
+            memory.store(y.moved(3, pixel).address, look_up(loaded, picks))
+
+    def partial_register(start: Vector) -> None:
+        count = minimum(step, length - start)
+        size = (count - 1) * abs(pitch) + p.pixel_span
+        skipped = where(pitch < 0, width - size, 0)
+        loaded = memory.load_first((x.moved(3, start) + skipped).address, UINT8, width, size)
+        packed = look_up(loaded, picks - skipped)
+        memory.store_first(y.moved(3, start).address, [packed], count * y.stride(3))
+
+    last = length - p.margin  # the pixel that the last whole register starts with
+    done = where(last < 0, 0, last + step)
+    repeat(0, done, _UNROLL * step, whole_registers)
+    repeat(done, length, step, partial_register)

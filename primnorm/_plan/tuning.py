@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 
 from primnorm._plan.sizes import Size, clamp, is_fixed, maximum, minimum, round_up, where
-from primnorm._simd.spec import RowShape
+from primnorm._simd.spec import CACHE_LINE, RowShape
 from primnorm.dispatch import Target
 
 # ---- Calls
@@ -248,6 +248,11 @@ def reorder_streams(target: Target, moved: Size) -> Size:
     return is_beyond_cache(target, 3 * moved // 4)
 
 
+def cached_row(target: Target, pitch: Size) -> Size:
+    """What a transposing tile in cache writes in a row. It is short if the kernel goes down it."""
+    return where((pitch % ALIASING == 0) | (target.register == CACHE_LINE), 256, 2048)
+
+
 LONGEST_GROUP = 32  # a run under this that both sides share moves as one element
 LONGEST_ZEROS = 1024  # elements in a row of zeros, which stays in L1
 WIDEST_COPY = 32  # a cache feeds no wider register, and those slow a Skylake's clock by a quarter
@@ -255,7 +260,6 @@ COPY_LOOKAHEAD = 2048
 ENOUGH_FOR_A_SIDE = 64  # elements along a side of a transposition, which repay its tables
 ALIASING = 1024  # rows a multiple of this apart fight over a few sets of the cache
 SHORT_READ_ROW, STREAMED_ROW = 1024, 256  # that a streaming tile reads, and writes, in a row
-CACHED_ROW = 2048  # that a transposing tile in cache writes in a row
 SHORTEST_TILE_RUN = 16  # elements
 SHORT_SCALED_RUN, REPEATED_SCALES = 32, 2048  # elements: fewer scales are repeated to so many
 PIECES_PER_PHASE = 24  # whose args stay in L1

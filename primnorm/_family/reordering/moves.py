@@ -11,7 +11,7 @@ import numpy as np
 
 from primnorm._family.reordering.kernels.convert import Convert
 from primnorm._family.reordering.kernels.next_tile import NextTile
-from primnorm._family.reordering.kernels.transpose import SMALLEST_STREAMED
+from primnorm._family.reordering.kernels.transpose import CROWDING_PITCH, SMALLEST_STREAMED
 from primnorm._family.reordering.problem import ReorderProblem
 from primnorm._family.reordering.repacking import LoosePixels, loose_pixels, repacking_stages
 from primnorm._family.reordering.stages import (
@@ -203,12 +203,19 @@ class Move:
         is_direct = (
             is_finished and not self.streams and y.stride(self.target_order[-1]) == y.stored.size
         )
-        if is_direct and (self.is_tiny or not _aliases(y, self.source_order[-1], tile.largest)):
+        if is_direct and (self.is_tiny or not self._is_cramped(tile.largest)):
             return stages + transposition_stages(builder, x, y, tile)
         transposed = self._scratch(tile, x)
         stages += transposition_stages(builder, x, transposed, tile, lookahead=self._next(tile, 0))
         last = copying(transposed, y) if is_finished else with_ends(conversion, x=transposed)
         return [*stages, self._convert(last, tile, True, self._next(tile, 1))]
+
+    def _is_cramped(self, nest: Nest) -> bool:
+        """Whether a register tile would write more rows of the target than a set of L1 holds."""
+        is_bound_to_cross = self.y.stored.size < SMALLEST_STREAMED or (
+            self.x.stride(self.target_order[-1]) % CROWDING_PITCH == 0
+        )
+        return _aliases(self.y, self.source_order[-1], nest) and bool(is_bound_to_cross)
 
     def _scratch(self, tile: Tile, like: View) -> View:
         sizes, size = dict(tile.largest), like.stored.size
@@ -266,7 +273,7 @@ class Move:
         if self.is_tiny:
             return {}
         is_crossed = self.source_order[-1] != self.target_order[-1]
-        is_cramped = not self.streams and _aliases(self.y, self.source_order[-1], nest)
+        is_cramped = not self.streams and self._is_cramped(nest)
         budget = self.target.l1 // 2 if is_cramped else 2 * self.target.l1
         is_lopsided, row = self.streams and is_crossed, tuning.STREAMED_ROW
         is_streamed = is_lopsided and self.y.stored.size >= SMALLEST_STREAMED
@@ -276,7 +283,8 @@ class Move:
         # In cache too, long pieces of the source repay their prefetching; bytes need squarer tiles.
         moved = self.y if self.problem.narrows else self.x
         if not (self.streams or is_cramped) and moved.stored.size >= SMALLEST_STREAMED:
-            is_lopsided, budget, row = is_crossed, 2 * budget, tuning.CACHED_ROW
+            is_lopsided, budget = is_crossed, 2 * budget
+            row = tuning.cached_row(self.target, self.y.stride(self.source_order[-1]))
         written_run = max(2 * tuning.SHORTEST_TILE_RUN, row // self.y.stored.size)
 
         def with_runs_of(length: Size) -> dict[str, Size]:

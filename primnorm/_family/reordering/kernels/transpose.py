@@ -38,6 +38,8 @@ PACKED_RUN = 16  # columns
 _SHORT_ROW_LINES, _RAGGED_ROW_LINES, _LONG_COLUMN_LINES = 3, 4, 8
 _MOST_KEPT_ROWS = 16  # whose addresses a loop across the columns keeps
 _GROUP_PIECES, _GROUPS_AT_ONCE = (16, 8, 4, 2), 4  # bytes; groups
+_BAND_LINES = 4
+CROWDING_PITCH = 512  # at a multiple, the rows of a band overflow their sets of L1
 _TARGET_LOOKAHEAD = 2 * CACHE_LINE
 
 
@@ -76,6 +78,7 @@ class _Strategy(NamedTuple):
     rows: int
     only_if: Vector | bool = True
     goes_down: bool = False  # first, and then across
+    band: int | None = None  # how far it goes that way, before it has crossed the whole plane
     prefetches: bool = False  # the next tile of the source
     prefetches_below: bool = False  # in the target
     streams: bool = False
@@ -113,19 +116,7 @@ def _strategies(p: Transpose) -> Iterator[_Strategy]:
     if size >= SMALLEST_STREAMED:
         if (half := lanes // 2) > MOST_INTERLEAVED:
             yield _Strategy(_interleave, lanes, half, (p.target_is_packed != 0) & (rows == half))
-        if lanes < line:
-            yield from _strategies_by_pitches(p, side, broad, in_cache)
-        # Whole lines of one side, so that none has to wait in L1 for its other half.
-        are_short = (columns <= _SHORT_ROW_LINES * line) & (rows > columns)
-        may_prefetch = (rows >= _TARGET_LOOKAHEAD // size) & (p.columns_ascend != 0)
-        are_long = (rows >= _LONG_COLUMN_LINES * line) & (p.rows_alias == 0)
-        suits = (are_short | are_long | _splits_lines(p)) & may_prefetch & in_cache
-        yield _Strategy(_transpose_tile, line, lanes, suits, goes_down=True, prefetches_below=True)
-        if lanes < line:
-            fill_lines = ((rows & line - 1) == 0) | (rows >= _SHORT_ROW_LINES * line)
-            yield _Strategy(
-                _transpose_tile, side, line, fill_lines & (p.rows_alias == 0) & in_cache
-            )
+        yield from _strategies_for_words(p, side, broad, in_cache)
     yield _Strategy(_transpose_tile, broad, lanes, prefetches=True, overreads=side == broad)
     # Smaller tiles, so that few shapes are left to move element by element.
     if (fewer := min(2 * side, 16)) < lanes or (fewer == lanes and side < broad):
@@ -134,20 +125,43 @@ def _strategies(p: Transpose) -> Iterator[_Strategy]:
         yield _Strategy(_transpose_tile, square, square)
 
 
-def _strategies_by_pitches(
+def _strategies_for_words(
     p: Transpose, side: int, broad: int, in_cache: Vector
 ) -> Iterator[_Strategy]:
-    """Beside the small tiles of narrow registers, reading the tables would cost an eighth."""
-    lanes, line, rows = p.spec.row.width, CACHE_LINE // p.x.stored.size, p.sizes[-1]
-    is_even = p.are_spaced_evenly != 0
-    suits = is_even & (p.rows_alias == 0) & in_cache
-    # Going down writes columns of a few ragged lines in the order of their memory.
-    is_ragged = (rows < _RAGGED_ROW_LINES * line) & ((rows & line - 1) != 0)
-    yield _Strategy(
-        _transpose_tile, side, lanes, suits & is_ragged, goes_down=True, by_pitches=True
+    """For elements of 4 bytes or more. Lines that wait in L1 must be few, or spread over its sets."""
+    size, lanes, (_, _, columns, rows) = p.x.stored.size, p.spec.row.width, p.sizes
+    line, tile, is_even = (
+        CACHE_LINE // size,
+        partial(_Strategy, _transpose_tile),
+        p.are_spaced_evenly != 0,
     )
-    yield _Strategy(_transpose_tile, side, line, suits, by_pitches=True)
-    yield _Strategy(_transpose_tile, broad, lanes, is_even, prefetches=True, by_pitches=True)
+    rows_crowd = ((p.row_pitch & CROWDING_PITCH - 1) == 0) & (rows > line // 2)
+    columns_crowd = (p.column_pitch & 2 * CROWDING_PITCH - 1) == 0
+    # Few columns at a time are few streams of stores, wherever they lie.
+    down = tile(side, line, goes_down=True, band=_BAND_LINES * line)
+    is_narrow = (columns == line) & (rows >= _LONG_COLUMN_LINES * line)
+    suits = in_cache & ~rows_crowd & ~is_narrow & (columns_crowd | int(lanes == line))
+    yield down._replace(only_if=suits & is_even, by_pitches=True)
+    yield down._replace(only_if=suits)
+    if lanes < line:  # beside such small tiles, reading the tables would cost an eighth
+        suits = is_even & (p.rows_alias == 0) & in_cache
+        # Going down writes columns of a few ragged lines in the order of their memory.
+        is_ragged = (rows < _RAGGED_ROW_LINES * line) & ((rows & line - 1) != 0)
+        yield tile(side, lanes, suits & is_ragged, goes_down=True, by_pitches=True)
+        yield tile(side, line, suits, by_pitches=True)
+        yield tile(broad, lanes, is_even, prefetches=True, by_pitches=True)
+    else:  # few rows at a time, likewise
+        suits = in_cache & rows_crowd & ~columns_crowd & (rows > line)
+        yield tile(broad, line // 2, suits, band=_BAND_LINES * line)
+    # Whole lines of one side, so that none has to wait in L1 for its other half.
+    are_short = (columns <= _SHORT_ROW_LINES * line) & (rows > columns)
+    may_prefetch = (rows >= _TARGET_LOOKAHEAD // size) & (p.columns_ascend != 0)
+    are_long = (rows >= _LONG_COLUMN_LINES * line) & (p.rows_alias == 0)
+    suits = (are_short | are_long | _splits_lines(p)) & may_prefetch & in_cache
+    yield tile(line, lanes, suits, goes_down=True, prefetches_below=True)
+    if lanes < line:
+        fill_lines = ((rows & line - 1) == 0) | (rows >= _SHORT_ROW_LINES * line)
+        yield tile(side, line, fill_lines & (p.rows_alias == 0) & in_cache)
 
 
 def _splits_lines(p: Transpose) -> Vector:
@@ -226,10 +240,14 @@ def _sweep(p: Transpose, strategy: _Strategy, prefetched: Ring) -> None:
     columns = maximum(plane.columns, strategy.columns) if strategy.overreads else plane.columns
     sides = [(plane.rows, strategy.rows), (columns, strategy.columns)]
     (first, first_step), (second, second_step) = sides[::-1] if strategy.goes_down else sides
-    with loop((first + first_step - 1) // first_step) as i:
+    steps = (second + second_step - 1) // second_step
+    # The last band takes what is left over, too.
+    band = steps if strategy.band is None else index(strategy.band // second_step)
+    bands = 1 if strategy.band is None else maximum(steps // band, 1)
+    with loop(bands) as number, loop((first + first_step - 1) // first_step) as i:
         outer = minimum(i * first_step, first - first_step)
-        with loop((second + second_step - 1) // second_step) as j:
-            inner = minimum(j * second_step, second - second_step)
+        with loop(where(number == bands - 1, steps - number * band, band)) as j:
+            inner = minimum((number * band + j) * second_step, second - second_step)
             if strategy.prefetches:
                 with when(p.lookahead.row_bytes > 0):
                     place = prefetched[0].lane(0), prefetched[1].lane(0)

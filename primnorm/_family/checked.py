@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from primnorm._args.axes import NamedAxes
@@ -11,6 +10,7 @@ from primnorm._args.layout import Layout, TrueSizes
 from primnorm._args.results import check_float, required, result_array, result_dtype, with_shape
 from primnorm._args.scales import Scales, ScaleViews
 from primnorm._family import copies
+from primnorm._family.streaming import with_streaming
 from primnorm._fusion.arguments import (
     NO_FUSION,
     Fusion,
@@ -239,7 +239,8 @@ class CheckedCall:
     def streamed(self, epilogue: Epilogue) -> Epilogue:
         """The same, but its stores bypass the cache if the result would not stay there."""
         streams = tuning.is_beyond_cache(self.builder.target, self._moved)
-        return replace(epilogue, y=epilogue.y.but(streams=streams & self.builder.is_out_of_place))
+        inputs = [self.data(name) for name in self._inputs]
+        return with_streaming(epilogue, inputs, streams & self.builder.is_out_of_place)
 
     def add_pass(self, kernel: Elementwise, epilogue: Epilogue) -> None:
         """A phase that runs a kernel on each element of the result. It has this `epilogue`."""

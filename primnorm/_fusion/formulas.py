@@ -130,10 +130,8 @@ FORMULAS = {
     ),
     "softplus": Formula(_softplus, lambda g, t, beta: g * fn.sigmoid(t * beta), is_long=True),
     "mish": Formula(lambda t: t * _tanh_of_softplus(t), _mish_gradient, is_long=True),
-    "sigmoid": Formula(fn.sigmoid, lambda g, t: g * fn.sigmoid(t) * fn.sigmoid(-t), is_long=True),
-    "tanh": Formula(
-        fn.tanh, lambda g, t: g * fn.sigmoid(2 * t) * fn.sigmoid(-2 * t) * 4, is_long=True
-    ),
+    "sigmoid": Formula(fn.sigmoid, lambda g, t: g * fn.sigmoid_slope(t), is_long=True),
+    "tanh": Formula(fn.tanh, lambda g, t: g * fn.sigmoid_slope(2 * t, 4), is_long=True),
     "exp": Formula(fn.exp, lambda g, t: g * fn.exp(t), is_long=True),
     "log": Formula(fn.log, lambda g, t: g / t, is_long=True),
     "sqrt": Formula(sqrt, lambda g, t: g / (2 * sqrt(t))),

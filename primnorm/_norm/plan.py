@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from primnorm._family.calibration.plan import add_scales
 from primnorm._family.reduction.schedule import Schedule
 from primnorm._family.reduction.stages import add_totals, by_rows
+from primnorm._family.streaming import with_streaming
 from primnorm._fusion.elementwise import Elementwise
 from primnorm._fusion.epilogue import Source, long_formulas
 from primnorm._norm.kernels.elementwise import AddResidual, Normalize
@@ -238,7 +239,7 @@ class NormPlanner:
         if residual := problem.residual:
             adding = AddResidual(source=problem.source, residual=residual.addend, y=residual.total)
             schedule.add_elementwise(adding, residual.addend.in_registers.size, self.unroll)
-        epilogue = replace(problem.epilogue, y=problem.epilogue.y.but(streams=self.is_far))
+        epilogue = with_streaming(problem.epilogue, problem.inputs, self.is_far)
         if self._takes_one_pass:
             self.add_rows(
                 NormalizeRows,

@@ -139,7 +139,9 @@ class Builder:
         return dense_array(output, output.address, shape, dtype, order)
 
     def temporary(self, like: ArrayInfo, order: Sequence[int]) -> ArrayInfo:
-        """Working memory of an array's shape and dtype."""
+        """Working memory of an array's shape and dtype. If large, it is recycled as results are."""
+        if like.nbytes > tuning.LARGEST_TEMPORARY:
+            return replace(self.allocate(like.shape, like.dtype, order), origin=None)
         return dense_array(None, self._shared(like.nbytes), like.shape, like.dtype, order)
 
     def derive(
@@ -256,6 +258,11 @@ class Builder:
         chunks = tiles if chunks is None else chunks
         threads = 1 if same(chunks, 1) else minimum(chunks, tuning.threads_for(self.target, moved))
         scratch = 0 if same(self._most_scratch, 0) else self._most_scratch + _OVERREAD
+        if not (same(threads, 1) or same(scratch, 0)):
+            arrays = sum(each.nbytes for each in self.originals.values())
+            arrays += sum(each.nbytes for each in self.plan.outputs)
+            room = tuning.scratch_per_core(self.target, arrays) * self.target.cores
+            threads = minimum(threads, maximum(room // scratch, 2))
         self.plan.phases.append(
             Phase(tuple(stages), tiles, chunks, scratch, moved, threads, descends)
         )

@@ -18,6 +18,7 @@ MOST_OPERATIONS = 4096  # kinds of call whose programs are remembered
 MOST_KNOWN_CALLS = 1024  # ways of calling one function that native code remembers
 PROGRAM_CACHE_BYTES = 8 << 20  # about a thousand programs
 SMALLEST_ALIGNED_RESULT = 32 << 10  # below this, aligning a result costs more than it saves
+LARGEST_TEMPORARY = 4 << 20  # in the workspace, which is kept for later calls only if it is small
 WORTH_RELEASING_THE_GIL = 32 << 10  # moved; taking it back can cost more than a smaller call
 
 # ---- Threads and caches
@@ -38,7 +39,7 @@ def is_tiny(target: Target, moved: Size) -> bool:
 
 
 def _least_share(target: Target) -> int:
-    return min(target.l2 // 4, 256 << 10)
+    return min(target.l2 // 4, 128 << 10)
 
 
 def is_beyond_cache(target: Target, moved: Size) -> Size:
@@ -48,6 +49,14 @@ def is_beyond_cache(target: Target, moved: Size) -> Size:
     next call to read the result from memory.
     """
     return moved > 3 * target.l3 * max(1, target.cores // target.l3_cores) // 4
+
+
+def trails_its_stores(x_address: Size, y_address: Size) -> Size:
+    """Whether each load is at the same place in its page as a store just before it.
+
+    On a Zen 3 it then waits for a streaming store, and so for the whole formula of that store.
+    """
+    return (y_address - x_address + (PAGE - 1)) % PAGE < 512
 
 
 def cache_per_core(target: Target) -> int:
@@ -61,6 +70,11 @@ def tile_bytes(target: Target, total: Size) -> Size:
         return where(total <= target.l2 // 2, total, target.l2 // 4)
     shared = clamp(total // (4 * target.cores), target.l1 // 2, max(target.l1 // 2, target.l2 // 4))
     return where(total < _least_share(target), total, shared)
+
+
+def scratch_per_core(target: Target, moved: Size) -> Size:
+    """All threads together should take no more than the call's own arrays."""
+    return maximum(moved, 64 << 20) // target.cores
 
 
 MANY_TILES = 8  # for each thread, beside which one more matters little
@@ -106,6 +120,7 @@ def unroll_with(target: Target, long_formulas: int) -> int:
 MOST_FOLDED_CELLS = 16  # whose lanes are folded together
 LONGEST_SUM = 1 << 14  # elements in a partial sum; fixed, so that a row's bits depend only on it
 MOST_COLUMNS = 2048  # in a tile of sums; memory is slower at shorter pieces of rows
+FEWEST_SHARED_COLUMNS = 512  # to which such a tile narrows, so that every core gets one
 FEWEST_SUMMED_ROW_BYTES = 1024  # of a column, before its sums go back to their table
 COLUMN_MULTIPLE = 64  # elements in a tile of channels: whole vectors in every variant
 GRADIENT_UNROLL = 2  # two sums, their coefficients and any post-ops leave registers for no more
@@ -142,12 +157,14 @@ def keeps_cores_busy(tiles: Size, threads: Size) -> Size:
 
 def row_group_bytes(target: Target, has_gradient: bool) -> int:
     """Rows wait in cache for their group's statistics. There is less room beside those of dy."""
-    return target.l1 // 2 if has_gradient else 2 * target.l1
+    if not has_gradient:
+        return 2 * target.l1
+    return target.l1 // (8 if target.register == CACHE_LINE else 2)
 
 
 def most_parameter_sums(elements: Size) -> Size:
     """Elements of all chunks' sums for the parameters together, which must stay small beside x."""
-    return maximum(elements // 128, 1 << 16)
+    return maximum(elements // 64, 1 << 16)
 
 
 # ---- Softmax and post-ops on their own
@@ -167,6 +184,7 @@ TAP_REGISTERS = 12  # that are left for the taps of a window with an argmax
 LONGEST_SLIDING_STRIDE = 8  # beyond it, pooling at every position wastes too much
 LONGEST_SLIDING_SPAN = 4096  # pixels of padding that a row of scratch may need
 FEWEST_RADIX_TAPS = 12  # along a row, from which sweeps take fewer loads than all taps do
+FEWEST_PREFIXED_TAPS = 32  # and from which prefixes and suffixes are quicker than the sweeps
 FEWEST_SCANNED_WINDOWS = 7  # that hold each row, from which two loads and the scratch are cheaper
 LONGEST_SEGMENT = 16  # outputs of a scan, unless its windows are huge: few streams to prefetch
 SEGMENT_COST = 4  # in loads of a row
@@ -192,6 +210,8 @@ GLOBAL_TILE_BYTES = 256 << 10  # about the least that is worth another thread
 NARROWEST_ACROSS = 16  # bytes of a register
 FEWEST_BLOCK_CHANNELS = 4  # with fewer, scattering whole vectors of dy is quicker
 MOST_BLOCK_TAPS = 64  # of a window, and pixels of a block; with more, the scatter is as quick
+SHORTEST_GRADIENT_ROW = 32  # pixels of dx, which repay the start of a row
+SPARSEST_GRADIENTS_IN_LANES = 4  # pixels of dx for each window
 SCATTER_WORK = 32  # adding a gradient lane by lane takes as long as moving so many bytes
 IN_LANES_WORK = 3  # times a plain pool's, with its two transpositions
 
@@ -261,7 +281,7 @@ ENOUGH_FOR_A_SIDE = 64  # elements along a side of a transposition, which repay 
 ALIASING = 1024  # rows a multiple of this apart fight over a few sets of the cache
 SHORT_READ_ROW, STREAMED_ROW = 1024, 256  # that a streaming tile reads, and writes, in a row
 SHORTEST_TILE_RUN = 16  # elements
-SHORT_SCALED_RUN, REPEATED_SCALES = 32, 2048  # elements: fewer scales are repeated to so many
+SHORT_SCALED_RUN, REPEATED_SCALES = 32, 4096  # elements: fewer scales are repeated to so many
 PIECES_PER_PHASE = 24  # whose args stay in L1
 CACHE_WAYS = 8  # of L1
 CONVERSION_WORK = 8  # a converted element takes at least as long as moving so many bytes

@@ -17,8 +17,10 @@ from primnorm._pool.axes import Axes
 def parts_to_share(builder: Builder, axes: Axes) -> dict[str, Parts]:
     """Windows that are very long, or too few to occupy the cores, are cut into parts."""
     target, parts = builder.target, {}
-    pixels = volume(axes.outputs) // axes.channels
-    tiles = pixels * ceil_div(axes.channels, tuning.FEWEST_TILE_CHANNELS)
+    row = axes.windows[axes.row]
+    in_row = row.outputs * ceil_div(axes.channels, tuning.FEWEST_TILE_CHANNELS)
+    in_row = minimum(in_row, ceil_div(row.inputs * axes.channels, tuning.FEWEST_TILE_CHANNELS))
+    tiles = volume(axes.outputs) // (axes.channels * row.outputs) * in_row
     is_idle = (tiles < 4 * target.cores) & (tuning.threads_for(target, 4 * axes.volume) > 1)
     channels = axes.channels if is_fixed(axes.channels) else tuning.PART_ELEMENTS
     for axis, each in axes.windows.items():
@@ -84,3 +86,15 @@ def radix_depth(taps: int) -> int:
     """The most additions that one value goes through."""
     sparsest = sparsest_power(taps)
     return (taps >> 2 * sparsest) + sum(2 + (taps >> 2 * power) % 4 for power in range(sparsest))
+
+
+def prefix_run(taps: int, width: int) -> int | None:
+    """The vectors that `PoolPrefixes` sums on their own, if a window has many."""
+    vectors = taps // width
+    return None if vectors <= tuning.FLOAT32_DEPTH // 2 else math.isqrt(vectors) + 1
+
+
+def prefix_depth(taps: int, width: int) -> int:
+    """The most additions that one value goes through."""
+    run = prefix_run(taps, width)
+    return (taps // width if run is None else 2 * run) + width.bit_length() + 2

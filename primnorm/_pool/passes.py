@@ -21,10 +21,11 @@ from primnorm._pool.kernels.along import (
 )
 from primnorm._pool.kernels.base import PoolKernel
 from primnorm._pool.kernels.blocks import PoolBlocks
+from primnorm._pool.kernels.prefixes import PoolPrefixes
 from primnorm._pool.kernels.reducer import Reducer
 from primnorm._pool.kernels.running import PoolRunning
 from primnorm._pool.kernels.scan import PoolScan
-from primnorm._pool.long_windows import across_depth, radix_depth, segments_of
+from primnorm._pool.long_windows import across_depth, prefix_depth, radix_depth, segments_of
 from primnorm._simd.spec import RowShape
 
 
@@ -45,6 +46,9 @@ def choose_passes(builder: Builder, axes: Axes, reducer: Reducer, is_dense: bool
         return [Pass(PoolBlocks, tuple(pooled))]
     if is_dense and reducer.may_subtract and _can_run(axes, pooled):
         return [Pass(PoolRunning, tuple(pooled))]
+    if not reducer.position_format and _takes_prefixes(builder, axes, size):
+        is_direct = is_dense and not row.mode
+        return [*(outer or ([] if is_direct else copy)), Pass(PoolPrefixes, (axes.row,))]
     if _takes_sweeps(builder, row):
         return [*(outer or copy), Pass(PoolRadix, (axes.row,))]
     if _slides(row):
@@ -62,14 +66,32 @@ def _overlap_much(windows: Windows, fewest_taps: int) -> bool:
     return is_undilated and windows.taps >= fewest_taps * windows.advance
 
 
+def _takes_prefixes(builder: Builder, axes: Axes, size: int) -> bool:
+    """Narrow elements are so many to a vector that sweeps stay quicker."""
+    row, width = axes.windows[axes.row], tuning.row_shape(builder.target, size, axes.channels).width
+    fewest = max(tuning.FEWEST_PREFIXED_TAPS, width + 1)
+    return (
+        size >= 4
+        and _overlap_much(row, fewest)
+        and row.advance == 1
+        and _is_mostly_real(builder, row)
+    )
+
+
+def _is_mostly_real(builder: Builder, row: Windows) -> bool:
+    """Or else a kernel that goes through whole windows would spend its time in padding."""
+    return builder.size_class(
+        (row.taps <= tuning.LONGEST_SLIDING_SPAN) | (row.taps <= 4 * row.inputs)
+    )
+
+
 def _takes_sweeps(builder: Builder, row: Windows) -> bool:
     if not _overlap_much(row, 1) or row.taps < tuning.FEWEST_RADIX_TAPS:
         return False
     is_strided = row.advance > tuning.LONGEST_SLIDING_STRIDE
     if is_strided and not _overlap_much(row, tuning.FEWEST_RADIX_TAPS):
         return False
-    is_mostly_real = row.taps <= 4 * row.inputs  # or the sweeps would go through padding
-    return builder.size_class((row.taps <= tuning.LONGEST_SLIDING_SPAN) | is_mostly_real)
+    return _is_mostly_real(builder, row)
 
 
 def _can_run(axes: Axes, pooled: Sequence[str]) -> bool:
@@ -135,6 +157,8 @@ def longest_chain(axes: Axes, passes: Sequence[Pass], row: RowShape) -> Size:
             taps = across_depth([axes.windows[axis] for axis in pooled])
         elif kernel is PoolScan:
             taps = segments_of(axes.windows[pooled[0]]).depth
+        elif kernel is PoolPrefixes:
+            taps = prefix_depth(taps, row.width)
         elif kernel is PoolRadix:
             taps = radix_depth(taps)
         depth += taps

@@ -1,8 +1,8 @@
 """Plans max pooling's backward pass.
 
-Each thread owns a tile of dx, so there are no atomics. With several channels and small windows,
-each block of dx gathers the gradients of its windows. Otherwise the tile is zeroed, in scratch
-unless dx itself will do, and gradients are added lane by lane.
+Each thread owns a tile of dx, so there are no atomics. With small windows, each block of dx gathers
+the gradients of its windows, in vectors over channels, over small planes, or along a row. Otherwise
+the tile is zeroed, in scratch unless dx itself will do, and gradients are added lane by lane.
 """
 
 from __future__ import annotations
@@ -18,17 +18,24 @@ from primnorm._family.windowed import WindowedCall
 from primnorm._family.windows import Anywhere, Sliding, Windows
 from primnorm._fusion.epilogue import Epilogue, Source
 from primnorm._plan import tuning
-from primnorm._plan.sizes import is_fixed, maximum, minimum, same
+from primnorm._plan.sizes import is_fixed, maximum, minimum, round_up, same
 from primnorm._plan.stage import Stage, elementwise_stage, make_stage
 from primnorm._plan.tiles import Loops, cut, settled
 from primnorm._plan.views import View, innermost, merged, views_in, volume
 from primnorm._pool.axes import Axes
+from primnorm._pool.in_lanes import fit_in_lanes, tile_in_lanes, transposing
 from primnorm._pool.kernels.base import Delivery
 from primnorm._pool.kernels.block_gradients import BlockAxis, BlockGradients
 from primnorm._pool.kernels.check_argmax import CheckArgmax
 from primnorm._pool.kernels.scatter import ScatterAxis, ScatterGradients, Zero
 from primnorm._pool.kinds.picking import Pick
 from primnorm._pool.plan import plan_pool
+from primnorm._pool.plan_planar_gradients import (
+    TileGradients,
+    can_go_by_rows,
+    plan_by_rows,
+    to_scratch,
+)
 from primnorm._pool.problem import PoolProblem
 from primnorm._pool.stages.tile import pool_tile
 from primnorm._pool.tiling import PoolTile, shared_evenly, tile_sizes
@@ -54,13 +61,18 @@ def plan_max_backward(
     The kernels' tally tells of an argmax that is out of range.
     """
     planner = _MaxBackward(call, pick, gradients)
-    has_blocks = planner.can_go_by_blocks()
+    has_blocks, has_lanes = planner.can_go_by_blocks(), planner.can_go_in_lanes()
+    has_rows = not has_lanes and planner.can_go_by_rows()
     # The scatter finds such an argmax too, but only after it has written.
-    if gradients.argmax and (has_blocks or has_out):
+    if gradients.argmax and (has_blocks or has_lanes or has_rows or has_out):
         planner.check(gradients.argmax)
     argmax = gradients.argmax or planner.argmax_in_advance()
     if has_blocks:
         planner.by_blocks(argmax)
+    elif has_lanes and argmax:
+        planner.in_lanes(argmax)
+    elif has_rows:
+        planner.by_rows(argmax)
     else:
         planner.scatter(argmax, anywhere)
 
@@ -122,27 +134,100 @@ class _MaxBackward:
         )
         self.builder.add_phase([stage], volume(nest) * stored.size, tiles.total)
 
-    def can_go_by_blocks(self) -> bool:
-        """Whether a pixel fills a small vector, and windows and blocks can be unrolled."""
+    @property
+    def _has_plain_taps(self) -> bool:
+        return not (self.has_indices or self.is_real) and self.argmax_format == UINT8
+
+    def can_go_by_rows(self) -> bool:
+        return self._has_plain_taps and can_go_by_rows(self.builder, self.axes)
+
+    def by_rows(self, argmax: View | None) -> None:
+        def gradients_for(tile: PoolTile) -> TileGradients:
+            copy, dy = to_scratch(tile, tile.inputs.of(self.dy), self.arithmetic)
+            stages, own = self._argmax_for(tile, argmax)
+            if not own.is_scratch:
+                stage, own = to_scratch(tile, own, UINT8)
+                stages.append(stage)
+            return TileGradients([copy, *stages], dy, own)
+
+        plan_by_rows(self.builder, self.axes, self.dx, gradients_for, self.units)
+
+    @property
+    def _has_small_blocks(self) -> bool:
+        """Whether windows and blocks can be unrolled."""
         axes = self.axes
-        if self.has_indices or self.argmax_format != UINT8 or self.is_real:
+        if not (
+            self._has_plain_taps and all(isinstance(w, Sliding) for w in axes.windows.values())
+        ):
             return False
-        if not all(isinstance(each, Sliding) for each in axes.windows.values()):
+        return bool(max(axes.advance, self.pick.positions) <= tuning.MOST_BLOCK_TAPS)
+
+    def can_go_by_blocks(self) -> bool:
+        """A pixel has to fill a small vector."""
+        channels = self.axes.channels
+        return (
+            self._has_small_blocks
+            and is_fixed(channels)
+            and channels >= tuning.FEWEST_BLOCK_CHANNELS
+        )
+
+    def can_go_in_lanes(self) -> bool:
+        """Where windows are sparser or larger, the scatter is quicker than the transpositions."""
+        axes = self.axes
+        if not self._has_small_blocks or axes.channel or not axes.planes:
             return False
-        has_channels = is_fixed(axes.channels) and axes.channels >= tuning.FEWEST_BLOCK_CHANNELS
-        return has_channels and max(axes.advance, self.pick.positions) <= tuning.MOST_BLOCK_TAPS
+        is_dense = all(axes.has_dense_rows(view) for view in (self.dy, self.dx))
+        suits = (
+            axes.advance <= tuning.SPARSEST_GRADIENTS_IN_LANES
+            and axes.taps <= tuning.MOST_UNROLLED_TAPS
+        )
+        return is_dense and suits and self.builder.size_class(fit_in_lanes(axes))
+
+    @property
+    def _blocks(self) -> Axes:
+        windows: Any = self.axes.windows
+        return replace(self.axes, windows={axis: each.blocks() for axis, each in windows.items()})
 
     def by_blocks(self, argmax: View | None) -> None:
-        windows: Any = self.axes.windows
-        axes = replace(self.axes, windows={axis: each.blocks() for axis, each in windows.items()})
-        pixels = self.axes.advance
+        axes, pixels = self._blocks, self.axes.advance
         elements = tuning.direct_tile_bytes(self.target, 4 * self.axes.volume) // (4 * pixels)
         sizes, tiles = tile_sizes(self.target, axes, elements) | axes.channel, Loops.over_tiles()
         sizes = shared_evenly(self.target, axes, sizes, self.moved)
         tile = PoolTile(self.builder, axes, cut(axes.outputs, sizes, tiles))
-        dy = tile.inputs.of(self.dy).but(loaded=self.arithmetic)
         stages, argmax = self._argmax_for(tile, argmax)
-        dx = self.dx.at({a: start for a, start in tile.outputs.starts.items() if a not in windows})
+        dx = self.dx.at({a: n for a, n in tile.outputs.starts.items() if a not in axes.windows})
+        # Streaming to several pixels in turn leaves lines half written: 5× slower on a Zen 3.
+        dx = dx.but(streams=self.streams if pixels == 1 else None)
+        width = min(1 << axes.channels.bit_length() - 1, tuning.lanes(self.target, 4))
+        row = RowShape(width, width, length=axes.channels)
+        stages.append(self._blocks_stage(tile, tile.inputs.of(self.dy), argmax, dx, row))
+        self.builder.add_phase(stages, self.moved, tiles.total)
+
+    def in_lanes(self, argmax: View) -> None:
+        """Small planes are transposed, so that they go by blocks as channels do."""
+        builder, tiles, lanes = self.builder, Loops.over_tiles(), tuning.lanes(self.target, 4)
+        tile = tile_in_lanes(builder, self._blocks, 4 * self.axes.advance, tiles)
+        (plane,) = tile.axes.channel
+        pixels = {axis: each.inputs for axis, each in self.axes.windows.items()}
+        room = {plane: round_up(tile.outputs.largest[plane], lanes)}
+        windows = {axis: each.outputs for axis, each in self.axes.windows.items()}
+        dy, taps = (builder.scratch(windows | room, each.stored) for each in (self.dy, argmax))
+        dx = builder.scratch(pixels | room, self.dx.stored)
+        of_dx = replace(
+            tile.outputs, sizes=tile.outputs.sizes | pixels, largest=tile.outputs.largest | pixels
+        )
+        stages = [
+            *transposing(builder, self.dy, dy, tile.inputs),
+            *transposing(builder, argmax, taps, tile.inputs),
+            self._blocks_stage(tile, dy, taps, dx, RowShape(lanes, lanes)),
+            *transposing(builder, dx, self.dx, of_dx),
+        ]
+        builder.add_phase(stages, self.moved * tuning.IN_LANES_WORK, tiles.total)
+
+    def _blocks_stage(
+        self, tile: PoolTile, dy: View, argmax: View, dx: View, row: RowShape
+    ) -> Stage:
+        windows: Any = self.axes.windows
 
         def block_axis(axis: str, each: Sliding) -> BlockAxis:
             first = tile.outputs.start(axis) + each.before // each.stride
@@ -164,19 +249,17 @@ class _MaxBackward:
             return view.but(strides={a: n for a, n in view.strides.items() if a not in windows})
 
         kernel = BlockGradients(
-            dy=unpooled(dy),
+            dy=unpooled(dy).but(loaded=self.arithmetic),
             argmax=unpooled(argmax).but(loaded=INT32),
             axes=tuple(block_axis(*each) for each in windows.items()),
-            # Streaming to several pixels in turn leaves lines half written: 5× slower on a Zen 3.
-            dx=unpooled(dx).but(streams=self.streams if pixels == 1 else None),
-            has_dense_rows=all(map(axes.has_dense_rows, (dy, argmax, dx))),
+            dx=unpooled(dx),
+            has_dense_rows=bool(row.length)
+            and all(map(tile.axes.has_dense_rows, (dy, argmax, dx))),
         )
         nest = tile.outputs.sizes
-        width = min(1 << axes.channels.bit_length() - 1, tuning.lanes(self.target, 4))
-        row = RowShape(width, width, length=axes.channels)
-        levels = [*tile.levels(nest, list(windows), 3), *axes.channel]
-        stages.append(make_stage(kernel, nest, levels, row))
-        self.builder.add_phase(stages, self.moved, tiles.total)
+        return make_stage(
+            kernel, nest, [*tile.levels(nest, list(windows), 3), *tile.axes.channel], row
+        )
 
     def scatter(self, argmax: View | None, anywhere: bool) -> None:
         builder, tiles = self.builder, Loops.over_tiles()

@@ -17,8 +17,10 @@ from primnorm._plan.sizes import (
     maximum,
     minimum,
     round_up,
+    where,
 )
 from primnorm._plan.tiles import Loops, cut
+from primnorm._plan.views import Nest, volume
 from primnorm._pool.axes import Axes
 from primnorm._pool.kernels.reducer import Reducer
 from primnorm._pool.kernels.running import PoolRunning
@@ -46,8 +48,10 @@ def cut_tiles(
     if kernel is PoolRunning:
         sizes, pooled = _running_sizes(target, axes, pooled[0], partial_size), pooled[:1]
     else:
-        elements = _elements(target, axes, passes, reducer.accumulator.size)
-        sizes = shared_evenly(target, axes, tile_sizes(target, axes, elements), moved)
+        elements = _elements(target, axes, passes, partial_size)
+        # What neighbouring tiles share along the first pass's axes is only read twice.
+        free = pooled if len(passes) > 1 and not problem.prologue else ()
+        sizes = shared_evenly(target, axes, tile_sizes(target, axes, elements, free=free), moved)
     # A first pass that reads the array itself follows its own axes around the ends.
     unwrapped = () if problem.prologue else pooled
     return PoolTile(builder, axes, cut(axes.outputs, sizes, tiles), unwrapped), tiles.total
@@ -66,9 +70,26 @@ def _running_sizes(target: Target, axes: Axes, axis: str, partial_size: int) -> 
     """Its two rows of sums should stay in L1. Each tile sums its first windows from nothing."""
     windows = axes.windows[axis]
     sizes = tile_sizes(target, axes, target.l1 // (3 * partial_size))
-    share = ceil_div(windows.outputs, target.cores)
-    tall = minimum(tuning.RUNNING_OVERLAPS * windows.overlap, share)
-    return sizes | {axis: even_tile(windows.outputs, maximum(sizes[axis], tall))}
+    others = math.prod(ceil_div(n, sizes[a]) for a, n in axes.outputs.items() if a != axis)
+    share = ceil_div(windows.outputs, ceil_div(target.cores, others))
+    tall = maximum(sizes[axis], tuning.RUNNING_OVERLAPS * windows.overlap)
+    return sizes | {
+        axis: even_tile(windows.outputs, minimum(tall, maximum(share, windows.overlap)))
+    }
+
+
+def _within_scratch(
+    target: Target, axes: Axes, sizes: Nest, first: str, partial_size: int
+) -> dict[str, Size]:
+    """With many cores, halve the tiles of large windows, though their halos then take longer."""
+    halos = [axis for axis, each in axes.windows.items() if axis != first and each.overlap]
+    if len(halos) < 2:
+        return dict(sizes)
+    room, sizes = tuning.scratch_per_core(target, 8 * axes.volume) // partial_size, dict(sizes)
+    for axis in halos * 2:
+        halved = volume(sizes | {a: axes.windows[a].most_inputs(sizes[a]) for a in halos}) > room
+        sizes[axis] = where(halved, ceil_div(sizes[axis], 2), sizes[axis])
+    return sizes
 
 
 def _scanned_tiles(
@@ -78,6 +99,7 @@ def _scanned_tiles(
     target, windows = builder.target, axes.windows[axis]
     elements = target.l1 // (3 * partial_size)  # a row, and what a sweep makes of it, stay in L1
     sizes = tile_sizes(target, axes, elements, {axis: segments_of(windows).outputs})
+    sizes = _within_scratch(target, axes, sizes, axis, partial_size)
     nest = {a: size for a, size in axes.outputs.items() if a != axis} | {axis: windows.outputs}
     outputs = cut(nest, sizes, tiles).in_order(list(axes.outputs))
     length = minimum(tuning.CHUNK_WINDOWS * (windows.overlap + 1), windows.outputs)

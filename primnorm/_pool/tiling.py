@@ -77,11 +77,16 @@ def channel_tile(target: Target, axes: Axes) -> Size:
 
 
 def tile_sizes(
-    target: Target, axes: Axes, elements: Size, segments: Mapping[str, int] | None = None
+    target: Target,
+    axes: Axes,
+    elements: Size,
+    segments: Mapping[str, int] | None = None,
+    free: Collection[str] = (),
 ) -> dict[str, Size]:
     """Tiles that take in about so many elements, unless windows overlap too much for that.
 
     Along a scanned axis tiles share no work, and are a multiple of the outputs of its `segments`.
+    Nor do they along the `free` axes.
     """
     channels = channel_tile(target, axes)
     are_global = all(each.is_global for each in axes.windows.values())
@@ -97,6 +102,8 @@ def tile_sizes(
             tiles[axis] = 1
         elif segments and axis in segments:
             tiles[axis] = round_up(clamp(elements // taken, 1, each.outputs), segments[axis])
+        elif axis in free and axis != axes.row:
+            tiles[axis] = even_tile(each.outputs, elements // taken)
         else:
             is_row = axis == axes.row and has_short_pixels
             tiles[axis] = _outputs_along(axes, axis, elements // taken, is_row)

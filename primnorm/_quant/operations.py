@@ -25,6 +25,7 @@ from primnorm._plan.builder import Arrays, Builder
 from primnorm._quant.packed import PackedWeights
 from primnorm._reorder.operations import Reordering
 
+_MOST_REMEMBERED_BYTES = 16 << 10
 _SCALAR_FLOATS = float, np.float32, np.float64
 _SCALAR_INTEGERS = int, np.int8, np.uint8, np.int16, np.uint16, np.int32, np.int64
 
@@ -42,13 +43,29 @@ def unpacked(
     if is_plain and SMALLEST_INVERTIBLE <= float(scale) <= LARGEST_INVERTIBLE:
         like = _with_zero_point(zero_point)
         return like._kind, np.array(float(scale)), like._zero_point
-    quant = Quant(scale, zero_point, axis, block_size)
+    is_small = (
+        type(scale) is np.ndarray
+        and scale.dtype.char in "fd"
+        and scale.nbytes <= _MOST_REMEMBERED_BYTES
+    )
+    if is_small and type(zero_point) is type(axis) is int and block_size is None:
+        quant = _along_one_axis(scale.tobytes(), scale.dtype, scale.shape, zero_point, axis)
+    else:
+        quant = Quant(scale, zero_point, axis, block_size)
     return quant._kind, quant._scale, quant._zero_point
 
 
 @functools.lru_cache(maxsize=512, typed=True)
 def _with_zero_point(zero_point: int) -> Quant:
     return Quant(1.0, zero_point)
+
+
+@functools.lru_cache(maxsize=64)
+def _along_one_axis(
+    scales: bytes, dtype: Any, shape: tuple[int, ...], zero_point: int, axis: int
+) -> Quant:
+    """Checking a layer's scales again would take as long as quantizing many thousand values."""
+    return Quant(np.frombuffer(scales, dtype).reshape(shape), zero_point, axis)
 
 
 @dataclass(eq=False)

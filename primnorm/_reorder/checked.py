@@ -15,7 +15,7 @@ from primnorm._family.reordering.problem import ReorderProblem, moving_bits
 from primnorm._fusion.arguments import NO_FUSION, Fusion
 from primnorm._plan.arrays import ArrayInfo
 from primnorm._plan.builder import Builder
-from primnorm._plan.sizes import Size, key_of, round_up
+from primnorm._plan.sizes import Size, round_up
 from primnorm._plan.views import View
 from primnorm._simd.formats import FLOAT8_E8M0FNU, Format, conversion_arithmetic
 from primnorm._simd.spec import IF_OUT_OF_PLACE
@@ -45,7 +45,6 @@ class ReorderCall(CheckedCall):
         """`name` is the input's."""
         super().__init__(builder, [name])
         self.options, self.fusion, fusion = options, options.fusion, options.fusion
-        self._repeatable: dict[Any, ArrayInfo] = {}
         if options.beta and "out" not in builder.arrays:
             raise ValueError(f"beta={options.beta} needs out, whose contents it scales")
         self._src, self._dst = src, dst = self._layouts(name, true_sizes := TrueSizes())
@@ -113,7 +112,7 @@ class ReorderCall(CheckedCall):
                 f"{name} has dtype {x.dtype}, which can only be moved or converted from"
             )
         conversion = self._conversion(has_arithmetic, saturates)
-        return ReorderProblem(sizes, padded, conversion, False, permutes, 1, self._repeatable)
+        return ReorderProblem(sizes, padded, conversion, False, permutes)
 
     def _conversion(self, has_arithmetic: bool, saturates: bool) -> Convert:
         x, y, options, fusion = self.x.format, self.y.format, self.options, self.fusion
@@ -155,13 +154,10 @@ class ReorderCall(CheckedCall):
 
     def _operand_view(self, array: ArrayInfo, loaded: Format) -> View:
         view = array.view(self._dst._letters, loaded)
-        if len(view.strides) == 1:
-            self._repeatable[key_of(array.address)] = array
         return view.but(access="any" if array.shape else "uniform")
 
     def _scale_views(self, side: Scales, codes: Format, arithmetic: Format) -> ScaleViews:
         def place(array: ArrayInfo, axes: Sequence[str], _: str) -> View:
-            self._repeatable[key_of(array.address)] = array
             return array.view(axes).but(access="any" if side.dimensions else "uniform")
 
         return side.views(codes, arithmetic, self.sizes.__getitem__, place)

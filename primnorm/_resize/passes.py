@@ -6,14 +6,23 @@ from typing import NamedTuple
 
 from primnorm._plan import tuning
 from primnorm._plan.builder import Builder
-from primnorm._plan.views import volume
+from primnorm._plan.sizes import Size
+from primnorm._plan.views import merged, volume
 from primnorm._resize.problem import ResizeProblem
 
 
+class PixelSteps(NamedTuple):
+    """In the source, by elements."""
+
+    pixel: Size
+    channel: Size
+
+
 class ResizePass(NamedTuple):
-    axes: tuple[str, ...] = ()  # without any it only converts. Only one that picks has several
+    axes: tuple[str, ...] = ()  # without any it only converts
     is_along: bool = False
     grows: bool = False
+    picture: PixelSteps | None = None  # if it takes the row straight from the source
 
 
 class Order(NamedTuple):
@@ -31,6 +40,10 @@ class Order(NamedTuple):
         axes = tuple(axis for axis in problem.inputs if axis in problem.windows)
         if problem.picks and not has_few_channels:
             return cls(False, (ResizePass(axes),))
+        if has_few_channels and (steps := _picture_steps(builder, problem)):
+            grown = [a for a in axes[:-1] if problem.outputs[a] > problem.inputs[a]]
+            first = ResizePass(tuple(a for a in axes if a not in grown), picture=steps)
+            return cls(True, (first,), (), tuple(ResizePass((a,), grows=True) for a in grown))
         shrinking, along, growing = list[ResizePass](), list[ResizePass](), list[ResizePass]()
         for axis in axes:
             windows = problem.windows[axis]
@@ -62,3 +75,18 @@ class Order(NamedTuple):
         """What shrinks, and what grows."""
         first = self._replace(growing=(), along=() if row_grows else self.along)
         return first, self._replace(shrinking=(), along=self.along if row_grows else ())
+
+
+def _picture_steps(builder: Builder, problem: ResizeProblem) -> PixelSteps | None:
+    """If windows have few taps at any size, and the source's rows have at most small gaps."""
+    x, windows = problem.source.x, problem.windows[problem.row]
+    if problem.is_backward or len(problem.windows) > 2 or problem.source.scale:
+        return None
+    channels = merged({axis: problem.inputs[axis] for axis in problem.channel_axes}, [x])
+    if (windows.filter.antialias and not problem.picks) or len(channels) > 1:
+        return None
+    size, fits = x.stored.size, True
+    strides = x.stride(problem.row), x.stride(next(iter(channels), None))
+    for stride in strides:
+        fits &= (stride % size == 0) & (abs(stride) <= tuning.FEWEST_RESIZED_CHANNELS * size)
+    return PixelSteps(*(each // size for each in strides)) if builder.size_class(fits) else None

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from primnorm._family.reordering.stages import (
+    any_strides,
     descends,
     flipped,
     transposition_companions,
@@ -16,10 +19,11 @@ from primnorm._plan import tuning
 from primnorm._plan.builder import Builder
 from primnorm._plan.sizes import Size, ceil_div, is_fixed, maximum, minimum, round_up, same
 from primnorm._plan.stage import Stage, elementwise_stage, make_stage
-from primnorm._plan.views import View, dense_strides, lookahead_of, volume
+from primnorm._plan.views import View, dense_strides, innermost, lookahead_of, map_views, volume
 from primnorm._resize.kernels.across import CopySums, ResizeAcross, Start, Taps
 from primnorm._resize.kernels.along import ResizeAlong
-from primnorm._resize.passes import Order, ResizePass
+from primnorm._resize.kernels.picture import ResizePicture
+from primnorm._resize.passes import Order, PixelSteps, ResizePass
 from primnorm._resize.problem import ResizeProblem
 from primnorm._resize.tables import BLOCK, ENTRY, TAP, WeightTables, identity_columns
 from primnorm._resize.tiling import Tiling
@@ -44,9 +48,22 @@ def plan_resize(builder: Builder, problem: ResizeProblem) -> None:
         halvings = _HALVINGS if order.axes else 0
         headroom = _Headroom(halvings, doublings=halvings)
     long_axes = sum(problem.windows[axis].taps > tuning.MOST_RESIZE_TAPS for axis in order.axes)
-    if problem.picks or not builder.size_class(long_axes > 0):
+    if problem.picks or order.passes[0].picture or not builder.size_class(long_axes > 0):
         _add_phase(builder, problem, order, headroom, has_parts=False)
         return
+    if (
+        len(order.axes) > 1
+        and order.shrinking
+        and builder.size_class(_leaves_cores_idle(builder, problem))
+    ):
+        # One axis alone can be cut along the others, so it goes first.
+        alone = order._replace(shrinking=order.shrinking[:1], along=(), growing=())
+        shrinking, problem = _by_way_of_a_table(builder, problem, alone.axes)
+        _add_phase(builder, shrinking, alone, headroom._replace(doublings=None), has_parts=True)
+        order, headroom = (
+            order._replace(shrinking=order.shrinking[1:]),
+            headroom._replace(halvings=0),
+        )
     row = problem.windows[problem.row]
     first, second = order.split(bool(order.along) and builder.size_class(row.outputs > row.inputs))
     if not (first.axes and second.axes):
@@ -56,6 +73,15 @@ def plan_resize(builder: Builder, problem: ResizeProblem) -> None:
     shrinking, growing = _by_way_of_a_table(builder, problem, first.axes)
     _add_phase(builder, shrinking, first, headroom._replace(doublings=None), has_parts=True)
     _add_phase(builder, growing, second, headroom._replace(halvings=0), has_parts=False)
+
+
+def _leaves_cores_idle(builder: Builder, problem: ResizeProblem) -> Size:
+    """Whether the result has too few tiles, if they are those of long windows."""
+    sides = dict.fromkeys(problem.outer_axes, 1) | dict.fromkeys(
+        problem.windows, tuning.LONG_RESIZE_TILE
+    )
+    tiles = math.prod(ceil_div(problem.outputs[axis], side) for axis, side in sides.items())
+    return tiles < tuning.busy_threads(builder.target, problem.work)
 
 
 def _add_phase(
@@ -125,7 +151,9 @@ class _TileStages:
         for this in self.passes[:-1]:
             self._resized(this)
             between = self._scratch(self.problem.working)
-            if this.is_along:
+            if this.picture:
+                stages.append(self._picture(this, this.picture, source.x, between))
+            elif this.is_along:
                 stages.append(self._along(source.x, between))
             else:
                 stages.append(self._across(this, source, Epilogue(y=between)))
@@ -183,17 +211,53 @@ class _TileStages:
         memory = self.builder.scratch({ENTRY: elements}, stored)
         return memory.but(strides={**rows, **pixels, _ROWS: pitch})
 
-    def _across(self, this: ResizePass, source: Source, epilogue: Epilogue) -> Stage:
-        builder, problem, working, x = self.builder, self.problem, self.problem.working, source.x
-        is_first, is_last = this is self.passes[0], this is self.passes[-1]
-        halvings = self.headroom.halvings if is_first else 0
-        columns = {axis: self.tables[axis].for_across(halvings) for axis in this.axes}
-        columns = columns or {"": identity_columns(builder, working, halvings)}
+    def _windows_across(
+        self, axes: Sequence[str], x: View, is_first: bool
+    ) -> tuple[tuple[Start, ...], Taps | None]:
+        problem, halvings = self.problem, self.headroom.halvings if is_first else 0
+        columns = {axis: self.tables[axis].for_across(halvings) for axis in axes}
+        columns = columns or {"": identity_columns(self.builder, problem.working, halvings)}
         starts = tuple(Start(first=own.first, stride=x.stride(a)) for a, own in columns.items())
-        (_, count, weights), taps = next(iter(columns.values())), None
-        if count and weights and not problem.picks:
-            pitch = weights.stride(TAP)
-            taps = Taps(count=count, weights=weights, pitch=pitch, empty_sum=problem.empty_sum)
+        _, count, weights = next(iter(columns.values()))
+        if problem.picks or not (count and weights):
+            return starts, None
+        pitch = weights.stride(TAP)
+        return starts, Taps(count=count, weights=weights, pitch=pitch, empty_sum=problem.empty_sum)
+
+    def _picture(self, this: ResizePass, steps: PixelSteps, x: View, y: View) -> Stage:
+        problem, tables = self.problem, self.tables[self.problem.row]
+        channels, lanes = volume(problem.inputs, problem.channel_axes), tables.lanes
+        (rows,), row_taps = self._windows_across(this.axes[:-1], x, is_first=True)
+        places, weights = tables.for_picture(channels, steps)
+        nest = {axis: self.nest[axis] for axis in problem.outer_axes}
+        strides = {axis: x.stride(axis) for axis in nest if axis not in this.axes}
+
+        def flat(table: View | None) -> View | None:
+            return table and table.but(strides={}, access="dense")
+
+        reach = (tables.inputs.size - 1) * abs(steps.pixel) + (channels - 1) * abs(steps.channel)
+        kernel = ResizePicture(
+            x=x.but(address=x.address - places.origin * x.stored.size, strides=strides),
+            length=reach + 1,
+            y=y.but(strides={axis: y.stride(axis) for axis in nest}, access="dense"),
+            taps=tables.taps,
+            rows=rows,
+            row_taps=row_taps,
+            starts=flat(places.starts),
+            ends=flat(places.ends),
+            places=flat(places.offsets),
+            tap_step=steps.pixel,
+            weights=flat(weights),
+        )
+        kernel = map_views(kernel, any_strides)  # so that it is the same whichever axes change
+        levels = [*innermost(list(nest), 2), BLOCK]
+        nest[BLOCK] = ceil_div(self.nest[problem.row] * channels, lanes)
+        return make_stage(kernel, nest, levels, RowShape(lanes, lanes))
+
+    def _across(self, this: ResizePass, source: Source, epilogue: Epilogue) -> Stage:
+        problem, working, x = self.problem, self.problem.working, source.x
+        is_first, is_last = this is self.passes[0], this is self.passes[-1]
+        starts, taps = self._windows_across(this.axes, x, is_first)
         x = x.but(strides={**x.strides, **dict.fromkeys(this.axes, 0)})
         source = replace(source, x=x)
         for axis in self.mirrored if is_first else ():

@@ -10,7 +10,8 @@ from primnorm._plan.builder import Builder
 from primnorm._plan.sizes import Size, ceil_div, clamp, minimum, round_up, where
 from primnorm._plan.stage import Stage, make_stage
 from primnorm._plan.views import View
-from primnorm._resize.kernels.tables import Normalization, RingPlaces, WeightTable, WeightTotals
+from primnorm._resize.kernels.tables import Normalization, RowPlaces, WeightTable, WeightTotals
+from primnorm._resize.passes import PixelSteps
 from primnorm._resize.problem import ResizeProblem
 from primnorm._resize.tiling import Tiling
 from primnorm._resize.windows import Resampling
@@ -72,14 +73,14 @@ class WeightTables:
 
     def for_along(
         self, channels: Size, has_mirrored_pixels: bool, has_mirrored_channels: bool
-    ) -> tuple[RingPlaces, View | None]:
+    ) -> tuple[RowPlaces, View | None]:
         """And the weights."""
         lanes, scratch = self.lanes, self.builder.scratch
         blocks = ceil_div(self.outputs.largest * channels, lanes)
         nest = {BLOCK: blocks, TAP: self.taps, ENTRY: lanes}
         reach = self.windows.most_inputs(ceil_div(lanes, channels) + 2)
         first_pixel = self.inputs.size - 1 if has_mirrored_pixels else 0
-        ring = RingPlaces(
+        ring = RowPlaces(
             offsets=scratch(nest, INT32),
             ends=scratch({BLOCK: blocks}, INT32),
             channels=channels,
@@ -90,8 +91,27 @@ class WeightTables:
             slot_bytes=lanes * self.working.size,
         )
         weights = None if self.picks else scratch(nest, self.working)
-        self._add_table(self.outputs.size * channels, halvings=0, weights=weights, ring=ring)
+        self._add_table(self.outputs.size * channels, halvings=0, weights=weights, places=ring)
         return ring, weights
+
+    def for_picture(self, channels: Size, steps: PixelSteps) -> tuple[RowPlaces, View | None]:
+        """And the weights, with a whole window's for every entry."""
+        self.taps, scratch = self.windows.filter.most_taps, self.builder.scratch
+        blocks = ceil_div(self.outputs.largest * channels, self.lanes)
+        reaches = (self.inputs.size - 1) * steps.pixel, (channels - 1) * steps.channel
+        places = RowPlaces(
+            channels=channels,
+            origin=-sum(minimum(reach, 0) for reach in reaches),
+            pixel_step=steps.pixel,
+            channel_step=steps.channel,
+            starts=scratch({BLOCK: blocks}, INT32),
+            ends=scratch({BLOCK: blocks}, INT32),
+            offsets=scratch({BLOCK: blocks, ENTRY: self.lanes}, INT32),
+        )
+        nest = {BLOCK: blocks, TAP: self.taps, ENTRY: self.lanes}
+        weights = None if self.picks else scratch(nest, self.working)
+        self._add_table(self.outputs.size * channels, halvings=0, weights=weights, places=places)
+        return places, weights
 
     def _add_table(self, entries: Size, **fields: Any) -> None:
         windows = self.windows

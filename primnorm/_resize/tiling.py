@@ -18,7 +18,7 @@ from primnorm._plan.sizes import (
     round_up,
     where,
 )
-from primnorm._plan.tiles import Loops, cut
+from primnorm._plan.tiles import Loops, balanced, cut
 from primnorm._resize.passes import ResizePass
 from primnorm._resize.problem import ResizeProblem
 from primnorm.dispatch import Target
@@ -38,6 +38,10 @@ class Tiling:
             sizes[axis] = where(is_long, tuning.LONG_RESIZE_TILE, sizes[axis])
             count = ceil_div(each.most_inputs(sizes[axis]), tuning.MOST_RESIZE_TAPS)
             parts[axis] = where(is_long, count, 1)
+        if has_parts:  # few tiles have outputs of their own, so the other axes are cut further
+            threads = tuning.busy_threads(builder.target, problem.work)
+            others = {axis: 1 for axis in [*problem.outer_axes, problem.row] if axis not in windows}
+            sizes = balanced(problem.outputs, sizes, threads, others)
         numbers = {axis: loops.add(count) for axis, count in parts.items()}
         self.is_first_part = sum(numbers.values()) == 0
         self.is_last_part = sum(numbers.values()) == sum(parts.values()) - len(parts)
@@ -61,6 +65,7 @@ class _Extents:
         # Scratch holds these only at the smaller of their two sizes.
         self.shrunk_first = () if passes[0].grows else passes[0].axes
         self.grown_last = passes[-1].axes if passes[-1].grows else ()
+        self.is_one_pass = passes[0].picture is not None and not passes[-1].grows
         has_lanes = any(each.is_along for each in passes)
         self.lanes = tuning.lanes(target, problem.working.size) if has_lanes else 1
 
@@ -77,6 +82,8 @@ class _Extents:
             room //= extents[axis]
         extents[row] = clamp(room, 1, self._whole(row))
         elements = tuning.tile_bytes(self.target, problem.work) // size
+        if self.is_one_pass:  # but for delivering its results, which should still be in L1
+            elements = minimum(elements, self.target.l1 // (3 * size))
         elements = maximum(elements, math.prod(extents.values()))
         for axis in reversed(outer):
             factor = elements // math.prod(extents.values())

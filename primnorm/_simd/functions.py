@@ -82,6 +82,14 @@ def sigmoid(x: Vector) -> Vector:
     return one / (one + exp_roughly_ranged(-x, -x.element.bits))
 
 
+def sigmoid_slope(x: Vector, factor: float = 1) -> Vector:
+    """The derivative, which is `sigmoid(x) * sigmoid(-x)`. It is scaled as `sigmoid` is."""
+    one = 2.0**-x.element.bits
+    power = exp_roughly_ranged(-abs(x), x.element.bits)
+    total = fma(power, one, 1)
+    return power / (total * total) * (one * factor)
+
+
 def tanh(x: Vector) -> Vector:
     grown = expm1(minimum(40, 2 * abs(x)))
     return copysign(grown / (grown + 2), x)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from primnorm import dispatch
 from primnorm._simd import memory
-from primnorm._simd.formats import INT16, INT32, UINT16, Format
+from primnorm._simd.formats import INT16, INT32, UINT8, UINT16, Format, signed
 from primnorm._simd.shuffles import concatenate, split
 from primnorm._simd.vector import Vector, call, constant, ir_type
 from primnorm.dispatch import Capability
@@ -77,3 +77,27 @@ def look_up(table: Vector, places: Vector) -> Vector:
         if dispatch.has(capability):
             return Vector(call(name, table.value.type, table.value, places.value), table.element)
     return memory.gather(memory.spill(table), table.element, places & table.lanes - 1)
+
+
+def permuted(table: Vector, places: Vector) -> Vector:
+    """A register's lanes, of 4 or 8 bytes, at these places. Only the places' last bits count."""
+    size = table.lanes * table.element.size
+    if dispatch.has(Capability.BYTE_MASKS if size == 64 else Capability.AVX2) and size >= 32:
+        unit, name = (
+            INT32,
+            "llvm.x86.avx2.permd" if size == 32 else "llvm.x86.avx512.permvar.si.512",
+        )
+    elif size == lookup_bytes():
+        unit, name = UINT8, None
+    else:
+        return memory.gather(memory.spill(table), table.element, places & table.lanes - 1)
+    units, parts = table.view(unit), table.element.size // unit.size
+    if parts > 1:  # each place becomes one for each unit of its lane
+        numbers = sum(part << part * unit.bits for part in range(parts))
+        ones = sum(1 << part * unit.bits for part in range(parts))
+        places = (
+            (places & table.lanes - 1).astype(signed(table.element.bits)) * (parts * ones) + numbers
+        ).view(unit)
+    if name is None:
+        return look_up(units, places).view(table.element)
+    return Vector(call(name, units.value.type, units.value, places.value), unit).view(table.element)

@@ -21,7 +21,7 @@ from primnorm._simd.control import (
     when,
 )
 from primnorm._simd.formats import INT32, INT64, UINT8, Format, signed
-from primnorm._simd.shuffles import concatenate
+from primnorm._simd.shuffles import concatenate, split
 from primnorm._simd.vector import (
     I32,
     Vector,
@@ -38,6 +38,7 @@ from primnorm.dispatch import Capability
 
 Parts = Sequence[Vector]  # the `pieces` of a vector, taken apart before any branch
 
+_WIDEST_REGISTER = 64
 _STREAM_PIECE = 16  # bytes: as much alignment as NumPy's own arrays have
 
 
@@ -67,6 +68,7 @@ def store(address: Any, vector: Vector) -> None:
 def load_first(address: Any, element: Format, lanes: int, count: Vector) -> Vector:
     """The first `count` lanes, and zeros after them."""
     size = element.size
+    prefetch(address)  # a Zen's own prefetcher takes no notice of masked loads and stores
     if size >= 4 or dispatch.has(Capability.BYTE_MASKS):
         return _masked_load(address, element, lanes, count)
     # Smaller elements have no masked load: take whole 32-bit words, then the last bytes.
@@ -93,6 +95,7 @@ def store_first(address: Any, parts: Parts, count: Vector) -> None:
     if dispatch.has(Capability.BYTE_MASKS):
         # If LLVM 22 knows that one lane is left, it stores it without narrowing it first.
         count = opaque(index(count))
+        prefetch(address)  # as in `load_first`
         for number, part in enumerate(parts):
             mask = first_lanes(part.lanes, count - number * part.lanes)
             pointer = _typed(advance(address, number * _size(part)), part.value.type)
@@ -276,3 +279,13 @@ def opaque(number: Vector, is_pinned: bool = False) -> Vector:
 def _stream_piece(address: Any, piece: Vector) -> None:
     stored = builder().store(piece.value, _typed(address, piece.value.type), align=8 * piece.lanes)
     stored.set_metadata("nontemporal", builder().module.add_metadata([I32(1)]))
+
+
+def unfolded(loaded: Vector) -> Vector:
+    """Or LLVM would make a masked load of it, which has to wait for its mask."""
+    if not dispatch.has(Capability.BYTE_MASKS) or _size(loaded) % _WIDEST_REGISTER:
+        return loaded
+    registers = split(loaded, _WIDEST_REGISTER // loaded.element.size)
+    kind = ir.FunctionType(registers[0].value.type, [registers[0].value.type])
+    hidden = (no_instruction(kind, "=v,0", [each.value], False) for each in registers)
+    return rejoined([Vector(each, loaded.element) for each in hidden])

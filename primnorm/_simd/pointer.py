@@ -12,7 +12,7 @@ from primnorm._simd.convert import decode, encode, piece_to_load, raw_type
 from primnorm._simd.formats import INT64, MASK, Format
 from primnorm._simd.shuffles import pieces
 from primnorm._simd.spans import Span
-from primnorm._simd.spec import KernelSpec, OperandSpec
+from primnorm._simd.spec import CACHE_LINE, KernelSpec, OperandSpec
 from primnorm._simd.vector import (
     Traced,
     Vector,
@@ -125,6 +125,11 @@ class Pointer(Traced):
 
     def scatter_add(self, elements: Vector, values: Vector) -> None:
         memory.scatter_add(self.address, elements, values)
+
+    @property
+    def pixels_to_line(self) -> Vector:
+        """Before the next cache line starts, where it is dense."""
+        return (-memory.as_number(self.address) & CACHE_LINE - 1) // self.pixel  # type: ignore[no-any-return]
 
     @property
     def is_prefetched(self) -> Vector:

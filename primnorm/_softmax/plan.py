@@ -105,7 +105,7 @@ class SoftmaxPlanner:
                 kept_values=kept_values,
                 pitch=pitch,
                 group=group,
-                lookahead=self._next_group(group, epilogue.y),
+                lookahead=self._next_group(group, True, epilogue.y),
             )
             self._add_rows(schedule, rows)
             return
@@ -128,8 +128,10 @@ class SoftmaxPlanner:
         epilogue = self._epilogue
         if self._is_by_rows:
             group = rows_per_group(self._target, self._length * self._read_bytes)
+            is_far = tuning.is_beyond_cache(self._target, self._moved)
+            later = self._next_group(group, True if gradient.is_log else is_far)
             rows = SoftmaxRowGradients(
-                gradient=gradient, epilogue=epilogue, group=group, lookahead=self._next_group(group)
+                gradient=gradient, epilogue=epilogue, group=group, lookahead=later
             )
             self._add_rows(schedule, rows)
             return
@@ -143,12 +145,12 @@ class SoftmaxPlanner:
         kernel = passes.SoftmaxGradient(gradient=gradient, totals=totals, epilogue=epilogue)
         self._add_last_pass(schedule, kernel)
 
-    def _next_group(self, group: Size, *results: View) -> Lookahead:
+    def _next_group(self, group: Size, only_if: Size, *results: View) -> Lookahead:
         """Exponentials leave memory idle, so fetching from L3 pays; for long rows, from L2."""
         target, rows = self._target, dict.fromkeys(list(self._kept)[-1:], group)
         near = where(self._length < tuning.LONG_SOFTMAX_ROW, target.l2, 2 * target.l1)
         later = [view.at(rows) for view in self._inputs]
-        return lookahead_of([*later, *results], self._moved > near)
+        return lookahead_of([*later, *results], only_if & (self._moved > near))
 
     def _add_rows(self, schedule: Schedule, kernel: Kernel) -> None:
         levels = [*innermost(list(self._kept), 2), self._axis]

@@ -57,7 +57,7 @@ def window_options(draw, parameters, rank):
     def each_axis(values):
         return draw(st.tuples(*[st.sampled_from(values)] * rank) | st.sampled_from(values))
 
-    kernel = each_axis([1, 2, 2, 3, 3, 3, 4, 5, 7, 13] if rank < 3 else [1, 2, 3, 3, 5])
+    kernel = each_axis([1, 2, 2, 3, 3, 3, 4, 5, 7, 13, 35] if rank < 3 else [1, 2, 3, 3, 5])
     options = {"kernel": kernel, "stride": each_axis([1, 1, 2, 2, 3, 5])}
     options["padding"] = draw(st.sampled_from([0, 1, "same", ((1, 0),) * rank]))
     extras = {

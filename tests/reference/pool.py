@@ -31,8 +31,8 @@ def _padding_pairs(padding, sizes, spans, strides):
     return np.stack([total // 2, total - total // 2], axis=1)
 
 
-def windows(spatial, kernel, stride=None, padding=0, dilation=1, ceil_mode=False):
-    """The table of a sliding pool. Raises ValueError for no window, or one with no element."""
+def geometry(spatial, kernel, stride=None, padding=0, dilation=1, ceil_mode=False):
+    """For each axis: the number of windows, their stride, dilation and span, and the padding."""
     rank, sizes = len(spatial), np.array(spatial)
     stride = kernel if stride is None else stride
     kernel, stride, dilation = (np.broadcast_to(v, rank) for v in (kernel, stride, dilation))
@@ -44,8 +44,13 @@ def windows(spatial, kernel, stride=None, padding=0, dilation=1, ceil_mode=False
         counts -= (counts - 1) * stride >= sizes + pairs[:, 0]
     if counts.min() < 1:
         raise ValueError("no window")
+    return counts, stride, dilation, spans, pairs
 
-    plane = np.pad(np.arange(sizes.prod()).reshape(spatial), pairs, constant_values=PADDING)
+
+def windows(spatial, *window, **options):
+    """The table of a sliding pool. Raises ValueError for no window, or one with no element."""
+    counts, stride, dilation, spans, pairs = geometry(spatial, *window, **options)
+    plane = np.pad(np.arange(math.prod(spatial)).reshape(spatial), pairs, constant_values=PADDING)
     plane = np.pad(plane, [(0, step) for step in stride], constant_values=OUTSIDE)
     starts = [slice(0, count * step, step) for count, step in zip(counts, stride, strict=True)]
     taps = [slice(None, None, step) for step in dilation]

@@ -252,6 +252,21 @@ OTHER_KERNELS = {
     "box_avg_pool": lambda r, m, n: pool_call(
         r, "avg_pool", (1, 3, m, n), "hwc", U8, kernel=(17, 19), **BOX_FILTER
     ),
+    "rolling_avg_pool": lambda r, m, n: pool_call(
+        r, "avg_pool", (1, m, n), kernel=(40,), stride=1, padding=((39, 0),), skip_nan=True
+    ),
+    "planar_max_pool_backward": lambda r, m, n: pool_call(
+        r, "max_pool_backward", (1, 2, m, n + 31), extra=["taps"], **OVERLAPPING
+    ),
+    "small_planes_max_pool_backward": lambda r, m, n: pool_call(
+        r, "max_pool_backward", (1, n + 7, m, 6), extra=["taps"], **OVERLAPPING
+    ),
+    "picture_resize": lambda r, m, n: resize_call(
+        r, "resize", (1, 3, m, n), (m // 2 + 1, n // 3 + 2), "hwc", method="cubic", antialias=False
+    ),
+    "unblock_colours": lambda r, m, n: _moved(
+        r, "reorder", (m, 1, n, 8), U8, src=pn.Layout("nCw8c", c=3), dst="nwc"
+    ),
     "photo_resize": lambda r, m, n: resize_call(
         r, "resize", (1, 3, m, n), (m // 2 + 1, 3 * n // 2), "hwc", U8, method="cubic"
     ),
@@ -358,12 +373,14 @@ def threaded(recipe):
 # The recipes in which a model fixes one of the two sizes: as channels, a normalized length or the
 # size of a result. In all others an input may vary both.
 _MODEL_FIXES = {
-    "m": "instance_norm instance_norm_backward signal_max_pool block_max_pool reorder pack_weights",
+    "m": """instance_norm instance_norm_backward signal_max_pool block_max_pool reorder pack_weights
+        rolling_avg_pool""",
     "n": """layer_norm layer_norm_backward add_layer_norm rms_norm rms_norm_backward add_rms_norm
         dynamic_rms_norm float64_norm_backward
         batch_norm batch_norm_backward blocked_int8_batch_norm group_norm_backward
         avg_pool min_pool indexed_max_pool max_pool_backward taps_max_pool_backward unblock
-        small_planes_max_pool adaptive_avg_pool pack_weights nearest_resize""",
+        small_planes_max_pool small_planes_max_pool_backward
+        adaptive_avg_pool pack_weights nearest_resize""",
 }
 
 

@@ -13,6 +13,7 @@ from primnorm._plan.sizes import (
     CHUNK,
     Size,
     ceil_div,
+    clamp,
     even_tile,
     is_fixed,
     maximum,
@@ -127,7 +128,7 @@ class Reduction:
             lanes = length if length % row.width == 0 else 1 << (length - 1).bit_length()
             row = row._replace(unrolled_width=max(lanes, row.width))
             row = row._replace(length=with_known_end(row, length).length)
-        elif is_fixed(length) and length * 4 <= tuning.SHORTEST_PIECE:  # no tile cuts it
+        elif is_fixed(length) and _stays_whole(length):
             row = _dividing(row, length)
         if is_fixed(length) and length <= tuning.MOST_COLUMNS:
             row = row._replace(tail=None if length % row.unrolled_width else 0)
@@ -163,8 +164,8 @@ class Reduction:
         )
         if self._is_across:
             *outer, last = self._kept
-            tile_sizes[last] = round_up(
-                even_tile(nest[last], tuning.MOST_COLUMNS), tuning.COLUMN_MULTIPLE
+            tile_sizes[last] = self._columns_of_tile(
+                nest[last], volume(nest) * size // each // nest[last]
             )
             each *= minimum(tile_sizes[last], nest[last])
         for axis in outer[-1:]:
@@ -172,6 +173,20 @@ class Reduction:
                 nest[axis], tuning.tile_bytes(self._target, volume(nest) * size) // each
             )
         return tile_sizes
+
+    def _columns_of_tile(self, columns: Size, other_tiles: Size) -> Size:
+        """A kernel may be compiled for a short row, which therefore stays whole."""
+        share = columns * other_tiles // self._target.cores
+        most = clamp(share, tuning.FEWEST_SHARED_COLUMNS, tuning.MOST_COLUMNS)
+        if is_fixed(columns) and _stays_whole(columns):
+            return columns
+        return round_up(
+            even_tile(columns, most), max(tuning.COLUMN_MULTIPLE, self._row.unrolled_width)
+        )
+
+
+def _stays_whole(columns: int) -> bool:
+    return columns * 4 <= tuning.SHORTEST_PIECE
 
 
 def _dividing(row: RowShape, length: int) -> RowShape:
@@ -205,9 +220,9 @@ def add_totals(
     each = tuning.STATISTIC_WORK * chunks * volume(inside)
     moved = volume(nest) * each
     if own_tiles:
-        tile = cut(
-            nest, tile_sizes_for(nest, tuning.tile_bytes(target, moved) // each, 16), own_tiles
-        )
+        sizes = tile_sizes_for(nest, tuning.tile_bytes(target, moved) // each)
+        sizes |= {axis: round_up(sizes[axis], 16) for axis in list(nest)[-1:]}
+        tile = cut(nest, sizes, own_tiles)
         kernel, nest = tile.of(kernel), tile.sizes
     plane, last = innermost(list(nest), 2)
     levels = [plane, CHUNKS, *innermost(list(inside), 2), last]

@@ -7,8 +7,6 @@ whichever leaves the narrower elements to transpose.
 
 from __future__ import annotations
 
-import numpy as np
-
 from primnorm._family.reordering.kernels.convert import Convert
 from primnorm._family.reordering.kernels.next_tile import NextTile
 from primnorm._family.reordering.kernels.transpose import CROWDING_PITCH, SMALLEST_STREAMED
@@ -22,12 +20,13 @@ from primnorm._family.reordering.stages import (
     descends,
     flipped,
     next_tile,
+    repetition_stage,
     transposition_stages,
     with_ends,
 )
 from primnorm._plan import tuning
 from primnorm._plan.builder import Builder
-from primnorm._plan.sizes import Size, ceil_div, even_tile, key_of, maximum, round_up, same, where
+from primnorm._plan.sizes import Size, ceil_div, even_tile, maximum, round_up, same, where
 from primnorm._plan.stage import Stage
 from primnorm._plan.tiles import Loops, Tile, balanced, cut, settled, tile_sizes_for
 from primnorm._plan.views import Nest, View, dense_strides, map_views, merged, views_in, volume
@@ -68,7 +67,7 @@ class Move:
         if pixels := self._loose_pixels():
             return self._repacked(pixels)
         if self.source_order == self.target_order:
-            return [self._in_order()]
+            return self._in_order()
         self.streams = bool(self.streams)
         if self._streams_lines():
             return self._streamed()
@@ -120,18 +119,18 @@ class Move:
             if read != written:
                 break
             shared = {read: self.nest[read], **shared}
-        return None if self.is_tiny else loose_pixels(self.builder, shared, self.x)
+        return loose_pixels(self.builder, shared, self.x)
 
     def _repacked(self, pixels: LoosePixels) -> list[Stage]:
         builder, size = self.builder, self.y.stored.size
         if repeated := self._with_repeated_scales(self.y):
-            conversion, tile = repeated
+            stages, conversion, tile = repeated
         else:
             elements = self.target.l1 // (4 * self.x.stored.size)
             sizes = tile_sizes_for(self.nest, elements, tuning.ROW_MULTIPLE)
             sizes = {axis: n for axis, n in sizes.items() if axis != pixels.channel}
             tile = cut(self.nest, sizes, self.tiles)
-            conversion = tile.of(self.conversion)
+            stages, conversion = [], tile.of(self.conversion)
         x, y = conversion.source.x, conversion.epilogue.y
         strides = dense_strides({axis: self.nest[axis] for axis in filter(None, pixels)}, size)
         is_dense = all(y.stride(axis) == stride for axis, stride in strides.items())
@@ -139,7 +138,7 @@ class Move:
             return repacking_stages(builder, x, y, tile, pixels)
         packed = builder.scratch(tile.largest, x.stored).but(loaded=x.loaded)
         last = self._convert(with_ends(conversion, x=packed), tile, True)
-        return [*repacking_stages(builder, x, packed, tile, pixels), last]
+        return [*stages, *repacking_stages(builder, x, packed, tile, pixels), last]
 
     def _cut(self, tile_sizes: Nest, order: list[str] | None = None) -> Tile:
         """By default tiles follow each other in the target; or beyond the cache, in the source."""
@@ -169,13 +168,16 @@ class Move:
         streams = is_last and self.streams
         return convert_stage(self.builder, conversion, tile.sizes, None, streams, lookahead)
 
-    def _in_order(self) -> Stage:
+    def _in_order(self) -> list[Stage]:
         if self.is_tiny:
-            return convert_stage(self.builder, self.conversion, self.nest)
+            return [convert_stage(self.builder, self.conversion, self.nest)]
         if repeated := self._with_repeated_scales(self.x, self.y):
-            return self._convert(*repeated, is_last=True)
+            stages, conversion, tile = repeated
+            return [*stages, self._convert(conversion, tile, is_last=True)]
         tiles = self.tiles if self.target.cores > 1 else None  # they only serve to share the work
-        return convert_stage(self.builder, self.conversion, self.nest, tiles, self.streams)
+        run = list(self.nest.values() or [1])[-1] * self.y.stored.size
+        streams = self.streams & (run >= CACHE_LINE)
+        return [convert_stage(self.builder, self.conversion, self.nest, tiles, streams)]
 
     def _with_joined_runs(self, tile: Tile) -> list[Stage]:
         """Streaming is slow to start a row, so short runs are first joined in scratch."""
@@ -299,7 +301,7 @@ class Move:
             length *= where(fits, factor, 1)
         return with_runs_of(2 * length)
 
-    def _with_repeated_scales(self, *direct: View) -> tuple[Convert, Tile] | None:
+    def _with_repeated_scales(self, *direct: View) -> tuple[list[Stage], Convert, Tile] | None:
         """Repeat scales that vary along a few channels, which would keep the runs short.
 
         The ends that are `direct`, and do not go by way of scratch, have to be dense.
@@ -311,34 +313,22 @@ class Move:
         scales = [v for v in views_in(self.conversion) if v not in ends and v.varies_along(inner)]
         if not scales or any(v.varies_along(axis) for v in scales for axis in (*others, outer)):
             return None
-        if any(
-            key_of(v.address) not in self.problem.repeatable
-            or not same(v.stride(inner), v.stored.size)
-            for v in scales
-        ):
+        if not all(same(v.stride(outer), v.stride(inner) * self.nest[inner]) for v in direct):
             return None
-        is_dense = all(same(v.stride(outer), v.stride(inner) * self.nest[inner]) for v in direct)
-        if not (is_dense and self.nest[inner] < tuning.SHORT_SCALED_RUN):
-            return None
-        channels = int(self.nest[inner])
-        repeats = round_up(tuning.REPEATED_SCALES // channels, tuning.SHORT_SCALED_RUN)
-        if self.nest[outer] < repeats:
+        repeats = round_up(tuning.REPEATED_SCALES // self.nest[inner], tuning.SHORT_SCALED_RUN)
+        if not (self.nest[inner] < tuning.SHORT_SCALED_RUN and self.nest[outer] >= 4 * repeats):
             return None
         tile = cut(self.nest, dict.fromkeys(others, 1) | {outer: repeats}, self.tiles)
+        nest, stages = {outer: repeats, inner: self.nest[inner]}, []
 
         def in_tile(view: View) -> View:
             if view not in scales:
                 return tile.of(view)
-            table = self.builder.derive(
-                [self.problem.repeatable[key_of(view.address)]],
-                lambda values: np.tile(values.ravel()[:channels], repeats),
-                (repeats, self.nest[inner]),
-                view.stored.dtype,
-                "scales, repeated to fill vectors",
-            )
-            return table.view([outer, inner], view.loaded).but(access="any")
+            table = self.builder.scratch(nest, view.stored).but(slack=view.slack)
+            stages.append(repetition_stage(self.builder, view, table, nest))
+            return table.but(loaded=view.loaded, access="any")
 
-        return map_views(self.conversion, in_tile), tile
+        return stages, map_views(self.conversion, in_tile), tile
 
 
 def _tile_of_run(nest: Nest, order: list[str], length: Size) -> dict[str, Size]:

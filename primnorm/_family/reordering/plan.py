@@ -15,6 +15,7 @@ from primnorm._family.reordering.stages import (
     Padding,
     convert_stage,
     copying,
+    repetition_stage,
     transposition_companions,
     zeros_stage,
 )
@@ -72,8 +73,9 @@ class _Planner:
             and any(_is_ragged(*p) for p in padding)
         ):
             # Zeroing the last blocks whole, and then filling them, beats many partial stores.
-            zeroing = [self._zeroing(*piece) for piece in self._padding(whole_blocks=True)]
-            self._add_phase(zeroing, self.moved // 4)
+            blocks = list(self._padding(whole_blocks=True))
+            zeroed = sum(volume(nest) for nest, _ in blocks) * self.y.stored.size
+            self._add_phase([self._zeroing(*piece) for piece in blocks], zeroed)
             padding, self.streams = [], False
         if len(parts) + len(padding) > 1:  # pieces that share cache lines must not stream
             self.streams = False
@@ -89,8 +91,7 @@ class _Planner:
             self._add_phase(
                 some, self.moved if some == jobs else self.moved * len(some) // len(jobs)
             )
-        if problem.permutes:
-            self._add_companions()
+        self._add_companions()
 
     def _with_pixels_as_elements(self, nest: Nest, conversion: Convert) -> tuple[Nest, Convert]:
         """A pixel that only moves, and is as large as some integer, moves as one."""
@@ -127,6 +128,12 @@ class _Planner:
     def _add_companions(self) -> None:
         """Every kernel that another shape could need."""
         builder = self.builder
+        small = [view for view in views_in(self.problem.conversion) if view not in (self.x, self.y)]
+        builder.plan.companions += [
+            repetition_stage(builder, v, v, {}) for v in small if v.access == "any"
+        ]
+        if not self.problem.permutes:
+            return
         moved = self.y if self.problem.narrows else self.x
         conversions = self.problem.conversion, copying(self.y, self.y)
         builder.plan.companions += [convert_stage(builder, each, {}) for each in conversions]

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
 from primnorm._family.reordering.kernels.convert import Convert
 from primnorm._fusion.epilogue import Epilogue, Source
@@ -24,8 +22,6 @@ class ReorderProblem:
     is_pure: bool  # bits move unchanged
     permutes: bool  # whether other shapes may need a transposition
     misalignment: Size = 1  # of the result, from the start of a cache line
-    # Small operands that a plan may repeat, by the `key_of` their addresses.
-    repeatable: Mapping[Any, ArrayInfo] = field(default_factory=dict)
 
     @property
     def narrows(self) -> bool:

@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 from primnorm._family.reordering.kernels.repack import Repack
 from primnorm._family.reordering.stages import any_strides, index_table
+from primnorm._plan import tuning
 from primnorm._plan.builder import Builder
 from primnorm._plan.sizes import ceil_div, maximum, minimum, same, where
 from primnorm._plan.stage import Stage, make_stage
 from primnorm._plan.tiles import Tile
-from primnorm._plan.views import Nest, View, innermost, merged
+from primnorm._plan.views import Nest, View, innermost, lookahead_of, merged
 from primnorm._simd.formats import UINT8
 from primnorm._simd.integers import lookup_bytes
 from primnorm._simd.shuffles import HALF_LINE
@@ -60,7 +61,13 @@ def repacking_stages(
     def as_bytes(view: View) -> View:
         return any_strides(view).but(stored=UINT8, loaded=None, access="strided", slack="none")
 
+    nest = merged({axis: n for axis, n in tile.sizes.items() if axis not in pixels}, [x, y])
+    rows = [axis for axis in tile.sizes if axis not in pixels and x.varies_along(axis)]
+    ahead = where(pitch < 0, x.stride(rows[-1]) if rows else 0, tuning.COPY_LOOKAHEAD)
+    nest[row] = tile.sizes[row]
+    is_far = x.extent[1] - x.extent[0] > builder.target.l2
     kernel = Repack(
+        lookahead=lookahead_of([as_bytes(x).but(access="dense")], is_far, ahead),
         x=as_bytes(x).but(address=x.address - first_element),
         y=as_bytes(y).but(streams=None),
         picks=picks.but(strides={}, access="dense"),
@@ -69,7 +76,5 @@ def repacking_stages(
         pixels_per_register=count,
         margin=maximum(ceil_div(register, packed), ceil_div(register - span, abs(pitch)) + 1),
     )
-    nest = merged({axis: n for axis, n in tile.sizes.items() if axis not in pixels}, [x, y])
-    nest[row] = tile.sizes[row]
     levels = innermost(list(nest), Repack.levels)
     return [fill_picks, make_stage(kernel, nest, levels, RowShape(register, register))]

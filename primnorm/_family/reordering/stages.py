@@ -12,6 +12,7 @@ from primnorm._family.reordering.kernels.convert import Convert
 from primnorm._family.reordering.kernels.index_table import IndexTable
 from primnorm._family.reordering.kernels.next_tile import NextTile
 from primnorm._family.reordering.kernels.transpose import MOST_INTERLEAVED, PACKED_RUN, Transpose
+from primnorm._fusion.elementwise import Apply
 from primnorm._fusion.epilogue import Epilogue, Source, long_formulas
 from primnorm._plan import tuning
 from primnorm._plan.builder import Builder
@@ -29,6 +30,7 @@ from primnorm._plan.views import (
     volume,
 )
 from primnorm._simd.formats import INT64, UINT8, Format, unsigned
+from primnorm._simd.spec import RowShape
 
 T = TypeVar("T")
 
@@ -159,6 +161,16 @@ def zeros_stage(builder: Builder, y: View, nest: Nest, tiles: Loops | None = Non
     else:
         zeros = builder.constant(0, stored)
     return convert_stage(builder, copying(zeros, y), nest, tiles)
+
+
+def repetition_stage(builder: Builder, values: View, table: View, nest: Nest) -> Stage:
+    """Each thread fills its own table. The kernel is a small one, since few shapes need it."""
+    x, y = (any_strides(raw(view)) for view in (values, table))
+    kernel = Apply(
+        source=Source(x=x.but(access="strided")), epilogue=Epilogue(y=y.but(access="dense"))
+    )
+    stage = make_stage(kernel, nest, innermost(list(nest), kernel.levels), RowShape(1, 1))
+    return replace(stage, key=_ONCE)
 
 
 def index_table(

@@ -183,7 +183,7 @@ def _sum_row(p: RowKernel, group: Group) -> None:
             )
             _keep(group.totals, row, folded(total, 1))
     many = sums_of(start, unrolled_part(shape, length))
-    _keep(group.lanes, row, joined(many, p.terms.add_tail(few, pivot)))
+    _keep(group.lanes, row, joined(many, p.terms.add_tail(few, pivot, prefetch)))
 
 
 def _conclude_group(p: RowKernel, group: Group) -> None:

@@ -86,7 +86,9 @@ def _sum_cell(p: SumsAlong, batch: Vector) -> None:
                 return here.terms.add(many, at, pivot)
 
             many = over_unrolled(row, start, stop, sums[:2], add)
-            return many + update_if(is_last, sums[2:], lambda few: here.terms.add_tail(few, pivot))
+            return many + update_if(
+                is_last, sums[2:], lambda few: here.terms.add_tail(few, pivot, prefetch)
+            )
 
         def add_run(first: Vector, total: Sums) -> Sums:
             sums = no_sums(pivot, row.unrolled_width * row.channels) + no_sums(pivot, lanes)

@@ -17,8 +17,9 @@ from primnorm._norm.kernels import units
 from primnorm._norm.kernels.values import Upstream
 from primnorm._simd.formats import FLOAT32, FLOAT64, Format
 from primnorm._simd.pointer import Pointer
+from primnorm._simd.prefetch import Prefetcher
 from primnorm._simd.shuffles import concatenate, fold_sum, pieces
-from primnorm._simd.spans import Span, over_tail
+from primnorm._simd.spans import Span, over_tail, unrolled_part, whole
 from primnorm._simd.spec import CONTRACT, Operand, Parameter, Record
 from primnorm._simd.vector import Vector, constant, fma, where
 
@@ -71,7 +72,7 @@ class Terms(Record):
         """The pivot's type is the one to sum in. Missing lanes matter only if lanes are folded."""
         raise NotImplementedError
 
-    def add_tail(self, sums: Sums, pivot: Vector) -> Sums:
+    def add_tail(self, sums: Sums, pivot: Vector, prefetch: Prefetcher) -> Sums:
         """Apart at first, so that one row's additions need not wait for another's."""
         row, own = self.spec.row, no_sums(pivot, sums[0].lanes)
         chains = 2 if (row.length or 0) > _LONGEST_CHAIN * row.width else 1
@@ -79,6 +80,9 @@ class Terms(Record):
         def add_in_turn(at: Span, own: Sums) -> Sums:
             return own[2:] + self.add(own[:2], at, pivot)
 
+        if row.tail != 0 and row.channels == 1:  # odd vectors cross a branch lane by lane
+            longest = row.length or row.tail or row.unrolled_width
+            prefetch(whole(unrolled_part(row, self.sizes[-1]), longest))
         own = over_tail(row, self.sizes[-1], own * chains, add_in_turn)
         return sum(own[::2], sums[0]), sum(own[1::2], sums[1])
 

@@ -54,7 +54,13 @@ class PoolCopy(RowByRow):
     """Windows of one element. It brings rows into scratch, or only delivers them."""
 
     def pool_row(self) -> None:
-        self.deliver_row(lambda at: self.take(lambda x: x[at], 0))
+        prefetch = self.lookahead.along_row()
+
+        def element(at: Span) -> Partial:
+            prefetch(at)
+            return self.take(lambda x: x[at], 0)
+
+        self.deliver_row(element)
 
 
 class PoolSliding(RowByRow):
@@ -228,6 +234,7 @@ class PoolRuns(_TabledRow):
         first, count = entry.first.scalar, natural(entry.count.scalar)
 
         def add(at: Span, partial: Partial) -> Partial:
+            self.lookahead.fetch(at, first * self.x.pixel)
             position: Vector | int = 0
             if numbers := self.reducer.position_format:
                 position = (

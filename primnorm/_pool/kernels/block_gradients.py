@@ -47,7 +47,10 @@ class BlockAxis(Record):
 
 
 class BlockGradients(InlineKernel):
-    """Its levels are (planes, three levels of blocks, channels). Operands are at their planes."""
+    """Its levels are (planes, three levels of blocks, channels). Operands are at their planes.
+
+    Unless the channels are compiled in, all operands have room for whole vectors of them.
+    """
 
     levels = 5
 
@@ -110,12 +113,13 @@ def _offers(axes: tuple[BlockAxis, ...]) -> dict[Offsets, list[tuple[Offsets, in
 
 def _fill_block(p: BlockGradients, is_inner: bool) -> None:
     offers, width, channels = _offers(p.axes), p.spec.row.width, p.spec.row.length
-    assert channels
     windows = {back: _window(p, back, is_inner) for own in offers.values() for back, _ in own}
     pixels = {pixel: _pixel(p, pixel) for pixel in offers}
 
     def step(start: Vector) -> None:
-        at = whole(minimum(start, channels - width) if channels % width else start, width)
+        at = whole(
+            minimum(start, channels - width) if channels and channels % width else start, width
+        )
         loaded = {back: (dy[at], argmax[at] | ones) for back, (dy, argmax, ones) in windows.items()}
         for pixel, (dx, exists) in pixels.items():
             terms = [
@@ -125,7 +129,7 @@ def _fill_block(p: BlockGradients, is_inner: bool) -> None:
             with contextlib.nullcontext() if is_inner else when(exists):
                 dx[at] = tree(operator.add, terms or [constant(0, p.dy.loaded)])
 
-    repeat(0, channels, width, step)
+    repeat(0, p.sizes[-1], width, step)
 
 
 def _window(p: BlockGradients, back: Offsets, is_inner: bool) -> tuple[Any, Any, Any]:

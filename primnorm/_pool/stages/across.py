@@ -28,7 +28,8 @@ _FLOAT_LANES = 16  # in the widest register, which is as quick as a narrower one
 def copy_stage(plan: PassPlan) -> Stage:
     nest, spatial, vector = _loops(plan)
     levels = [*plan.tile.levels(nest, spatial, 2), vector]
-    return make_stage(PoolCopy(**plan.fields), nest, levels, _row(plan, vector, plan.unroll))
+    kernel = PoolCopy(**plan.fields, lookahead=plan.lookahead(tuning.COPY_LOOKAHEAD))
+    return make_stage(kernel, nest, levels, _row(plan, vector, plan.unroll))
 
 
 def across_stage(plan: PassPlan) -> Stage:

@@ -13,8 +13,9 @@ from primnorm._plan.views import View, dense_strides, map_views, volume
 from primnorm._pool.kernels.along import PoolGathered, PoolRadix, PoolRuns, PoolSliding, RowByRow
 from primnorm._pool.kernels.blocks import PoolBlocks
 from primnorm._pool.kernels.borders import Border, Margins
+from primnorm._pool.kernels.prefixes import PoolPrefixes
 from primnorm._pool.kernels.running import PoolRunning, RunningAxis, WrappedRow
-from primnorm._pool.long_windows import sparsest_power
+from primnorm._pool.long_windows import prefix_run, sparsest_power
 from primnorm._pool.stages.pass_plan import PassPlan, padding_margins, row_shape, sliding_row
 from primnorm._simd.formats import Format
 from primnorm._simd.spec import CACHE_LINE
@@ -58,6 +59,24 @@ def radix_stage(plan: PassPlan) -> Stage:
     return _stage(plan, kernel, plan.unroll // row.stride)
 
 
+def prefixes_stage(plan: PassPlan) -> Stage:
+    tile, axis, taps = plan.tile, plan.tile.axes.row, sliding_row(plan.tile).taps
+    width, nest = (
+        row_shape(tile, plan.kind, 1, tile.axes.channels).width,
+        {axis: taps, **tile.axes.channel},
+    )
+    run = prefix_run(taps, width) if plan.kind.needs_short_chains else None
+    kernel = PoolPrefixes(
+        **plan.fields,
+        **plan.placement(axis),
+        margins=_margins(plan),
+        lookahead=plan.lookahead(tuning.COPY_LOOKAHEAD),
+        run_length=run and run * width,
+        suffixes=tuple(tile.builder.scratch(nest, stored) for stored in plan.kind.formats),
+    )
+    return _stage(plan, kernel, unroll=1)
+
+
 def running_stage(plan: PassPlan) -> Stage:
     tile, (column, row), unroll = plan.tile, plan.axes, _unroll_for_narrowing(plan)
     down, along = (
@@ -91,7 +110,8 @@ def gathered_stage(plan: PassPlan) -> Stage:
 
 
 def runs_stage(plan: PassPlan) -> Stage:
-    return _stage(plan, PoolRuns(**_tabled_fields(plan)), plan.unroll)
+    kernel = PoolRuns(**_tabled_fields(plan), lookahead=plan.lookahead(tuning.ROW_LOOKAHEAD))
+    return _stage(plan, kernel, plan.unroll)
 
 
 def _stage(plan: PassPlan, kernel: RowByRow, unroll: int) -> Stage:

@@ -13,6 +13,7 @@ from primnorm._pool.kernels.across import PoolAcross
 from primnorm._pool.kernels.along import PoolCopy, PoolGathered, PoolRadix, PoolRuns, PoolSliding
 from primnorm._pool.kernels.base import Delivery, PoolKernel
 from primnorm._pool.kernels.blocks import PoolBlocks
+from primnorm._pool.kernels.prefixes import PoolPrefixes
 from primnorm._pool.kernels.running import PoolRunning
 from primnorm._pool.kernels.scan import PoolScan
 from primnorm._pool.kinds.base import Kind
@@ -30,6 +31,7 @@ STAGE_MAKERS: dict[type[PoolKernel], Callable[[PassPlan], Stage]] = {
     PoolBlocks: along.blocks_stage,
     PoolSliding: along.sliding_stage,
     PoolRadix: along.radix_stage,
+    PoolPrefixes: along.prefixes_stage,
     PoolRunning: along.running_stage,
     PoolGathered: along.gathered_stage,
     PoolRuns: along.runs_stage,

@@ -26,6 +26,11 @@ class Filter(NamedTuple):
     antialias: bool
 
     @property
+    def most_taps(self) -> int:
+        """Without antialiasing."""
+        return 1 if self.method == "nearest" else 2 * self.radius
+
+    @property
     def radius(self) -> int:
         return RADII[self.method]
 

@@ -128,22 +128,28 @@ class Normalization(Record):
     last: Parameter  # the last that may be read
 
 
-class RingPlaces(Record):
-    """For `ResizeAlong`: where it keeps the element that each tap of each entry takes."""
+class RowPlaces(Record):
+    """For the kernels whose entries are the channels of a row's pixels: where their taps are.
 
-    offsets: Operand  # in bytes; for a weight of 0, that of the slot after the ring
-    ends: Operand  # for each block, how many elements of the row must have been read
+    Channel `c` of pixel `i` is element `origin + i * pixel_step + c * channel_step` of the row.
+    """
+
     channels: Parameter
-    # Channel `c` of pixel `i` is element `origin + i * pixel_step + c * channel_step` of the row.
     origin: Parameter
     pixel_step: Parameter
     channel_step: Parameter
-    slots: Parameter
-    slot_bytes: int
+    # For each block, the range of the elements that it takes.
+    starts: Operand | None = None
+    ends: Operand
+    # For each entry: its first tap, within that range. Or with a ring of `slots`, the bytes to the
+    # slot of each tap; for a weight of 0, to that after the ring.
+    offsets: Operand
+    slots: Parameter = None
+    slot_bytes: int = 0
 
 
 class WeightTable(_OverWindows):
-    """An entry is an output; or with a `ring`, one channel of an output."""
+    """An entry is an output; or with `places`, one channel of an output."""
 
     is_transposed: bool  # for the backward pass, whose results are the forward's inputs
     normalization: Normalization | None
@@ -151,21 +157,25 @@ class WeightTable(_OverWindows):
     halvings: Parameter  # of each weight, so that no sum on the way overflows
     first: Operand | None = None
     taps: Operand | None = None
-    ring: RingPlaces | None = None
+    places: RowPlaces | None = None
 
     def fill_block(self) -> None:
-        ring, at, entry = self.ring, self.at, self.numbers
-        result = entry if ring is None else floor_divide(entry, ring.channels)
+        row, at, entry = self.places, self.at, self.numbers
+        result = entry if row is None else floor_divide(entry, row.channels)
         start, stop = self.window(result)
 
         def element(source: Vector) -> Vector:
-            assert ring is not None
-            pixel, channel = clamp(source, 0, self.length - 1), entry - result * ring.channels
-            return pixel * ring.pixel_step + (channel * ring.channel_step + ring.origin)  # type: ignore[no-any-return]
+            assert row is not None
+            pixel, channel = clamp(source, 0, self.length - 1), entry - result * row.channels
+            return pixel * row.pixel_step + (channel * row.channel_step + row.origin)  # type: ignore[no-any-return]
 
-        if ring is not None:
-            last = fold(maximum(element(start), element(stop - 1)), 1, maximum)
-            ring.ends.store_raw(whole(0, 1), (last + 1).astype(INT32))
+        if row is not None:
+            ends = element(start), element(stop - 1)
+            row.ends.store_raw(whole(0, 1), (fold(maximum(*ends), 1, maximum) + 1).astype(INT32))
+            if row.starts is not None:
+                lowest = fold(minimum(*ends), 1, minimum)
+                row.starts.store_raw(whole(0, 1), lowest.astype(INT32))
+                row.offsets.store_raw(at, (ends[0] - lowest).astype(INT32))
         for column, values in ((self.first, start), (self.taps, stop - start)):
             if column is not None:
                 column.store_raw(at, values.astype(column.stored))
@@ -181,7 +191,7 @@ class WeightTable(_OverWindows):
             weight = where(source < stop, weight, 0)
             if here.weights is not None:
                 here.weights[at] = weight
-            if (places := here.ring) is not None:
+            if (places := here.places) is not None and places.slots is not None:
                 place = element(source)
                 slot = place - floor_divide(place, places.slots) * places.slots
                 offset = where(weight == 0, places.slots, slot) * places.slot_bytes

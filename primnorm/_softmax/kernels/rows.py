@@ -97,18 +97,21 @@ class _Rows(InlineKernel):
             return rest
         return choose(last == 0, lambda: rest, with_blocks)  # type: ignore[no-any-return]
 
-    def write(self, count: Vector, per_row: Vector, value: Callable[..., Vector]) -> None:
+    def write(
+        self, count: Vector, per_row: Vector, value: Callable[..., Vector], prefetches: bool = False
+    ) -> None:
         """`value` gets the record at a row, its place in the group, a span and the row's lane."""
         lanes = _by_row(per_row)
 
         def write_row(p: Any, i: Vector) -> None:
-            own = lanes[i].lane(0)
-            each_vector(
-                p.spec.row,
-                p.sizes[-1],
-                lambda at: p.epilogue.finish(at, value(p, i, at, own)),
-                p.may_repeat,
-            )
+            own, prefetch = lanes[i].lane(0), p.lookahead.along_row() if prefetches else None
+
+            def step(at: Span) -> None:
+                if prefetch:
+                    prefetch(at)
+                p.epilogue.finish(at, value(p, i, at, own))
+
+            each_vector(p.spec.row, p.sizes[-1], step, p.may_repeat)
 
         self.each_row(count, write_row)
 
@@ -215,7 +218,8 @@ class SoftmaxRowGradients(_Rows):
             return choose(is_finite, lambda: plain * (1 / p.gradient.boost), of_terms)  # type: ignore[no-any-return]
 
         def dx(p: SoftmaxRowGradients, _: Vector, at: Span, total: Vector) -> Vector:
-            p.lookahead.fetch(at)
             return p.gradient.dx(at, total)
 
-        self.write(count, self.folded(count, arithmetic, Vector.__add__, lanes_of), dx)
+        self.write(
+            count, self.folded(count, arithmetic, Vector.__add__, lanes_of), dx, prefetches=True
+        )

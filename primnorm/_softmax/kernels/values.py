@@ -10,6 +10,7 @@ import math
 
 from primnorm._simd import functions as fn
 from primnorm._simd.formats import Format
+from primnorm._simd.memory import unfolded
 from primnorm._simd.spans import Span
 from primnorm._simd.spec import Operand, Parameter, Record
 from primnorm._simd.vector import Vector, fma, where
@@ -85,7 +86,7 @@ class Gradient(Record):
 
     def _load(self, at: Span) -> tuple[Vector, Vector]:
         """dy and y. Where the forward has dropped an entry, an inf or NaN in dy counts as 0."""
-        dy, y = self.dy[at], self.x[at]
+        dy, y = unfolded(self.dy[at]), self.x[at]
         is_ignored = (y == -math.inf) & ~(abs(dy) < math.inf) if self.is_log else y == 0
         return where(is_ignored, 0, dy), y
 

@@ -25,8 +25,9 @@ from primnorm._simd.spec import (
     Operand,
     Parameter,
 )
-from primnorm._simd.vector import Vector, index, minimum
+from primnorm._simd.vector import Vector, index, minimum, where
 
+_LONG_ROW = 32  # vectors
 _FEWEST_HALVED_LANES = 16  # so that a block of eight channels needs no mask
 
 
@@ -117,8 +118,14 @@ def _short_row(p: Convert) -> None:
 
 def _overlapping_row(p: Convert) -> None:
     length, shape = p.sizes[-1], p.spec.row
-    unrolled, width = unrolled_part(shape, length), shape.width
-    repeat(0, unrolled, shape.unrolled_width, lambda i: p.convert_unrolled(i, shape.unrolled_width))
+    start, width = index(0), shape.width
+    if p.epilogue.y.pixel > p.source.x.pixel:  # then stores set the pace, so they start at a line
+        start = where(length >= _LONG_ROW * width, p.epilogue.y.pixels_to_line, 0)
+        repeat(0, start, width, lambda i: p.convert(whole(i, width)))
+    unrolled = start + unrolled_part(shape, length - start)
+    repeat(
+        start, unrolled, shape.unrolled_width, lambda i: p.convert_unrolled(i, shape.unrolled_width)
+    )
     repeat(unrolled, length, width, lambda i: p.convert(whole(minimum(i, length - width), width)))
 
 

@@ -11,6 +11,7 @@ from primnorm._simd.bridge import InlineKernel
 from primnorm._simd.control import loop, repeat
 from primnorm._simd.formats import UINT8
 from primnorm._simd.integers import look_up
+from primnorm._simd.prefetch import Lookahead
 from primnorm._simd.spans import whole
 from primnorm._simd.spec import Operand, Parameter
 from primnorm._simd.vector import Vector, minimum, where
@@ -31,6 +32,8 @@ class Repack(InlineKernel):
     pixels_per_register: Parameter
     margin: Parameter  # with fewer pixels left in a row, a whole register would reach beyond it
 
+    lookahead: Lookahead  # the next row, since hardware is slow to follow rows that go backwards
+
     def run(self) -> None:
         volumes, planes, rows, _ = self.sizes
         picks = self.picks[whole(0, self.spec.row.width)] + self.first_element
@@ -45,6 +48,7 @@ def _repack_row(p: Repack, picks: Vector) -> None:
     def whole_registers(start: Vector) -> None:
         for pixel in (start + number * step for number in range(_UNROLL)):
             pixel = minimum(pixel, last)
+            p.lookahead.fetch(whole(0, width), pixel * pitch)
             loaded = memory.load(x.moved(3, pixel).address, UINT8, width)
             memory.store(y.moved(3, pixel).address, look_up(loaded, picks))
 

@@ -128,7 +128,7 @@ def _strategies(p: Transpose) -> Iterator[_Strategy]:
 def _strategies_for_words(
     p: Transpose, side: int, broad: int, in_cache: Vector
 ) -> Iterator[_Strategy]:
-    """For elements of 4 bytes or more. Lines that wait in L1 must be few, or spread over its sets."""
+    """For elements of 4 bytes or more. Lines that wait in L1 must be few, or in many sets."""
     size, lanes, (_, _, columns, rows) = p.x.stored.size, p.spec.row.width, p.sizes
     line, tile, is_even = (
         CACHE_LINE // size,

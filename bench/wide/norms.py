@@ -69,7 +69,9 @@ def channel_norm(draw: Source, name: str) -> Line:
     dy, stats = draw.values(x.shape, dtype), forward(return_stats=True)[1]
     ours = partial(getattr(pn, name), dy, x, *groups, weight, bias, layout=layout, stats=stats)
     theirs = gradient(norm, channels_first(dy, layout), *tensors)
-    return Line(ours, {"torch": in_layout(theirs, layout)})
+    line = Line(ours, {"torch": in_layout(theirs, layout)})
+    is_wrong_in_torch = kind == "instance_norm" and len(x) == 1 and layout.endswith("c")
+    return line._replace(may_differ=1) if is_wrong_in_torch else line
 
 
 def _reduced(draw: Source, dtype: str) -> tuple[Any, int]:

@@ -26,7 +26,7 @@ class Line(NamedTuple):
 
     ours: partial[Any]
     theirs: Mapping[str, Call]  # by library
-    tolerance: float = 0.03  # enough to tell that both sides do the same job
+    may_differ: float = 0.03  # the share of their values, such as at ties and borders
 
     def __str__(self) -> str:
         arguments = [*map(_shown, self.ours.args)]

@@ -20,7 +20,8 @@ from bench.wide.source import Line, Source
 
 TITLE = "Every function, seed "
 COUNT = 200
-_SAMPLE, _MOST_DISAGREEING = 4096, 0.03  # values; their share, such as at ties and borders
+_SAMPLE = 4096  # values
+_TOLERANCE = 0.03  # enough to tell that both sides do the same job
 
 
 def _both(*names: str) -> list[str]:
@@ -67,7 +68,7 @@ def race(line: Line, turns: int) -> Row:
     faults = [
         f"{name} and primnorm disagree"
         for name, call in line.theirs.items()
-        if not _agree(ours, _sample(call()), line.tolerance)
+        if not _agree(ours, _sample(call()), line.may_differ)
     ]
     calls: dict[str, Any] = {"primnorm_new": line.ours, **line.theirs}
     seconds = {name: timing.time_once(call) for name, call in calls.items()}
@@ -126,7 +127,7 @@ def _sample(result: Any) -> Any:
     return result.reshape(shape)[np.unravel_index(numbers, shape)].double().numpy()
 
 
-def _agree(ours: Any, theirs: Any, tolerance: float) -> bool:
+def _agree(ours: Any, theirs: Any, may_differ: float) -> bool:
     usual = np.nanmean(abs(theirs))
-    is_close = np.isclose(ours, theirs, tolerance, tolerance * usual, equal_nan=True)
-    return bool(1 - is_close.mean() <= _MOST_DISAGREEING)
+    is_close = np.isclose(ours, theirs, _TOLERANCE, _TOLERANCE * usual, equal_nan=True)
+    return bool(1 - is_close.mean() <= may_differ)

@@ -107,7 +107,9 @@ def resize_picture(draw: Source, _: str) -> Line:
     options: dict[str, Any] = {"method": method, "antialias": False, "layout": layout}
     ours = partial(pn.resize, x, size, **options)
     theirs = partial(cv2.resize, x, size[::-1], interpolation=OPENCV_METHODS[method])
-    return Line(ours, {"opencv": theirs})
+    line = Line(ours, {"opencv": theirs})
+    # OpenCV's steps have 16 bits after the point, so it often takes a neighbour of the nearest.
+    return line._replace(may_differ=0.3) if method == "nearest" else line
 
 
 def resize_batch(draw: Source, name: str) -> Line:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from primnorm._args.axes import NamedAxes
@@ -27,7 +28,7 @@ from primnorm._plan.builder import Builder
 from primnorm._plan.sizes import Size, is_fixed, same
 from primnorm._plan.stage import elementwise_stage
 from primnorm._plan.tiles import Loops
-from primnorm._plan.views import Nest, View, map_views, volume
+from primnorm._plan.views import Nest, View, lookahead_of, map_views, volume
 from primnorm._simd.formats import BOOL, FLOAT64, UINT1, Format, arithmetic_for
 
 
@@ -240,7 +241,9 @@ class CheckedCall:
         """The same, but its stores bypass the cache if the result would not stay there."""
         streams = tuning.is_beyond_cache(self.builder.target, self._moved)
         inputs = [self.data(name) for name in self._inputs]
-        return with_streaming(epilogue, inputs, streams & self.builder.is_out_of_place)
+        return with_streaming(
+            self.builder.target, epilogue, inputs, streams & self.builder.is_out_of_place
+        )
 
     def add_pass(self, kernel: Elementwise, epilogue: Epilogue) -> None:
         """A phase that runs a kernel on each element of the result. It has this `epilogue`."""
@@ -248,6 +251,12 @@ class CheckedCall:
         nest: Nest = {names[axis]: self.y.shape[axis] for axis in self.order}
         y = self.streamed(epilogue).y
         kernel = map_views(kernel, lambda view: y if view is epilogue.y else view)
+        if long:  # which leaves the hardware too few loads to go by
+            inputs, is_far = (
+                map(self.data, self._inputs),
+                tuning.is_beyond_cache(target, self._moved),
+            )
+            kernel = replace(kernel, lookahead=lookahead_of(inputs, is_far, tuning.COPY_LOOKAHEAD))
         work, tiles = self._moved + volume(nest) * tuning.EXP_WORK * long, Loops.over_tiles()
         own_tiles = None if tuning.is_tiny(target, work) else tiles
         size, unroll = self.arithmetic.size, tuning.unroll_with(target, long)

@@ -9,12 +9,15 @@ from primnorm._fusion.epilogue import Epilogue, long_formulas
 from primnorm._plan import tuning
 from primnorm._plan.sizes import Size
 from primnorm._plan.views import View
+from primnorm.dispatch import Target
 
 
-def with_streaming(epilogue: Epilogue, inputs: Sequence[View], is_far: Size) -> Epilogue:
+def with_streaming(
+    target: Target, epilogue: Epilogue, inputs: Sequence[View], is_far: Size
+) -> Epilogue:
     """A long formula hides the cost of plain stores, so it avoids streaming that may stall."""
     y = epilogue.y
     for x in inputs if long_formulas(epilogue.post_ops) else ():
         if x.stored.size == y.stored.size:
-            is_far &= 1 - tuning.trails_its_stores(x.address, y.address)
+            is_far &= 1 - tuning.trails_its_stores(target, x.address, y.address)
     return replace(epilogue, y=y.but(streams=is_far))

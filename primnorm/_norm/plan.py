@@ -239,7 +239,7 @@ class NormPlanner:
         if residual := problem.residual:
             adding = AddResidual(source=problem.source, residual=residual.addend, y=residual.total)
             schedule.add_elementwise(adding, residual.addend.in_registers.size, self.unroll)
-        epilogue = with_streaming(problem.epilogue, problem.inputs, self.is_far)
+        epilogue = with_streaming(self.target, problem.epilogue, problem.inputs, self.is_far)
         if self._takes_one_pass:
             self.add_rows(
                 NormalizeRows,

@@ -51,12 +51,13 @@ def is_beyond_cache(target: Target, moved: Size) -> Size:
     return moved > 3 * target.l3 * max(1, target.cores // target.l3_cores) // 4
 
 
-def trails_its_stores(x_address: Size, y_address: Size) -> Size:
+def trails_its_stores(target: Target, x_address: Size, y_address: Size) -> Size:
     """Whether each load is at the same place in its page as a store just before it.
 
     On a Zen 3 it then waits for a streaming store, and so for the whole formula of that store.
+    A Zen 5, with its wider registers, does not.
     """
-    return (y_address - x_address + (PAGE - 1)) % PAGE < 512
+    return target.register < CACHE_LINE and (y_address - x_address + (PAGE - 1)) % PAGE < 512
 
 
 def cache_per_core(target: Target) -> int:

@@ -11,11 +11,14 @@ phase pools parts of each window, and a second joins their partials.
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
+from primnorm._family.reordering.repacking import LoosePixels, loose_pixels
 from primnorm._family.windows import Parts, identity, joining
 from primnorm._fusion.epilogue import Source
 from primnorm._plan import tuning
 from primnorm._plan.builder import Builder
+from primnorm._plan.sizes import is_fixed
 from primnorm._plan.tiles import Loops
 from primnorm._plan.views import views_in, volume
 from primnorm._pool.in_lanes import are_planes_tiny, pool_planes_in_lanes
@@ -23,13 +26,15 @@ from primnorm._pool.kinds.base import Kind
 from primnorm._pool.long_windows import parts_to_share
 from primnorm._pool.problem import PoolProblem
 from primnorm._pool.schedule import cut_tiles
-from primnorm._pool.stages.tile import dequantize_tile, into_partials, pool_tile
+from primnorm._pool.stages.tile import dequantize_tile, into_partials, pool_tile, repack_tile
 
 
 def plan_pool(builder: Builder, kind: Kind, problem: PoolProblem) -> None:
     problem = _with_streaming_stores(builder, _with_windows_merged(kind, problem))
     if problem.source.scale:
         kind, problem = _with_dequantization(kind, problem)
+    elif not problem.prologue and (pixels := _loose_pixels(builder, problem)):
+        problem = replace(problem, prologue=partial(repack_tile, pixels))
     kind, problem = kind.with_arithmetic(builder, problem)  # for the elements that it now reads
     if parts := parts_to_share(builder, problem.axes):
         problem = _add_phase_for_parts(builder, kind, problem, parts)
@@ -67,6 +72,16 @@ def _with_dequantization(kind: Kind, problem: PoolProblem) -> tuple[Kind, PoolPr
         return kind, replace(problem, source=Source(x=source.x))
     source = replace(source, x=source.x.but(loaded=problem.arithmetic))
     return kind, replace(problem, source=source, prologue=dequantize_tile)
+
+
+def _loose_pixels(builder: Builder, problem: PoolProblem) -> LoosePixels | None:
+    """Such as RGB within RGBA, which kernels would load lane by lane."""
+    axes = problem.axes
+    if not is_fixed(axes.channels) or axes.channels > tuning.MOST_COLOURS:
+        return None
+    return loose_pixels(
+        builder, {axes.row: axes.inputs[axes.row], **axes.channel}, problem.source.x
+    )
 
 
 def _add_phase_for_parts(

@@ -22,6 +22,7 @@ from primnorm._simd.control import (
 )
 from primnorm._simd.formats import INT32, INT64, UINT8, Format, signed
 from primnorm._simd.shuffles import concatenate, split
+from primnorm._simd.spec import CACHE_LINE
 from primnorm._simd.vector import (
     I32,
     Vector,
@@ -32,13 +33,13 @@ from primnorm._simd.vector import (
     index,
     iota,
     ir_type,
+    minimum,
     where,
 )
 from primnorm.dispatch import Capability
 
 Parts = Sequence[Vector]  # the `pieces` of a vector, taken apart before any branch
 
-_WIDEST_REGISTER = 64
 _STREAM_PIECE = 16  # bytes: as much alignment as NumPy's own arrays have
 
 
@@ -68,7 +69,7 @@ def store(address: Any, vector: Vector) -> None:
 def load_first(address: Any, element: Format, lanes: int, count: Vector) -> Vector:
     """The first `count` lanes, and zeros after them."""
     size = element.size
-    prefetch(address)  # a Zen's own prefetcher takes no notice of masked loads and stores
+    _announce(address, lanes * size, count * size)
     if size >= 4 or dispatch.has(Capability.BYTE_MASKS):
         return _masked_load(address, element, lanes, count)
     # Smaller elements have no masked load: take whole 32-bit words, then the last bytes.
@@ -85,6 +86,13 @@ def load_first(address: Any, element: Format, lanes: int, count: Vector) -> Vect
     return choose((length & 3) == 0, lambda: whole, with_last_bytes).view(element).part(0, lanes)
 
 
+def _announce(address: Any, most: int, size: Vector) -> None:
+    """So many bytes of a masked load or store, which a Zen's own prefetcher would not notice."""
+    prefetch(address)
+    for line in range(CACHE_LINE, most, CACHE_LINE):
+        prefetch(advance(address, minimum(size - 1, line)))
+
+
 def store_all(address: Any, parts: Parts) -> None:
     for number, part in enumerate(parts):
         store(advance(address, number * _size(part)), part)
@@ -95,7 +103,7 @@ def store_first(address: Any, parts: Parts, count: Vector) -> None:
     if dispatch.has(Capability.BYTE_MASKS):
         # If LLVM 22 knows that one lane is left, it stores it without narrowing it first.
         count = opaque(index(count))
-        prefetch(address)  # as in `load_first`
+        _announce(address, len(parts) * _size(parts[0]), count * parts[0].element.size)
         for number, part in enumerate(parts):
             mask = first_lanes(part.lanes, count - number * part.lanes)
             pointer = _typed(advance(address, number * _size(part)), part.value.type)
@@ -283,9 +291,9 @@ def _stream_piece(address: Any, piece: Vector) -> None:
 
 def unfolded(loaded: Vector) -> Vector:
     """Or LLVM would make a masked load of it, which has to wait for its mask."""
-    if not dispatch.has(Capability.BYTE_MASKS) or _size(loaded) % _WIDEST_REGISTER:
+    if not dispatch.has(Capability.BYTE_MASKS) or _size(loaded) % CACHE_LINE:
         return loaded
-    registers = split(loaded, _WIDEST_REGISTER // loaded.element.size)
+    registers = split(loaded, CACHE_LINE // loaded.element.size)
     kind = ir.FunctionType(registers[0].value.type, [registers[0].value.type])
     hidden = (no_instruction(kind, "=v,0", [each.value], False) for each in registers)
     return rejoined([Vector(each, loaded.element) for each in hidden])

@@ -16,7 +16,7 @@ WORTH_THREADS = 500e3  # bytes moved
 
 def job(w: Workload) -> Job:
     moved = w.bytes_moved()
-    target, source = (aligned_zeros([moved // 2], np.uint8, NUMPY_OFFSET) for _ in range(2))
+    target, source = (aligned_zeros([moved // 2], np.uint8) for _ in range(2))
     if moved < WORTH_THREADS:
         return Job(partial(np.copyto, target, source))
     copy = roof.stream_copy if moved >= BEYOND_CACHE else roof.cached_copy

@@ -7,6 +7,8 @@ whichever leaves the narrower elements to transpose.
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from primnorm._family.reordering.kernels.convert import Convert
 from primnorm._family.reordering.kernels.next_tile import NextTile
 from primnorm._family.reordering.kernels.transpose import CROWDING_PITCH, SMALLEST_STREAMED
@@ -21,6 +23,7 @@ from primnorm._family.reordering.stages import (
     flipped,
     next_tile,
     repetition_stage,
+    transposition_companions,
     transposition_stages,
     with_ends,
 )
@@ -30,6 +33,7 @@ from primnorm._plan.sizes import Size, ceil_div, even_tile, maximum, round_up, s
 from primnorm._plan.stage import Stage
 from primnorm._plan.tiles import Loops, Tile, balanced, cut, settled, tile_sizes_for
 from primnorm._plan.views import Nest, View, dense_strides, map_views, merged, views_in, volume
+from primnorm._simd.formats import unsigned
 from primnorm._simd.spec import CACHE_LINE
 
 _LOOPS_IN_TARGET_ORDER = 3
@@ -82,7 +86,7 @@ class Move:
             inside = self.target_order[-_LOOPS_IN_TARGET_ORDER:]
             tile = tile.in_order([*(a for a in self.source_order if a not in inside), *inside])
             return [self._convert(tile.of(self.conversion), tile, True, self._next(tile))]
-        return self._transposed(tile)
+        return self._with_widened_pixels(tile) or self._transposed(tile)
 
     def padded_stages(self, padding: Padding) -> list[Stage] | None:
         """Transpose blocks that end in padding whole, if they suit that."""
@@ -185,6 +189,48 @@ class Move:
         return [
             self._convert(copying(x, joined), tile, False),
             self._convert(copying(joined, y), tile, True, self._next(tile)),
+        ]
+
+    def _with_widened_pixels(self, tile: Tile) -> list[Stage] | None:
+        """Pixels of three small colours get a fourth, and are then transposed as integers."""
+        builder, channel, size = self.builder, self.target_order[-1], self.x.stored.size
+        if (
+            not self.problem.is_pure
+            or size > 2
+            or len(self.nest) < 3
+            or channel != self.source_order[-1]
+        ):
+            return None
+        read, written = self.source_order[-2], self.target_order[-2]
+        is_dense = self.nest[channel] == 3
+        for end, row in (self.x, read), (self.y, written):
+            is_dense &= (end.stride(channel) == size) & (end.stride(row) == 3 * size)
+        if read == written or not builder.size_class(is_dense):
+            return None
+        tile = replace(tile, sizes=tile.sizes | {channel: 3}, largest=tile.largest | {channel: 3})
+        as_read, wide = tile.in_order(self.source_order), unsigned(32 * size)
+        pixels = [each.in_order(list(each.sizes)[:-1]) for each in (as_read, tile)]
+        before, after = (
+            self._scratch(each, self.x.but(stored=wide, loaded=None)) for each in pixels
+        )
+        builder.plan.companions += transposition_companions(builder, before)
+
+        def in_colours(view: View) -> View:
+            return view.but(stored=self.x.stored, strides={**view.strides, channel: size})
+
+        return [
+            *repacking_stages(
+                builder,
+                tile.of(self.x),
+                in_colours(before),
+                as_read,
+                LoosePixels(read, channel),
+                spare=1,
+            ),
+            *transposition_stages(builder, before, after, pixels[1]),
+            *repacking_stages(
+                builder, in_colours(after), tile.of(self.y), tile, LoosePixels(written, channel)
+            ),
         ]
 
     def _transposed(self, tile: Tile) -> list[Stage]:

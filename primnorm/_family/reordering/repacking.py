@@ -8,7 +8,7 @@ from primnorm._family.reordering.kernels.repack import Repack
 from primnorm._family.reordering.stages import any_strides, index_table
 from primnorm._plan import tuning
 from primnorm._plan.builder import Builder
-from primnorm._plan.sizes import ceil_div, maximum, minimum, same, where
+from primnorm._plan.sizes import Size, ceil_div, maximum, minimum, same, where
 from primnorm._plan.stage import Stage, make_stage
 from primnorm._plan.tiles import Tile
 from primnorm._plan.views import Nest, View, innermost, lookahead_of, merged
@@ -43,17 +43,17 @@ def loose_pixels(builder: Builder, nest: Nest, x: View) -> LoosePixels | None:
 
 
 def repacking_stages(
-    builder: Builder, x: View, y: View, tile: Tile, pixels: LoosePixels
+    builder: Builder, x: View, y: View, tile: Tile, pixels: LoosePixels, spare: Size = 0
 ) -> list[Stage]:
-    """`y` is dense along the pixels, and the tile does not cut them."""
+    """`y` is dense along the pixels, but for `spare` channels. The tile has whole pixels."""
     row, channel = pixels
     size, register, pitch = x.stored.size, lookup_bytes(), x.stride(row)
     channels = tile.largest[channel] if channel else 1
     reach = (channels - 1) * x.stride(channel)
-    span, packed = abs(reach) + size, channels * size
+    span, packed = abs(reach) + size, (channels + spare) * size
     count = minimum(register // packed, (register - span) // abs(pitch) + 1)
     first_element = where(pitch < 0, register - span, 0) - minimum(reach, 0)
-    places = {"pixel": count, "channel": channels, "byte": size}
+    places = {"pixel": count, "channel": channels + spare, "byte": size}
     weights = {"pixel": pitch, "channel": x.stride(channel), "byte": 1}
     places = {axis: n for axis, n in places.items() if axis == "pixel" or not same(n, 1)}
     picks, fill_picks = index_table(builder, places, weights, UINT8)

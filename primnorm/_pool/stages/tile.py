@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
+from primnorm._family.reordering.repacking import LoosePixels, repacking_stages
 from primnorm._fusion.elementwise import Apply
 from primnorm._fusion.epilogue import Epilogue, Source, long_formulas
 from primnorm._plan import tuning
@@ -102,6 +104,19 @@ def dequantize_tile(tile: PoolTile, source: Source) -> tuple[list[Stage], View]:
         )
         stages.append(stage.only_if(box.exists))
     return stages, real
+
+
+def repack_tile(pixels: LoosePixels, tile: PoolTile, source: Source) -> tuple[list[Stage], View]:
+    """A `Prologue`: the tile's inputs go to scratch, where they are dense."""
+    x, stages = tile.inputs.of(source.x), []
+    packed = tile.scratch((), x.stored).but(slack="read")
+    for box in tile.boxes(tile.wrapping):
+        part = replace(tile.inputs, sizes={**tile.inputs.sizes, **box.sizes})
+        table, move = repacking_stages(
+            tile.builder, box.source(x), box.target(packed), part, pixels
+        )
+        stages += [table, move.only_if(box.exists)]
+    return stages, packed
 
 
 def _unroll(tile: PoolTile, kind: Kind, kernel: type[PoolKernel], results: Delivery | None) -> int:

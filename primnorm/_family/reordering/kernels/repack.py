@@ -8,13 +8,13 @@ from __future__ import annotations
 
 from primnorm._simd import memory
 from primnorm._simd.bridge import InlineKernel
-from primnorm._simd.control import loop, repeat
+from primnorm._simd.control import State, carry, loop, repeat
 from primnorm._simd.formats import UINT8
 from primnorm._simd.integers import look_up
 from primnorm._simd.prefetch import Lookahead
 from primnorm._simd.spans import whole
 from primnorm._simd.spec import Operand, Parameter
-from primnorm._simd.vector import Vector, minimum, where
+from primnorm._simd.vector import Vector, index, minimum, where
 
 _UNROLL = 4
 
@@ -45,12 +45,16 @@ def _repack_row(p: Repack, picks: Vector) -> None:
     length, step, width = p.sizes[-1], p.pixels_per_register, p.spec.row.width
     x, y, pitch = p.x, p.y, p.x.stride(3)
 
-    def whole_registers(start: Vector) -> None:
-        for pixel in (start + number * step for number in range(_UNROLL)):
-            pixel = minimum(pixel, last)
-            p.lookahead.fetch(whole(0, width), pixel * pitch)
-            loaded = memory.load(x.moved(3, pixel).address, UINT8, width)
-            memory.store(y.moved(3, pixel).address, look_up(loaded, picks))
+    def whole_register(pixel: Vector) -> None:
+        loaded = memory.load(x.moved(3, pixel).address, UINT8, width)
+        memory.store(y.moved(3, pixel).address, look_up(loaded, picks))
+
+    def unrolled(start: Vector, _: State) -> State:
+        lowest = minimum(start * pitch, (start + _UNROLL * step) * pitch)
+        p.lookahead.fetch(whole(0, _UNROLL * width), lowest)
+        for number in range(_UNROLL):
+            whole_register(start + number * step)
+        return (start + _UNROLL * step,)
 
     def partial_register(start: Vector) -> None:
         count = minimum(step, length - start)
@@ -62,5 +66,6 @@ def _repack_row(p: Repack, picks: Vector) -> None:
 
     last = length - p.margin  # the pixel that the last whole register starts with
     done = where(last < 0, 0, last + step)
-    repeat(0, done, _UNROLL * step, whole_registers)
+    (rest,) = carry(0, last + 1 - (_UNROLL - 1) * step, _UNROLL * step, (index(0),), unrolled)
+    repeat(rest, done, step, lambda pixel: whole_register(minimum(pixel, last)))
     repeat(done, length, step, partial_register)

@@ -269,9 +269,9 @@ def reorder_streams(target: Target, moved: Size) -> Size:
     return is_beyond_cache(target, 3 * moved // 4)
 
 
-def cached_row(target: Target, pitch: Size) -> Size:
+def cached_row(pitch: Size) -> Size:
     """What a transposing tile in cache writes in a row. It is short if the kernel goes down it."""
-    return where((pitch % ALIASING == 0) | (target.register == CACHE_LINE), 256, 2048)
+    return where(pitch % ALIASING == 0, 256, 2048)
 
 
 LONGEST_GROUP = 32  # a run under this that both sides share moves as one element

@@ -14,6 +14,7 @@ from primnorm._family.reordering.kernels.next_tile import NextTile
 from primnorm._family.reordering.kernels.transpose import CROWDING_PITCH, SMALLEST_STREAMED
 from primnorm._family.reordering.problem import ReorderProblem
 from primnorm._family.reordering.repacking import LoosePixels, loose_pixels, repacking_stages
+from primnorm._family.reordering.repeated_scales import with_repeated_scales
 from primnorm._family.reordering.stages import (
     Padding,
     contiguous_axis,
@@ -22,7 +23,6 @@ from primnorm._family.reordering.stages import (
     descends,
     flipped,
     next_tile,
-    repetition_stage,
     transposition_companions,
     transposition_stages,
     with_ends,
@@ -32,7 +32,7 @@ from primnorm._plan.builder import Builder
 from primnorm._plan.sizes import Size, ceil_div, even_tile, maximum, round_up, same, where
 from primnorm._plan.stage import Stage
 from primnorm._plan.tiles import Loops, Tile, balanced, cut, settled, tile_sizes_for
-from primnorm._plan.views import Nest, View, dense_strides, map_views, merged, views_in, volume
+from primnorm._plan.views import Nest, View, dense_strides, merged, views_in, volume
 from primnorm._simd.formats import unsigned
 from primnorm._simd.spec import CACHE_LINE
 
@@ -127,7 +127,9 @@ class Move:
 
     def _repacked(self, pixels: LoosePixels) -> list[Stage]:
         builder, size = self.builder, self.y.stored.size
-        if repeated := self._with_repeated_scales(self.y):
+        if repeated := with_repeated_scales(
+            builder, self.conversion, self.nest, self.tiles, [self.y]
+        ):
             stages, conversion, tile = repeated
         else:
             elements = self.target.l1 // (4 * self.x.stored.size)
@@ -175,7 +177,9 @@ class Move:
     def _in_order(self) -> list[Stage]:
         if self.is_tiny:
             return [convert_stage(self.builder, self.conversion, self.nest)]
-        if repeated := self._with_repeated_scales(self.x, self.y):
+        if repeated := with_repeated_scales(
+            self.builder, self.conversion, self.nest, self.tiles, [self.x, self.y]
+        ):
             stages, conversion, tile = repeated
             return [*stages, self._convert(conversion, tile, is_last=True)]
         tiles = self.tiles if self.target.cores > 1 else None  # they only serve to share the work
@@ -332,7 +336,7 @@ class Move:
         moved = self.y if self.problem.narrows else self.x
         if not (self.streams or is_cramped) and moved.stored.size >= SMALLEST_STREAMED:
             is_lopsided, budget = is_crossed, 2 * budget
-            row = tuning.cached_row(self.target, self.y.stride(self.source_order[-1]))
+            row = tuning.cached_row(self.y.stride(self.source_order[-1]))
         written_run = max(2 * tuning.SHORTEST_TILE_RUN, row // self.y.stored.size)
 
         def with_runs_of(length: Size) -> dict[str, Size]:
@@ -346,35 +350,6 @@ class Move:
             fits = 2 * itemsize * volume(with_runs_of(length * factor)) <= budget
             length *= where(fits, factor, 1)
         return with_runs_of(2 * length)
-
-    def _with_repeated_scales(self, *direct: View) -> tuple[list[Stage], Convert, Tile] | None:
-        """Repeat scales that vary along a few channels, which would keep the runs short.
-
-        The ends that are `direct`, and do not go by way of scratch, have to be dense.
-        """
-        if len(self.nest) < 2:
-            return None
-        *others, outer, inner = self.nest
-        ends = self.x, self.y
-        scales = [v for v in views_in(self.conversion) if v not in ends and v.varies_along(inner)]
-        if not scales or any(v.varies_along(axis) for v in scales for axis in (*others, outer)):
-            return None
-        if not all(same(v.stride(outer), v.stride(inner) * self.nest[inner]) for v in direct):
-            return None
-        repeats = round_up(tuning.REPEATED_SCALES // self.nest[inner], tuning.SHORT_SCALED_RUN)
-        if not (self.nest[inner] < tuning.SHORT_SCALED_RUN and self.nest[outer] >= 4 * repeats):
-            return None
-        tile = cut(self.nest, dict.fromkeys(others, 1) | {outer: repeats}, self.tiles)
-        nest, stages = {outer: repeats, inner: self.nest[inner]}, []
-
-        def in_tile(view: View) -> View:
-            if view not in scales:
-                return tile.of(view)
-            table = self.builder.scratch(nest, view.stored).but(slack=view.slack)
-            stages.append(repetition_stage(self.builder, view, table, nest))
-            return table.but(loaded=view.loaded, access="any")
-
-        return stages, map_views(self.conversion, in_tile), tile
 
 
 def _tile_of_run(nest: Nest, order: list[str], length: Size) -> dict[str, Size]:

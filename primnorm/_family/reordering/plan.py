@@ -11,11 +11,11 @@ from primnorm._family.reordering.kernels.convert import Convert
 from primnorm._family.reordering.moves import Move, memory_order
 from primnorm._family.reordering.pieces import digits_of
 from primnorm._family.reordering.problem import ReorderProblem
+from primnorm._family.reordering.repeated_scales import repetition_stage
 from primnorm._family.reordering.stages import (
     Padding,
     convert_stage,
     copying,
-    repetition_stage,
     transposition_companions,
     zeros_stage,
 )

@@ -12,7 +12,6 @@ from primnorm._family.reordering.kernels.convert import Convert
 from primnorm._family.reordering.kernels.index_table import IndexTable
 from primnorm._family.reordering.kernels.next_tile import NextTile
 from primnorm._family.reordering.kernels.transpose import MOST_INTERLEAVED, PACKED_RUN, Transpose
-from primnorm._fusion.elementwise import Apply
 from primnorm._fusion.epilogue import Epilogue, Source, long_formulas
 from primnorm._plan import tuning
 from primnorm._plan.builder import Builder
@@ -30,12 +29,11 @@ from primnorm._plan.views import (
     volume,
 )
 from primnorm._simd.formats import INT64, UINT8, Format, unsigned
-from primnorm._simd.spec import RowShape
 
 T = TypeVar("T")
 
 _ENDLESS = 1 << 60
-_ONCE = 0  # the key of a stage that each thread runs for its first tile only
+ONCE = 0  # the key of a stage that each thread runs for its first tile only
 
 
 class Padding(NamedTuple):
@@ -163,16 +161,6 @@ def zeros_stage(builder: Builder, y: View, nest: Nest, tiles: Loops | None = Non
     return convert_stage(builder, copying(zeros, y), nest, tiles)
 
 
-def repetition_stage(builder: Builder, values: View, table: View, nest: Nest) -> Stage:
-    """Each thread fills its own table. The kernel is a small one, since few shapes need it."""
-    x, y = (any_strides(raw(view)) for view in (values, table))
-    kernel = Apply(
-        source=Source(x=x.but(access="strided")), epilogue=Epilogue(y=y.but(access="dense"))
-    )
-    stage = make_stage(kernel, nest, innermost(list(nest), kernel.levels), RowShape(1, 1))
-    return replace(stage, key=_ONCE)
-
-
 def index_table(
     builder: Builder, nest: Nest, weights: Mapping[str, Size], stored: Format, real: Size = None
 ) -> tuple[View, Stage]:
@@ -186,7 +174,7 @@ def index_table(
     stage = make_stage(
         kernel, nest, levels, tuning.row_shape(builder.target, stored.size, unroll=1)
     )
-    return table, replace(stage, key=_ONCE)
+    return table, replace(stage, key=ONCE)
 
 
 def contiguous_axis(nest: Nest, view: View, element: Size, taken: Sequence[str] = ()) -> str | None:

@@ -35,7 +35,7 @@ from primnorm._simd.vector import Vector, index, maximum, minimum, where
 SMALLEST_STREAMED = 4  # bytes; with smaller elements there are no registers for whole lines
 MOST_INTERLEAVED = 4  # rows or columns, as of a pixel's colours
 PACKED_RUN = 16  # columns
-_SHORT_ROW_LINES, _RAGGED_ROW_LINES, _LONG_COLUMN_LINES = 3, 4, 8
+_RAGGED_ROW_LINES = 4
 _MOST_KEPT_ROWS = 16  # whose addresses a loop across the columns keeps
 _GROUP_PIECES, _GROUPS_AT_ONCE = (16, 8, 4, 2), 4  # bytes; groups
 _BAND_LINES = 4
@@ -129,7 +129,7 @@ def _strategies_for_words(
     p: Transpose, side: int, broad: int, in_cache: Vector
 ) -> Iterator[_Strategy]:
     """For elements of 4 bytes or more. Lines that wait in L1 must be few, or in many sets."""
-    size, lanes, (_, _, columns, rows) = p.x.stored.size, p.spec.row.width, p.sizes
+    size, lanes, rows = p.x.stored.size, p.spec.row.width, p.sizes[-1]
     line, tile, is_even = (
         CACHE_LINE // size,
         partial(_Strategy, _transpose_tile),
@@ -139,35 +139,18 @@ def _strategies_for_words(
     columns_crowd = (p.column_pitch & 2 * CROWDING_PITCH - 1) == 0
     # Few columns at a time are few streams of stores, wherever they lie.
     down = tile(side, line, goes_down=True, band=_BAND_LINES * line)
-    is_narrow = (columns == line) & (rows >= _LONG_COLUMN_LINES * line)
-    suits = in_cache & ~rows_crowd & ~is_narrow & (columns_crowd | int(lanes == line))
-    yield down._replace(only_if=suits & is_even, by_pitches=True)
-    yield down._replace(only_if=suits)
-    if lanes < line:  # beside such small tiles, reading the tables would cost an eighth
-        suits = is_even & (p.rows_alias == 0) & in_cache
-        # Going down writes columns of a few ragged lines in the order of their memory.
-        is_ragged = (rows < _RAGGED_ROW_LINES * line) & ((rows & line - 1) != 0)
-        yield tile(side, lanes, suits & is_ragged, goes_down=True, by_pitches=True)
-        yield tile(side, line, suits, by_pitches=True)
-        yield tile(broad, lanes, is_even, prefetches=True, by_pitches=True)
-    else:  # few rows at a time, likewise
-        suits = in_cache & rows_crowd & ~columns_crowd & (rows > line)
-        yield tile(broad, line // 2, suits, band=_BAND_LINES * line)
+    yield down._replace(only_if=in_cache & ~rows_crowd & columns_crowd & is_even, by_pitches=True)
+    yield down._replace(only_if=in_cache & ~rows_crowd & (columns_crowd | ~is_even))
     # Whole lines of one side, so that none has to wait in L1 for its other half.
-    are_short = (columns <= _SHORT_ROW_LINES * line) & (rows > columns)
-    may_prefetch = (rows >= _TARGET_LOOKAHEAD // size) & (p.columns_ascend != 0)
-    are_long = (rows >= _LONG_COLUMN_LINES * line) & (p.rows_alias == 0)
-    suits = (are_short | are_long | _splits_lines(p)) & may_prefetch & in_cache
-    yield tile(line, lanes, suits, goes_down=True, prefetches_below=True)
-    if lanes < line:
-        fill_lines = ((rows & line - 1) == 0) | (rows >= _SHORT_ROW_LINES * line)
-        yield tile(side, line, fill_lines & (p.rows_alias == 0) & in_cache)
-
-
-def _splits_lines(p: Transpose) -> Vector:
-    """Whether columns start within a cache line. The table has room for a second entry."""
-    second = (p.column_offsets + INT64.size).scalar
-    return ((as_number(p.y.address) | second) & CACHE_LINE - 1) != 0  # type: ignore[no-any-return]
+    may_prefetch = in_cache & (rows >= _TARGET_LOOKAHEAD // size) & (p.columns_ascend != 0)
+    yield tile(line, lanes, may_prefetch & columns_crowd, goes_down=True, prefetches_below=True)
+    # Beside such small tiles, reading the tables would cost an eighth.
+    half, suits = min(lanes, line // 2), is_even & in_cache & (~rows_crowd | (rows <= line))
+    # Going down writes columns of a few ragged lines in the order of their memory.
+    is_ragged = (rows < _RAGGED_ROW_LINES * line) & ((rows & line - 1) != 0)
+    yield tile(side, half, suits & is_ragged, goes_down=True, by_pitches=True)
+    yield tile(side, line, suits & (p.rows_alias == 0), by_pitches=True)
+    yield tile(broad, half, is_even, band=_BAND_LINES * line, prefetches=True, by_pitches=True)
 
 
 def _side_of_squares(p: Transpose) -> int:

@@ -10,6 +10,7 @@ import primnorm as pn
 from tests.reference.layouts import letters_of, padded_shape, to_layout
 from tests.reference.narrowing import narrow, quantize
 from tests.safety import pages
+from tests.safety.pages import planning_for
 from tests.support import (
     BF16,
     E4M3,
@@ -272,3 +273,16 @@ def test_channels_are_reversed_in_place(rng):
     photo = sample(rng, (40, 50, 3), U8)
     expected = photo[..., ::-1].copy()
     assert_same(pn.reorder(photo[..., ::-1], out=photo), expected)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("start", [1, 2, 4, 7, 15])
+def test_a_streamed_transposition_into_rows_that_start_within_a_cache_line(rng, start, dtype):
+    x = rng.standard_normal((3, 1040, 24)).astype(dtype)
+    memory = np.zeros(x.size + 32, dtype)
+    start += -memory.ctypes.data % 64 // x.itemsize
+    out = memory[start:][: x.size].reshape(3, 24, 1040)
+    with planning_for("64 larger cores"):
+        assert "streaming" in str(pn.explain(pn.transpose, x, (0, 2, 1), out=out))
+        assert_same(pn.transpose(x, (0, 2, 1), out=out), x.transpose(0, 2, 1))
+    assert np.count_nonzero(memory) == x.size

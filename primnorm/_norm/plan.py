@@ -226,6 +226,8 @@ class NormPlanner:
 
     def add_last_pass(self, kernel: Elementwise) -> None:
         next_tile = self.next_tile(self._fetched_parts, self._fetched_parts + 1)
+        if not self.schedule.is_tiled:
+            next_tile = lookahead_of(self.problem.inputs, self.is_far, tuning.COPY_LOOKAHEAD)
         self.schedule.add_elementwise(kernel, self.problem.arithmetic.size, self.unroll, next_tile)
 
     @property

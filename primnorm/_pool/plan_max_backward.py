@@ -164,12 +164,10 @@ class _MaxBackward:
 
     def can_go_by_blocks(self) -> bool:
         """A pixel has to fill a small vector."""
-        channels = self.axes.channels
-        return (
-            self._has_small_blocks
-            and is_fixed(channels)
-            and channels >= tuning.FEWEST_BLOCK_CHANNELS
-        )
+        if not (self._has_small_blocks and is_fixed(self.axes.channels)):
+            return False
+        is_volume = len(self.axes.windows) > 2  # most of whose blocks lie at an edge
+        return bool(self.axes.channels >= tuning.FEWEST_BLOCK_CHANNELS << is_volume)
 
     def can_go_in_lanes(self) -> bool:
         """Where windows are sparser or larger, the scatter is quicker than the transpositions."""

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 from primnorm._family.reordering import pieces
 from primnorm._family.reordering.kernels.convert import Convert
+from primnorm._family.reordering.kernels.transpose import SMALLEST_STREAMED
 from primnorm._family.reordering.moves import Move, memory_order
 from primnorm._family.reordering.pieces import digits_of
 from primnorm._family.reordering.problem import ReorderProblem
@@ -27,6 +29,7 @@ from primnorm._plan.tiles import Loops
 from primnorm._plan.views import Nest, View, all_pieces, map_views, merged, views_in, volume
 from primnorm._runtime.program import ALWAYS
 from primnorm._simd.formats import UINT16, UINT32, UINT64
+from primnorm._simd.spec import CACHE_LINE
 
 T = TypeVar("T")
 Ranges = dict[str, tuple[int, Size]]  # for each dimension, its first index and that after its last
@@ -82,9 +85,10 @@ class _Planner:
         jobs = []
         for nest, conversion in parts:
             nest, conversion = self._with_pixels_as_elements(nest, conversion)
-            index, tiles = _own_tiles()
-            move = Move(self.builder, problem, conversion, nest, tiles, self.streams, self.is_tiny)
-            jobs.append(_Job(move.stages(), index, tiles))
+            for part, own, moved, streams in self._cut_at_cache_lines(nest, conversion):
+                index, tiles = _own_tiles()
+                move = Move(self.builder, moved, own, part, tiles, streams, self.is_tiny)
+                jobs.append(_Job(move.stages(), index, tiles))
         jobs += [*last_blocks, *(self._zeroing(*piece) for piece in padding)]
         for start in range(0, len(jobs), tuning.PIECES_PER_PHASE):
             some = jobs[start : start + tuning.PIECES_PER_PHASE]
@@ -92,6 +96,41 @@ class _Planner:
                 some, self.moved if some == jobs else self.moved * len(some) // len(jobs)
             )
         self._add_companions()
+
+    def _cut_at_cache_lines(
+        self, nest: Nest, conversion: Convert
+    ) -> list[tuple[Nest, Convert, ReorderProblem, Size]]:
+        """A transposition streams only whole lines, so the two ends of long rows go apart.
+
+        Each part comes with its problem, and with whether it streams.
+        """
+        problem, row, y = self.problem, ["", *nest][-1], conversion.epilogue.y
+        whole, size = [(nest, conversion, problem, self.streams)], y.stored.size
+        if not (problem.is_pure and row and not same(conversion.source.x.stride(row), size)):
+            return whole
+        length, offset = nest[row] * size, problem.misalignment % CACHE_LINE
+        are_alike = (y.stride(row) == size) & (length % CACHE_LINE == 0) & (offset % size == 0)
+        if not (
+            self.streams
+            and size >= SMALLEST_STREAMED
+            and are_alike & (offset > 0) & (length >= tuning.LONG_STREAMED_ROW)
+        ):
+            return whole
+        tail, head = int(offset) // size, (CACHE_LINE - int(offset)) // size
+        parts = (
+            (head, nest[row] - head - tail, True),
+            (0, head, False),
+            (nest[row] - tail, tail, False),
+        )
+        return [
+            (
+                {a: n for a, n in {**nest, row: count}.items() if not same(n, 1)},
+                map_views(conversion, partial(View.at, indices={row: start})),
+                replace(problem, misalignment=0),
+                streams,
+            )
+            for start, count, streams in parts
+        ]
 
     def _with_pixels_as_elements(self, nest: Nest, conversion: Convert) -> tuple[Nest, Convert]:
         """A pixel that only moves, and is as large as some integer, moves as one."""

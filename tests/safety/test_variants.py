@@ -1,5 +1,8 @@
 """Every kernel and storage type is right, and stays in its arrays, in every variant."""
 
+import itertools
+
+import numpy as np
 import pytest
 
 import primnorm as pn
@@ -7,7 +10,7 @@ from primnorm import dispatch
 from tests.safety import pages
 from tests.safety.calls import EVERY_KERNEL, KERNELS, RECIPES, STORAGE, kernels_of, make
 from tests.safety.isolation import isolated
-from tests.support import SMALL_FLOATS, SMALL_INTEGERS
+from tests.support import F32, F64, SMALL_FLOATS, SMALL_INTEGERS, U8, U16, sample
 
 
 def test_the_catalogue_reaches_every_kernel_and_storage_type():
@@ -55,6 +58,27 @@ def test_each_other_variant(isa):
     """`test_memory.py` sweeps this machine's own."""
     config, kernels = isolated(sweep_every_kernel, PRIMNORM_ISA=isa)
     assert (config["isa"], kernels) == (isa, sorted(KERNELS))
+
+
+def sweep_small_transpositions():
+    """Which way a kernel takes depends on how each size compares with the variant's registers."""
+    rng, wrong = np.random.default_rng(0), []
+    shapes = itertools.product((1, 2, 3, 4, 5, 8, 17), (1, 2, 3, 4, 5, 6, 11, 21), (1, 2, 3, 4, 5))
+    for dtype, shape in itertools.product((U8, U16, F32, F64), shapes):
+        x = sample(rng, shape, dtype)
+        for flips, axes in itertools.product(((), 0, 1, 2), itertools.permutations(range(3))):
+            view, room = np.flip(x, flips), np.zeros(x.size + 128, dtype)
+            expected = np.pad(view.transpose(axes).ravel(), 64)
+            pn.transpose(view, axes, out=room[64:-64].reshape(view.transpose(axes).shape))
+            if room.tobytes() != expected.tobytes():
+                wrong.append((dtype, shape, flips, axes))
+    assert not wrong
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("isa", dispatch.VARIANTS)
+def test_small_transpositions_in_each_variant(isa):
+    isolated(sweep_small_transpositions, PRIMNORM_ISA=isa)
 
 
 @pytest.mark.slow

@@ -227,7 +227,8 @@ def _tabled(tile: Tile, side: list[str], across: list[str], is_packed: Size, lan
     """The offsets of one side that are read. Packed pixels need none once they fill a register."""
     nest, channels = {axis: tile.largest[axis] for axis in side}, volume(tile.largest, across)
     if len(side) == 1 and is_packed & (channels > 1) & (channels < MOST_INTERLEAVED):
-        return {side[0]: minimum(nest[side[0]], lanes)}
+        # If this side is short too, it may be the one that the kernel takes for the channels.
+        return {side[0]: minimum(nest[side[0]], max(lanes, MOST_INTERLEAVED))}
     return nest
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from primnorm._simd import memory
 from primnorm._simd.bridge import InlineKernel
-from primnorm._simd.control import State, carry, loop, repeat
+from primnorm._simd.control import State, carry, choose, loop, repeat
 from primnorm._simd.formats import UINT8
 from primnorm._simd.integers import look_up
 from primnorm._simd.prefetch import Lookahead
@@ -61,8 +61,12 @@ def _repack_row(p: Repack, picks: Vector) -> None:
         size = (count - 1) * abs(pitch) + p.pixel_span
         skipped = where(pitch < 0, width - size, 0)
         loaded = memory.load_first((x.moved(3, start) + skipped).address, UINT8, width, size)
-        packed = look_up(loaded, picks - skipped)
-        memory.store_first(y.moved(3, start).address, [packed], count * y.stride(3))
+        packed, target = look_up(loaded, picks - skipped), y.moved(3, start).address
+        choose(
+            count * y.stride(3) == width,  # pixels that get a spare channel grow
+            lambda: memory.store(target, packed),
+            lambda: memory.store_first(target, [packed], count * y.stride(3)),
+        )
 
     last = length - p.margin  # the pixel that the last whole register starts with
     done = where(last < 0, 0, last + step)

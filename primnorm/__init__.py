@@ -6,6 +6,8 @@
 >>> pn.max_pool(y, 3, stride=2, padding=1, layout="nhwc").shape
 (8, 28, 28, 64)
 
+Whole functions
+    `fuse` runs plain NumPy code, and the calls below within it, in fewer passes over memory.
 Norms
     `layer_norm`, `rms_norm`, `batch_norm`, `instance_norm` and `group_norm`, each with a
     `..._backward`; `add_layer_norm` and `add_rms_norm` add a residual first; `moments`.
@@ -45,6 +47,7 @@ from primnorm._args.layout import Layout
 from primnorm._args.quant import Quant
 from primnorm._call.prepared import explain, prepare
 from primnorm._call.settings import free_memory, get_num_threads, set_num_threads, show_config
+from primnorm._fuse.api import fuse
 from primnorm._norm.api import (
     add_layer_norm,
     add_rms_norm,
@@ -117,6 +120,7 @@ __all__ = [
     "extrema",
     "fake_quantize",
     "free_memory",
+    "fuse",
     "get_num_threads",
     "group_norm",
     "group_norm_backward",

@@ -16,9 +16,9 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from primnorm._args.coerce import as_float, brief
+from primnorm._fusion.custom_tracing import is_python_number, traced_step
 from primnorm._fusion.formulas import WEAK
 from primnorm._fusion.steps import BY_NAME, Step
-from primnorm._fusion.tracing import is_weak, traced_step
 
 __all__ = [
     "Step",
@@ -92,7 +92,7 @@ def _taking(name: str, *keys: str, formula: str | None = None) -> Step:
 
 
 def _comparison(name: str, v: Any) -> Step:
-    return _taking(name, "v", formula=f"{name} {WEAK}" if is_weak(v) else None)._with((v,))
+    return _taking(name, "v", formula=f"{name} {WEAK}" if is_python_number(v) else None)._with((v,))
 
 
 def relu(negative_slope: float = 0) -> Step:
@@ -579,10 +579,8 @@ def custom(function: Callable[..., Any], *operands: ArrayLike) -> Step:
     Parameters
     ----------
     function : callable
-        It is traced now, and may use ``+ - * / **``, comparisons, ``& | ~``, `abs`, numbers, and
-        NumPy's `exp`, `expm1`, `log`, `log1p`, `log2`, `log10`, `sqrt`, `tanh`, `abs`, `square`,
-        `floor`, `ceil`, `rint`, `sign`, `isnan`, `isinf`, `isfinite`, `minimum`, `maximum`, `clip`
-        and `where`. Anything else raises `TypeError`.
+        It is traced now, and may use numbers, arrays that it captures, and the elementwise
+        operations that `fuse` takes, with NumPy's types. Anything else raises `TypeError`.
     *operands : array_like
         Held by reference, and broadcast against the result.
 

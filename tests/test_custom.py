@@ -148,7 +148,7 @@ def test_what_a_function_captures_is_read_each_time(monkeypatch):
 @pytest.mark.parametrize(
     ("named", "function"),
     [
-        ("np.sin", np.sin),
+        ("np.tan", np.tan),
         ("np.sum", np.sum),
         ("np.add.reduce", np.add.reduce),
         ("math", math.exp),
@@ -159,9 +159,7 @@ def test_what_a_function_captures_is_read_each_time(monkeypatch):
         ("& of anything", lambda t: t & 1),
         ("mean", lambda t: t - t.mean()),
         ("index", lambda t: t[0]),
-        ("operands", lambda t: t * np.ones(3)),
-        ("operands", lambda t: np.ones(3) * t),
-        ("out=", lambda t: np.exp(t, out=t)),
+        ("pn.fuse", lambda t: np.exp(t, out=np.ones(3))),
         ("complex", lambda t: t * 1j),
         ("None", lambda t: None),
         ("tuple", lambda t: (t, t)),

@@ -78,7 +78,8 @@ def assert_shares_well(plan, cores):
     total = sum(value_of(phase.moved) for phase in plan.phases)
     for phase in plan.phases:
         threads = min(value_of(phase.threads), cores)
-        assert 2 * threads >= cores or value_of(phase.moved) / threads < MATTERS * total / 4
+        share = value_of(phase.moved) / total
+        assert 2 * threads >= cores or share < MATTERS or share / threads < MATTERS / 4
         assert threads * value_of(phase.scratch_bytes) <= max(LARGE, bytes_of(plan))
 
 

@@ -58,7 +58,7 @@ def test_random_geometry(rng, kind, tag, channels, stride):
         x.flat[rng.integers(x.size)] = rng.choice([np.nan, np.inf])
         case.check(x)
         plans.append(plan_of(case, x))
-    assert kernels_of(plans) & {"PoolScan", "PoolRadix"}
+    assert kernels_of(plans) & {"PoolScan", "PoolRadix", "PoolPrefixes"}
 
 
 @slow

@@ -12,7 +12,7 @@ from primnorm._args.coerce import as_stored
 from primnorm._call.operation import Operation, shared
 from primnorm._family.checked import CheckedCall
 from primnorm._family.reduction.folding import add_fold
-from primnorm._family.reduction.kernels.folds import Accumulator, StoreResult
+from primnorm._family.reduction.kernels.folds import Accumulator, StoreResults
 from primnorm._family.reduction.schedule import Schedule
 from primnorm._fusion.arguments import Fusion, check_differentiable, with_gradients
 from primnorm._fusion.elementwise import Apply
@@ -26,7 +26,7 @@ from primnorm._simd.prefetch import Lookahead
 
 
 @dataclass(eq=False)
-class _Forward(Operation):
+class ApplyForward(Operation):
     fusion: Fusion
     dtype: Any
 
@@ -41,7 +41,7 @@ class _Forward(Operation):
         call.make_result(self.dtype, in_place=True)
         source = replace(call.source(), x=call.data("x")).unrounded()
         epilogue = call.epilogue(picks=True)
-        if not call.y.is_empty:
+        if call.needs_kernels:
             call.add_pass(Apply(source=source, epilogue=epilogue), epilogue)
         call.finish()
 
@@ -59,9 +59,9 @@ class _Backward(Operation):
         call = CheckedCall(builder, ["x", "dy"], self.fusion)
         call.fix_colours()
         call.make_gradient(self.dtype)
-        names = self.fusion.operand_names if self.operand_grads else ()
+        names = self.fusion.differentiated if self.operand_grads else ()
         results = {name: self._new_gradient(call, name) for name in names}
-        if not call.y.is_empty:  # a plan without kernels gives zeros
+        if call.needs_kernels:  # a plan without kernels gives zeros
             views = {name: array.view(call.axes.names) for name, array in results.items()}
             self._add_passes(call, views)
         call.finish(*results.values())
@@ -97,12 +97,14 @@ class _Backward(Operation):
         schedule = Schedule(builder, call.nest, cells, 2 * x.stored.size)
         unroll = tuning.unroll_with(builder.target, long_formulas(gradients.post_ops))
         unroll = min(unroll, tuning.GRADIENT_UNROLL)
-        add_fold(schedule, fold, x, cells, partial(StoreResult, y=y), Lookahead(), unroll)
+        add_fold(
+            schedule, fold, x, cells, partial(StoreResults, results_to=(y,)), Lookahead(), unroll
+        )
         schedule.close()
 
     def finish(self, outputs: tuple[Any, ...], arrays: Arrays) -> Any:
-        dx, *gradients = outputs[: 1 + len(self.fusion.operand_names)]
+        dx, *gradients = outputs[: 1 + len(self.fusion.differentiated)]
         return (dx, gradients) if self.operand_grads else dx
 
 
-forward, backward = shared(_Forward), shared(_Backward)
+forward, backward = shared(ApplyForward), shared(_Backward)

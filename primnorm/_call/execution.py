@@ -18,6 +18,9 @@ from primnorm._runtime import entry, recycling
 from primnorm._runtime.program import COMPUTED, COMPUTED_IF_NEGATIVE, GIVEN, NEW_ARRAY
 from primnorm._runtime.threads import launcher
 
+# The method by which a value within `fuse` takes over a call that it is an array of.
+RECORDS_CALLS = "_record_call"
+
 
 def free_idle_memory() -> None:
     recycling.forget_all()
@@ -40,6 +43,9 @@ def execute(operation: Operation, arrays: Arrays) -> Any:
     if outputs is None:
         return execute(operation.careful(), arrays)
     if type(outputs) is not tuple:
+        for each in arrays:
+            if each is not None and (record := getattr(type(each), RECORDS_CALLS, None)):
+                return record(each, operation, arrays)
         outputs = execute_with_help(operation, arrays)
     return operation.finish(outputs, arrays)
 

@@ -11,6 +11,7 @@ from primnorm._plan.sizes import value_of
 from primnorm._plan.stage import Stage
 from primnorm._runtime.threads import launcher
 from primnorm._simd.spec import OperandSpec, Record
+from primnorm.dispatch import Target
 
 _COLUMNS = "kernel", "types", "invocations", "loops of each", "lanes", "notes"
 
@@ -18,16 +19,18 @@ _COLUMNS = "kernel", "types", "invocations", "loops of each", "lanes", "notes"
 class Explanation:
     def __init__(self, name: str, plan: Plan, converted: Sequence[str] = ()) -> None:
         """`converted` describes the copies that are made before the plan runs."""
-        self._plan = plan
-        self._title = f"{name}, variant {plan.target.isa} ({plan.target.register}-byte vectors)"
-        self._rows: list[tuple[str, ...]] = []
-        for number, phase in enumerate(plan.phases, 1):
-            self._rows += [(f"phase {number}: {_describe(phase)}",), _COLUMNS]
-            self._rows += map(_row, phase.stages)
+        self._plan, self._title, self._rows = plan, _title(name, plan.target), rows_of(plan)
         copies = "; ".join([*converted, *plan.copies]) or "none"
         if plan.overlaps:
             copies += ", and any input that partly overlaps out"
         self._rows.append((f"copies: {copies}",))
+
+    @classmethod
+    def of_rows(cls, name: str, target: Target, rows: list[tuple[str, ...]]) -> Explanation:
+        """For what has several plans."""
+        explanation = object.__new__(cls)
+        explanation._title, explanation._rows = _title(name, target), rows
+        return explanation
 
     def __getstate__(self) -> dict[str, Any]:
         """Only the words: a plan holds addresses."""
@@ -44,6 +47,18 @@ class Explanation:
 
     def _repr_html_(self) -> str:
         return html_table(self._title, self._rows)
+
+
+def _title(name: str, target: Target) -> str:
+    return f"{name}, variant {target.isa} ({target.register}-byte vectors)"
+
+
+def rows_of(plan: Plan, indent: str = "") -> list[tuple[str, ...]]:
+    rows: list[tuple[str, ...]] = []
+    for number, phase in enumerate(plan.phases, 1):
+        rows.append((f"{indent}phase {number}: {_describe(phase)}",))
+        rows += [(indent + first, *rest) for first, *rest in (_COLUMNS, *map(_row, phase.stages))]
+    return rows
 
 
 def _counted(count: int, noun: str) -> str:

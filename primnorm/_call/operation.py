@@ -11,7 +11,7 @@ from primnorm import dispatch
 from primnorm._args.coerce import as_out, as_real
 from primnorm._plan import tuning
 from primnorm._plan.arrays import Input
-from primnorm._plan.builder import Arrays, Builder, Plan
+from primnorm._plan.builder import Arrays, Builder, Output, Plan
 from primnorm._plan.sizes import tracing
 from primnorm._runtime.default_arithmetic import DefaultArithmetic
 
@@ -78,6 +78,10 @@ class Operation:
         """For usable arrays. Nothing is compiled, and nothing runs."""
         return self._built(arrays, None).plan
 
+    def outputs(self, arrays: Arrays) -> list[Output]:
+        """Quicker than a `plan`. Only the arrays' shapes and dtypes matter."""
+        return self._built(arrays, None, only_checks=True).plan.outputs
+
     def plans_for_any_size(self, arrays: Arrays) -> Iterator[Plan]:
         """One for each combination of size classes. They serve only to list their kernels."""
         script: list[bool] = []
@@ -90,7 +94,9 @@ class Operation:
                 return
             script[-1] = True
 
-    def _built(self, arrays: Arrays, script: Sequence[bool] | None) -> Builder:
+    def _built(
+        self, arrays: Arrays, script: Sequence[bool] | None, only_checks: bool = False
+    ) -> Builder:
         names = self.names_of(arrays)
         inputs = [
             None if array is None else Input(array, name in self.written)
@@ -98,6 +104,7 @@ class Operation:
         ]
         with tracing() as trace, DefaultArithmetic():
             builder = Builder(Plan(dispatch.target(), inputs), names, arrays, script)
+            builder.only_checks = only_checks
             self.build(builder)
             builder.check_overlaps(self.written)
         builder.plan.guards = list(trace.guards.values())

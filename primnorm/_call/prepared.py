@@ -16,7 +16,7 @@ from primnorm._call.execution import execute
 from primnorm._call.explanation import Explanation
 from primnorm._call.linking import kernel_address, link
 from primnorm._call.migration import from_version_3
-from primnorm._call.operation import Operation
+from primnorm._call.operation import Call, Operation
 from primnorm._call.program_cache import program_cache
 from primnorm._call.public import described, public_functions
 from primnorm._plan.builder import Arrays
@@ -25,13 +25,30 @@ from primnorm._runtime.threads import MAX_THREADS, launcher
 Arguments = dict[str, Any]
 
 
+class Composite:
+    """A callable that makes several calls, which only running it can tell."""
+
+    def rehearse(self, args: Any, kwargs: Any) -> tuple[Explanation, list[Call]]:
+        """Run it on copies of its arguments."""
+        raise NotImplementedError
+
+
+def _rehearsed(function: Any, args: Any, kwargs: Any) -> tuple[Explanation, list[Call]] | None:
+    if isinstance(function, functools.partial):
+        return _rehearsed(function.func, function.args + args, function.keywords | kwargs)
+    if inspect.ismethod(function):
+        return _rehearsed(function.__func__, (function.__self__, *args), kwargs)
+    return function.rehearse(args, kwargs) if isinstance(function, Composite) else None
+
+
 def _bound(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Arguments]:
     """The public function itself, and all its arguments by name."""
     if isinstance(function, functools.partial):
         return _bound(function.func, function.args + args, function.keywords | kwargs)
     if not inspect.isfunction(function) or function not in public_functions:
         raise TypeError(
-            f"function must be one of primnorm's norms, pools or reorders; got {brief(function)}"
+            "function must be one of primnorm's norms, pools or reorders, or be fused;"
+            f" got {brief(function)}"
         )
     return function, inspect.signature(function).bind(*args, **kwargs).arguments
 
@@ -54,7 +71,8 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
     Parameters
     ----------
     function : callable
-        One of the norms, pools or reorders.
+        One of the norms, pools or reorders; or a fused function, which is run on copies of its
+        arrays.
     *args, **kwargs
         Its arguments.
 
@@ -68,6 +86,8 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
     >>> "NormalizeRows" in str(pn.explain(pn.layer_norm, np.ones((4, 64), np.float32)))
     True
     """
+    if rehearsal := _rehearsed(function, args, kwargs):
+        return rehearsal[0]
     return _planned(*_bound(function, args, kwargs))[2]
 
 
@@ -124,6 +144,23 @@ class PreparedCall:
         return self._explanation._repr_html_()
 
 
+class PreparedComposite:
+    """What `prepare` returns for a fused function."""
+
+    def __init__(self, function: Any, args: Any, kwargs: Any, explanation: Explanation) -> None:
+        self._function, self._args, self._kwargs = function, args, kwargs
+        self._explanation = explanation
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function(*args, *self._args[len(args) :], **self._kwargs | kwargs)
+
+    def __repr__(self) -> str:
+        return repr(self._explanation)
+
+    def _repr_html_(self) -> str:
+        return self._explanation._repr_html_()
+
+
 def Prepared(function: Any, arguments: Arguments, explanation: Explanation) -> PreparedCall:
     """What pickles of format version 3 call by this name."""
     return PreparedCall(function, from_version_3(function.__name__, arguments), explanation)
@@ -151,7 +188,7 @@ def compile_for_any_size(operation: Operation, arrays: Arrays) -> None:
             kernel_address(stage.spec)
 
 
-def prepare(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> PreparedCall:
+def prepare(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Callable[..., Any]:
     """Check a call, and compile all that it can need at any size of its input.
 
     Afterwards neither the result nor `function` itself compiles, for these dtypes, this memory
@@ -160,7 +197,8 @@ def prepare(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Prepa
     Parameters
     ----------
     function : callable
-        One of the norms, pools or reorders.
+        One of the norms, pools or reorders; or a fused function, which is run on copies of its
+        arrays.
     *args, **kwargs
         Its arguments, with an input that is not empty. Nothing is written: an `out` only shows
         what kind to expect.
@@ -179,6 +217,11 @@ def prepare(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Prepa
     array([[-1.,  6.],
            [-1.,  6.]], dtype=float32)
     """
+    if rehearsal := _rehearsed(function, args, kwargs):
+        for call in rehearsal[1]:
+            compile_for_any_size(*call)
+        launcher.grow(launcher.shares(MAX_THREADS))
+        return PreparedComposite(function, args, kwargs, rehearsal[0])
     function, arguments = _bound(function, args, kwargs)
     operation, arrays, explanation = _planned(function, arguments)
     if not (plan := explanation._plan).phases:

@@ -25,12 +25,23 @@ F = TypeVar("F", bound=Callable[..., Any])
 public_functions: set[Callable[..., Any]] = set()
 
 
-def _nothing_is_known(*_: Any) -> None:
-    return None
+class _Native:
+    """The native code that repeats calls. It is compiled only once there is a program."""
+
+    __slots__ = "host", "repeat"
+
+    def __init__(self) -> None:
+        self.host = 0
+        self.repeat: Callable[..., Any] = lambda *_: None
+
+    def key_and_objects(self, args: Any, kwargs: Any, is_exact: bool) -> Any:
+        if not self.host:
+            self.host = host_address()
+            self.repeat = builtin(repeating.repeat)
+        return builtin(repeating.key_and_objects)(self.host, args, kwargs, is_exact)
 
 
-_repeat: Callable[..., Any] = _nothing_is_known  # until there is a program, and so native code
-_host = 0
+native = _Native()
 
 
 def public(describe: F) -> F:
@@ -43,7 +54,7 @@ def public(describe: F) -> F:
 
     @functools.wraps(describe)
     def function(*args: Any, **kwargs: Any) -> Any:
-        result = _repeat(_host, find, args, kwargs)
+        result = native.repeat(native.host, find, args, kwargs, False)
         if result is None:
             result = execute(*(call := _described(describe, args, kwargs)))
             _remember(known, call, args, kwargs)
@@ -68,12 +79,10 @@ def _described(describe: Callable[..., Call], args: Any, kwargs: Any) -> Call:
 
 
 def _remember(known: dict[bytes, Any], call: Call, args: Any, kwargs: Any) -> None:
-    global _repeat, _host
     operation, arrays = call
     if not operation.programs:
         return
-    _host, _repeat = host_address(), builtin(repeating.repeat)
-    if not (found := builtin(repeating.key_and_objects)(_host, args, kwargs)):
+    if not (found := native.key_and_objects(args, kwargs, False)):
         return
     key, *objects = found
     numbers = {id(each): n for n, each in enumerate(objects) if type(each) is np.ndarray}
@@ -86,4 +95,4 @@ def _remember(known: dict[bytes, Any], call: Call, args: Any, kwargs: Any) -> No
         known.clear()
     template = tuple(numbers.get(id(array), array) for array in arrays)
     held = [each for each in objects if id(each) not in numbers]  # so that their addresses last
-    known[key] = operation, operation.finish, template, held
+    known[key] = operation, operation.finish, template, (), held

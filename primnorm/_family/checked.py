@@ -15,13 +15,15 @@ from primnorm._family.streaming import with_streaming
 from primnorm._fusion.arguments import (
     NO_FUSION,
     Fusion,
+    broadcast,
     broadcast_operands,
     broadcast_view,
     needs_float64,
     post_op_records,
+    traced_record,
 )
 from primnorm._fusion.elementwise import Elementwise
-from primnorm._fusion.epilogue import Epilogue, Source, long_formulas
+from primnorm._fusion.epilogue import Epilogue, PostOp, Source, long_formulas
 from primnorm._plan import tuning
 from primnorm._plan.arrays import ArrayInfo
 from primnorm._plan.builder import Builder
@@ -61,6 +63,7 @@ class CheckedCall:
         """
         self.builder, self.fusion, self._inputs, self._resizes = builder, fusion, inputs, resizes
         first, *_ = (required(builder, name) for name in inputs)
+        order = fusion.before.order if fusion.before else order
         self.order = tuple(first.order if order is None else order)
         self.axes = NamedAxes(
             builder, first.shape, layout, fusion.src, fusion.dst, has_letters, resizes, spatial
@@ -70,6 +73,10 @@ class CheckedCall:
     def x(self) -> ArrayInfo:
         """The first input."""
         return self.builder.arrays[self._inputs[0]].shaped(self.axes.shape)
+
+    @property
+    def needs_kernels(self) -> bool:
+        return not (self.y.is_empty or self.builder.only_checks)
 
     @property
     def nest(self) -> dict[str, Size]:
@@ -184,7 +191,16 @@ class CheckedCall:
             scale=scales.scale,
             zero_point=scales.zero_point,
             has_zero_scale=src.has_zero,
+            steps=self._steps_before(),
         )
+
+    def _steps_before(self) -> tuple[PostOp, ...]:
+        builder, fusion, step = self.builder, self.fusion, len(self.fusion.post_ops)
+        if not fusion.before:
+            return ()
+        for name in fusion.arrays_of(step)[0]:
+            broadcast(builder, name, self.axes.shape, "x has an operand")
+        return (traced_record(builder, fusion, step, self._operand_view, self.arithmetic),)
 
     def _view(self, array: ArrayInfo, is_result: bool = False) -> View:
         return array.view(self.axes.names)

@@ -16,7 +16,8 @@ def with_streaming(
     target: Target, epilogue: Epilogue, inputs: Sequence[View], is_far: Size
 ) -> Epilogue:
     """A long formula hides the cost of plain stores, so it avoids streaming that may stall."""
-    y = epilogue.y
+    if (y := epilogue.y).streams is not None:  # a fused pass has decided
+        return epilogue
     for x in inputs if long_formulas(epilogue.post_ops) else ():
         if x.stored.size == y.stored.size:
             is_far &= 1 - tuning.trails_its_stores(target, x.address, y.address)

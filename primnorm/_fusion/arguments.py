@@ -10,25 +10,42 @@ from primnorm._args.coerce import brief
 from primnorm._args.quant import Quant, QuantKind, unpack
 from primnorm._call.operation import operand_name
 from primnorm._fusion import exact
-from primnorm._fusion.custom import for_types, formula_of
+from primnorm._fusion.custom import PREFIX, custom_of
+from primnorm._fusion.custom_tracing import traced_step
 from primnorm._fusion.epilogue import Epilogue, PostOp
-from primnorm._fusion.formulas import FORMULAS
+from primnorm._fusion.formulas import FORMULAS, ROUNDINGS, WEAK
 from primnorm._fusion.steps import BY_NAME, MOST_STEPS, Step, StepKind
 from primnorm._plan.arrays import ArrayInfo
 from primnorm._plan.builder import Builder
 from primnorm._plan.sizes import Size
 from primnorm._plan.views import View
-from primnorm._simd.formats import FLOAT64, INT64, UINT64, Format
+from primnorm._simd.formats import FLOAT64, FORMATS, INT64, UINT64, Format
 
-PostOps = str | Step | Sequence[str | Step]
+_AnyStep = str | Step | Callable[[Any], Any]
+PostOps = _AnyStep | Sequence[_AnyStep]
+
+
+class Before(NamedTuple):
+    """A formula that gives the input's values. The array in its place only has its shape."""
+
+    step: StepKind
+    order: tuple[int, ...]  # of the axes in memory
 
 
 class Fusion(NamedTuple):
-    """What a plan may know of a call's post-ops and quantization."""
+    """What a plan may know of a call's post-ops and quantization.
+
+    A call's last arrays are the operands of all `steps`, and then their `numbers`.
+    """
 
     post_ops: tuple[StepKind, ...] = ()
     src: QuantKind | None = None
     dst: QuantKind | None = None
+    before: Before | None = None
+
+    @property
+    def steps(self) -> tuple[StepKind, ...]:
+        return (*self.post_ops, self.before.step) if self.before else self.post_ops
 
     @property
     def operand_names(self) -> list[str]:
@@ -39,6 +56,22 @@ class Fusion(NamedTuple):
         """For each operand's name, the number of its step, and its place among that step's."""
         places = [(n, i) for n, kind in enumerate(self.post_ops) for i in range(kind.operands)]
         return dict(zip(self.operand_names, places, strict=True))
+
+    @property
+    def differentiated(self) -> list[str]:
+        """The names of the operands that have gradients: all but captured ones."""
+        return [
+            name
+            for name, (step, place) in self.operand_places.items()
+            if not (kind := self.post_ops[step]).is_traced or place < custom_of(kind.formula).given
+        ]
+
+    def arrays_of(self, step: int) -> tuple[list[str], str]:
+        """The names of one step's operands, and of its numbers."""
+        steps = self.steps
+        first = sum(each.operands for each in steps[:step])
+        numbers = sum(each.operands for each in steps) + sum(bool(e.numbers) for e in steps[:step])
+        return [operand_name(first + i) for i in range(steps[step].operands)], operand_name(numbers)
 
 
 NO_FUSION = Fusion()
@@ -55,16 +88,17 @@ def _operand_formats(builder: Builder, fusion: Fusion) -> Iterator[Format]:
     """Of the operands that are converted to the arithmetic's type."""
     for name, (step, place) in fusion.operand_places.items():
         kind = fusion.post_ops[step]
-        if len(kind.constants) + place not in formula_of(kind.formula).own_types:
+        if not (kind.is_traced or len(kind.constants) + place in FORMULAS[kind.formula].own_types):
             yield builder.arrays[name].format
 
 
 def gather(
     post_ops: Any, src_quant: Quant | None, dst_quant: Quant | None
 ) -> tuple[Fusion, tuple[Any, ...]]:
-    """The options; and any arrays: those of `scales.NAMES`, then the post-ops' operands."""
+    """The options; and any arrays: those of `scales.NAMES`, then the post-ops'."""
     steps = as_steps(post_ops)
     operands = tuple(operand for step in steps for operand in step._operands)
+    operands += tuple(numbers for step in steps for numbers in step._numbers)
     (src, first), (dst, second) = unpack(src_quant, "src_quant"), unpack(dst_quant, "dst_quant")
     fusion = Fusion(tuple(step._kind for step in steps), src, dst)
     return fusion, first + second + operands if src or dst or operands else ()
@@ -83,9 +117,12 @@ def as_steps(post_ops: Any) -> Sequence[Step]:
 def _as_step(step: Any) -> Step:
     if isinstance(step, Step):
         return step
+    if callable(step) and getattr(step, "__module__", None) != "primnorm.post":
+        return traced_step(step, ())
     if not isinstance(step, str):
         raise TypeError(
-            f"post_ops must be steps from primnorm.post or their names; got {brief(step)}"
+            "post_ops must be steps from primnorm.post, their names, or functions of `t`;"
+            f" got {brief(step)}"
         )
     if step not in BY_NAME:
         known = ", ".join(BY_NAME)
@@ -130,7 +167,7 @@ def broadcast_view(array: ArrayInfo, axes: Sequence[str]) -> View:
 
 def check_differentiable(fusion: Fusion) -> None:
     for kind in fusion.post_ops:
-        if kind.operands and not formula_of(kind.formula).operand_gradients:
+        if kind.operands and not (kind.is_traced or FORMULAS[kind.formula].operand_gradients):
             known = ", ".join(key for key, each in FORMULAS.items() if each.operand_gradients)
             raise ValueError(
                 f"post_ops has {kind.name}, but a backward pass differentiates only the"
@@ -161,29 +198,55 @@ def post_op_records(
     `picked_from` is the type of the input, if its very values reach the first step.
     """
     records: list[PostOp] = []
-    names, picked_from = iter(fusion.operand_names), None if fusion.src else picked_from
+    picked_from = None if fusion.src else picked_from
     ends = picked_from, result, *_operand_formats(builder, fusion)
     has_long_integers = any(each and each.is_long_integer for each in ends)
     is_exact = has_long_integers and picked_from is not None and not picked_from.is_float
-    for kind in fusion.post_ops:
-        own_types = formula_of(kind.formula).own_types
+    for number, kind in enumerate(fusion.post_ops):
         is_exact = is_exact and kind.name in exact.FORMULAS
+        stored = None if records else picked_from  # a later step gets computed values
+        if kind.is_traced:
+            records.append(traced_record(builder, fusion, number, view_of, arithmetic, stored))
+            continue
+        own_types = FORMULAS[kind.formula].own_types
         views = [
             builder.constant(value, _exact_format(value))
             if is_exact or place in own_types
             else builder.constant(value, arithmetic)
             for place, value in enumerate(kind.constants)
         ]
-        operands = [builder.arrays[next(names)] for _ in range(kind.operands)]
-        for place, operand in enumerate(operands, len(views)):
-            is_as_stored = is_exact or place in own_types
-            loaded = operand.format.in_registers if is_as_stored else arithmetic
-            views.append(view_of(operand, loaded))
-        types = None if records else picked_from, *(each.format for each in operands)
-        narrower = [each if each and each.bits < arithmetic.bits else None for each in types]
-        formula = kind.name if is_exact else for_types(kind.formula, narrower)
+        for place, name in enumerate(fusion.arrays_of(number)[0], len(views)):
+            operand, is_as_stored = builder.arrays[name], is_exact or place in own_types
+            views.append(
+                view_of(operand, operand.format.in_registers if is_as_stored else arithmetic)
+            )
+        formula = kind.name if is_exact else kind.formula
+        if stored and stored.name in ROUNDINGS and stored.bits < arithmetic.bits:
+            formula = formula.replace(WEAK, stored.name)
         records.append(PostOp(formula=formula, operands=tuple(views), is_exact=is_exact))
     return tuple(records)
+
+
+def traced_record(
+    builder: Builder,
+    fusion: Fusion,
+    step: int,
+    view_of: Callable[[ArrayInfo, Format], View],
+    arithmetic: Format,
+    stored: Format | None = None,
+) -> PostOp:
+    """Of a custom step, or of a formula from `fuse`, which has its types already."""
+    kind, (names, numbers) = fusion.steps[step], fusion.arrays_of(step)
+    operands, formula = [builder.arrays[name] for name in names], kind.formula
+    if formula.startswith(PREFIX):
+        formula = custom_of(formula).typed(arithmetic, stored, [each.format for each in operands])
+    views = [number_view(builder.arrays[numbers], *each) for each in kind.numbers]
+    views += [view_of(each, each.format.in_registers) for each in operands]
+    return PostOp(formula=formula, operands=tuple(views))
+
+
+def number_view(numbers: ArrayInfo, index: int, storage: str) -> View:
+    return View(numbers.address + 8 * index, FORMATS[storage], {})
 
 
 def _exact_format(constant: float) -> Format:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from primnorm._fusion import exact, quotients
-from primnorm._fusion.custom import formula_of
+from primnorm._fusion.typed import formula_of
 from primnorm._simd.convert import decode, difference, encode, float64_parts
 from primnorm._simd.formats import Format
 from primnorm._simd.spans import Span
@@ -21,6 +21,12 @@ class Source(Record):
     scale: Operand | None = None
     zero_point: Operand | None = None
     has_zero_scale: bool = False
+    steps: tuple[PostOp, ...] = ()  # that compute the value from that of `x`, such as a residual's
+
+    @property
+    def is_computed(self) -> bool:
+        """Then a kernel that loads each element several times has it written to scratch first."""
+        return self.scale is not None or bool(self.steps)
 
     def unrounded(self) -> Source:
         """The same, but a 64-bit integer loads as one, for an `Epilogue` that takes it as it is."""
@@ -38,7 +44,8 @@ class Source(Record):
         """From `offset` bytes further on, where the scale must be the same."""
         x = self.x if offset is None else self.x + offset
         value = real_value(x, at, self.scale, self.zero_point)
-        return unless_scale_is_zero(self, at, value) if self.x.stored.is_float else value
+        value = unless_scale_is_zero(self, at, value) if self.x.stored.is_float else value
+        return after(self.steps, at, value)
 
 
 def unless_scale_is_zero(side: Any, at: Span, value: Vector) -> Vector:

@@ -1,303 +1,356 @@
-"""Turns a user's function into a custom formula, by calling it on values that record their use."""
+"""The tracer: it records NumPy's elementwise functions as they are applied to proxies.
+
+A *tape* is a list of nodes. Each is an `Op`, and the places of its arguments in the list. Equal ops
+are one object, so a tape is quick to hash. The values of numbers are kept beside it.
+"""
 
 from __future__ import annotations
 
+import enum
+import functools
 import math
-import numbers
-from collections.abc import Callable, Sequence
-from types import CodeType, FunctionType
-from typing import Any, NamedTuple, NoReturn
+import operator
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from primnorm._args.coerce import brief
-from primnorm._fusion.custom import PRIMITIVES, Node, is_quick_exponent, text_of
-from primnorm._fusion.formulas import WEAK
-from primnorm._fusion.steps import Step, as_operand
-
-LARGEST_FORMULA = 512  # operations, beyond which a kernel takes too long to compile
-_LONG_PRIMITIVE = 8  # what one such as `exp` counts for
-_MOST_REMEMBERED = 256
-
-_TESTS = "isnan", "isinf", "isfinite"
-_FUNCTIONS = (
-    *("exp", "expm1", "log", "log1p", "log2", "log10", "sqrt", "tanh", "abs", "square"),
-    *("floor", "ceil", "rint", "sign", "minimum", "maximum", "clip", "where", *_TESTS),
+from primnorm._fusion.array_types import (
+    WEAK_FLOAT,
+    WEAK_INT,
+    ArrayType,
+    broadcast_type,
+    dense_type,
 )
-_COMPARISONS = "less", "less_equal", "greater", "greater_equal", "equal", "not_equal"
-_LOGIC = {"bitwise_and": "&", "bitwise_or": "|", "invert": "~"}
-# What NumPy's functions do when all their arguments are bools.
-_ON_BOOLS = {
-    **dict.fromkeys(("add", "maximum"), "bitwise_or"),
-    **dict.fromkeys(("multiply", "minimum"), "bitwise_and"),
+from primnorm._fusion.primitives import COMPARISONS, PRIMITIVES, TYPES, is_quick_exponent
+from primnorm._fusion.promotion import BOOL, Dtype, is_float, is_supported, loop_types
+from primnorm._plan import tuning
+
+# Gets the tracer and a call's arguments. If it raises one of `REFUSALS`, it has changed nothing.
+Handler = Callable[..., Any]
+
+
+class Unfused(Exception):
+    """Says what cannot be recorded."""
+
+
+REFUSALS = Unfused, TypeError, ValueError, IndexError, OverflowError
+
+
+class Role(enum.Enum):
+    INPUT = enum.auto()
+    NUMBER = enum.auto()
+    ELEMENTWISE = enum.auto()
+    # The rest is only for `fuse`.
+    POSITION = enum.auto()  # each element's, which its type's strides count
+    VIEW = enum.auto()
+    FOLD = enum.auto()
+    CONCATENATE = enum.auto()
+    ROWS = enum.auto()  # a norm or softmax over the last axis
+    CALL = enum.auto()  # on whole arrays
+    STORE = enum.auto()
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Op:
+    role: Role
+    name: str
+    type: ArrayType  # of its result
+    detail: Any = None  # for a power, an exponent that is compiled in
+    # For each Python int among its arguments: its number, and the range that it must be in.
+    limits: tuple[tuple[int, int, int], ...] = ()
+
+
+def remembered(make: Callable[..., Op]) -> Callable[..., Op]:
+    return functools.lru_cache(maxsize=tuning.MOST_TRACED_TYPES)(make)
+
+
+@remembered
+def elementwise_op(name: str, exponent: float | None, *types: ArrayType) -> Op:
+    if unfit := [each for each in types if not each.is_fusable]:
+        raise Unfused(f"an array of {unfit[0].dtype} and shape {unfit[0].shape}")
+    kinds = [each.kind for each in types]
+    inputs, dtype = loop_types(name, *kinds, *[int] * (exponent is not None))
+    if name == "power" and exponent is None and not is_float(dtype):
+        raise Unfused("a power of integers, unless it is to a small constant")
+    limits = [
+        (number, *TYPES[own.name].limits)
+        for number, (kind, own) in enumerate(zip(kinds, inputs, strict=False))
+        if kind is int and own.kind in "iu"
+    ]
+    return Op(Role.ELEMENTWISE, name, broadcast_type(dtype, types), exponent, tuple(limits))
+
+
+@remembered
+def conversion_op(result: ArrayType) -> Op:
+    """To its dtype; and its argument is broadcast to its shape."""
+    return Op(Role.ELEMENTWISE, f"as {result.dtype.name}", result)
+
+
+@remembered
+def input_op(kind: ArrayType) -> Op:
+    return Op(Role.INPUT, "input", kind)
+
+
+_FLOAT, _INT = Op(Role.NUMBER, "float", WEAK_FLOAT), Op(Role.NUMBER, "int", WEAK_INT)
+
+
+@remembered
+def _scalar_op(dtype: Dtype) -> Op:
+    return Op(Role.NUMBER, dtype.name, dense_type(dtype, ()))
+
+
+class Tracer:
+    """A subclass says what becomes of arrays, of writes, and of calls that cannot be recorded."""
+
+    def __init__(self) -> None:
+        self.tape: list[tuple[Any, ...]] = []
+        self.numbers: list[float] = []
+
+    def call(self, handler: Handler, plain: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
+        """`plain` is what NumPy would have called."""
+        raise NotImplementedError
+
+    def proxy(self, place: int, kind: ArrayType) -> Any:
+        raise NotImplementedError
+
+    def place_of_array(self, value: Any) -> int:
+        """Of anything but a number, or a proxy that knows its place."""
+        raise NotImplementedError
+
+    def write(self, target: Any, value: Any) -> None:
+        raise NotImplementedError
+
+    def add(self, *node: Any) -> int:
+        self.tape.append(node)
+        return len(self.tape) - 1
+
+    def record(self, op: Op, *arguments: Any) -> Any:
+        return self.proxy(self.add(op, *map(self.place, arguments)), op.type)
+
+    def type_at(self, place: int) -> ArrayType:
+        return self.tape[place][0].type  # type: ignore[no-any-return]
+
+    def place(self, value: Any) -> int:
+        kind = type(value)
+        if kind is float or (kind is int and -(1 << 63) <= value < 1 << 63):
+            self.numbers.append(value)
+            return self.add(_FLOAT if kind is float else _INT)
+        if issubclass(kind, Proxy):
+            if value._tracer is self and value._place is not None:
+                return value._place  # type: ignore[no-any-return]
+        elif kind is bool or (isinstance(value, np.generic) and is_supported(value.dtype)):
+            self.numbers.append(value if kind is bool else value.item())
+            return self.add(_scalar_op(BOOL if kind is bool else value.dtype))
+        return self.place_of_array(value)
+
+    def apply(self, name: str, *arguments: Any, exponent: float | None = None) -> Any:
+        """A primitive."""
+        tape, places = self.tape, [*map(self.place, arguments)]
+        op = elementwise_op(name, exponent, *[tape[place][0].type for place in places])
+        for number, low, high in op.limits:
+            if type(value := arguments[number]) is int and not low <= value <= high:
+                if name not in COMPARISONS:
+                    raise Unfused(f"{value}, which {op.type.dtype} cannot hold")
+                return self.apply(name, *(np.int64(a) if a is value else a for a in arguments))
+        tape.append((op, *places))
+        return self.proxy(len(tape) - 1, op.type)
+
+    def astype(self, value: Any, dtype: Any) -> Any:
+        if not is_supported(dtype := np.dtype(dtype)):
+            raise Unfused(f"a cast to {dtype}")
+        return self.apply(f"as {dtype.name}", value)
+
+
+def _power(tracer: Tracer, base: Any, exponent: Any) -> Any:
+    if not isinstance(base, Proxy) or type(exponent) not in (int, float):
+        return tracer.apply("power", base, exponent)
+    dtype = base._type.dtype
+    if dtype == BOOL:
+        raise Unfused("a power of bools")
+    if not is_float(dtype) and type(exponent) is float:
+        base = tracer.astype(base, dtype := np.dtype(np.float64))
+    if not is_quick_exponent(exponent) or (exponent < 0 and not is_float(dtype)):
+        return tracer.apply("power", base, exponent)
+    return tracer.apply("power", base, exponent=exponent)
+
+
+@functools.cache
+def _handler_of(name: str) -> Handler:
+    return _power if name == "power" else lambda tracer, *inputs: tracer.apply(name, *inputs)
+
+
+def _ufunc(tracer: Tracer, ufunc: Any, *inputs: Any, out: Any = None, dtype: Any = None) -> Any:
+    name = ufunc.__name__
+    home = sys.modules.get("scipy.special") if name in ("erf", "expit") else np
+    if name not in PRIMITIVES or getattr(home, name, None) is not ufunc:
+        raise Unfused
+    result = _handler_of(name)(tracer, *inputs)
+    if home is not np and inputs[0]._type.dtype.char not in "fd":
+        raise Unfused(f"{name} of {inputs[0]._type.dtype}")
+    if dtype is not None and result._type.dtype != np.dtype(dtype):
+        raise Unfused("dtype=")
+    return result if out is None else written(tracer, out[0], result)
+
+
+def written(tracer: Tracer, out: Any, result: Any) -> Any:
+    """As `out=` takes a result."""
+    if out is None:
+        return result
+    target = out._type if isinstance(out, Proxy) else out
+    if not np.can_cast(result._type.dtype, target.dtype, "same_kind"):
+        raise Unfused("a cast that is not of the same kind")
+    if len(result._type.shape) > len(target.shape):
+        raise Unfused("too few axes in out")
+    tracer.write(out, result)
+    return out
+
+
+def _where(tracer: Tracer, condition: Any, chosen: Any, otherwise: Any, /) -> Any:
+    result = tracer.apply("where", condition, chosen, otherwise)
+    result._is_scalar = False
+    return result
+
+
+def clip(
+    tracer: Tracer,
+    a: Any,
+    a_min: Any = None,
+    a_max: Any = None,
+    out: Any = None,
+    *,
+    min: Any = None,
+    max: Any = None,
+) -> Any:
+    low, high = (min, max) if a_min is None and a_max is None else (a_min, a_max)
+    if low is None and high is None:
+        return written(tracer, out, tracer.apply("positive", a))
+    if isinstance(a, Proxy) and is_float(a._type.dtype):  # whose gradient is that of a clip
+        low, high = -math.inf if low is None else low, math.inf if high is None else high
+    if low is None or high is None:
+        name, bound = ("minimum", high) if low is None else ("maximum", low)
+        return written(tracer, out, tracer.apply(name, a, bound))
+    return written(tracer, out, tracer.apply("clip", a, low, high))
+
+
+def round_(tracer: Tracer, a: Any, decimals: int = 0, out: Any = None) -> Any:
+    dtype, factor = a._type.dtype, 10.0 ** abs(operator.index(decimals))
+    if dtype.kind != "f" or abs(decimals) > 22:  # NumPy's larger factors are rounded otherwise
+        raise Unfused(f"rounding {dtype} to {decimals} decimals")
+    if not decimals:
+        return written(tracer, out, tracer.apply("rint", a))
+    there, back = ("multiply", "divide") if decimals > 0 else ("divide", "multiply")
+    whole = tracer.apply("rint", tracer.apply(there, a, factor))
+    return written(tracer, out, tracer.apply(back, whole, factor))
+
+
+def _nan_to_num(
+    tracer: Tracer,
+    x: Any,
+    copy: bool = True,
+    nan: Any = 0.0,
+    posinf: Any = None,
+    neginf: Any = None,
+) -> Any:
+    if (dtype := x._type.dtype).kind != "f":
+        raise Unfused(f"nan_to_num of {dtype}")
+    largest, result = float(np.finfo(dtype).max), x
+    for is_replaced, value in (
+        (tracer.apply("isnan", x), nan),
+        (tracer.apply("equal", x, math.inf), largest if posinf is None else posinf),
+        (tracer.apply("equal", x, -math.inf), -largest if neginf is None else neginf),
+    ):
+        result = tracer.apply("where", is_replaced, float(value), result)
+    if copy is not True and not x._type.shape:
+        raise Unfused("nan_to_num of a scalar in place")
+    return result if copy is True else written(tracer, x, result)
+
+
+def refusing(tracer: Tracer, *_: Any, **__: Any) -> Any:
+    raise Unfused
+
+
+FUNCTIONS: dict[Any, Handler] = {
+    np.where: _where,
+    np.clip: clip,
+    np.round: round_,
+    np.around: round_,
+    np.nan_to_num: _nan_to_num,
 }
 
 
-class Traced(NamedTuple):
-    formula: str
-    constants: tuple[float, ...]  # which are not part of it, so that others share its kernels
+def method(handler: Handler, plain: Any) -> Any:
+    """A proxy's method. `plain` does the same for an array."""
+    return lambda self, *args, **kwargs: self._tracer.call(handler, plain, (self, *args), kwargs)
 
 
-def is_weak(value: Any) -> bool:
-    return type(value) in (int, float)
+def unfused(plain: Any) -> Any:
+    return method(refusing, plain)
 
 
-def _refuse(what: str) -> NoReturn:
-    raise TypeError(
-        f"post.custom cannot trace {what}. A function may use + - * / **, comparisons, & | ~, abs,"
-        f" numbers, and NumPy's {', '.join(_FUNCTIONS)}"
+def _operators(name: str | None, plain_name: str) -> tuple[Any, Any, Any]:
+    """An operator, its reflection, and its form that works in place."""
+    handler = refusing if name is None else _handler_of(name)
+    plain, plain_in_place = (getattr(operator, f"__{i}{plain_name}__") for i in ("", "i"))
+
+    def in_place(tracer: Tracer, left: Any, right: Any) -> Any:
+        result = handler(tracer, left, right)
+        return result if left._is_scalar else written(tracer, left, result)
+
+    return (
+        lambda left, right: left._tracer.call(handler, plain, (left, right), {}),
+        lambda right, left: right._tracer.call(handler, plain, (left, right), {}),
+        method(in_place, plain_in_place),
     )
 
 
-class _Trace:
-    """The nodes so far, each only once. Its leaves are `t`, constants, operands and literals."""
-
-    def __init__(self) -> None:
-        self._places: dict[Node, int] = {}
-        self._size = 0
-        # For a value that has just the magnitudes that are stored in some array: that one's leaf.
-        self._leaves: dict[int, _Value] = {}
-        self._weak_operands: set[int] = set()
-        self.t = self.node(("t",))
-        self._leaves[self.t._place] = self.t
-
-    def operand(self, number: int, given: Any, name: str) -> _Value:
-        value = self.node(("operand", number))
-        if is_weak(given):
-            self._weak_operands.add(value._place)
-        else:
-            self._leaves[value._place] = value
-        return self.mask(value) if as_operand(given, name).dtype == bool else value
-
-    def node(self, node: Node, is_mask: bool = False) -> _Value:
-        if node not in self._places:
-            is_long = node[0] in PRIMITIVES and PRIMITIVES[node[0]].is_long
-            self._size += _LONG_PRIMITIVE if is_long else 1
-            if self._size > LARGEST_FORMULA:
-                raise ValueError(
-                    f"the function of post.custom is too large: over {LARGEST_FORMULA} operations,"
-                    f" where exponentials, logarithms, tanh and ** count as {_LONG_PRIMITIVE}"
-                )
-            self._places[node] = len(self._places)
-        return _Value(self, self._places[node], is_mask)
-
-    def record(self, name: str, *arguments: _Value, is_mask: bool = False) -> _Value:
-        return self.node((name, *(argument._place for argument in arguments)), is_mask)
-
-    def number(self, value: Any) -> _Value:
-        if not isinstance(value, _Value):
-            return self.node(("constant", _as_float(value).hex()))  # which tells -0.0 from 0.0
-        if value._trace is not self:
-            _refuse("a value that was kept from another function")
-        return self.record("as_number", value, self.t) if value._is_mask else value
-
-    def mask(self, value: Any) -> _Value:
-        if _is_mask(value) and value._trace is self:
-            return value  # type: ignore[no-any-return]
-        return self.record("as_mask", self.number(value), is_mask=True)
-
-    def apply(self, name: str, *arguments: Any) -> _Value:
-        """A NumPy function, by its name."""
-        values = arguments[1:] if name == "where" else arguments
-        if all(map(_is_bool, values)) and (mask := self._of_bools(name, *arguments)) is not None:
-            return mask
-        if name in _LOGIC:
-            _refuse(f"{_LOGIC[name]} of anything but comparisons and bool operands")
-        if name in _COMPARISONS:
-            left, right = arguments
-            return self.record(
-                name, self._beside(left, right), self._beside(right, left), is_mask=True
-            )
-        if name == "power" and not isinstance(arguments[1], _Value):
-            return self._power(self.number(arguments[0]), _as_float(arguments[1]))
-        condition = [self.mask(arguments[0])] if name == "where" else []
-        result = self.record(name, *condition, *map(self.number, values), is_mask=name in _TESTS)
-        if name in ("where", "negative", "absolute"):
-            self._inherit_leaf(result, values)
-        return result
-
-    def _of_bools(self, name: str, *arguments: Any) -> _Value | None:
-        """None if NumPy's result would be a number."""
-        name = _ON_BOOLS.get(name, name)
-        if name in _LOGIC:
-            return self.record(name, *map(self.mask, arguments), is_mask=True)
-        if name == "where":
-            condition, chosen, otherwise = map(self.mask, arguments)
-            return condition & chosen | ~condition & otherwise  # type: ignore[no-any-return]
-        return self.mask(arguments[0]) if name == "absolute" else None
-
-    def _power(self, base: _Value, exponent: float) -> _Value:
-        if exponent == 2:
-            return self.record("square", base)
-        # Apart from other constants, since it is read in float64.
-        constant = "constant", exponent.hex(), "exponent"
-        leaf = ("literal", exponent) if is_quick_exponent(exponent) else constant
-        return self.record("power", base, self.node(leaf))
-
-    def _beside(self, value: Any, other: Any) -> _Value:
-        """One side of a comparison."""
-        number = self.number(value)
-        leaf = self._leaves.get(other._place) if isinstance(other, _Value) else None
-        if leaf is not None and (is_weak(value) or number._place in self._weak_operands):
-            return self.record(WEAK, number, leaf)
-        return number
-
-    def _inherit_leaf(self, result: _Value, choices: Sequence[Any]) -> None:
-        """If all that it may be is from one array, or is held by any float type."""
-        leaves = [
-            self._leaves.get(each._place) if isinstance(each, _Value) else None
-            for each in choices
-            if not (is_weak(each) and (each == 0 or not math.isfinite(each)))
-        ]
-        if leaves and leaves[0] is not None and all(leaf is leaves[0] for leaf in leaves):
-            self._leaves[result._place] = leaves[0]
-
-    def finished(self, result: Any, operands: int) -> Traced:
-        """With only the nodes that `result` needs."""
-        needed, nodes = {self.number(result)._place}, list(self._places)
-        for place, (name, *arguments) in reversed(list(enumerate(nodes))):
-            if place in needed and name in PRIMITIVES:
-                needed.update(arguments)
-        places = {old: new for new, old in enumerate(sorted(needed))}
-        kept = [nodes[old] for old in places]
-        constants = [node for node in kept if node[0] == "constant"]
-        inputs = [("t",), *constants, *(("operand", number) for number in range(operands))]
-
-        def renumbered(node: Node) -> Node:
-            if node[0] in PRIMITIVES:
-                return node[0], *(places[old] for old in node[1:])
-            return node if node[0] == "literal" else ("input", inputs.index(node))
-
-        text = text_of([renumbered(node) for node in kept], len(constants), operands)
-        return Traced(text, tuple(float.fromhex(node[1]) for node in constants))
+def _operator(name: str, plain: Any) -> Any:
+    return method(_handler_of(name), plain)
 
 
-def _is_mask(value: Any) -> bool:
-    return isinstance(value, _Value) and value._is_mask
+class Proxy:
+    """Stands for an array, or for a NumPy scalar, while a function is traced."""
+
+    __slots__ = "__weakref__", "_is_scalar", "_place", "_tracer", "_type"
+
+    _tracer: Any
+    _place: int | None  # on the tape
+    _type: ArrayType
+    _is_scalar: bool
+    _functions = FUNCTIONS
+
+    __add__, __radd__, __iadd__ = _operators("add", "add")
+    __sub__, __rsub__, __isub__ = _operators("subtract", "sub")
+    __mul__, __rmul__, __imul__ = _operators("multiply", "mul")
+    __truediv__, __rtruediv__, __itruediv__ = _operators("divide", "truediv")
+    __pow__, __rpow__, __ipow__ = _operators("power", "pow")
+    __and__, __rand__, __iand__ = _operators("bitwise_and", "and")
+    __or__, __ror__, __ior__ = _operators("bitwise_or", "or")
+    __xor__, __rxor__, __ixor__ = _operators("bitwise_xor", "xor")
+    __lshift__, __rlshift__, __ilshift__ = _operators("left_shift", "lshift")
+    __rshift__, __rrshift__, __irshift__ = _operators("right_shift", "rshift")
+    __mod__, __rmod__, __imod__ = _operators(None, "mod")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators(None, "floordiv")
+    __matmul__, __rmatmul__, __imatmul__ = _operators(None, "matmul")
+    __neg__, __pos__ = _operator("negative", operator.neg), _operator("positive", operator.pos)
+    __abs__, __invert__ = _operator("absolute", abs), _operator("invert", operator.invert)
+    __lt__, __le__, __gt__, __ge__, __eq__, __ne__ = (
+        _operator(name, getattr(operator, plain))
+        for name, plain in zip(COMPARISONS, ("lt", "le", "gt", "ge", "eq", "ne"), strict=True)
+    )
+
+    def __array_ufunc__(self, ufunc: Any, kind: str, *inputs: Any, **options: Any) -> Any:
+        plain = ufunc if kind == "__call__" else getattr(ufunc, kind)
+        handler = self._functions.get(plain) or (
+            _ufunc_handler(ufunc) if plain is ufunc else refusing
+        )
+        return self._tracer.call(handler, plain, inputs, options)
+
+    def __array_function__(self, function: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        return self._tracer.call(self._functions.get(function, refusing), function, args, kwargs)
 
 
-def _is_bool(value: Any) -> bool:
-    return _is_mask(value) or isinstance(value, bool | np.bool_)
-
-
-def _as_float(value: Any) -> float:
-    if isinstance(value, np.ndarray | np.generic) and not value.ndim:
-        value = value.item()
-    if isinstance(value, np.ndarray | list):
-        _refuse("an array that is not one of its operands")
-    if not isinstance(value, numbers.Real):
-        _refuse(f"the {type(value).__name__} {brief(value)}")
-    return float(value)
-
-
-def _operator(name: str) -> Any:
-    return lambda value, *others: value._trace.apply(name, value, *others)
-
-
-def _operators(name: str) -> tuple[Any, Any]:
-    return _operator(name), lambda right, left: right._trace.apply(name, left, right)
-
-
-def _refused(what: str) -> Any:
-    return lambda *_, **__: _refuse(what)
-
-
-class _Value:
-    """Stands for all elements of `t`, of an operand, or of something computed from them."""
-
-    __slots__ = "_is_mask", "_place", "_trace"
-
-    def __init__(self, trace: _Trace, place: int, is_mask: bool) -> None:
-        self._trace, self._place, self._is_mask = trace, place, is_mask
-
-    __add__, __radd__ = _operators("add")
-    __sub__, __rsub__ = _operators("subtract")
-    __mul__, __rmul__ = _operators("multiply")
-    __truediv__, __rtruediv__ = _operators("divide")
-    __pow__, __rpow__ = _operators("power")
-    __and__, __rand__ = _operators("bitwise_and")
-    __or__, __ror__ = _operators("bitwise_or")
-    __neg__, __abs__, __invert__ = map(_operator, ("negative", "absolute", "invert"))
-    __lt__, __le__, __gt__, __ge__, __eq__, __ne__ = map(_operator, _COMPARISONS)
-
-    __bool__ = _refused("a truth value (if, and, or, not, min, max): use np.where, & | ~")
-    __float__ = __complex__ = _refused("float() or a function of the math module")
-    __int__ = __index__ = _refused("int()")
-    __mod__ = __rmod__ = _refused("% (mod, remainder)")
-    __floordiv__ = __rfloordiv__ = _refused("// (floor_divide)")
-    __xor__ = __rxor__ = _refused("^ (xor)")
-    __matmul__ = __rmatmul__ = _refused("@ (matmul)")
-    __round__ = _refused("round")
-    __getitem__ = __iter__ = __len__ = _refused("indexing, iterating or len")
-    __array__ = _refused("a conversion to an array")
-
-    def __pos__(self) -> _Value:
-        return self
-
-    def __getattr__(self, name: str) -> NoReturn:
-        if name.startswith("_"):  # NumPy probes for its protocols
-            raise AttributeError(name)
-        _refuse(f"the attribute .{name}")
-
-    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> _Value:
-        if ufunc.__name__ not in PRIMITIVES or method != "__call__":
-            _refuse(f"np.{ufunc.__name__}.{method}".removesuffix(".__call__"))
-        if options:
-            _refuse(f"np.{ufunc.__name__} with {', '.join(options)}=")
-        return self._trace.apply(ufunc.__name__, *inputs)
-
-    def __array_function__(self, function: Any, _: Any, args: Any, kwargs: Any) -> _Value:
-        if function is np.where and len(args) == 3:
-            return self._trace.apply("where", *args)
-        if function is not np.clip:
-            _refuse(f"np.{function.__name__}" + " without values" * (function is np.where))
-        given = dict(zip(("a", "min", "max", "out"), args, strict=False))
-        given |= {name.removeprefix("a_"): value for name, value in kwargs.items()}
-        value, low, high = (given.pop(name, None) for name in ("a", "min", "max"))
-        if given:
-            _refuse(f"np.clip with {', '.join(given)}=")
-        bounds = -math.inf if low is None else low, math.inf if high is None else high
-        return self._trace.apply("clip", value, *bounds)
-
-
-# By the identity of a function's code, which the entry keeps alive, and the operands' dtypes.
-_remembered: dict[tuple[Any, ...], tuple[Step, CodeType]] = {}
-
-
-def traced_step(function: Callable[..., Any], operands: tuple[Any, ...]) -> Step:
-    """A plain lambda in a model's loop is traced only once."""
-    if not _depends_on_its_code_alone(function):
-        return _template(function, operands)._with(operands)
-    key = id(function.__code__), *[getattr(each, "dtype", type(each)) for each in operands]
-    if (known := _remembered.get(key)) is None:
-        known = _template(function, operands), function.__code__
-        if len(_remembered) >= _MOST_REMEMBERED:
-            _remembered.clear()
-        if all(isinstance(each, np.ndarray | numbers.Real) for each in operands):
-            _remembered[key] = known
-    return known[0]._with(operands)
-
-
-def _template(function: Callable[..., Any], operands: tuple[Any, ...]) -> Step:
-    """The step, without the operands themselves."""
-    if not callable(function):
-        raise TypeError(f"function must be callable; got {brief(function)}")
-    recorder, values = _Trace(), {}
-    for number, operand in enumerate(operands):
-        name = f"operands[{number}]"
-        values[name] = recorder.operand(number, operand, f"{name} of post_ops custom")
-    formula, constants = recorder.finished(function(recorder.t, *values.values()), len(values))
-    shown = {"function": getattr(function, "__name__", type(function).__name__)}
-    return Step("custom", shown | dict.fromkeys(values), formula, constants, (None,) * len(values))
-
-
-def _depends_on_its_code_alone(function: Any) -> bool:
-    if type(function) is not FunctionType:
-        return False
-    code, names = function.__code__, function.__globals__
-    if function.__closure__ or function.__defaults__ or function.__kwdefaults__:
-        return False
-    for name in code.co_names:
-        if not (names[name] is np if name in names else name in _FUNCTIONS):
-            return False
-    return CodeType not in map(type, code.co_consts)
+def _ufunc_handler(ufunc: Any) -> Handler:
+    return lambda tracer, *inputs, **options: _ufunc(tracer, ufunc, *inputs, **options)

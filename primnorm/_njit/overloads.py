@@ -18,7 +18,7 @@ from primnorm._norm.api import layer_norm, rms_norm
 from primnorm._plan.tuning import ROW_MULTIPLE
 from primnorm._runtime.cache_keys import with_own_symbol
 from primnorm._softmax.api import softmax
-from primnorm._softmax.operations import LATE_SCALES
+from primnorm._softmax.plan import LATE_SCALES
 
 _SCRATCH_FOR_GROUPS = 2048  # elements
 

@@ -49,7 +49,7 @@ def _without_padding(array: Array | None, channels: int | None) -> Any:
 
 
 @dataclass(eq=False)
-class _Forward(Operation):
+class NormForward(Operation):
     kind: NormKind
     eps: float
     return_stats: bool
@@ -70,7 +70,7 @@ class _Forward(Operation):
         if (is_given := "var" in arrays) and self.checks_variance:
             _check_given_variance(builder, self.eps)
         call.make_result(self.dtype, in_place=True, is_quantized=self.is_dynamic)
-        x, total = call.x, self._sum_array(builder, call.x)
+        total = self._sum_array(builder, call.x)
         source = call.of_data(call.source(FLOAT64))
         # Dequantized to float32, a large mean would lose the spread. That needs float64, unless
         # the scale can be applied to the statistics in place of the data.
@@ -91,7 +91,7 @@ class _Forward(Operation):
             scale, rule = _dynamic_scales(call, call.y.format, arithmetic)
             epilogue = replace(epilogue, scale=rule.scale, saturate=rule.target.is_float)
         mean, var = call.new_statistics() if self.return_stats and not is_given else (None, None)
-        if not x.is_empty:
+        if call.needs_kernels:
             problem = call.problem(
                 arithmetic,
                 is_forward=True,
@@ -158,7 +158,7 @@ def _in_float64(builder: Builder, name: str) -> ArrayInfo | None:
     )
 
 
-class _AddingForward(_Forward):
+class AddingForward(NormForward):
     names = "x", "residual", "weight", "bias", "out", "sum_out", "mean", "var", *scales.NAMES
     inputs, written = ("x", "residual"), ("out", "sum_out")
 
@@ -276,7 +276,8 @@ class _Backward(Operation):
     def _with_operand_gradients(self, call: NormCall) -> tuple[Epilogue, list[ArrayInfo]]:
         check_differentiable(self.fusion)
         builder, dx, gradients = call.builder, call.y, {}
-        for name, (step, _) in self.fusion.operand_places.items() if self.operand_grads else ():
+        for name in self.fusion.differentiated if self.operand_grads else ():
+            step, _ = self.fusion.operand_places[name]
             if (shape := builder.arrays[name].shape) != dx.shape:
                 raise ValueError(
                     f"for return_operand_grads, the operand of post_ops step {step} has shape"
@@ -293,7 +294,7 @@ class _Backward(Operation):
         grads = tuple.__new__(Grads, gradients)  # quicker than `Grads(...)`
         if not self.operand_grads:
             return grads
-        return grads, list(outputs[4 : 4 + len(self.fusion.operand_names)])
+        return grads, list(outputs[4 : 4 + len(self.fusion.differentiated)])
 
 
 class _BackwardInto(_Backward):
@@ -311,15 +312,15 @@ class _BackwardInto(_Backward):
 
 
 forward, adding_forward, moments, backward = map(
-    shared, (_Forward, _AddingForward, _Moments, _Backward)
+    shared, (NormForward, AddingForward, _Moments, _Backward)
 )
 
 
 @shared
 def for_a_framework(operation: Operation) -> Operation:
     """The same, but it takes any variance. A backward pass then has two more arrays to fill."""
-    assert isinstance(operation, _Forward | _Backward)
-    kind = _BackwardInto if isinstance(operation, _Backward) else _Forward
+    assert isinstance(operation, NormForward | _Backward)
+    kind = _BackwardInto if isinstance(operation, _Backward) else NormForward
     options: dict[str, Any] = {f.name: getattr(operation, f.name) for f in fields(operation)}
     options["checks_variance"] = False
     return kind(**options)

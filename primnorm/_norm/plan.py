@@ -15,9 +15,9 @@ from primnorm._family.calibration.plan import add_scales
 from primnorm._family.reduction.schedule import Schedule
 from primnorm._family.reduction.stages import add_totals, by_rows
 from primnorm._family.streaming import with_streaming
-from primnorm._fusion.elementwise import Elementwise
-from primnorm._fusion.epilogue import Source, long_formulas
-from primnorm._norm.kernels.elementwise import AddResidual, Normalize
+from primnorm._fusion.elementwise import Apply, Elementwise
+from primnorm._fusion.epilogue import Epilogue, PostOp, Source, long_formulas
+from primnorm._norm.kernels.elementwise import Normalize
 from primnorm._norm.kernels.moments import Statistic
 from primnorm._norm.kernels.row_groups import SUM_BLOCK, RowKernel, WritingRowKernel
 from primnorm._norm.kernels.rows import NormalizeRows, RowStatistics
@@ -33,7 +33,7 @@ from primnorm._plan.builder import Builder
 from primnorm._plan.sizes import Size, ceil_div, maximum, minimum
 from primnorm._plan.stage import with_known_end
 from primnorm._plan.views import Nest, View, innermost, lookahead_of, map_views, merged, volume
-from primnorm._simd.formats import FLOAT64, INT64
+from primnorm._simd.formats import FLOAT64, INT64, unsigned
 from primnorm._simd.prefetch import Lookahead
 from primnorm._simd.spec import RareFlag
 
@@ -226,8 +226,12 @@ class NormPlanner:
 
     def add_last_pass(self, kernel: Elementwise) -> None:
         next_tile = self.next_tile(self._fetched_parts, self._fetched_parts + 1)
-        if not self.schedule.is_tiled:
-            next_tile = lookahead_of(self.problem.inputs, self.is_far, tuning.COPY_LOOKAHEAD)
+        if not (self.schedule.is_tiled or self._fetched_parts):  # with the kernel of a tiled plan
+            inputs = (
+                x.but(stored=unsigned(x.stored.bits), strides=dict(x.strides))
+                for x in self.problem.inputs
+            )
+            next_tile = lookahead_of(inputs, self.is_far, tuning.COPY_LOOKAHEAD)
         self.schedule.add_elementwise(kernel, self.problem.arithmetic.size, self.unroll, next_tile)
 
     @property
@@ -239,7 +243,10 @@ class NormPlanner:
         problem, self.schedule = self.problem, schedule
         assert problem.epilogue
         if residual := problem.residual:
-            adding = AddResidual(source=problem.source, residual=residual.addend, y=residual.total)
+            total = replace(
+                problem.source, steps=(PostOp(formula="add", operands=(residual.addend,)),)
+            )
+            adding = Apply(source=total, epilogue=Epilogue(y=residual.total))
             schedule.add_elementwise(adding, residual.addend.in_registers.size, self.unroll)
         epilogue = with_streaming(self.target, problem.epilogue, problem.inputs, self.is_far)
         if self._takes_one_pass:

@@ -106,6 +106,7 @@ class Builder:
         }
         self.originals = dict(self.arrays)  # which no copy replaces
         self.size_classes: list[bool] = []
+        self.only_checks = False  # then the plan needs its outputs, but no phases
         self._may_coincide: set[tuple[str, str]] = set()
         self._unread: set[str] = set()
         self._scratch: Size = 0

@@ -20,6 +20,7 @@ PROGRAM_CACHE_BYTES = 8 << 20  # about a thousand programs
 SMALLEST_ALIGNED_RESULT = 32 << 10  # below this, aligning a result costs more than it saves
 LARGEST_TEMPORARY = 4 << 20  # in the workspace, which is kept for later calls only if it is small
 WORTH_RELEASING_THE_GIL = 32 << 10  # moved; taking it back can cost more than a smaller call
+MOST_TRACED_TYPES = 1 << 14  # of arrays, and of operations on them, that are remembered
 
 # ---- Threads and caches
 
@@ -175,6 +176,30 @@ LONG_SOFTMAX_ROW = 256  # elements, which repay setting up a prefetch from L2
 # Elements. A longer row is shared by the threads, at the price of taking each exponential twice.
 # It is fixed, so that a row's bits depend only on its length.
 LONGEST_SOFTMAX_ROW = 1 << 18
+
+# ---- Fused functions
+
+LONGEST_TAPE = 384  # nodes, after which all that is pending is computed
+LONGEST_FORMULA = 128  # in the costs of primitives; a longer one takes seconds to compile
+CHEAP_FORMULA = 10  # for all its evaluations together: storing and loading it would take as long
+MOST_ACCUMULATORS = 3  # of one fold, whose registers they must fit
+MOST_RESULTS = 8  # of one kernel
+MOST_PIECES = 16  # of a concatenation, each of which is a stage
+MOST_PREFETCHED = 3  # operands of one kernel
+LARGEST_HANDED_ON = 1 << 20  # between two passes of one native step. Python frees a larger array
+MOST_CHUNK_SUMS = 8 << 20  # of all chunks of tiles together, for sums over the rows of a pass
+MOST_PROGRAMS = 512  # for tapes, that are remembered
+
+
+def is_worth_copying(captured: int, beside: int) -> bool:
+    """An array that may change unseen is copied if that is quicker than ending the pass."""
+    return captured <= max(64 << 10, min(beside // 4, 8 << 20))
+
+
+def fused_tile_bytes(target: Target, total: int, is_far: bool) -> int:
+    """Of the largest array of a pass. Far from the cache, the next tile is fetched meanwhile."""
+    return min(tile_bytes(target, total), target.l1 // 2 if is_far else target.l1)  # type: ignore[no-any-return]
+
 
 # ---- Pools
 

@@ -99,7 +99,9 @@ class Axes:
         is_pixel_dense = all(same(view.stride(axis), size) for axis in self.channel)
         return is_pixel_dense and same(view.stride(self.row), size * self.channels)
 
-    def with_windows_merged(self, x: View, views: Collection[View], units: Nest) -> Axes:
+    def with_windows_merged(
+        self, inputs: Collection[View], views: Collection[View], units: Nest
+    ) -> Axes:
         """Neighbours that are both global, or that both have windows of one element, as one.
 
         Positions that count in these `units` have to stay right.
@@ -110,7 +112,7 @@ class Axes:
             are_global = a.is_global and b.is_global
             if not (are_global or (a.is_identity and b.is_identity)):
                 continue
-            steps = [view.strides for view in ([x] if are_global else views)]
+            steps = [view.strides for view in (inputs if are_global else views)]
             if all(same(s.get(outer, 0), s.get(inner, 0) * b.inputs) for s in (*steps, units)):
                 size = a.inputs * b.inputs
                 windows[inner] = adaptive(size, 1) if are_global else identity(size)

@@ -29,7 +29,7 @@ def are_planes_tiny(builder: Builder, problem: PoolProblem, passes: Sequence[Pas
     axes, row = problem.axes, problem.axes.windows[problem.axes.row]
     if axes.channel or not axes.planes or row.is_identity or passes[-1].kernel is PoolRuns:
         return False
-    if problem.source.scale or problem.source_others:
+    if problem.source.is_computed or problem.source_others:
         return False
     ends = problem.source.x, *problem.delivery.targets
     if not (same(row.outputs, 1) or all(map(axes.has_dense_rows, ends))):

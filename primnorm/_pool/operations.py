@@ -28,7 +28,7 @@ from primnorm._pool.problem import PoolProblem
 
 
 @dataclass(eq=False)
-class _Forward(Operation):
+class PoolForward(Operation):
     kind: Kind
     geometry: Geometry
     spatial: SpatialAxes
@@ -54,7 +54,7 @@ class _Forward(Operation):
             others=tuple(each.view(call.axes.names) for each in others),
             is_real=epilogue.is_real if others else None,
         )
-        if not call.y.is_empty:
+        if call.needs_kernels:
             problem = PoolProblem(
                 axes=Axes.arrange(call.nest, call.windows, (source, delivery)),
                 arithmetic=call.arithmetic,
@@ -80,7 +80,7 @@ class _AverageBackward(WindowedBackward):
         call = self.checked(builder, self.geometry, "the pool's result")
         self.make_dx(call)
         dy, dx = call.in_order("dy").view(call.axes.names), call.epilogue()
-        if not call.y.is_empty:
+        if call.needs_kernels:
             plan_average_backward(
                 builder, self.forward, call.nest, call.windows, dy, dx, self.is_careful
             )
@@ -112,7 +112,7 @@ class _MaxBackward(WindowedBackward):
             x=None if given else call.x.view(names),
         )
         expected_tally, positions = 0, call.taps
-        if not call.y.is_empty:
+        if call.needs_kernels:
             if counted_in == "indices":
                 expected_tally = math.prod(
                     call.windows[d].outputs if d in call.windows else call.axes.true_size(d)
@@ -150,4 +150,4 @@ def _given_argmax(builder: Builder, shape: list[Size]) -> str | None:
     return names[0] if names else None
 
 
-forward, average_backward, max_backward = map(shared, (_Forward, _AverageBackward, _MaxBackward))
+forward, average_backward, max_backward = map(shared, (PoolForward, _AverageBackward, _MaxBackward))

@@ -26,13 +26,15 @@ from primnorm._pool.kinds.base import Kind
 from primnorm._pool.long_windows import parts_to_share
 from primnorm._pool.problem import PoolProblem
 from primnorm._pool.schedule import cut_tiles
-from primnorm._pool.stages.tile import dequantize_tile, into_partials, pool_tile, repack_tile
+from primnorm._pool.stages.tile import compute_tile, into_partials, pool_tile, repack_tile
 
 
 def plan_pool(builder: Builder, kind: Kind, problem: PoolProblem) -> None:
     problem = _with_streaming_stores(builder, _with_windows_merged(kind, problem))
     if problem.source.scale:
         kind, problem = _with_dequantization(kind, problem)
+    elif problem.source.steps:
+        problem = replace(problem, prologue=compute_tile)
     elif not problem.prologue and (pixels := _loose_pixels(builder, problem)):
         problem = replace(problem, prologue=partial(repack_tile, pixels))
     kind, problem = kind.with_arithmetic(builder, problem)  # for the elements that it now reads
@@ -45,7 +47,9 @@ def plan_pool(builder: Builder, kind: Kind, problem: PoolProblem) -> None:
 def _with_windows_merged(kind: Kind, problem: PoolProblem) -> PoolProblem:
     """A global pool over contiguous rows, for one, becomes that of a single long row."""
     views = list(views_in((problem.source, problem.delivery)))
-    axes = problem.axes.with_windows_merged(problem.source.x, views, kind.position_units or {})
+    axes = problem.axes.with_windows_merged(
+        list(views_in(problem.source)), views, kind.position_units or {}
+    )
     return replace(problem, axes=axes)
 
 
@@ -71,7 +75,7 @@ def _with_dequantization(kind: Kind, problem: PoolProblem) -> tuple[Kind, PoolPr
         kind = replace(kind, scale=source.scale, zero_point=source.zero_point)
         return kind, replace(problem, source=Source(x=source.x))
     source = replace(source, x=source.x.but(loaded=problem.arithmetic))
-    return kind, replace(problem, source=source, prologue=dequantize_tile)
+    return kind, replace(problem, source=source, prologue=compute_tile)
 
 
 def _loose_pixels(builder: Builder, problem: PoolProblem) -> LoosePixels | None:

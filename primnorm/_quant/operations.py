@@ -81,6 +81,9 @@ class _Dequantizing(_WithDefaultDtype):
     names = "q", "out", *scales.NAMES
 
 
+QUANTIZING = _WithDefaultDtype, _Dequantizing  # those whose result is one array
+
+
 @shared
 def quantizing(dtype: Any, kind: QuantKind) -> Reordering:
     default = _default_dtype(kind)

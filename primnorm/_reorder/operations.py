@@ -25,7 +25,7 @@ class Reordering(Operation, ReorderOptions):
     def move(self, builder: Builder, dtype: Any) -> ReorderCall:
         call = ReorderCall(builder, self.names[0], self, dtype)
         problem = call.problem()
-        if not call.y.is_empty and call.y.dtype.itemsize:
+        if call.needs_kernels and call.y.dtype.itemsize:
             plan_reorder(builder, problem)
         return call
 

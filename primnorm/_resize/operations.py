@@ -88,7 +88,7 @@ def _resamplings(call: WindowedCall) -> dict[str, Resampling]:
 
 
 @dataclass(eq=False)
-class _Forward(Operation):
+class ResizeForward(Operation):
     """Its `size` is the shape of an array without memory, so that one plan serves all sizes."""
 
     sampling: Sampling
@@ -112,7 +112,7 @@ class _Forward(Operation):
         call.refuse_varying_source("resize", "resized")
         is_fractional = bool(fusion.src or fusion.post_ops)
         call.make_result(self.dtype, call.result_shape, is_fractional=is_fractional, any_order=True)
-        if not call.y.is_empty and call.y.dtype.itemsize:
+        if call.needs_kernels and call.y.dtype.itemsize:
             if self._halves(call):
                 plan_pool(builder, Average(), self._as_pool(call))
             else:
@@ -183,7 +183,7 @@ class _Backward(WindowedBackward):
             builder, _ToShape(self.sampling, required(builder, "dy").shape), "the resized x"
         )
         self.make_dx(call, any_order=True)
-        if not call.y.is_empty:
+        if call.needs_kernels:
             windows = {axis: each.transposed() for axis, each in _resamplings(call).items()}
             call.in_order("dy")
             problem = ResizeProblem(
@@ -200,4 +200,4 @@ class _Backward(WindowedBackward):
         call.finish()
 
 
-forward, backward = shared(_Forward), shared(_Backward)
+forward, backward = shared(ResizeForward), shared(_Backward)

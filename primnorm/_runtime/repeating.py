@@ -2,6 +2,9 @@
 
 It walks the arguments and writes a *key*: the types and values of all options, and where the arrays
 are. Calls with equal keys have the same operation, so only the first has its options parsed.
+
+A fused function's key is *exact*: it also has the arrays' dtypes, shapes and strides. Arrays that
+may overlap have no such key. Its entry has bindings, which must still hold.
 """
 
 from __future__ import annotations
@@ -20,6 +23,7 @@ from primnorm._runtime.program import host_at
 # How the values of a type go into a key.
 INTEGER, FLOAT, FLOAT32, STRING, TUPLE, LIST, PARTS, IDENTITY = range(1, 9)
 
+_LARGEST_ELEMENT = 8  # bytes, of those that are fused
 _LONGEST_KEY = 256  # words; a call with more, such as one with a list of data, has no key
 
 
@@ -29,6 +33,7 @@ class _Walk(NamedTuple):
     length: int
     objects: int  # arrays, and whatever the key has only the address of. It holds references
     collected: int
+    is_exact: int
 
 
 _walk_at = record_view(_Walk)
@@ -56,6 +61,52 @@ def _collect(address: int, value: int) -> int:
     return walk.collected - 1  # type: ignore[no-any-return]
 
 
+def _bound(array: int, is_upper: bool) -> int:
+    """The address of an array's lowest element, or of its highest."""
+    bound = abi.array_data(array)
+    for axis in range(abi.array_rank(array)):
+        reach = (words(abi.array_shape(array))[axis] - 1) * words(abi.array_strides(array))[axis]
+        bound += reach if (reach > 0) == is_upper else 0
+    return bound  # type: ignore[no-any-return]
+
+
+def _may_overlap(first: int, second: int) -> bool:
+    """Or lie so close that their elements' sizes would decide."""
+    is_below = _bound(first, True) + _LARGEST_ELEMENT <= _bound(second, False)
+    return not (is_below or _bound(second, True) + _LARGEST_ELEMENT <= _bound(first, False))
+
+
+def _add_array(address: int, array: int) -> bool:
+    walk = _walk_at(address)
+    ndarray, earlier = host_at(walk.host).ndarray, walk.collected
+    if not _write(address, ndarray, _collect(address, array)):
+        return False
+    if not walk.is_exact or walk.collected == earlier:
+        return True
+    for number in range(earlier):
+        other = words(walk.objects)[number]
+        if abi.object_type(other) == ndarray and _may_overlap(array, other):
+            return False
+    traits = abi.array_flags(array) & abi.WRITEABLE | abi.array_rank(array) << 32
+    is_added = _write(address, abi.array_dtype(array), traits)
+    for axis in range(abi.array_rank(array)):
+        size, stride = words(abi.array_shape(array))[axis], words(abi.array_strides(array))[axis]
+        is_added = _write(address, size, stride)
+    return is_added
+
+
+def _still_hold(bindings: int) -> bool:
+    """Each is a function without arguments, and the object that it must give."""
+    for number in range(abi.tuple_length(bindings)):
+        pair = abi.tuple_items(abi.tuple_items(bindings)[number])
+        value = native.call_with_all(pair[0], 0, 0, 0)
+        native.drop_reference(value)
+        if value != pair[1]:
+            native.clear_error()
+            return False
+    return True
+
+
 def _encoding_of(address: int, kind: int) -> int:
     """0 for a type that no key can hold."""
     host = host_at(_walk_at(address).host)
@@ -76,7 +127,7 @@ def _encoding_of(address: int, kind: int) -> int:
 def _add(address: int, value: int) -> bool:
     host, kind = host_at(_walk_at(address).host), abi.object_type(value)
     if kind == host.ndarray:
-        return _write(address, kind, _collect(address, value))
+        return _add_array(address, value)
     if (value == host.none) | (value == host.true) | (value == host.false):
         return _write(address, kind, value)
     encoding = _encoding_of(address, kind)
@@ -117,10 +168,11 @@ def _add_items(address: int, kind: int, items: int) -> bool:
     return True
 
 
-def _new_key(address: int, host: int, args: int, kwargs: int) -> int:
+def _new_key(address: int, host: int, args: int, kwargs: int, is_exact: int) -> int:
     """A new bytes object; or 0, perhaps with an exception set. The walk must then be ended."""
     walk = _walk_at(address)
     walk.host, walk.length, walk.collected = host, 0, 0
+    walk.is_exact = 1 if is_exact == host_at(host).true else 0
     walk.key = address + _WALK_BYTES - 16 * _LONGEST_KEY
     walk.objects = walk.key + 8 * _LONGEST_KEY
     if not _add_items(address, 0, args):
@@ -146,10 +198,13 @@ def _end(address: int, result: int) -> int:
     return host.none  # type: ignore[no-any-return]
 
 
-def key_and_objects(host: int, args: int, kwargs: int) -> int:
+def key_and_objects(host: int, args: int, kwargs: int, is_exact: int) -> int:
     """A tuple of the call's key and then its objects; or None."""
     address = native.stack_memory(_WALK_BYTES)
-    key, walk = _new_key(address, native.as_integer(host), args, kwargs), _walk_at(address)
+    key, walk = (
+        _new_key(address, native.as_integer(host), args, kwargs, is_exact),
+        _walk_at(address),
+    )
     found = native.new_tuple(1 + walk.collected) if key else 0
     for number in range(1 + walk.collected if found else 0):
         item = words(walk.objects)[number - 1] if number else key
@@ -186,16 +241,16 @@ def _run(address: int, operation: int, attribute: int, arrays: int) -> int:
     return outcome
 
 
-def repeat(host_object: int, find: int, args: int, kwargs: int) -> int:
+def repeat(host_object: int, find: int, args: int, kwargs: int, is_exact: int) -> int:
     """The result of a call; or None, if it has to go through Python.
 
-    `find` maps a key to None, or to a tuple of the operation, its `finish` and a template.
+    `find` maps a key to None, or to a tuple: the operation, its `finish`, a template and bindings.
     """
     address, host = native.stack_memory(_WALK_BYTES), host_at(native.as_integer(host_object))
-    key = _new_key(address, native.as_integer(host_object), args, kwargs)
+    key = _new_key(address, native.as_integer(host_object), args, kwargs, is_exact)
     known = native.call_with(find, key) if key else 0
     arrays = outputs = 0
-    if known and known != host.none:
+    if known and known != host.none and _still_hold(abi.tuple_items(known)[3]):
         arrays = _new_arrays(address, abi.tuple_items(known)[2])
         outputs = _run(address, abi.tuple_items(known)[0], host.programs, arrays)
     if outputs == host.none:  # a kernel has asked for a retry

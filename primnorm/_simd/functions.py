@@ -11,11 +11,28 @@ from numpy.polynomial import Chebyshev, Polynomial
 
 from primnorm._simd.formats import FLOAT32, FLOAT64, INT32
 from primnorm._simd.memory import kept_constant
-from primnorm._simd.vector import Vector, clamp, copysign, fma, maximum, minimum, where
+from primnorm._simd.vector import (
+    Vector,
+    clamp,
+    constant,
+    copysign,
+    fma,
+    maximum,
+    minimum,
+    sqrt,
+    where,
+)
 
 # ln 2 in two parts; the first is short, so that its product with an exponent is exact.
 _LN2_HIGH = 0.693359375
 _LN2_LOW = -2.1219444005469058e-4
+_LOG10_2_HIGH, _LOG10_2_LOW = 0.301025390625, 4.605038981195214e-6
+
+# log(erfc(a)) / a on [0, 4], a minimax fit with a relative error of 2e-7 in erf.
+_LOG_ERFC = (
+    *(-1.12837939, -0.636604013, -0.102946012, 0.0198132137),
+    *(-1.03700303e-3, -5.618614e-4, 1.08529428e-4),
+)
 
 # log2(2 Φ(-a)) / a on [0, 6], a minimax fit weighted by the effect on GELU, which is under 3e-7.
 _NORMAL_TAIL = (-1.1511278, -0.45900431, -0.053101126, 7.8859907e-3, -7.1316073e-4, 2.7188391e-5)
@@ -39,9 +56,21 @@ def exp(x: Vector, factor: Vector | None = None) -> Vector:
     """
     limit = 2 * (x.element.bias - 2) * math.log(2)
     exponent, fraction = _reduced(clamp(x, -limit, limit))
+    return _scaled(fraction + 1, exponent, factor)
+
+
+def exp2(x: Vector, factor: Vector | None = None) -> Vector:
+    """Exact for whole numbers."""
+    limit = 2 * (x.element.bias - 2)
+    x = clamp(x, -limit, limit)
+    exponent, nearest = nearest_integer(x, 1)
+    return _scaled(_small_expm1((x - nearest) * math.log(2)) + 1, exponent, factor)
+
+
+def _scaled(value: Vector, exponent: Vector, factor: Vector | None) -> Vector:
     half = (exponent.astype(INT32) >> 1).astype(exponent.element)
-    halfway = (fraction + 1) * _power_of_two(half, x)
-    return (halfway if factor is None else halfway * factor) * _power_of_two(exponent - half, x)
+    halfway = value * _power_of_two(half, value)
+    return (halfway if factor is None else halfway * factor) * _power_of_two(exponent - half, value)
 
 
 def exp_roughly_ranged(x: Vector, doublings: int = 0) -> Vector:
@@ -122,7 +151,10 @@ def log(x: Vector, base: float = math.e) -> Vector:
     exponent = where(is_subnormal, exponent - element.mantissa, exponent)
     of_factor = _twice_atanh((factor - 1) / (factor + 1), 0.172)
     of_factor = of_factor if base == math.e else of_factor * (1 / math.log(base))
-    result = fma(exponent, math.log(2, base), of_factor)
+    if base == 10:  # one rounding at the end makes its powers exact, so `floor` counts digits
+        result = fma(exponent, _LOG10_2_HIGH, fma(exponent, _LOG10_2_LOW, of_factor))
+    else:
+        result = fma(exponent, math.log(2, base), of_factor)
     special = where(x == 0, -math.inf, where(x < 0, math.nan, x))
     return where((x > 0) & (x < math.inf), result, special)
 
@@ -134,10 +166,37 @@ def power(
 
     Float64 keeps a large logarithm's error small.
     """
-    logarithm = log(abs(x).astype(FLOAT64)) * exponent.astype(FLOAT64)
-    size = exp(logarithm, None if factor is None else factor.astype(FLOAT64)).astype(x.element)
+    logarithm = log(abs(x).astype(FLOAT64), 2) * exponent.astype(FLOAT64)
+    size = exp2(logarithm, None if factor is None else factor.astype(FLOAT64)).astype(x.element)
     keeps_sign = (x.bits < 0) & (of_minus_one < 0)
     return where((x > -math.inf) & (x < 0), size * of_minus_one, where(keeps_sign, -size, size))
+
+
+def logaddexp(a: Vector, b: Vector) -> Vector:
+    distance = where(a == b, 0, abs(a - b))  # two like infinities have none
+    return maximum(a, b) + log1p_of_fraction(exp(-distance))
+
+
+def hypot(a: Vector, b: Vector) -> Vector:
+    """Both are scaled if a square would leave the range."""
+    a, b, far = abs(a), abs(b), 2.0 ** (a.element.bias // 2 - 2)
+    larger, shift = maximum(a, b), constant(2.0 ** (3 * a.element.bias // 4), a.element)
+    is_huge, is_tiny = larger > far, larger < 1 / far * 2.0**a.element.mantissa
+    scale = where(is_huge, 1 / shift, where(is_tiny, shift, 1))
+    length = sqrt(fma(a * scale, a * scale, (b * scale) * (b * scale)))
+    length *= where(is_huge, shift, where(is_tiny, 1 / shift, 1))
+    return where((a == math.inf) | (b == math.inf), math.inf, length)
+
+
+def erf(x: Vector) -> Vector:
+    if x.element == FLOAT32:
+        distance = minimum(4, abs(x))
+        return copysign(expm1(distance * polynomial(distance, _LOG_ERFC)), x)
+    series = [
+        2 / math.sqrt(math.pi) * (-1) ** k / math.factorial(k) / (2 * k + 1) for k in range(18)
+    ]
+    far = copysign(1 - 2 * normal_cdf(abs(x) * -math.sqrt(2)), x)
+    return where(abs(x) < 1, x * polynomial(x * x, series), far)
 
 
 def log1p_of_fraction(x: Vector) -> Vector:
@@ -181,13 +240,21 @@ def _power_of_two(exponent: Vector, like: Vector) -> Vector:
 
 def _reduced(x: Vector) -> tuple[Vector, Vector]:
     """An integer n and a float f with exp(x) = 2**n * (1 + f)."""
+    exponent, nearest = nearest_integer(x, 1 / math.log(2))
+    return exponent, _small_expm1(fma(nearest, -_LN2_LOW, fma(nearest, -_LN2_HIGH, x)))
+
+
+def nearest_integer(x: Vector, factor: float) -> tuple[Vector, Vector]:
+    """That to `x * factor`, which must be small: as an integer, and as a float."""
     shifter = np.array(1.5 * 2.0**x.element.mantissa, x.element.dtype)  # adding it rounds
-    shifted = fma(x, 1 / math.log(2), float(shifter))
-    nearest = shifted - float(shifter)
-    rest = fma(nearest, -_LN2_LOW, fma(nearest, -_LN2_HIGH, x))
+    shifted = fma(x, factor, float(shifter))
+    return shifted.bits - int(shifter.view(f"i{x.element.size}")), shifted - float(shifter)
+
+
+def _small_expm1(x: Vector) -> Vector:
+    """For |x| up to ln(2) / 2."""
     terms = 6 if x.element == FLOAT32 else 13
-    series = polynomial(rest, [1 / math.factorial(k + 1) for k in range(terms)])
-    return shifted.bits - int(shifter.view(f"i{x.element.size}")), series * rest
+    return polynomial(x, [1 / math.factorial(k + 1) for k in range(terms)]) * x
 
 
 def _twice_atanh(x: Vector, largest: float) -> Vector:

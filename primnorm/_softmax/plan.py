@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 from primnorm._family.reduction.folding import add_fold
@@ -10,7 +12,7 @@ from primnorm._family.reduction.kernels.folds import (
     Accumulator,
     Fold,
     FoldTotals,
-    StoreResult,
+    StoreResults,
 )
 from primnorm._family.reduction.schedule import Schedule
 from primnorm._fusion.elementwise import Elementwise
@@ -19,7 +21,7 @@ from primnorm._plan import tuning
 from primnorm._plan.builder import Builder
 from primnorm._plan.sizes import Size, clamp, round_up, where
 from primnorm._plan.views import Nest, View, innermost, lookahead_of, merged, views_in, volume
-from primnorm._simd.formats import FLOAT64
+from primnorm._simd.formats import FLOAT64, INT32
 from primnorm._simd.prefetch import Lookahead
 from primnorm._simd.spec import Kernel, Record
 from primnorm._softmax.kernels import passes
@@ -27,6 +29,8 @@ from primnorm._softmax.kernels.rows import LARGEST_GROUP, SoftmaxRowGradients, S
 from primnorm._softmax.kernels.values import Gradient, Logits
 from primnorm.dispatch import Target
 
+# A scale between these can wait for the top, and keeps all its digits in float32.
+LATE_SCALES = 2.0**-60, 2.0**60
 _SUM = (Accumulator("sum", FLOAT64),)
 
 
@@ -44,6 +48,34 @@ def plan_backward(
     planner = SoftmaxPlanner(builder, nest, axis, [gradient.x, gradient.dy], gradient, epilogue)
     planner.add_backward(schedule := planner.new_schedule(), gradient)
     schedule.close()
+
+
+def logits_of(builder: Builder, x: View, scale: float, mask: View | None) -> Logits:
+    """`x` loads in the arithmetic's type."""
+    logits = Logits(x=x, arithmetic=x.in_registers)
+    if mask and mask.stored.kind == "bool":
+        logits = replace(logits, is_kept=mask.but(loaded=INT32))
+    elif mask:
+        logits = replace(logits, addend=mask.but(loaded=FLOAT64))
+    if logits.addend or not LATE_SCALES[0] <= scale <= LATE_SCALES[1]:
+        return _in_float64(builder, logits, scale)
+    if scale == 1:
+        return logits
+    return replace(logits, late_scale=builder.constant(scale, logits.arithmetic))
+
+
+def _in_float64(builder: Builder, logits: Logits, scale: float) -> Logits:
+    """With the scale applied at once; or as much of it as cannot make a logit overflow."""
+    logits = replace(logits, x=logits.x.but(loaded=FLOAT64))
+    if logits.x.stored.bits < 64 and abs(scale) <= LATE_SCALES[1]:
+        return replace(logits, early_scale=builder.constant(scale, FLOAT64))
+    late = 2.0 ** min(max(math.frexp(scale)[1], 0) + 1, 1022)
+    return replace(
+        logits,
+        early_scale=builder.constant(scale / late, FLOAT64),
+        addend_scale=logits.addend and builder.constant(1 / late, FLOAT64),
+        late_scale=builder.constant(late, FLOAT64),
+    )
 
 
 def rows_per_group(target: Target, row_bytes: Size) -> Size:
@@ -139,7 +171,7 @@ class SoftmaxPlanner:
         self._add_fold(
             schedule,
             passes.WeightedGradients(accumulators=_SUM, gradient=gradient),
-            partial(StoreResult, y=totals),
+            partial(StoreResults, results_to=(totals,)),
             self._half_of_next_tile(schedule, 0),
         )
         kernel = passes.SoftmaxGradient(gradient=gradient, totals=totals, epilogue=epilogue)

@@ -128,7 +128,9 @@ def _cuttable_step(step: Step) -> Any:
         each if isinstance(each, np.ndarray) and not each.ndim else broadcast(each)
         for each in map(as_operand, step._operands)
     ]
-    return _Composite(Step, [step._name, {}, *step._kind[:2], each_of(operands)])
+    return _Composite(
+        Step, [step._name, {}, step._kind.formula, step._constants, each_of(operands)]
+    )
 
 
 def _cuttable(name: str, value: Any) -> Any:

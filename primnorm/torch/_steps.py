@@ -28,7 +28,7 @@ def encoded(post_ops: PostOps) -> str:
             raise ValueError(
                 f"post_ops has {kind.name}, with an operand; only unary steps fit here"
             )
-        lines.append(_line(kind.formula, *kind.constants))
+        lines.append(_line(kind.formula, *step._constants))
     return "\n".join(lines)
 
 

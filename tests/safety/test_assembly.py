@@ -29,7 +29,7 @@ X86 = {
     "FindSignedScales": r"v?p(min|cmpgt)\w+",
     "PoolRadix": r"v?(pmax\w+|maxps|padd\w|addps)",
     "Transpose": r"v?(p?unpck|shufp|perm)\w+",
-    "Repack": r"v?(pshufb|permb)",
+    "Repack": r"v?(pshufb|permb|punpck\w+)",
     "UnpackBits": r"v?(p?and|psrl|pternlog)\w*",
     "PackBits": r"v?(p?or|p?and|psll|pternlog)\w*",
     "StoreExtrema": r"v?p(min|max|cmpgt)\w+",
@@ -55,8 +55,9 @@ ARM = {
     "PoolCopy": r"(ld[rp1]|st[rp1])",
     "CopySums": r"(ld[rp1]|st[rp1])",
 }
-# Their vectors are as long as one pixel's channels, a row of a table of bytes, or narrowed sums.
-NARROW = {"BlockGradients", "StoreExtrema", "CopySums"}
+# Their vectors are as long as one pixel's channels, a row of a table of bytes, narrowed sums,
+# or the table of a shuffle.
+NARROW = {"Repack", "BlockGradients", "StoreExtrema", "CopySums"}
 ANY_VECTOR = r"(%[xyz]mm|v\d+\.|\bq\d+)"
 SCALAR_ARITHMETIC = (
     r"^\s*(v?(add|sub|mul|div|max|fn?m(add|sub)\d+)s[sd]\s|f(add|sub|mul|div)\s+[sd]\d)"
@@ -84,7 +85,12 @@ def aarch64_assembly():
     binding.initialize_all_asmprinters()
     triple, listings = "aarch64-unknown-linux-gnu", {}
     machine = binding.Target.from_triple(triple).create_target_machine(features="+neon", opt=3)
-    with mock.patch.object(cpu, "features", lambda: frozenset({"neon"})):
+    with (
+        mock.patch.object(cpu, "features", lambda: frozenset({"neon"})),
+        # This machine's compiler cannot finish ARM's own instructions.
+        mock.patch("numba.core.codegen.JITCodeLibrary._finalize_specific"),
+        mock.patch("numba.core.cpu.CPUContext.get_executable"),
+    ):
         for name, spec in one_spec_of_each_kernel().items():
             compiled = jit._compile("retargeted", spec.kernel.build(spec), {})
             source = compiled.library.get_llvm_str()

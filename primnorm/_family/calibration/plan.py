@@ -13,7 +13,7 @@ from primnorm._family.calibration.kernels import (
     ScaleRule,
 )
 from primnorm._family.reduction.folding import add_fold
-from primnorm._family.reduction.kernels.folds import Accumulator, StoreResult
+from primnorm._family.reduction.kernels.folds import Accumulator, StoreResults
 from primnorm._family.reduction.schedule import Schedule
 from primnorm._fusion.epilogue import Source
 from primnorm._plan.arrays import ArrayInfo
@@ -79,7 +79,9 @@ def add_signed_scales(
     magnitudes = FiniteRange(
         accumulators=(Accumulator("max", element),), source=Source(x=x), skips_nan=rule.skips_nan
     )
-    add_fold(schedule, magnitudes, x, cells, partial(StoreResult, y=largest), lookahead)
+    add_fold(
+        schedule, magnitudes, x, cells, partial(StoreResults, results_to=(largest,)), lookahead
+    )
     first = FirstLargest(
         accumulators=(Accumulator("min", keys),), x=x, largest=largest, positions=positions
     )

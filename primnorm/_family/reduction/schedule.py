@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+import copy
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from typing import TypeVar
+from typing import Self, TypeVar
 
 from primnorm._fusion.elementwise import Elementwise
 from primnorm._plan import tuning
 from primnorm._plan.builder import Builder
 from primnorm._plan.sizes import (
+    CHUNK,
+    TILE,
     Size,
     ceil_div,
     even_tile,
@@ -50,20 +53,25 @@ class Schedule:
         read_bytes: int,
         fewest_sets: Size = 1,
         is_tiled: bool | None = None,
+        tile_sizes: Nest | None = None,
     ) -> None:
         """`read_bytes` are those of one element in all inputs together.
 
         A tile has at least `fewest_sets`, if the cache allows. If `is_tiled` is None, the schedule
-        chooses its form.
+        chooses its form; without `tile_sizes`, also those.
         """
         self.builder, self.nest, self._kept = builder, nest, [a for a in nest if a in kept]
         # Its work in bytes moved. Narrow elements take as long as float32, and so does the result.
         self.moved = volume(nest) * (max(read_bytes, FLOAT32.size) + FLOAT32.size)
         self.chunks: Size | None = None  # a planner may group the tiles into so many chunks
         self._read_bytes, self._loops, self._stages = read_bytes, Loops.over_tiles(), list[Stage]()
+        self.afterwards: list[Callable[[], None]] = []  # each adds a phase that needs all tiles
+        # If this is set, a kernel over rows fetches it in place of its own input's later rows.
+        self.next_tile: Lookahead | None = None
         self._passes = 0  # over the data, in phases of their own
         if is_tiled is not False:
-            self.tile = cut(nest, self._tile_sizes(fewest_sets), self._loops)
+            sizes = self._tile_sizes(fewest_sets) if tile_sizes is None else tile_sizes
+            self.tile = cut(nest, sizes, self._loops)
         self.is_tiled = bool(self._tiles_pay()) if is_tiled is None else is_tiled
         if not self.is_tiled:
             self.tile = uncut(nest)
@@ -71,6 +79,11 @@ class Schedule:
     @property
     def tiles(self) -> Size:
         return self._loops.total
+
+    @property
+    def follows_a_tile(self) -> Size:
+        """Whether the current tile is not the first of its chunk."""
+        return self.tiles * CHUNK // self.chunks != TILE
 
     @property
     def is_beyond_cache(self) -> Size:
@@ -137,6 +150,14 @@ class Schedule:
 
     # For the planners that add stages.
 
+    def over(self, nest: Nest, kept: Collection[str]) -> Self:
+        """The same phase and tiles, for stages over another nest that has the axes that are cut."""
+        other = copy.copy(self)
+        other.nest, other._kept = nest, [axis for axis in nest if axis in kept]
+        largest = {a: self.tile.largest[a] if a in self.tile.starts else n for a, n in nest.items()}
+        other.tile = replace(self.tile, sizes=self.in_tile(nest), largest=largest)
+        return other
+
     def place(self, operands: T) -> T:
         """Move the views of arrays and shared tables to the current tile."""
         return self.tile.of_arrays(operands)
@@ -185,6 +206,10 @@ class Schedule:
     ) -> None:
         """A kernel that takes whole sets, each of which is a row."""
         target, own_tiles = self.builder.target, self.own_tiles()
+        if self.next_tile:
+            _, *others = kernel.lookahead.operands  # type: ignore[attr-defined]
+            operands = *self.next_tile.operands, *(each.but(prefetches=False) for each in others)
+            kernel = replace(kernel, lookahead=Lookahead(operands=operands))  # type: ignore[call-arg]
         kernel, nest = self.place(kernel), self.tile.sizes
         if own_tiles and not tuning.is_tiny(target, volume(nest) * self._read_bytes):
             rows = {axis: nest[axis] for axis in self._kept}
@@ -197,6 +222,8 @@ class Schedule:
         """After the last stage."""
         if self.is_tiled:
             self.builder.add_phase(self._stages, self.moved, self.tiles, self.chunks)
+        for add_phase in self.afterwards:
+            add_phase()
 
     def prefetch_of_next_tile(
         self, inputs: Sequence[View], part: int, parts: int, only_if: Size

@@ -98,14 +98,14 @@ class Reduction:
         """Returns the tables and their chunks. Unless `is_chunked`, a tile adds to its chunk."""
         schedule, own_tiles = self._schedule, self._schedule.own_tiles()
         invocations = Loops.over_invocations()
-        tile_sizes = self._chunk_sizes() if is_chunked else {}
+        tile_sizes = self._chunk_sizes() if is_chunked else self._parts_of_tile()
         if own_tiles:
             tile_sizes |= self._cell_tile_sizes(tile_sizes)
         tile = cut(self._nest, tile_sizes, own_tiles or invocations)
         chunk, chunks = 0, 1
         for axis in filter(tile.starts.__contains__, reversed(self._reduced)):
             chunk, chunks = tile.numbers[axis] * chunks + chunk, chunks * tile.counts[axis]
-        tables = tables_for(chunks)
+        tables, self._part = tables_for(chunks), chunk
         own = at_chunk(tables, chunk if is_chunked else CHUNK)
         kernel, levels, row = self._kernel(
             *tile.of((*schedule.place((self._terms, own)), lookahead))
@@ -114,6 +114,10 @@ class Reduction:
             make_stage(kernel, tile.sizes, levels, row, self._channel, invocations), own_tiles
         )
         return tables, chunks
+
+    def _parts_of_tile(self) -> dict[str, Size]:
+        """How a tile that adds to its chunk is cut into invocations, which `_part` counts."""
+        return {}
 
     def _kernel(
         self, terms: Any, tables: Any, lookahead: Lookahead

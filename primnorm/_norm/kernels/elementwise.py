@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from primnorm._fusion.elementwise import Elementwise
-from primnorm._fusion.epilogue import Epilogue, Source, fastmath_with, store
+from primnorm._fusion.epilogue import Epilogue, fastmath_with
 from primnorm._norm.kernels.values import Coefficients, Downstream, Forward, Upstream
 from primnorm._simd.spans import Span
-from primnorm._simd.spec import EXACT, Operand
 
 
 class Normalize(Elementwise):
@@ -33,16 +32,3 @@ class InputGradient(Elementwise):
     def compute(self, at: Span) -> None:
         through, source = self.through_statistics, self.upstream.forward.source
         self.downstream.store(at, self.upstream, through.apply(at, source) if through else None)
-
-
-class AddResidual(Elementwise):
-    source: Source
-    residual: Operand
-    y: Operand
-
-    @property
-    def fastmath(self) -> frozenset[str]:
-        return EXACT  # the sum is that of the dequantized value
-
-    def compute(self, at: Span) -> None:
-        store(self.y, at, self.source.load(at) + self.residual[at])

@@ -104,6 +104,8 @@ class Pick(Kind):
         x, epilogue = problem.elements, problem.delivery.epilogue
         if not epilogue or epilogue.has_arithmetic or self.argmax or self.scale:
             return False
+        if problem.source.steps:
+            return False
         return x.is_float and x.bits < 32 and x == x.native == epilogue.y.stored
 
     def _with_keys(self, problem: PoolProblem) -> tuple[Kind, PoolProblem]:

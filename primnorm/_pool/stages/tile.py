@@ -92,18 +92,18 @@ def into_partials(parts: Sequence[View]) -> Delivery:
     return Delivery(epilogue=Epilogue(y=parts[0]), others=tuple(parts[1:]))
 
 
-def dequantize_tile(tile: PoolTile, source: Source) -> tuple[list[Stage], View]:
-    """A `Prologue`: the real values of the tile's inputs go to scratch."""
-    source, arithmetic, stages = tile.inputs.of(source), source.x.loaded, []
-    real = tile.scratch((), arithmetic).but(slack="read")
+def compute_tile(tile: PoolTile, source: Source) -> tuple[list[Stage], View]:
+    """A `Prologue`: the tile's inputs are dequantized, or computed by a formula, into scratch."""
+    source, target, stages = tile.inputs.of(source), tile.builder.target, []
+    element = source.x.in_registers if source.scale else source.x.stored
+    values = tile.scratch((), element).but(slack="read")
+    unroll = tuning.unroll_with(target, long_formulas(source.steps))
     for box in tile.boxes(tile.wrapping):
-        kernel = Apply(source=box.source(source), epilogue=Epilogue(y=box.target(real)))
-        nest = {**tile.inputs.sizes, **box.sizes}
-        stage = elementwise_stage(
-            tile.builder.target, kernel, nest, arithmetic.size, is_general=True
-        )
+        kernel = Apply(source=box.source(source), epilogue=Epilogue(y=box.target(values)))
+        nest, size = {**tile.inputs.sizes, **box.sizes}, element.in_registers.size
+        stage = elementwise_stage(target, kernel, nest, size, unroll, is_general=not source.steps)
         stages.append(stage.only_if(box.exists))
-    return stages, real
+    return stages, values
 
 
 def repack_tile(pixels: LoosePixels, tile: PoolTile, source: Source) -> tuple[list[Stage], View]:

@@ -13,30 +13,35 @@ from primnorm._simd.prefetch import Lookahead
 from primnorm._simd.ring import Ring
 from primnorm._simd.shuffles import fold, fold_each
 from primnorm._simd.spans import Span, over_tail, over_unrolled, span, unrolled_part, whole
-from primnorm._simd.spec import EXACT, Function, Kernel, KernelSpec, Operand, Record
+from primnorm._simd.spec import EXACT, Function, Kernel, KernelSpec, Operand, Parameter, Record
 from primnorm._simd.vector import Vector, constant, maximum, minimum, where
 
 
 class Accumulator(NamedTuple):
     """A plain maximum or minimum may lose a NaN."""
 
-    kind: Literal["max", "max_or_nan", "min", "sum"]
+    kind: Literal["max", "max_or_nan", "min", "min_or_nan", "sum"]
     element: Format
+    run: Format | None = None  # a narrower type, in which a few terms are combined first
 
     @property
     def identity(self) -> Any:
         low, high = (-math.inf, math.inf) if self.element.is_float else self.element.limits
-        return {"min": high, "sum": 0}.get(self.kind, low)
+        return {"min": high, "min_or_nan": high, "sum": 0}.get(self.kind, low)
 
     def empty(self, lanes: int) -> Vector:
         return constant(self.identity, self.element, lanes)
 
     def combine(self, left: Vector, right: Vector) -> Vector:
-        if self.kind == "max_or_nan" and left.is_float:
-            return where(left != left, left, maximum(left, right))
         if self.kind == "sum":
             return left + right
-        return minimum(left, right) if self.kind == "min" else maximum(left, right)  # type: ignore[no-any-return]
+        extreme: Vector = (minimum if self.kind.startswith("min") else maximum)(left, right)
+        keeps_nan = self.kind.endswith("or_nan") and left.is_float
+        return where(left != left, left, extreme) if keeps_nan else extreme
+
+    def add(self, state: Vector, term: Vector) -> Vector:
+        """The term's registers are folded to as many lanes as the state has."""
+        return self.combine(state, fold(term, state.lanes, self.combine).astype(state.element))
 
 
 class Fold(Record):
@@ -56,12 +61,11 @@ class Fold(Record):
         return tuple(each.empty(lanes) for each in self.accumulators)
 
     def add(self, at: Span, state: State, are_lanes_folded: bool = True) -> State:
-        terms = [
-            t.astype(a.element) for a, t in zip(self.accumulators, self.terms(at), strict=True)
-        ]
+        pairs = zip(self.accumulators, self.terms(at), strict=True)
+        terms = [term.astype(each.run or each.element) for each, term in pairs]
         if are_lanes_folded:
             terms = [at.keep(t, a.identity) for a, t in zip(self.accumulators, terms, strict=True)]
-        return _combined(self.accumulators, state, terms)
+        return tuple(map(Accumulator.add, self.accumulators, state, terms))
 
 
 def _combined(accumulators: tuple[Accumulator, ...], left: Any, right: Any) -> State:
@@ -72,6 +76,7 @@ class _Folding(Kernel):
     fold: Fold
     partials: tuple[Operand, ...]  # a table for each accumulator
     lookahead: Lookahead
+    continues: Parameter  # whether the tables hold the results of earlier elements
 
     @property
     def fastmath(self) -> frozenset[str]:
@@ -130,8 +135,9 @@ def _fold_cell(p: FoldAlong, rings: tuple[Ring, ...]) -> None:
         many = over_unrolled(row, 0, unrolled_part(row, length), state[:count], add)
         return many + over_tail(row, length, state[count:], add)
 
-    empty = p.fold.empty(row.unrolled_width * row.channels) + p.fold.empty(lanes)
-    state = carry(0, segments, 1, empty, add_segment)
+    unrolled = row.unrolled_width * row.channels
+    empty = tuple(each.empty(lanes if each.run else unrolled) for each in p.fold.accumulators)
+    state = carry(0, segments, 1, empty + p.fold.empty(lanes), add_segment)
     for ring, each, many, few in zip(
         rings, p.fold.accumulators, state, state[count:], strict=False
     ):
@@ -145,10 +151,16 @@ def _fold_cell(p: FoldAlong, rings: tuple[Ring, ...]) -> None:
 def _store_group(p: FoldAlong, rings: tuple[Ring, ...]) -> None:
     for ring, each, table in zip(rings, p.fold.accumulators, p.partials, strict=True):
         if p.group == 1:
-            table[whole(0, 1)] = fold(ring[0], p.spec.row.channels, each.combine)
+            at, result = whole(0, 1), fold(ring[0], p.spec.row.channels, each.combine)
         else:
             at = span(0, p.sizes[1] - p.indices[1], p.group)
-            table[at] = fold_each([ring[cell] for cell in range(p.group)], each.combine)
+            result = fold_each([ring[cell] for cell in range(p.group)], each.combine)
+        table[at] = each.combine(_so_far(table, at, each, p.continues != 0), result)
+
+
+def _so_far(table: Operand, at: Span, each: Accumulator, has_results: Vector) -> Any:
+    lanes = at.width * table.spec.row.channels
+    return choose(has_results, lambda: table.reload(at), lambda: each.empty(lanes))
 
 
 class FoldAcross(_Folding):
@@ -182,13 +194,12 @@ def _fold_rows(p: FoldAcross, top: Vector, start: Vector) -> None:
         p[plane, row].lookahead.fetch(at)
         return p[plane, row].fold.add(at, state, are_lanes_folded=False)
 
-    def so_far(table: Operand, each: Accumulator) -> Any:
-        return choose(top > 0, lambda: table.reload(at), lambda: each.empty(width))
-
-    state = tuple(map(so_far, p.partials, p.fold.accumulators))
+    accumulators = p.fold.accumulators
+    state = tuple(constant(each.identity, each.run or each.element, width) for each in accumulators)
     state = carry(top, minimum(top + p.fold.rows_at_once, rows), 1, state, add_row)
-    for table, value in zip(p.partials, state, strict=True):
-        table[at] = value
+    has_results = (top > 0) | (p.continues != 0)
+    for table, each, value in zip(p.partials, accumulators, state, strict=True):
+        table[at] = each.add(_so_far(table, at, each, has_results), value)
 
 
 class Folded(Record):
@@ -219,10 +230,9 @@ class FoldTotals(Totals):
         return carry(1, self.sizes[1], 1, of_chunk(0), add)
 
 
-class StoreResult(FoldTotals):
-    """Of a fold with one accumulator."""
-
-    y: Operand
+class StoreResults(FoldTotals):
+    results_to: tuple[Operand, ...]  # one for each accumulator
 
     def compute(self, at: Span) -> None:
-        (self.y[at],) = self.results(at)
+        for target, result in zip(self.results_to, self.results(at), strict=True):
+            target[at] = result

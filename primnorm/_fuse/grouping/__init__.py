@@ -1,0 +1,1 @@
+"""From a tape to passes over memory, for the sizes of one call."""

@@ -1,0 +1,1 @@
+"""From passes to stages of kernels, for any sizes."""

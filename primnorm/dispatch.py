@@ -21,6 +21,7 @@ class Capability(enum.Enum):
     AVX = ("avx",)  # 32-byte streaming stores, and conversion of eight floats to integers
     AVX2 = ("avx2",)  # packs, shuffles and multiply-adds of integers in 32-byte registers
     BYTE_MASKS = ("avx512bw",)  # masked loads and stores of elements of any size
+    SCALING = ("avx512f",)  # of floats by powers of two
     WIDE_LOOKUP = ("avx512vbmi",)  # a shuffle of 64 bytes by a pattern in a register
     X86_LOOKUP = ("ssse3",)  # of 16 bytes
     ARM_LOOKUP = ("neon",)

@@ -121,7 +121,7 @@ class Program:
             handed_on = (set().union(*map(writes_of, each.works)) & lasting) - wanted
             goes_on = number + 1 < len(order) and isinstance(order[number + 1], Pass)
             if not goes_on or any(b.type.nbytes > tuning.LARGEST_HANDED_ON for b in handed_on):
-                self._add_segment(Segment(passes, lasting))
+                self._add_segment(Segment(passes, self._places, lasting))
                 passes = []
 
     def _add_segment(self, segment: Segment) -> None:

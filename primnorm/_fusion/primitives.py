@@ -12,9 +12,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+from primnorm import dispatch
 from primnorm._fusion.formulas import FORMULAS, ROUNDINGS
 from primnorm._simd import functions as fn
 from primnorm._simd import trigonometry
+from primnorm._simd.control import choose
 from primnorm._simd.convert import decode, encode, rint
 from primnorm._simd.formats import (
     BFLOAT16,
@@ -30,7 +32,17 @@ from primnorm._simd.formats import (
     unsigned,
 )
 from primnorm._simd.shuffles import tree
-from primnorm._simd.vector import Vector, constant, copysign, maximum, minimum, sqrt, where
+from primnorm._simd.vector import (
+    Vector,
+    any_true,
+    constant,
+    copysign,
+    maximum,
+    minimum,
+    sqrt,
+    where,
+)
+from primnorm.dispatch import Capability
 
 Tangent = Vector | None  # a derivative, or None if that is always 0
 
@@ -107,6 +119,21 @@ def _power(base: Vector, exponent: Any) -> Vector:
         if is_quick_exponent(exponent):
             return tree(operator.mul, [base if exponent > 0 else 1 / base] * int(abs(exponent)))
         exponent = constant(exponent, FLOAT64, base.lanes)
+    if exponent.element != FLOAT32 or not dispatch.has(Capability.FMA):
+        return _any_power(base, exponent)
+    # As for a gamma curve. Whole powers have to come out exactly.
+    is_usual = (abs(exponent) < _LONGEST_PRODUCT) & (rint(exponent) != exponent)
+    is_usual &= (base >= 0) & (base < math.inf)
+    of_zero = where(exponent < 0, constant(math.inf, FLOAT32), 0)
+    usual = where(base == 0, of_zero, fn.moderate_power(base, exponent))
+    return choose(  # type: ignore[no-any-return]
+        ~any_true(~is_usual),
+        lambda: usual,
+        lambda: where(is_usual, usual, _any_power(base, exponent)),
+    )
+
+
+def _any_power(base: Vector, exponent: Vector) -> Vector:
     is_even = rint(exponent * 0.5) * 2 == exponent
     of_minus_one = where(rint(exponent) == exponent, 2 * _as_number(is_even, base) - 1, math.nan)
     is_one = (exponent == 0) | (base == 1) | ((base == -1) & (abs(exponent) == math.inf))

@@ -132,6 +132,7 @@ class _ArgsLayout:
             strides=self._stride_places.get(id(view.strides)),
             stream_mask=None if view.streams is None else self._add(self._stream_mask(view)),
             prefetch_range=None if view.prefetches is None else self._add(*_prefetch_range(view)),
+            step=view.step,
         )
 
     def _stream_mask(self, view: View) -> Size:
@@ -160,7 +161,7 @@ def access_of(view: View, axis: str | None, channel_axis: str | None, channels: 
     if not view.strides or (axis and same(between, 0) and same(within, 0)):
         return "uniform"
     if channels > 1 and not same(within, size):
-        return "strided"
+        return "spread" if same(within, 0) and same(between, size) else "strided"
     if axis is None or same(between, size * channels):
         return "dense"
     return "repeated" if same(between, 0) else "strided"

@@ -34,6 +34,7 @@ class View:
     # In a `Lookahead`: whether to prefetch it. Such a view has no say in the loops.
     prefetches: Size | None = None
     extent: tuple[Size, Size] = 0, 0  # of the array; none for our own buffers
+    step: int = 1  # elements from one to the next, if its access is "stepped"
     is_scratch: bool = False  # it holds one tile, not the whole array
 
     @property

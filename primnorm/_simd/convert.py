@@ -50,7 +50,7 @@ from primnorm.dispatch import Capability
 
 _INFINITY = 0x7F800000  # float32's bits
 _NANS_AND_SUBNORMALS = 0b1010_0001  # for vfpclassps
-_CURRENT_ROUNDING = 4
+CURRENT_ROUNDING = 4
 _ROUNDING_OF_A_MEAN = 4e-6  # at most, as pools and resizes promise
 
 
@@ -362,7 +362,7 @@ def _converted(value: Vector) -> Vector:
     """float32 to int32, by AVX's instruction."""
     if dispatch.has(Capability.BYTE_MASKS) and value.lanes % 16 == 0:
         name, kind = "llvm.x86.avx512.mask.cvtps2dq.512", ir_type(INT32, 16)
-        rest = kind(None), ir_type(INT16)(-1), I32(_CURRENT_ROUNDING)
+        rest = kind(None), ir_type(INT16)(-1), I32(CURRENT_ROUNDING)
         parts = [call(name, kind, part.value, *rest) for part in split(value, 16)]
     else:
         name, kind = "llvm.x86.avx.cvt.ps2dq.256", ir_type(INT32, 8)

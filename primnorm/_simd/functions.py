@@ -9,10 +9,15 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 
-from primnorm._simd.formats import FLOAT32, FLOAT64, INT32
+from primnorm import dispatch
+from primnorm._simd.convert import CURRENT_ROUNDING
+from primnorm._simd.formats import FLOAT32, FLOAT64, INT32, signed
 from primnorm._simd.memory import kept_constant
+from primnorm._simd.shuffles import concatenate, split
 from primnorm._simd.vector import (
+    I32,
     Vector,
+    call,
     clamp,
     constant,
     copysign,
@@ -22,6 +27,7 @@ from primnorm._simd.vector import (
     sqrt,
     where,
 )
+from primnorm.dispatch import Capability
 
 # ln 2 in two parts; the first is short, so that its product with an exponent is exact.
 _LN2_HIGH = 0.693359375
@@ -49,25 +55,47 @@ def polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
     return result
 
 
-def exp(x: Vector, factor: Vector | None = None) -> Vector:
-    """Two half scalings reach the subnormals and overflow where they should.
-
-    A `factor` goes between them, so that it can bring a result back into range.
-    """
+def exp(x: Vector) -> Vector:
     limit = 2 * (x.element.bias - 2) * math.log(2)
-    exponent, fraction = _reduced(clamp(x, -limit, limit))
-    return _scaled(fraction + 1, exponent, factor)
+    x = clamp(x, -limit, limit)
+    exponent, nearest = nearest_integer(x, 1 / math.log(2))
+    rest = fma(nearest, -_LN2_LOW, fma(nearest, -_LN2_HIGH, x))
+    power = polynomial(rest, [1, *_expm1_series(x)])
+    # A product that underflows is slow, and masked logits give many.
+    is_zero = x < (math.log2(x.element.least_positive) - 1) * math.log(2)
+    return _scaled(where(is_zero, 0, power), exponent, nearest)
 
 
 def exp2(x: Vector, factor: Vector | None = None) -> Vector:
-    """Exact for whole numbers."""
+    """Exact for whole numbers. A `factor` can bring a result back into range."""
     limit = 2 * (x.element.bias - 2)
-    x = clamp(x, -limit, limit)
-    exponent, nearest = nearest_integer(x, 1)
-    return _scaled(_small_expm1((x - nearest) * math.log(2)) + 1, exponent, factor)
+    exponent, nearest = nearest_integer(x := clamp(x, -limit, limit), 1)
+    return _scaled(_exp2_of_fraction(x - nearest), exponent, nearest, factor)
 
 
-def _scaled(value: Vector, exponent: Vector, factor: Vector | None) -> Vector:
+def _exp2_of_fraction(x: Vector) -> Vector:
+    series = enumerate([1, *_expm1_series(x)])
+    return polynomial(x, [coefficient * math.log(2) ** k for k, coefficient in series])
+
+
+def _scaled(
+    value: Vector, exponent: Vector, nearest: Vector, factor: Vector | None = None
+) -> Vector:
+    """By 2 to the `exponent`, which `nearest` has as a float.
+
+    Two half scalings reach the subnormals and overflow where they should.
+    """
+    lanes = 512 // value.element.bits
+    if (
+        factor is None
+        and dispatch.has(Capability.SCALING)
+        and value.lanes % lanes == 0 < value.lanes
+    ):
+        name = f"llvm.x86.avx512.mask.scalef.p{'s' if value.element == FLOAT32 else 'd'}.512"
+        rest = constant(-1, signed(lanes)).value, I32(CURRENT_ROUNDING)
+        pairs = zip(split(value, lanes), split(nearest, lanes), strict=True)
+        parts = [call(name, a.value.type, a.value, b.value, a.value, *rest) for a, b in pairs]
+        return concatenate([Vector(part, value.element) for part in parts])
     half = (exponent.astype(INT32) >> 1).astype(exponent.element)
     halfway = value * _power_of_two(half, value)
     return (halfway if factor is None else halfway * factor) * _power_of_two(exponent - half, value)
@@ -120,12 +148,19 @@ def sigmoid_slope(x: Vector, factor: float = 1) -> Vector:
 
 
 def tanh(x: Vector) -> Vector:
-    grown = expm1(minimum(40, 2 * abs(x)))
+    """Where one rounding would spoil the reduction of the argument, the result is flat."""
+    size, element = minimum(20, abs(x)), x.element
+    shifter = 1.5 * 2.0**element.mantissa + element.bias  # adding it leaves a biased exponent
+    shifted = fma(size, 2 / math.log(2), shifter)
+    rest = fma(shifted - shifter, -math.log(2) / 2, size)
+    series = [coefficient * 2 ** (k + 1) for k, coefficient in enumerate(_expm1_series(x))]
+    scale = (shifted.bits << element.mantissa).view(element)
+    grown = fma(polynomial(rest, series) * rest, scale, scale - 1)
     return copysign(grown / (grown + 2), x)
 
 
 def expm1_anywhere(x: Vector) -> Vector:
-    """With two half scalings, as in `exp`."""
+    """With two half scalings, as in `_scaled`."""
     exponent, fraction = _reduced(clamp(x, -40, 2 * (x.element.bias - 2) * math.log(2)))
     half = (exponent.astype(INT32) >> 1).astype(exponent.element)
     scale, rest = _power_of_two(half, x), _power_of_two(exponent - half, x)
@@ -139,7 +174,8 @@ def log1p(x: Vector) -> Vector:
     return where(x == 0, x, log(total) + correction)
 
 
-def log(x: Vector, base: float = math.e) -> Vector:
+def _log_parts(x: Vector) -> tuple[Vector, Vector]:
+    """Of a positive number: its power of two, and the natural logarithm of what that leaves."""
     element = x.element
     is_subnormal = x < 2.0 ** (1 - x.element.bias)
     bits = where(is_subnormal, x * 2.0**element.mantissa, x).bits
@@ -149,7 +185,11 @@ def log(x: Vector, base: float = math.e) -> Vector:
     upper = (offset >> element.bits - 32).astype(INT32)
     exponent = (upper >> element.mantissa - element.bits + 32).astype(element)
     exponent = where(is_subnormal, exponent - element.mantissa, exponent)
-    of_factor = _twice_atanh((factor - 1) / (factor + 1), 0.172)
+    return exponent, _twice_atanh((factor - 1) / (factor + 1), 0.172)
+
+
+def log(x: Vector, base: float = math.e) -> Vector:
+    exponent, of_factor = _log_parts(x)
     of_factor = of_factor if base == math.e else of_factor * (1 / math.log(base))
     if base == 10:  # one rounding at the end makes its powers exact, so `floor` counts digits
         result = fma(exponent, _LOG10_2_HIGH, fma(exponent, _LOG10_2_LOW, of_factor))
@@ -170,6 +210,15 @@ def power(
     size = exp2(logarithm, None if factor is None else factor.astype(FLOAT64)).astype(x.element)
     keeps_sign = (x.bits < 0) & (of_minus_one < 0)
     return where((x > -math.inf) & (x < 0), size * of_minus_one, where(keeps_sign, -size, size))
+
+
+def moderate_power(x: Vector, exponent: Vector) -> Vector:
+    """For a positive, finite `x`. The error is about an ulp for every 2 of the exponent."""
+    doublings, of_factor = _log_parts(x)
+    small, limit = of_factor * (exponent * (1 / math.log(2))), 2 * (x.element.bias - 2)
+    whole, nearest = nearest_integer(clamp(fma(doublings, exponent, small), -limit, limit), 1)
+    rest = clamp(fma(doublings, exponent, -nearest) + small, -1, 1)
+    return _scaled(_exp2_of_fraction(rest), whole, nearest)
 
 
 def logaddexp(a: Vector, b: Vector) -> Vector:
@@ -241,7 +290,8 @@ def _power_of_two(exponent: Vector, like: Vector) -> Vector:
 def _reduced(x: Vector) -> tuple[Vector, Vector]:
     """An integer n and a float f with exp(x) = 2**n * (1 + f)."""
     exponent, nearest = nearest_integer(x, 1 / math.log(2))
-    return exponent, _small_expm1(fma(nearest, -_LN2_LOW, fma(nearest, -_LN2_HIGH, x)))
+    rest = fma(nearest, -_LN2_LOW, fma(nearest, -_LN2_HIGH, x))
+    return exponent, polynomial(rest, _expm1_series(x)) * rest
 
 
 def nearest_integer(x: Vector, factor: float) -> tuple[Vector, Vector]:
@@ -251,10 +301,9 @@ def nearest_integer(x: Vector, factor: float) -> tuple[Vector, Vector]:
     return shifted.bits - int(shifter.view(f"i{x.element.size}")), shifted - float(shifter)
 
 
-def _small_expm1(x: Vector) -> Vector:
-    """For |x| up to ln(2) / 2."""
-    terms = 6 if x.element == FLOAT32 else 13
-    return polynomial(x, [1 / math.factorial(k + 1) for k in range(terms)]) * x
+def _expm1_series(x: Vector) -> list[float]:
+    """Of expm1(x) / x, for |x| up to ln(2) / 2."""
+    return [1 / math.factorial(k + 1) for k in range(6 if x.element == FLOAT32 else 13)]
 
 
 def _twice_atanh(x: Vector, largest: float) -> Vector:

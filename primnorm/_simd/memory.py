@@ -98,6 +98,11 @@ def store_all(address: Any, parts: Parts) -> None:
         store(advance(address, number * _size(part)), part)
 
 
+def store_where(address: Any, vector: Vector, mask: Vector) -> None:
+    pointer, name = _typed(address, vector.value.type), f"llvm.masked.store.{vector.suffix}.p0"
+    call(name, ir.VoidType(), vector.value, pointer, I32(1), mask.value)
+
+
 def store_first(address: Any, parts: Parts, count: Vector) -> None:
     """Store the first `count` lanes, fewer than all."""
     if dispatch.has(Capability.BYTE_MASKS):
@@ -106,9 +111,7 @@ def store_first(address: Any, parts: Parts, count: Vector) -> None:
         _announce(address, len(parts) * _size(parts[0]), count * parts[0].element.size)
         for number, part in enumerate(parts):
             mask = first_lanes(part.lanes, count - number * part.lanes)
-            pointer = _typed(advance(address, number * _size(part)), part.value.type)
-            name = f"llvm.masked.store.{part.suffix}.p0"
-            call(name, ir.VoidType(), part.value, pointer, I32(1), mask.value)
+            store_where(advance(address, number * _size(part)), part, mask)
         return
     # Older masked stores are slow or absent: copy from the stack in pieces of falling size.
     size, buffer = parts[0].element.size, spill(*parts)

@@ -6,11 +6,12 @@ import functools
 from dataclasses import dataclass, replace
 from typing import Any
 
+from primnorm import dispatch
 from primnorm._simd import memory
 from primnorm._simd.control import advance, choose, rejoined, stack_buffer
 from primnorm._simd.convert import decode, encode, piece_to_load, raw_type
 from primnorm._simd.formats import INT64, MASK, Format
-from primnorm._simd.shuffles import pieces
+from primnorm._simd.shuffles import concatenate, pieces
 from primnorm._simd.spans import Span
 from primnorm._simd.spec import CACHE_LINE, KernelSpec, OperandSpec
 from primnorm._simd.vector import (
@@ -23,6 +24,7 @@ from primnorm._simd.vector import (
     iota,
     minimum,
 )
+from primnorm.dispatch import Capability
 
 # A number to the kernel that gets it, and a `Vector` without lanes to an inline function.
 Scalar = Any
@@ -143,6 +145,9 @@ class Pointer(Traced):
             is_held = unchanging and self.held is not None
             raw: Any = self.held if is_held else self._load_constant(unchanging)
             return raw.tile(at.width * channels)  # type: ignore[no-any-return]
+        if access in ("spread", "stepped"):
+            load = self._load_spread if access == "spread" else self._load_stepped
+            return at.branch(lambda: load(at), lambda: self._load_strided(at))  # type: ignore[no-any-return]
         if access != "any":
             return self._load_dense(at) if access == "dense" else self._load_strided(at)
 
@@ -163,7 +168,9 @@ class Pointer(Traced):
             )
         elif access == "dense":
             self._store_dense(at, raw)
-        elif access == "strided":
+        elif access == "stepped" and (self.operand.step < 0 or dispatch.has(Capability.BYTE_MASKS)):
+            at.branch(lambda: self._store_stepped(at, raw), lambda: self._scatter(at, raw))
+        elif access in ("strided", "spread", "stepped"):
             self._scatter(at, raw)
         else:  # nothing varies along the vectors: a reduction's result, or a loop of one pixel
             memory.store(
@@ -205,6 +212,42 @@ class Pointer(Traced):
             ),
             lambda: memory.load_first(address, self._raw, lanes, at.left * channels),
         )
+
+    def _load_spread(self, at: Span) -> Vector:
+        channels, address = self.spec.row.channels, advance(self.address, at.start * self._raw.size)
+        values, lanes = memory.load(address, self._raw, at.width), at.width * channels
+        piece = lanes & -lanes
+        starts = range(0, lanes, piece)
+        return rejoined(
+            [values.shuffle([(s + i) // channels for i in range(piece)]) for s in starts]
+        )
+
+    def _load_stepped(self, at: Span) -> Vector:
+        """With the gaps, but nothing beyond the last element."""
+        step, width, size = self.operand.step, at.width, self._raw.size
+        first = advance(self.address, at.start * (step * size))
+        if step < 0:
+            backwards = memory.load(advance(first, (1 - width) * size), self._raw, width)
+            return backwards.shuffle(range(width)[::-1])
+        last = (width - 1) * (step - 1)  # where the last load starts
+        starts = [*range(0, (step - 1) * width, width), last]
+        loaded = concatenate(
+            [memory.load(advance(first, s * size), self._raw, width) for s in starts]
+        )
+        places = range(0, width * step, step)
+        return loaded.shuffle([p if p < (step - 1) * width else p + step - 1 for p in places])
+
+    def _store_stepped(self, at: Span, raw: Vector) -> None:
+        step, width, size = self.operand.step, at.width, self._raw.size
+        first = advance(self.address, at.start * (step * size))
+        if step < 0:
+            memory.store(advance(first, (1 - width) * size), raw.shuffle(range(width)[::-1]))
+            return
+        for start in range(0, width * step, width):
+            places = range(start, start + width)
+            is_own = from_lanes([constant(place % step == 0, MASK) for place in places])
+            spaced = raw.shuffle([place // step for place in places])
+            memory.store_where(advance(first, start * size), spaced, is_own)
 
     def _load_strided(self, at: Span) -> Vector:
         size, channels = self._raw.size, self.spec.row.channels

@@ -25,9 +25,11 @@ Parameter = Annotated[Any, "parameter"]  # an integer: a `Size` in a plan, a sca
 #   dense     one after the other
 #   uniform   one value for all lanes
 #   repeated  one pixel's values, over and over
+#   spread    one value for each pixel, one after the other
+#   stepped   a few elements apart, or backwards; the operand's `step` is compiled in
 #   strided   any distance apart
 #   any       whichever of dense, uniform and strided the strides say at run time
-Access = Literal["dense", "uniform", "repeated", "strided", "any"]
+Access = Literal["dense", "uniform", "repeated", "spread", "stepped", "strided", "any"]
 
 # What a partial vector may do beyond its last element. Only our own buffers have such room.
 Slack = Literal["none", "read", "write"]
@@ -120,6 +122,7 @@ class OperandSpec(NamedTuple):
     strides: int | None  # bytes for each level, then between channels; None if all are 0
     stream_mask: int | None  # None if its stores never bypass the cache
     prefetch_range: int | None  # an address, then a number of bytes; None for no prefetch
+    step: int = 1  # elements
 
 
 class ParameterSpec(NamedTuple):

@@ -9,8 +9,10 @@ variable only goes into continuous operations.
 
 import argparse
 import contextlib
+import itertools
 import math
 import multiprocessing
+import re
 import sys
 import traceback
 import warnings
@@ -27,140 +29,33 @@ DTYPES += ["uint8", "uint8", "int8", "int16", "uint16", "int32", "uint32", "int6
 SIZES = 1, 2, 3, 4, 5, 6, 8, 12, 16, 17, 33, 64, 70, 130
 LIBRARIES = {"np": np, "pn": pn, "erf": special.erf, "expit": special.expit}
 
-EXACT_UNARY = [
-    "-{}",
-    "+{}",
-    "abs({})",
-    "~{}",
-    "np.sqrt({})",
-    "np.square({})",
-    "{}**2",
-    "np.floor({})",
-    "np.ceil({})",
-    "np.rint({})",
-    "np.trunc({})",
-    "np.sign({})",
-    "np.isnan({})",
-    "np.isinf({})",
-    "np.isfinite({})",
-    "np.round({})",
-    "np.reciprocal({})",
-    "{}.round(1)",
-    "np.round({},-1)",
-    "np.nan_to_num({})",
-    "np.logical_not({})",
-    "{}.copy()",
-    "np.clip({},-1,2)",
-    "{}.clip(1)",
-    "np.zeros_like({})",
-    "np.full_like({},3)",
-    "pn.cast({},'int16')",
-    "pn.quantize({},0.25,3)",
-    "pn.dequantize({},0.5)",
-    "pn.apply({},'relu')",
-]
-EXACT_BINARY = [
-    "{}+{}",
-    "{}-{}",
-    "{}*{}",
-    "{}/{}",
-    "{}+{}",
-    "{}*{}",
-    "{}<{}",
-    "{}<={}",
-    "{}>{}",
-    "{}>={}",
-    "{}=={}",
-    "{}!={}",
-    "{}&{}",
-    "{}|{}",
-    "{}^{}",
-    "{}<<{}",
-    "{}>>{}",
-    "np.maximum({},{})",
-    "np.minimum({},{})",
-    "np.logical_and({},{})",
-    "np.logical_or({},{})",
-    "np.logical_xor({},{})",
-    "{}%{}",
-    "{}//{}",
-]
-FUNCTIONS = [
-    "np.exp({})",
-    "np.exp2({})",
-    "np.expm1({})",
-    "np.log({})",
-    "np.log1p({})",
-    "np.log2({})",
-    "np.log10({})",
-    "np.tanh({})",
-    "np.sin({})",
-    "np.cos({})",
-    "erf({})",
-    "expit({})",
-    "{}**3",
-    "{}**-1",
-    "{}**1.7",
-    "2**{}",
-    "np.hypot({},2)",
-    "np.arctan2({},0.5)",
-    "np.arctan2(1,{})",
-    "np.logaddexp({},1)",
-    "pn.apply({},'gelu')",
-    "pn.apply({},lambda",
-    "t:np.sin(t)*2)",
-]
-ROWS = [
-    "pn.softmax({})",
-    "pn.log_softmax({})",
-    "pn.layer_norm({})",
-    "pn.rms_norm({})",
-    "pn.softmax({},0)",
-    "pn.softmax({},scale=0.5,post_ops='square')",
-    "pn.layer_norm({},axis=0)",
-]
-POOLS = [
-    "pn.max_pool({},3,1,1,axes=-1)",
-    "pn.min_pool({},2,1,axes=0)",
-    "pn.max_pool({},2,axes=(0,1))",
-    "pn.avg_pool({},3,2,1,axes=-1)",
-    "pn.avg_pool({},3,1,1,axes=(-2,-1))",
-    "pn.resize({},7,axes=-1)",
-    "pn.max_pool({},3,1,1,axes=0,padding_mode='wrap')",
-]
-UNFUSED = [
-    "np.sort({},axis=None)",
-    "{}.cumsum(-1)",
-    "np.diagonal({})",
-    "{}[[0,0]]",
-    "np.asarray({})",
-    "np.roll({},1)",
-    "np.array({})",
-    "np.tan({})",
-    "{}.real",
-    "np.broadcast_to({},(2,)+{}.shape)",
-    "{}.flat[0]",
-    "np.float64(float({}.max()))",
-    "{}+1",
-    "if",
-    "{}.max()>0",
-    "else",
-    "{}*2",
-]
+EXACT_UNARY = """-{} +{} abs({}) ~{} np.sqrt({}) np.square({}) {}**2 np.floor({})
+    np.ceil({}) np.rint({}) np.trunc({}) np.sign({}) np.isnan({}) np.isinf({})
+    np.isfinite({}) np.round({}) np.reciprocal({}) {}.round(1) np.round({},-1)
+    np.nan_to_num({}) np.logical_not({}) {}.copy() np.clip({},-1,2) {}.clip(1)
+    np.zeros_like({}) np.full_like({},3) pn.cast({},'int16') pn.quantize({},0.25,3)
+    pn.dequantize({},0.5) pn.apply({},'relu')""".split()
+EXACT_BINARY = """{}+{} {}-{} {}*{} {}/{} {}+{} {}*{} {}<{} {}<={} {}>{} {}>={} {}=={}
+    {}!={} {}&{} {}|{} {}^{} {}<<{} {}>>{} np.maximum({},{}) np.minimum({},{})
+    np.logical_and({},{}) np.logical_or({},{}) np.logical_xor({},{}) {}%{} {}//{}""".split()
+FUNCTIONS = """np.exp({}) np.exp2({}) np.expm1({}) np.log({}) np.log1p({}) np.log2({})
+    np.log10({}) np.tanh({}) np.sin({}) np.cos({}) erf({}) expit({}) {}**3 {}**-1
+    {}**1.7 2**{} np.hypot({},2) np.arctan2({},0.5) np.arctan2(1,{}) np.logaddexp({},1)
+    pn.apply({},'gelu')""".split()
+FUNCTIONS += ["pn.apply({}, lambda t: np.sin(t) * 2)"]
+ROWS = """pn.softmax({}) pn.log_softmax({}) pn.layer_norm({}) pn.rms_norm({})
+    pn.softmax({},0) pn.softmax({},scale=0.5,post_ops='square') pn.layer_norm({},axis=0)""".split()
+POOLS = """pn.max_pool({},3,1,1,axes=-1) pn.min_pool({},2,1,axes=0)
+    pn.max_pool({},2,axes=(0,1)) pn.avg_pool({},3,2,1,axes=-1)
+    pn.avg_pool({},3,1,1,axes=(-2,-1)) pn.resize({},7,axes=-1)
+    pn.max_pool({},3,1,1,axes=0,padding_mode='wrap')""".split()
+UNFUSED = """np.sort({},axis=None) {}.cumsum(-1) np.diagonal({}) {}[[0,0]]
+    np.asarray({}) np.roll({},1) np.array({}) np.tan({}) {}.real
+    np.broadcast_to({},(2,)+{}.shape) {}.flat[0] np.float64(float({}.max()))""".split()
+UNFUSED += ["{} + 1 if {}.max() > 0 else {} * 2"]
 EXACT_REDUCTIONS = ["min", "max", "nanmin", "nanmax", "any", "all", "argmin", "argmax"]
 SUMS = ["sum", "mean", "var", "std", "nansum", "nanmean", "nanvar", "nanstd", "linalg.norm"]
-SCALARS = [
-    "2",
-    "-3",
-    "0.5",
-    "0.1",
-    "1e-3",
-    "300",
-    "True",
-    "np.float32(1.5)",
-    "np.float64(0.3)",
-    "np.int8(3)",
-]
+SCALARS = """2 -3 0.5 0.1 1e-3 300 True np.float32(1.5) np.float64(0.3) np.int8(3)""".split()
 
 
 def is_float(value):
@@ -208,7 +103,8 @@ def arguments_of(seed, data_seed):
 class Writer:
     def __init__(self, seed):
         self.rng, self.lines = np.random.default_rng([seed, 2]), []
-        self.parameters = [f"x{n}" for n in range(len(arrays := arguments_of(seed, 3)))]
+        arrays = arguments_of(seed, 3)
+        self.parameters = [f"x{n}" for n in range(len(arrays))]
         self.values = dict(zip(self.parameters, arrays, strict=True))
         self.errors = dict.fromkeys(self.parameters, 0.0)
         kinds = [self.unary, *[self.binary] * 4, self.where, self.cast, self.function, self.smooth]
@@ -232,11 +128,17 @@ class Writer:
 
     def run(self, line):
         scope = LIBRARIES | self.values
+        shapes = [
+            self.values[name].shape for name in re.findall(r"\b[xv]\d+", line) if name in scope
+        ]
+        by_axis = itertools.zip_longest(*map(reversed, shapes), fillvalue=1)
+        if math.prod(map(max, by_axis)) > 2_000_000:  # if they broadcast
+            raise ValueError
         exec(line, scope)
         return scope
 
     def let(self, expression, error=lambda _: 0.0):
-        name, expression = f"v{len(self.values)}", expression.replace("\\x20", " ")
+        name = f"v{len(self.values)}"
         value = self.run(f"{name} = {expression}")[name]
         if not 0 < value.size <= 2_000_000:
             raise ValueError

@@ -52,6 +52,7 @@ class Grouping:
         self._level: dict[Node, int] = {}  # rises wherever a value cannot stay in a register
         self._cone: dict[Node, frozenset[Node]] = {}  # all that computing it in a kernel takes
         self._leader: dict[Node, Node] = {}  # towards one node of all that can share a kernel
+        self._keys: dict[Node, Any] = {}  # by a leader
         self._open: dict[Any, Group] = {}
         self._uses: dict[Node, set[Use]] = defaultdict(set)
         self._broadcast: dict[Node, int] = {}  # the least size of a lane that it is broadcast to
@@ -83,6 +84,7 @@ class Grouping:
             level = max(
                 level, self._level[arg] + (arg not in alike and arg.base.role not in LEAVES)
             )
+        level = max(level, 1) if node.role is Role.FOLD else level  # as if of a formula
         self._cone[node], self._level[node], self._leader[node] = cone, level, node
         for arg in (each for each in alike if self._level[each] == level):
             self._leader[self._find(arg)] = node
@@ -114,7 +116,7 @@ class Grouping:
                 self._note_broadcast(node.args[0], self._broadcast[node])
         elif role is Role.ELEMENTWISE:
             if self._needs_memory(node):
-                uses = {(self._group(self._find(node), node, tuning.MOST_RESULTS), ())}
+                uses = {(self._group(self._key_of_formula(node), node, tuning.MOST_RESULTS), ())}
             for arg in node.args:
                 self._uses[arg] |= uses
                 if arg.type.shape != node.type.shape:
@@ -146,6 +148,12 @@ class Grouping:
         # It would be computed for each element that it is broadcast to.
         is_wider = any(each.type.dtype.itemsize > max(4, self._broadcast[node]) for each in cone)
         return is_wider or self._cost(cone) >= DIVISION
+
+    def _key_of_formula(self, node: Node) -> Any:
+        """Coefficients share a kernel even if they are unrelated, since each would be short."""
+        leader = self._find(node)
+        key = (self._level[node], node.type.shape) if node in self._broadcast else leader
+        return self._keys.setdefault(leader, key)
 
     def _key_of_store(self, store: Node) -> Any:
         """Stores whose values share work share a kernel, as those of an optimizer do."""

@@ -11,6 +11,7 @@ import math
 import operator
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import Any
 
 from primnorm import dispatch
 from primnorm._fuse.grouping.graph import Graph, Node
@@ -101,11 +102,8 @@ class Pass:
         self.row_loops: list[int] = []  # the loops that count the rows, if it has several kernels
 
     def take(self, work: Work) -> bool:
-        """If that spares a trip to memory."""
+        """If their rows can be made alike, and are fit for tiles."""
         works, target = [*self.works, work], dispatch.target()
-        touched = reads_of(work) | writes_of(work)
-        if not any(touched & (reads_of(each) | writes_of(each)) for each in self.works):
-            return False
         written = set().union(*map(writes_of, works))
         users = defaultdict(list)
         for each in works:
@@ -175,8 +173,25 @@ def passes_of(tasks: list[Task], is_entangled: bool) -> Iterator[Pass | JoinedCa
             for access in other.reads
         )
 
+    def is_related(work: Work, others: list[Work]) -> bool:
+        """Whether a pass of all would spare a trip to memory, for this or for a later kernel."""
+        own, theirs = writes_of(work), set().union(*map(writes_of, others))
+        if (reads_of(work) | own) & theirs.union(*map(reads_of, others)):
+            return True
+        for later in (each for each in waiting.values() if isinstance(each, Work)):
+            for reached in (own, theirs):
+                reached |= writes_of(later) if reads_of(later) & reached else set()
+        return work.volume == max(each.volume for each in others) and bool(own & theirs)
+
     def may_join(task: Task) -> bool:
         return isinstance(task, Work) and not (is_entangled and task.group.role is Role.STORE)
+
+    def next_in(this: Pass) -> int | None:
+        for number in ready():
+            work: Any = waiting[number]
+            if may_join(work) and is_related(work, this.works) and this.take(work):
+                return number
+        return None
 
     while waiting:
         candidates = ready()
@@ -185,10 +200,7 @@ def passes_of(tasks: list[Task], is_entangled: bool) -> Iterator[Pass | JoinedCa
             yield first
             continue
         this = Pass(first)
-        while may_join(first):
-            joiners = (n for n in ready() if may_join(waiting[n]) and this.take(waiting[n]))  # type: ignore[arg-type]
-            if (taken := next(joiners, None)) is None:
-                break
+        while may_join(first) and (taken := next_in(this)) is not None:
             del waiting[taken]
         for work in this.works:
             work.split_loops(this.row_loops)

@@ -19,13 +19,16 @@ from primnorm._simd.spec import CACHE_LINE
 
 
 class Segment:
-    def __init__(self, passes: Sequence[Pass], lasting: Collection[Node]) -> None:
-        """`lasting` are the buffers that are needed afterwards."""
+    def __init__(
+        self, passes: Sequence[Pass], existing: Collection[Node], lasting: Collection[Node]
+    ) -> None:
+        """Of the buffers, `existing` have memory already, and `lasting` are needed afterwards."""
         self.passes, self._target = passes, dispatch.target()
         self.slots: list[int] = []
         self._memories: dict[Node, problem.Memory] = {}
         works = [work for each in passes for work in each.works]
         made = [a.buffer for w in works if w.group.role is not Role.STORE for a in w.writes]
+        made = [buffer for buffer in made if buffer not in existing]  # as a concatenation may be
         touched = dict.fromkeys(a.buffer for work in works for a in (*work.reads, *work.writes))
         given = [b for b in touched if b not in made and b.role is not Role.POSITION]
         # A large result is placed with regard to the first.
@@ -76,7 +79,7 @@ class Segment:
         loops = tuple(map(self._slot, this.row_loops))
         tile, tiles, tile_rows = list[Slot | Fixed | None](), 1, 1
         for size in reversed(this.row_loops):
-            own = 1 if tiles > 1 else even_tile(size, rows // tile_rows)
+            own = 1 if tiles > 1 else even_tile(size, ceil_div(rows, tile_rows))
             if own > tuning.ROW_MULTIPLE and not tile:  # which may be some kernel's vectors
                 own = round_up(own, tuning.ROW_MULTIPLE)
             tile.insert(0, Fixed(1) if tiles > 1 else None if own >= size else self._slot(own))
@@ -148,18 +151,15 @@ class Segment:
         added = [side for side in sides if side not in is_reduced]
         loops = [*(self._slot(1) for _ in added), *loops]
 
+        may_step = not (isinstance(loops[-1], Fixed) or group.core)
+
         def walk(access: Access, is_on: bool = False, is_written: bool = False) -> Walk:
-            dtype = access.buffer.type.dtype
-            span = 1 if access.buffer.role is Role.POSITION else dtype.itemsize
-            strides: list[Stride] = []
-            for size, stride in zip(sizes[::-1], access.strides[::-1], strict=True):
-                strides.insert(
-                    0, "dense" if stride == span else self._slot(stride) if stride else "none"
-                )
-                span = stride * size if stride else span
             extra: list[Stride] = ["none" if side and is_written else "dense" for side in added]
+            strides = self._strides(
+                access, sizes, may_step and not (is_written and any(is_reduced))
+            )
             memory, offset = self._numbers[access.buffer], self._slot(access.offset)
-            return Walk(memory, dtype.name, offset, (*extra, *strides), is_on)
+            return Walk(memory, access.buffer.type.dtype.name, offset, (*extra, *strides), is_on)
 
         return StageProblem(
             role=group.role,
@@ -177,6 +177,22 @@ class Segment:
             terms=tuple(r.args[0].type.dtype.name for r in group.roots if r.role is Role.FOLD),
             rows=group.core.op.detail if group.core else None,
         )
+
+    def _strides(self, access: Access, sizes: list[int], may_step: bool) -> list[Stride]:
+        """A small step along the innermost loop is compiled in, as of one colour or of a flip."""
+        is_position = access.buffer.role is Role.POSITION
+        span = size = 1 if is_position else access.buffer.type.dtype.itemsize
+        steps = [size * n for n in (-1, *range(2, tuning.MOST_COLOURS + 1))]
+        strides: list[Stride] = []
+        for count, stride in zip(sizes[::-1], access.strides[::-1], strict=True):
+            if stride in (0, span):
+                strides.insert(0, "dense" if stride else "none")
+            elif may_step and stride in steps and not (strides or is_position):
+                strides.insert(0, Fixed(stride // size))
+            else:
+                strides.insert(0, self._slot(stride))
+            span = stride * count if stride else span
+        return strides
 
     def _streams(self, this: Pass, work: Work, access: Access) -> bool:
         """Not if the pass reads those cache lines, or writes some of them in another kernel."""

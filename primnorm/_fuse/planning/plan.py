@@ -135,13 +135,17 @@ class _Planner:
 
     def _view(self, walk: Walk, nest: Nest) -> View:
         start = self.starts[walk.memory]
-        stored = UINT8 if start.access else FORMATS[walk.dtype]
+        stored = UINT8 if start.access == "strided" else FORMATS[walk.dtype]
         strides, span = dict[str, Size](), stored.size
         for axis, stride in zip(reversed(list(nest)), reversed(walk.strides), strict=True):
             if stride == "none":
                 strides[axis] = 0
                 continue
-            strides[axis] = span if stride == "dense" else self.slots[stride]
+            if isinstance(stride, Fixed):
+                strides[axis] = stride.size * stored.size
+                start = start.but(access="stepped", step=stride.size)
+            else:
+                strides[axis] = span if stride == "dense" else self.slots[stride]
             span = strides[axis] * nest[axis]
         address, loaded = start.address + self.slots[walk.offset], stored.in_registers
         return start.but(
@@ -164,7 +168,9 @@ class _Planner:
             return
         assert stage.formula
         formula, lookahead = parsed(stage.formula), schedule.place(lookahead)
-        positions = tuple(n for n, view in enumerate(reads, len(numbers)) if view.access)
+        positions = tuple(
+            n for n, view in enumerate(reads, len(numbers)) if view.access == "strided"
+        )
         evaluation = Evaluation(
             formula=stage.formula, operands=(*numbers, *reads), positions=positions
         )

@@ -12,13 +12,16 @@ from primnorm._fusion.promotion import Dtype
 from primnorm._fusion.tracing import Role
 
 Slot = int
-Stride = Slot | Literal["none", "dense"]  # a dense one steps over all the faster loops
 
 
 class Fixed(NamedTuple):
     """A size that kernels may be compiled for."""
 
     size: int
+
+
+# A dense one steps over all the faster loops. A fixed one counts elements.
+Stride = Slot | Fixed | Literal["none", "dense"]
 
 
 class Argument(NamedTuple):

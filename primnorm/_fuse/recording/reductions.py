@@ -10,10 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from primnorm._fuse.recording.shaping import get_item
 from primnorm._fusion.array_types import ArrayType, array_type, dense_type
 from primnorm._fusion.promotion import BOOL, FLOAT32, FLOAT64, INT32, INT64, Dtype, is_float
 from primnorm._fusion.tracing import Handler, Op, Role, Unfused, remembered, written
+from primnorm._plan import tuning
 
+_COMBINING = {"sum": "add", "min": "minimum", "max": "maximum"}
 _NO_POSITION = np.int32(np.iinfo(np.int32).max)
 
 
@@ -40,7 +43,17 @@ class _Cells(NamedTuple):
     length: int  # elements in each
 
     def fold(self, name: str, a: Any, dtype: Dtype | None = None) -> Any:
-        return self.tracer.record(_fold_op(name, self.axes, dtype or a.dtype, a._type), a)
+        tracer, dtype = self.tracer, dtype or a.dtype
+        if self.axes != (a._type.innermost,) or self.length > tuning.MOST_COLOURS:
+            return tracer.record(_fold_op(name, self.axes, dtype, a._type), a)
+        # A pixel's colours would not fill a vector, so each is an operand of its own.
+        outer = (slice(None),) * self.axes[0]
+        colours = (get_item(tracer, a, (*outer, slice(n, n + 1))) for n in range(self.length))
+        inner = FLOAT32 if is_float(a.dtype) and a.itemsize <= 4 else dtype
+        combine = functools.partial(tracer.apply, _COMBINING[name])
+        return tracer.astype(
+            functools.reduce(combine, (tracer.astype(c, inner) for c in colours)), dtype
+        )
 
     def total(self, a: Any) -> Any:
         return self.fold("sum", a if is_float(a.dtype) else self.tracer.astype(a, FLOAT64), FLOAT64)

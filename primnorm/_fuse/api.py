@@ -20,7 +20,7 @@ from primnorm._fuse.log import Log
 from primnorm._fuse.recording.arguments import Arguments
 from primnorm._fuse.recording.lazy import Lazy
 from primnorm._fuse.recording.recorder import Recorder
-from primnorm._fuse.recording.trees import with_leaves
+from primnorm._fuse.recording.trees import leaves_of, with_leaves
 from primnorm._fuse.replay import NONE, Replay, replay_of
 from primnorm._fusion.closure import Closure, Wrapper
 from primnorm._plan import tuning
@@ -36,7 +36,7 @@ class Fused(Wrapper, Composite):
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function, updated=())
         self._closure: Closure | None = None
-        self._replays: dict[bytes, Replay] = {}
+        self._replays: dict[bytes, Replay | None] = {}
         self._find = self._replays.get
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -46,31 +46,43 @@ class Fused(Wrapper, Composite):
         return None if result is NONE else result
 
     def _call(self, args: Any, kwargs: Any, log: Log | None = None) -> Any:
-        if any(type(each) is Lazy and each._tracer.is_open for each in (*args, *kwargs.values())):
-            return self.__wrapped__(*args, **kwargs)  # within another fused function
+        function, values = self.__wrapped__, (*args, *kwargs.values())
         if not (closure := self._closure) or not closure.holds():
             self._replays.clear()
-            closure = self._closure = Closure(self.__wrapped__)
-        found = closure.is_closed and not log and native.key_and_objects(args, kwargs, True)
-        if found and (replay := self._replays.get(found[0])):
+            closure = self._closure = Closure(function)
+        found = closure.is_closed and native.key_and_objects(args, kwargs, True)
+        if found and not log and (replay := self._replays.get(found[0])):
             return replay.run(found[1:])
+        if not found and (reason := _reason_not_to_record(values)):
+            if log:
+                log.in_numpy("the whole call", reason)
+            return function(*args, **kwargs)
         recorder = Recorder(log)
-        arguments, result = Arguments(recorder, args, kwargs, closure.is_closed), None
+        arguments = Arguments(recorder, args, kwargs, closure.is_closed)
         try:
-            result = self.__wrapped__(*arguments.args, **arguments.kwargs)
+            result = function(*arguments.args, **arguments.kwargs)
         except BaseException:
             recorder.close()
             arguments.restored(None)
             raise
         program, wanted = recorder.program()
-        if found and program and not recorder.flushes and arguments.are_as_given:
+        if found and program and not recorder.flushes and self._has_met(found[0]):
             key, *objects = found
-            replay = replay_of(recorder, program, wanted, result, objects, arguments.lists, closure)
-            if len(self._replays) >= tuning.MOST_KNOWN_CALLS:
-                self._replays.clear()
-            self._replays.update({key: replay} if replay else {})
+            if arguments.are_as_given:
+                self._replays[key] = replay_of(
+                    recorder, program, wanted, result, objects, arguments.lists, closure
+                )
         recorder.close(program, wanted)
         return arguments.restored(result)
+
+    def _has_met(self, key: bytes) -> bool:
+        """A call with a new number, such as an optimizer's step, may never come again."""
+        if key in self._replays:
+            return True
+        if len(self._replays) >= tuning.MOST_KNOWN_CALLS:
+            self._replays.clear()
+        self._replays[key] = None
+        return False
 
     def rehearse(self, args: Any, kwargs: Any) -> tuple[Explanation, list[Call]]:
         log, copies = Log(), dict[int, Any]()
@@ -96,6 +108,19 @@ class Fused(Wrapper, Composite):
 
     def __repr__(self) -> str:
         return f"fuse({self.__wrapped__!r})"
+
+
+def _reason_not_to_record(values: tuple[Any, ...]) -> str | None:
+    is_small = True
+    for value in values:
+        if (kind := type(value)) is Lazy and value._tracer.is_open:
+            return "the fused function that it is called in"
+        if kind is np.ndarray or kind is Lazy:
+            is_small = is_small and value.size <= tuning.LARGEST_UNRECORDED
+        elif is_small and (kind is list or kind is dict or isinstance(value, tuple)):
+            sizes = (each.size for each in leaves_of(value) if type(each) in (np.ndarray, Lazy))
+            is_small = max(sizes, default=0) <= tuning.LARGEST_UNRECORDED
+    return "its small arguments" if is_small else None
 
 
 def _copy_with_strides(array: Any) -> Any:

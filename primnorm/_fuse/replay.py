@@ -104,9 +104,10 @@ def replay_of(
     held = [each.dtype if id(each) in numbers else each for each in objects]
     replay = Replay(_NO_OPERATION, make, (), tuple(closure.bindings), run, held)
     step, *others = program.steps
-    if others or learnt.has_arguments or not isinstance(step.operation, FusedPasses):
+    if others or learnt.has_arguments or not step.operation:
         return replay
-    if len(wanted) == 1 and wanted[0].shape and result is not wanted[0]:
+    is_lone = len(wanted) == 1 and (wanted[0].shape or not isinstance(step.operation, FusedPasses))
+    if is_lone and (result is not wanted[0] or result._is_scalar):
         return replay  # native code would return the lone array as it is
     is_none = result is None
     values, order = (

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,12 +25,16 @@ def is_weak(kind: Kind) -> bool:
     return kind is int or kind is float
 
 
+# From a scalar type. A dtype works out its name anew each time, as slowly as an op is recorded.
+type_name: Callable[[Any], str] = functools.cache(lambda kind: np.dtype(kind).name)
+
+
 def is_float(kind: Kind) -> bool:
-    return kind is float if is_weak(kind) else TYPES[kind.name].is_float
+    return kind is float if is_weak(kind) else TYPES[type_name(kind.type)].is_float
 
 
 def is_supported(dtype: Dtype) -> bool:
-    return dtype.name in TYPES and dtype.isnative and dtype.metadata is None
+    return dtype.isnative and dtype.metadata is None and type_name(dtype.type) in TYPES
 
 
 def loop_types(name: str, *kinds: Kind) -> tuple[tuple[Dtype, ...], Dtype]:

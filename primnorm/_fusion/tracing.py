@@ -25,7 +25,7 @@ from primnorm._fusion.array_types import (
     dense_type,
 )
 from primnorm._fusion.primitives import COMPARISONS, PRIMITIVES, TYPES, is_quick_exponent
-from primnorm._fusion.promotion import BOOL, Dtype, is_float, is_supported, loop_types
+from primnorm._fusion.promotion import BOOL, Dtype, is_float, is_supported, loop_types, type_name
 from primnorm._plan import tuning
 
 # Gets the tracer and a call's arguments. If it raises one of `REFUSALS`, it has changed nothing.
@@ -137,7 +137,8 @@ class Tracer:
         kind = type(value)
         if kind is float or (kind is int and -(1 << 63) <= value < 1 << 63):
             self.numbers.append(value)
-            return self.add(_FLOAT if kind is float else _INT)
+            self.tape.append((_FLOAT if kind is float else _INT,))
+            return len(self.tape) - 1
         if issubclass(kind, Proxy):
             if value._tracer is self and value._place is not None:
                 return value._place  # type: ignore[no-any-return]
@@ -148,8 +149,11 @@ class Tracer:
 
     def apply(self, name: str, *arguments: Any, exponent: float | None = None) -> Any:
         """A primitive."""
-        tape, places = self.tape, [*map(self.place, arguments)]
-        op = elementwise_op(name, exponent, *[tape[place][0].type for place in places])
+        tape, places, types = self.tape, [], []
+        for each in arguments:
+            places.append(place := self.place(each))
+            types.append(tape[place][0].type)
+        op = elementwise_op(name, exponent, *types)
         for number, low, high in op.limits:
             if type(value := arguments[number]) is int and not low <= value <= high:
                 if name not in COMPARISONS:
@@ -161,7 +165,7 @@ class Tracer:
     def astype(self, value: Any, dtype: Any) -> Any:
         if not is_supported(dtype := np.dtype(dtype)):
             raise Unfused(f"a cast to {dtype}")
-        return self.apply(f"as {dtype.name}", value)
+        return self.apply(f"as {type_name(dtype.type)}", value)
 
 
 def _power(tracer: Tracer, base: Any, exponent: Any) -> Any:
@@ -200,7 +204,8 @@ def written(tracer: Tracer, out: Any, result: Any) -> Any:
     if out is None:
         return result
     target = out._type if isinstance(out, Proxy) else out
-    if not np.can_cast(result._type.dtype, target.dtype, "same_kind"):
+    dtype = result._type.dtype
+    if dtype is not target.dtype and not np.can_cast(dtype, target.dtype, "same_kind"):
         raise Unfused("a cast that is not of the same kind")
     if len(result._type.shape) > len(target.shape):
         raise Unfused("too few axes in out")

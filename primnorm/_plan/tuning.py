@@ -188,6 +188,9 @@ MOST_PIECES = 16  # of a concatenation, each of which is a stage
 MOST_PREFETCHED = 3  # operands of one kernel
 LARGEST_HANDED_ON = 1 << 20  # between two passes of one native step. Python frees a larger array
 MOST_CHUNK_SUMS = 8 << 20  # of all chunks of tiles together, for sums over the rows of a pass
+# Elements. Unless it can be replayed, a call with no larger argument runs in NumPy. Recording pays
+# only from about 10,000, but two small arrays may broadcast to a large one.
+LARGEST_UNRECORDED = 1024
 MOST_PROGRAMS = 512  # for tapes, that are remembered
 
 
@@ -198,7 +201,13 @@ def is_worth_copying(captured: int, beside: int) -> bool:
 
 def fused_tile_bytes(target: Target, total: int, is_far: bool) -> int:
     """Of the largest array of a pass. Far from the cache, the next tile is fetched meanwhile."""
-    return min(tile_bytes(target, total), target.l1 // 2 if is_far else target.l1)  # type: ignore[no-any-return]
+    return min(tile_bytes(target, total), target.l1 // 2 if is_far else target.l2 // 8)  # type: ignore[no-any-return]
+
+
+def fused_unroll(target: Target, long_formulas: int) -> int:
+    """AVX-512 has the registers to keep four long formulas in flight, which hides their latency."""
+    has_room = target.register == CACHE_LINE and long_formulas <= 2
+    return target.unroll if has_room else unroll_with(target, long_formulas)
 
 
 # ---- Pools

@@ -17,12 +17,14 @@ import sys
 import traceback
 import warnings
 from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
 from scipy import special
 
 import primnorm as pn
+from primnorm._plan import tuning
 
 DTYPES = [*["float32"] * 10, *["float64"] * 3, "float16", "bfloat16", "bool"]
 DTYPES += ["uint8", "uint8", "int8", "int16", "uint16", "int32", "uint32", "int64", "uint64"]
@@ -56,6 +58,8 @@ UNFUSED += ["{} + 1 if {}.max() > 0 else {} * 2"]
 EXACT_REDUCTIONS = ["min", "max", "nanmin", "nanmax", "any", "all", "argmin", "argmax"]
 SUMS = ["sum", "mean", "var", "std", "nansum", "nanmean", "nanvar", "nanstd", "linalg.norm"]
 SCALARS = """2 -3 0.5 0.1 1e-3 300 True np.float32(1.5) np.float64(0.3) np.int8(3)""".split()
+
+ALWAYS_RECORDING = mock.patch.object(tuning, "LARGEST_UNRECORDED", -1)
 
 
 def is_float(value):
@@ -324,14 +328,14 @@ def assert_alike(got, expected, error, name):
 
 
 def check(seed):
-    """The first call records the program. The second may replay it, with other values."""
-    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+    """For every other seed the program is recorded with other values first, and may be replayed."""
+    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"), ALWAYS_RECORDING:
         writer = Writer(seed)
         exec(source := writer.source, scope := LIBRARIES | {"calls": []})
         plain, fused = scope["program"], pn.fuse(scope["program"])
         try:
             expected = plain(*(theirs := arguments_of(seed, 3)))
-            for data_seed in (4, 3, 3) if seed % 2 else (3,):
+            for data_seed in (4, 4, 3) if seed % 2 else (3,):
                 with contextlib.suppress(*[ValueError] * (data_seed != 3)):
                     got = fused(*(ours := arguments_of(seed, data_seed)))
             for name, own, other in zip(writer.results, got, expected, strict=True):

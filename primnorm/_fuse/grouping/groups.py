@@ -26,7 +26,7 @@ class Group:
 
     roots: list[Node] = field(default_factory=list)  # the buffers that it writes, or its stores
     core: Node | None = None  # a call or a kernel over rows. Then the root is it, or its post-op
-    piece: int | None = None  # of a concatenation
+    pieces: list[int] = field(default_factory=list)  # of a concatenation, one for each root
 
     @property
     def role(self) -> Role:
@@ -63,7 +63,7 @@ class Grouping:
         position = {node: number for number, node in enumerate(self.nodes)}
         for group in self.groups:
             group.roots.sort(key=position.__getitem__)
-        self.groups.sort(key=lambda group: (position[group.roots[0]], group.piece))
+        self.groups.sort(key=lambda group: (position[group.roots[0]], group.pieces))
 
     def _cost(self, nodes: frozenset[Node]) -> int:
         return sum(map(_own_cost, nodes))
@@ -129,8 +129,10 @@ class Grouping:
             self._use(node.args[0], self._group(key, node, tuning.MOST_ACCUMULATORS))
         elif role is Role.CONCATENATE:
             for number, arg in enumerate(node.args):
-                self._use(arg, group := self._group(None, node))
-                group.piece = number
+                self._use(
+                    arg, group := self._group((node, arg.type.shape), node, tuning.MOST_RESULTS)
+                )
+                group.pieces.append(number)
         elif role in (Role.ROWS, Role.CALL):
             self._assign_core(node)
         elif role is Role.INPUT:

@@ -127,7 +127,7 @@ class Segment:
             for access in own[work]
             if is_far and access.buffer not in written and access.strides == _dense(work, access)
         }
-        for work in sorted(this.works, key=lambda work: -_extra_work(work)):
+        for work in sorted(this.works, key=_extra_work)[::-1]:
             for number, access in enumerate(own[work]):
                 fit = work.volume, access.buffer.type.dtype.itemsize
                 buffer = next((b for b, needs in wanted.items() if needs == fit), None)
@@ -204,7 +204,7 @@ class Segment:
         has_whole_lines = all(
             n % CACHE_LINE == 0 for n in (run, access.offset, *access.strides[:-1])
         )
-        return work.group.piece is None or has_whole_lines
+        return not work.group.pieces or has_whole_lines
 
 
 def _extra_work(work: Work) -> int:

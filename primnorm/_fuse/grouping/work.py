@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -151,7 +152,9 @@ class Work:
 
 def work_of(group: Group, buffers: Collection[Node]) -> Work:
     root, role = group.roots[0], group.role
-    kind: ArrayType = root.args[group.piece or 0].type if role in _OVER_OPERANDS else root.type
+    kind: ArrayType = (
+        root.args[min(group.pieces, default=0)].type if role in _OVER_OPERANDS else root.type
+    )
     order = root.type.order if role is Role.CONCATENATE else kind.order
     loops = [Loop(axis, kind.shape[axis], 1) for axis in order if kind.shape[axis] > 1]
     while True:
@@ -180,11 +183,12 @@ def _work_over(group: Group, buffers: Collection[Node], kind: ArrayType, loops: 
         results = [each._replace(unrounded=None) for each in results]
         writes = [formulas.leaf(root, index) for root in roots]
     elif role is Role.CONCATENATE:
-        (root,), axis = roots, roots[0].op.detail
-        *before, piece = root.args[: (group.piece or 0) + 1]
-        results = [formulas.builder.cast(formulas.term(piece, index), root.type.dtype)]
-        start = sum(each.type.shape[axis] for each in before) * root.type.strides[axis]
-        writes = [formulas.leaf(root, index)._replace(offset=start)]
+        root, axis = roots[0], roots[0].op.detail
+        starts = [0, *itertools.accumulate(each.type.shape[axis] for each in root.args)]
+        terms = [formulas.term(root.args[number], index) for number in group.pieces]
+        results = [formulas.builder.cast(term, root.type.dtype) for term in terms]
+        whole, stride = formulas.leaf(root, index), root.type.strides[axis]
+        writes = [whole._replace(offset=starts[number] * stride) for number in group.pieces]
     elif role is Role.STORE:
         results = [formulas.term(root.args[1], index) for root in roots]
         writes = [formulas.leaf(root.args[0], index) for root in roots]

@@ -174,7 +174,7 @@ class _Planner:
         evaluation = Evaluation(
             formula=stage.formula, operands=(*numbers, *reads), positions=positions
         )
-        unroll = tuning.unroll_with(target, formula.long_parts)
+        unroll = tuning.fused_unroll(target, formula.long_parts)
         if stage.role is not Role.FOLD:
             kernel = Evaluate(
                 evaluation=evaluation, targets=writes, may_repeat=stage.role is not Role.STORE

@@ -22,7 +22,7 @@ from primnorm._fuse.recording.shaping import reshaped
 from primnorm._fusion.arguments import NO_FUSION
 from primnorm._fusion.array_types import ArrayType, dense_type
 from primnorm._fusion.primitives import TYPES
-from primnorm._fusion.promotion import FLOAT64, Dtype, is_float
+from primnorm._fusion.promotion import FLOAT64, Dtype, is_float, type_name
 from primnorm._fusion.tracing import Op, Proxy, Role, Unfused, remembered
 from primnorm._norm.operations import AddingForward, NormForward, forward
 from primnorm._norm.stats import check_variance
@@ -60,6 +60,7 @@ def matmul(tracer: Any, left: Any, right: Any, /) -> Any:
     return tracer.record(_product_op(left._type, right._type), left, right)
 
 
+@functools.lru_cache(maxsize=tuning.MOST_OPERATIONS)
 def name_of(operation: Operation) -> str:
     """For `explain`."""
     family = type(operation).__module__.split(".")[1].removeprefix("_")
@@ -72,16 +73,14 @@ def name_of(operation: Operation) -> str:
 def record(tracer: Any, operation: Any, arrays: tuple[Any, ...]) -> Any:
     if type(operation) not in _FORWARD or _has_further_results(operation):
         raise Unfused("a backward pass, or a call with further results")
-    named = {}
-    for name, value in zip(operation.names_of(arrays), arrays, strict=True):
+    named, names = {}, operation.names_of(arrays)
+    for name, value in zip(names, arrays, strict=True):
         if value is not None and name in operation.written:
             raise Unfused(f"{name}=")
         if value is not None:
-            is_lazy = isinstance(value, Proxy)
+            is_lazy = issubclass(type(value), Proxy)
             named[name] = tracer.lazy(value if is_lazy else operation.convert(name, value, arrays))
-    types = tuple(
-        named[name]._type if name in named else None for name in operation.names_of(arrays)
-    )
+    types = tuple([named[name]._type if name in named else None for name in names])
     op = _call_op(operation, types)
     if "var" in named:
         named["var"] = _checked_variance(tracer, named["var"], operation.eps)
@@ -142,10 +141,12 @@ def _call_op(operation: Any, types: tuple[ArrayType | None, ...]) -> Op:
     return Op(Role.CALL, name_of(operation), kind, called)
 
 
+@functools.cache
 def _arithmetic(*dtypes: Dtype) -> Dtype:
-    return arithmetic_for(*(TYPES[each.name] for each in dtypes)).dtype
+    return arithmetic_for(*(TYPES[type_name(each.type)] for each in dtypes)).dtype
 
 
+@functools.lru_cache(maxsize=tuning.MOST_OPERATIONS)
 def _is_blocked(operation: Any) -> bool:
     """The padding of a block is 0 in a call's result, whatever its post-ops."""
     options = operation, *(getattr(operation, name, None) for name in ("kind", "spatial"))
@@ -181,13 +182,18 @@ def _core(tracer: Any, operation: Any, named: Named, arithmetic: Dtype) -> Any:
         return None
     else:
         axis, longest, parameter = operation.kind.axis, tuning.LONGEST_SUM, operation.eps
-    if as_axes(axis, x.ndim) != (x.ndim - 1,) or x.shape[-1] > longest:
-        return None
-    if x._type.strides[-1] != x.itemsize or x._type.innermost != x.ndim - 1:
+    if not _are_rows(x._type, axis, longest):
         return None
     optional = tuple(name for name in ("weight", "bias", "mask") if name in named)
     op = _rows_op(name_of(operation), Rows(parameter, optional, arithmetic), x._type)
     return tracer.record(op, x, *map(named.get, optional))
+
+
+@functools.lru_cache(maxsize=tuning.MOST_TRACED_TYPES)
+def _are_rows(x: ArrayType, axis: Any, longest: int) -> bool:
+    last = len(x.shape) - 1
+    is_dense = x.innermost == last and x.strides[last] == x.dtype.itemsize
+    return is_dense and as_axes(axis, last + 1) == (last,) and x.shape[last] <= longest
 
 
 @remembered

@@ -11,7 +11,7 @@ from primnorm._args.quant import QuantKind
 from primnorm._fuse.recording.shaping import reshaped
 from primnorm._fusion.arguments import Fusion
 from primnorm._fusion.primitives import PRIMITIVES, TYPES
-from primnorm._fusion.promotion import FLOAT32, FLOAT64, INT32, Dtype, is_float
+from primnorm._fusion.promotion import FLOAT32, FLOAT64, INT32, Dtype, is_float, type_name
 
 
 def _is_plain(quant: QuantKind, codes: Dtype) -> bool:
@@ -22,7 +22,7 @@ def _is_plain(quant: QuantKind, codes: Dtype) -> bool:
 
 
 def are_formulas(fusion: Fusion, named: dict[str, Any], result: Dtype) -> bool:
-    operands = [TYPES[named[name].dtype.name] for name in fusion.operand_names]
+    operands = [TYPES[type_name(named[name].dtype.type)] for name in fusion.operand_names]
     if fusion.src or any(each.is_integer and each.is_wide for each in operands):
         return False
     if fusion.dst and (named["x"].dtype == FLOAT64 or fusion.dst.axis is not None):
@@ -37,10 +37,12 @@ def finished(tracer: Any, t: Any, fusion: Fusion, named: dict[str, Any], result:
         operands = map(named.get, fusion.arrays_of(number)[0])
         t = tracer.apply(f"step {kind.formula}", t, *map(float, kind.constants), *operands)
     if not fusion.dst:
-        return t if t.dtype == result else tracer.apply(f"cast {result.name}", t)
+        return t if t.dtype == result else tracer.apply(f"cast {type_name(result.type)}", t)
     scale, zero_point = _scales(tracer, t, fusion.dst, "dst", named)
     inverse = tracer.astype(tracer.apply("divide", 1.0, tracer.astype(scale, FLOAT64)), FLOAT32)
-    return tracer.apply(f"round {result.name}", tracer.apply("multiply", t, inverse), zero_point)
+    return tracer.apply(
+        f"round {type_name(result.type)}", tracer.apply("multiply", t, inverse), zero_point
+    )
 
 
 def _scales(tracer: Any, x: Any, quant: QuantKind, side: str, named: dict[str, Any]) -> list[Any]:
@@ -61,7 +63,7 @@ def converted(tracer: Any, operation: Any, named: dict[str, Any], result: Dtype)
     if not operation.keeps_order or operation.saturate or operation.through:
         return None
     if not (quant := src or dst):
-        return tracer.apply(f"cast {result.name}", x) if x.dtype != np.bool_ else None
+        return tracer.apply(f"cast {type_name(result.type)}", x) if x.dtype != np.bool_ else None
     codes, real = (x.dtype, result) if src else (result, x.dtype)
     if not (_is_plain(quant, codes) and is_float(real) and real != FLOAT64):
         return None
@@ -70,6 +72,8 @@ def converted(tracer: Any, operation: Any, named: dict[str, Any], result: Dtype)
     scale, zero_point = _scales(tracer, x, quant, "src" if src else "dst", named)
     x, scale = tracer.astype(x, INT32 if src else FLOAT32), tracer.astype(scale, FLOAT32)
     if dst:
-        return tracer.apply(f"round {result.name}", tracer.apply("divide", x, scale), zero_point)
+        return tracer.apply(
+            f"round {type_name(result.type)}", tracer.apply("divide", x, scale), zero_point
+        )
     distance = tracer.apply("subtract", x, tracer.astype(zero_point, INT32))
     return tracer.astype(tracer.apply("multiply", tracer.astype(distance, FLOAT32), scale), result)

@@ -6,6 +6,7 @@ computed, and all writes are made. So nothing that is pending ever depends on wh
 
 from __future__ import annotations
 
+import functools
 import threading
 import weakref
 from collections.abc import Callable
@@ -42,6 +43,16 @@ from primnorm._plan import tuning
 def _store_op(target: ArrayType) -> Op:
     """Its arguments are the target and the value."""
     return Op(Role.STORE, "store", target)
+
+
+@functools.lru_cache(maxsize=tuning.MOST_TRACED_TYPES)
+def _conversion_for_write(value: ArrayType, target: ArrayType, base: ArrayType) -> Op | None:
+    if not (target.is_fusable and value.is_fusable) or overlaps_itself(base):
+        raise Unfused("a write to an array that overlaps itself, or of another dtype")
+    if np.broadcast_shapes(value.shape, target.shape) != target.shape:
+        raise ValueError
+    dense = target.with_dtype(target.dtype)
+    return None if value is dense else conversion_op(dense)
 
 
 def base_of(lazy: Lazy) -> Lazy:
@@ -189,15 +200,9 @@ class Recorder(Tracer):
             return  # as in `x[1:] += y`, which ends by assigning the view to itself
         if base._array is not None and not base._array.flags.writeable:
             raise ValueError
-        if not kind.is_fusable or overlaps_itself(base._type):
-            raise Unfused("a write to an array that overlaps itself, or of another dtype")
-        given = self.type_at(place := self.place(value))
-        if not given.is_fusable or (
-            given.shape != kind.shape and np.broadcast_shapes(given.shape, kind.shape) != kind.shape
-        ):
-            raise ValueError
-        if given is not (dense := kind.with_dtype(kind.dtype)):
-            place = self.add(conversion_op(dense), place)
+        place = self.place(value)
+        if conversion := _conversion_for_write(self.type_at(place), kind, base._type):
+            place = self.add(conversion, place)
         if views or not base._may_defer:
             self._write = target, place
             return

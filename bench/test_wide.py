@@ -15,6 +15,7 @@ SEED = 1234
 SETTINGS = {
     "explain",
     "free_memory",
+    "fuse",  # which the chains race
     "get_num_threads",
     "prepare",
     "set_num_threads",

@@ -6,8 +6,10 @@ import pickle
 
 import numpy as np
 import pytest
+from scipy import special
 
 import primnorm as pn
+from primnorm._call.public import described
 from tests.safety.calls import Call
 from tests.support import F32, F64, assert_close, assert_same_bits, sample, slow_but_for
 
@@ -28,6 +30,8 @@ FUNCTIONS = {
     "tests": lambda t, v: (
         np.where(np.isfinite(np.log(t)) & ~np.isinf(v), t, v) + np.isnan(np.sqrt(v))
     ),
+    "angles": lambda t, v: np.sin(t) * np.cos(v) + np.arctan2(t, 9 + v) + np.hypot(t, v),
+    "special": lambda t, v: special.erf(t) * special.expit(v) + np.logaddexp(t, v) + np.exp2(v),
     "constant": lambda t, v: 3,
     "operand": lambda t, v: v,
 }
@@ -218,3 +222,35 @@ def test_a_python_number_is_compared_in_the_arrays_type(stored, fill, dtype):
 def test_bools_add_and_multiply_as_in_numpy(function):
     t = np.float32([-1, 0.5, 1.5, 2.5, 4])
     np.testing.assert_array_equal(pn.apply(t, pn.post.custom(function)), function(t))
+
+
+def test_a_write_to_an_operand_names_fuse():
+    def momentum(t, m, g):
+        m += g
+        return t - m
+
+    with pytest.raises(TypeError, match="fuse"):
+        pn.post.custom(momentum, np.zeros(3), np.ones(3))
+
+
+def test_integers_keep_their_types():
+    t, ids = np.float32([1, 2]), np.int32([600000001, 600000002])
+    for function in (
+        lambda t, ids: np.where(ids == 600000002, t, 0),
+        lambda t, ids: t * (ids - 600000000),
+        lambda t, ids: t + (ids >> 1 & 1).astype("uint8"),
+    ):
+        np.testing.assert_array_equal(pn.apply(t, pn.post.custom(function, ids)), function(t, ids))
+
+
+def test_a_plain_function_may_capture_arrays_which_get_no_gradient(rng):
+    t, v, bias = sample(rng, (3, 40))
+    assert_same_bits(pn.apply(t, ["relu", lambda t: t * 2 + bias]), np.maximum(t, 0) * 2 + bias)
+    step = pn.post.custom(lambda t, v: t * v + bias, v)
+    _, (dv,) = pn.apply_backward(np.ones_like(t), t, step, return_operand_grads=True)
+    assert_same_bits(dv, t)
+
+
+def test_new_constants_need_no_new_plan():
+    calls = [described(pn.apply, np.ones(3), lambda t, r=rate: t * r) for rate in (0.1, 0.2)]
+    assert calls[0][0] is calls[1][0]

@@ -18,20 +18,18 @@ class Ops:
     """`seconds` adds up the time spent in each kind of operation. Matmuls are always NumPy's."""
 
     def __init__(self, library: str) -> None:
-        module = importlib.import_module(LIBRARIES[library])
+        self.library = module = importlib.import_module(LIBRARIES[library])
         self.seconds: dict[str, float] = defaultdict(float)
-        self.post = module.post
-        self.layer_norm = self._timed(module.layer_norm, NORMS_AND_POOLS)
-        self.add_layer_norm = self._timed(module.add_layer_norm, NORMS_AND_POOLS)
-        self.rms_norm = self._timed(module.rms_norm, NORMS_AND_POOLS)
-        self.add_rms_norm = self._timed(module.add_rms_norm, NORMS_AND_POOLS)
-        self.softmax, self.apply = module.softmax, module.apply
-        self.batch_norm = self._timed(module.batch_norm, NORMS_AND_POOLS)
+        self.fuse: Callable[[Any], Any] = getattr(module, "fuse", lambda function: function)
         self.max_pool = self._timed(module.max_pool, NORMS_AND_POOLS)
         self.adaptive_avg_pool = self._timed(module.adaptive_avg_pool, NORMS_AND_POOLS)
         self.reorder = self._timed(module.reorder, LAYOUTS)
         self.transpose = self._timed(module.transpose, LAYOUTS)
         self.matmul = self._timed(np.matmul, MATMULS)
+
+    def fuse_norm(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`fuse`, for a function around a norm."""
+        return self._timed(self.fuse(function), NORMS_AND_POOLS)
 
     def _timed(self, function: Callable[..., Any], kind: str) -> Callable[..., Any]:
         def timed(*args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""ResNet-50, channels-last, with each shortcut and ReLU fused into a batch norm."""
+"""ResNet-50, channels-last, with each batch norm, shortcut and ReLU as a fused function."""
 
 from __future__ import annotations
 
@@ -27,6 +27,16 @@ class ResNet50:
             name.removeprefix("resnet."): ops.reorder(w, "oihw", "hwio") if w.ndim == 4 else w
             for name, w in hub.read_weights(NAME).items()
         }
+        library = ops.library
+
+        def norm(
+            x: Array, shortcut: Array | None = None, relu: bool = True, **params: Any
+        ) -> Array:
+            y: Array = library.batch_norm(x, **params, layout="hwc")
+            y = y if shortcut is None else y + shortcut
+            return np.maximum(y, 0) if relu else y
+
+        self._norm = ops.fuse_norm(norm)
 
     def crop(self, photo: Array) -> Array:
         """The middle of an RGB photo, at the size that the model was trained on."""
@@ -42,8 +52,8 @@ class ResNet50:
         """The scores of the classes for one uint8 image."""
         ops = self.ops
         mean, std = (255 * np.float32(self.preprocessing[k]) for k in ("image_mean", "image_std"))
-        x = ops.batch_norm(crop, mean=mean, var=std**2, eps=0, layout="hwc")
-        x = self._conv_norm(x, "embedder.embedder", 2, ops.post.relu())
+        x = self._norm(crop, relu=False, mean=mean, var=std**2, eps=0)
+        x = self._conv_norm(x, "embedder.embedder", 2)
         x = ops.max_pool(x, 3, 2, 1, layout="hwc")
         for stage, depth in enumerate(self.config["depths"]):
             for block in range(depth):
@@ -54,17 +64,17 @@ class ResNet50:
         return scores + self.weights["classifier.1.bias"]
 
     def _bottleneck(self, x: Array, name: str, stride: int) -> Array:
-        relu, shortcut = self.ops.post.relu(), x
+        shortcut = x
         if f"{name}.shortcut.convolution.weight" in self.weights:
-            shortcut = self._conv_norm(x, f"{name}.shortcut", stride)
-        x = self._conv_norm(x, f"{name}.layer.0", 1, relu)
-        x = self._conv_norm(x, f"{name}.layer.1", stride, relu)
-        return self._conv_norm(x, f"{name}.layer.2", 1, self.ops.post.add(shortcut), relu)
+            shortcut = self._conv_norm(x, f"{name}.shortcut", stride, relu=False)
+        x = self._conv_norm(x, f"{name}.layer.0", 1)
+        x = self._conv_norm(x, f"{name}.layer.1", stride)
+        return self._conv_norm(x, f"{name}.layer.2", 1, shortcut=shortcut)
 
-    def _conv_norm(self, x: Array, name: str, stride: int, *post_ops: Any) -> Array:
+    def _conv_norm(self, x: Array, name: str, stride: int, **ending: Any) -> Array:
         x = self._convolve(x, self.weights[f"{name}.convolution.weight"], stride)
         params = {arg: self.weights[f"{name}.normalization.{key}"] for arg, key in _NORM.items()}
-        return self.ops.batch_norm(x, **params, layout="hwc", post_ops=post_ops)
+        return self._norm(x, **params, **ending)
 
     def _convolve(self, x: Array, kernel: Array, stride: int) -> Array:
         """One matmul, with a row for each window of the image."""

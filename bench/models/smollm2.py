@@ -31,8 +31,14 @@ class _Layer(NamedTuple):
     new_values: Array
 
 
-def _rotated(t: Any, partner: Any, cos: Any, signed_sin: Any) -> Any:
-    return t * cos + partner * signed_sin
+def _rotated(x: Array, cos: Array, sin: Array) -> Array:
+    a, b = np.split(x, 2, axis=-1)
+    return np.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
+
+
+def _swiglu(both: Array) -> Array:
+    gate, up = np.split(both, 2, axis=-1)
+    return gate / (1 + np.exp(-gate)) * up
 
 
 class SmolLM2:
@@ -42,7 +48,7 @@ class SmolLM2:
         self.length = 0  # of the cached text
         config, stored = self.config, hub.read_weights(NAME)
         self._heads, self._groups = config["num_attention_heads"], config["num_key_value_heads"]
-        self._width, self._eps = config["hidden_size"] // self._heads, config["rms_norm_eps"]
+        self._width = config["hidden_size"] // self._heads
 
         def read(*names: str) -> Array:
             return np.concatenate([stored[f"model.{n}.weight"] for n in names]).astype(np.float32)
@@ -63,13 +69,20 @@ class SmolLM2:
             for layer, following in zip(layers, norms[1:], strict=True)
         ]
         frequencies = config["rope_theta"] ** -(np.arange(0, self._width, 2) / self._width)
-        angles = np.outer(np.arange(LONGEST_TEXT), frequencies)[:, None, None]
-        self._cos = np.cos(angles).astype(np.float32)
-        self._signed_sin = (np.sin(angles) * [[-1], [1]]).astype(np.float32)
+        angles = np.outer(np.arange(LONGEST_TEXT), frequencies)[:, None]
+        self._cos, self._sin = np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
+        library, eps = ops.library, config["rms_norm_eps"]
+
+        def block_end(stream: Array, branch: Array, weight: Array) -> Any:
+            stream = stream + branch
+            return library.rms_norm(stream, weight, eps=eps), stream
+
+        self._block_end = ops.fuse_norm(block_end)
+        self._rotated, self._swiglu = ops.fuse(_rotated), ops.fuse(_swiglu)
 
     def _new_cache(self) -> tuple[Array, ...]:
         keys, values = both = np.ones((2, self._groups, 1, LONGEST_TEXT, self._width), np.float32)
-        by_position = both.reshape(2, self._groups, LONGEST_TEXT, 2, -1).swapaxes(1, 2)
+        by_position = both[:, :, 0].swapaxes(1, 2)
         return keys.swapaxes(2, 3), values, *by_position
 
     def encode(self, text: str) -> list[int]:
@@ -85,21 +98,17 @@ class SmolLM2:
 
     def logits(self, tokens: list[int]) -> Array:
         """Add these to the cached text. For each, the scores of the token after it."""
-        ops, eps, new = self.ops, self._eps, slice(self.length, self.length + len(tokens))
+        ops, new = self.ops, slice(self.length, self.length + len(tokens))
         if new.stop > LONGEST_TEXT:
             raise ValueError(f"the cache holds {LONGEST_TEXT} tokens; this text has {new.stop}")
         is_past = np.tri(len(tokens), new.stop, new.start, bool) if len(tokens) > 1 else None
-        angles, silu = (self._cos[new], self._signed_sin[new]), ops.post.silu()
-        stream = self._embedding[tokens]
-        x = ops.rms_norm(stream, self._first_norm, eps=eps)
+        angles = self._cos[new], self._sin[new]
+        x, stream = self._block_end(self._embedding[tokens], 0, self._first_norm)
         for layer in self._layers:
             x = self._attention(x, layer, new, angles, is_past)
-            x, stream = ops.add_rms_norm(x, stream, layer.mlp_norm, eps=eps)
-            x, hidden = ops.matmul(x, layer.gate_up), len(layer.down)
-            x = ops.apply(x[:, :hidden], (silu, ops.post.mul(x[:, hidden:])))
-            x, stream = ops.add_rms_norm(
-                ops.matmul(x, layer.down), stream, layer.next_norm, eps=eps
-            )
+            x, stream = self._block_end(stream, x, layer.mlp_norm)
+            x = ops.matmul(self._swiglu(ops.matmul(x, layer.gate_up)), layer.down)
+            x, stream = self._block_end(stream, x, layer.next_norm)
         self.length = new.stop
         return ops.matmul(x, self._embedding.T)
 
@@ -112,13 +121,12 @@ class SmolLM2:
         is_past: Array | None,
     ) -> Array:
         ops, heads, groups, width, count = self.ops, self._heads, self._groups, self._width, len(x)
-        packed = ops.matmul(x, layer.query_key_value).reshape(count, -1, 2, width // 2)
-        turned = packed[:, : heads + groups]
-        turned = ops.apply(turned, (ops.post.custom(_rotated, turned[:, :, ::-1], *angles),))
+        packed = ops.matmul(x, layer.query_key_value).reshape(count, -1, width)
+        turned = self._rotated(packed[:, : heads + groups], *angles)
         layer.new_keys[new], layer.new_values[new] = turned[:, heads:], packed[:, heads + groups :]
         query = turned[:, :heads].reshape(count, groups, -1, width).transpose(1, 2, 0, 3)
         scores = ops.matmul(query, layer.keys[..., : new.stop])
-        weights = ops.softmax(scores, scale=width**-0.5, mask=is_past)
+        weights = ops.library.softmax(scores, scale=width**-0.5, mask=is_past)
         mixed = np.empty((count, groups, heads // groups, width), np.float32)
         ops.matmul(weights, layer.values[:, :, : new.stop], out=mixed.transpose(1, 2, 0, 3))
         return ops.matmul(mixed.reshape(x.shape), layer.output)

@@ -91,12 +91,15 @@ def take_memory(size: int) -> NDArray[np.uint8]:
 
 
 def _idle_block(size: int) -> _Block | None:
-    """The most recently used, which is the likeliest to be in cache."""
-    for key, entry in reversed(_pool.copy().items()):
-        if entry[1]() is None and _suits(entry[0], size):
-            taken = _pool.pop(key, None)
-            if taken is entry:
-                return entry[0]
+    """The most recently used, which is the likeliest to be in cache; but first one that has held
+    about this size, since a larger one would be trimmed, and its own size then fault again."""
+    idle = [
+        (k, e) for k, e in reversed(_pool.copy().items()) if e[1]() is None and _suits(e[0], size)
+    ]
+    idle.sort(key=lambda item: not size <= item[1][0].touched <= _SLACK * size)
+    for key, entry in idle:
+        if _pool.pop(key, None) is entry:
+            return entry[0]
     return None  # an entry that another thread had just renewed is forgotten, which is safe
 
 

@@ -47,6 +47,7 @@ KERNELS = {
     if not kind.__subclasses__() and kind.__module__.startswith("primnorm")
 } | {"PoolAcross", "PoolSliding"}
 KERNELS -= {"FindFrame"}  # which only a careful plan has
+KERNELS -= {"Evaluate"}  # which `tests/test_fuse_kernels.py` sweeps
 
 
 def kernels_of(plans):

@@ -26,6 +26,7 @@ def test_the_catalogue_reaches_every_function():
     settings = {
         "explain",
         "free_memory",
+        "fuse",  # which has generated programs instead
         "prepare",
         "get_num_threads",
         "set_num_threads",

@@ -277,10 +277,11 @@ def block(x, branch, weight, gain):
 def test_new_sizes_and_numbers_compile_nothing(rng):
     fused, weight = pn.fuse(block), sample(rng, 96)
     pn.prepare(fused, *sample(rng, (2, 50, 96)).copy(), weight, 0.5)
-    with no_compiling():
-        for rows in (2, 3, 17, 333, 5000, 70_000):
-            arguments = sample(rng, (rows, 96)), sample(rng, (rows, 96)), weight, rng.random()
-            np.testing.assert_allclose(fused(*arguments)[0], block(*arguments)[0], rtol=1e-4)
+    for rows in (2, 3, 17, 333, 5000, 70_000):
+        arguments = sample(rng, (rows, 96)), sample(rng, (rows, 96)), weight, rng.random()
+        with no_compiling():
+            got = fused(*arguments)
+        np.testing.assert_allclose(got[0], block(*arguments)[0], rtol=1e-4)
 
 
 def test_rows_and_columns_share_a_pass(x):

@@ -109,13 +109,13 @@ class FormulaBuilder:
         return self._noted(self._converted(term, kind))
 
     def _noted(self, term: Term) -> Term:
-        self.widest = max(self.widest, TYPES[term.kind.name].in_registers.size)
+        self.widest = max(self.widest, TYPES[type_name(term.kind.type)].in_registers.size)
         return term
 
     def _converted(self, term: Term, dtype: Dtype) -> Term:
         if np.dtype(term.kind) == dtype:
             return term._replace(kind=dtype)
-        return Term(self._add(f"as {dtype.name}", term.place), dtype, stored=term.stored)
+        return Term(self._add(f"as {type_name(dtype.type)}", term.place), dtype, stored=term.stored)
 
     def cast(self, term: Term, dtype: Dtype) -> Term:
         return self._noted(self._converted(term, dtype))
@@ -144,7 +144,9 @@ class FormulaBuilder:
             places[1] = self._converted(terms[1], FLOAT64).place
         place = self._add(_OF_BOOLS.get(name, name) if result == BOOL else name, *places)
         if is_float(result) and result.itemsize == 2:
-            return self._noted(Term(self._add(f"as {result.name}", place), result, place))
+            return self._noted(
+                Term(self._add(f"as {type_name(result.type)}", place), result, place)
+            )
         return self._noted(Term(place, result, stored=stored if is_float(result) else None))
 
     def _beside_stored(self, terms: list[Term]) -> tuple[str | None, list[Term]]:

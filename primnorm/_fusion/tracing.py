@@ -76,7 +76,7 @@ def elementwise_op(name: str, exponent: float | None, *types: ArrayType) -> Op:
     if name == "power" and exponent is None and not is_float(dtype):
         raise Unfused("a power of integers, unless it is to a small constant")
     limits = [
-        (number, *TYPES[own.name].limits)
+        (number, *TYPES[type_name(own.type)].limits)
         for number, (kind, own) in enumerate(zip(kinds, inputs, strict=False))
         if kind is int and own.kind in "iu"
     ]
@@ -86,7 +86,7 @@ def elementwise_op(name: str, exponent: float | None, *types: ArrayType) -> Op:
 @remembered
 def conversion_op(result: ArrayType) -> Op:
     """To its dtype; and its argument is broadcast to its shape."""
-    return Op(Role.ELEMENTWISE, f"as {result.dtype.name}", result)
+    return Op(Role.ELEMENTWISE, f"as {type_name(result.dtype.type)}", result)
 
 
 @remembered
@@ -99,7 +99,7 @@ _FLOAT, _INT = Op(Role.NUMBER, "float", WEAK_FLOAT), Op(Role.NUMBER, "int", WEAK
 
 @remembered
 def _scalar_op(dtype: Dtype) -> Op:
-    return Op(Role.NUMBER, dtype.name, dense_type(dtype, ()))
+    return Op(Role.NUMBER, type_name(dtype.type), dense_type(dtype, ()))
 
 
 class Tracer:

@@ -12,7 +12,7 @@ from typing import Any
 from primnorm._fuse.grouping.graph import LEAVES, Graph, Node
 from primnorm._fuse.ops import Called, Rows
 from primnorm._fusion.primitives import DIVISION, TYPES, cost_of
-from primnorm._fusion.promotion import FLOAT32, FLOAT64
+from primnorm._fusion.promotion import FLOAT32, FLOAT64, type_name
 from primnorm._fusion.tracing import Role
 from primnorm._plan import tuning
 
@@ -193,7 +193,10 @@ class Grouping:
         if detail.arithmetic is None:
             return None
         # A call computes in float64 if its result is wide, and must not begin or cease to.
-        is_wide = TYPES[root.type.dtype.name].is_wide or TYPES[core.args[0].type.dtype.name].is_wide
+        is_wide = (
+            TYPES[type_name(root.type.dtype.type)].is_wide
+            or TYPES[type_name(core.args[0].type.dtype.type)].is_wide
+        )
         return group if detail.arithmetic == (FLOAT64 if is_wide else FLOAT32) else None
 
 

@@ -12,6 +12,7 @@ from primnorm._fuse.grouping.work import Access, Work
 from primnorm._fuse.planning import problem
 from primnorm._fuse.planning.problem import Fixed, PassProblem, Slot, StageProblem, Stride, Walk
 from primnorm._fusion.custom import number_storage
+from primnorm._fusion.promotion import type_name
 from primnorm._fusion.tracing import Role
 from primnorm._plan import tuning
 from primnorm._plan.sizes import ceil_div, even_tile, round_up
@@ -159,7 +160,9 @@ class Segment:
                 access, sizes, may_step and not (is_written and any(is_reduced))
             )
             memory, offset = self._numbers[access.buffer], self._slot(access.offset)
-            return Walk(memory, access.buffer.type.dtype.name, offset, (*extra, *strides), is_on)
+            return Walk(
+                memory, type_name(access.buffer.type.dtype.type), offset, (*extra, *strides), is_on
+            )
 
         return StageProblem(
             role=group.role,
@@ -174,7 +177,9 @@ class Segment:
             prefetches=tuple(walk(each, each.is_whole) for each in fetched),
             widest=work.widest,
             names=tuple(each.op.name for each in ([group.core] if group.core else group.roots)),
-            terms=tuple(r.args[0].type.dtype.name for r in group.roots if r.role is Role.FOLD),
+            terms=tuple(
+                type_name(r.args[0].type.dtype.type) for r in group.roots if r.role is Role.FOLD
+            ),
             rows=group.core.op.detail if group.core else None,
         )
 

@@ -203,6 +203,8 @@ class Segment:
         """Not if the pass reads those cache lines, or writes some of them in another kernel."""
         if not self._is_in_memory(access.buffer) or work.group.role is Role.FOLD:
             return False
+        if access.buffer.type.nbytes <= self._target.l2:  # of which a tile has only a few bytes
+            return False
         if any(access.buffer in reads_of(each) for each in this.works):
             return False
         run = math.prod(work.sizes[-1:]) * access.buffer.type.dtype.itemsize

@@ -1,12 +1,13 @@
 """A fused function does what the plain one does. That one is the reference."""
 
 import copy
+import dataclasses
 import functools
 import math
 import pickle
 import threading
 import traceback
-from collections import namedtuple
+from collections import OrderedDict, defaultdict, namedtuple
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -59,7 +60,7 @@ def test_generated_programs(seed):
         programs.check(each)
 
 
-@pytest.mark.parametrize("seed", [1216, 1320])
+@pytest.mark.parametrize("seed", [1216, 1320, 10199, 10789])
 def test_programs_that_have_failed(seed):
     programs.check(seed)
 
@@ -324,3 +325,56 @@ def test_many_threads_call_it_and_it_may_start_some(rng):
     with ThreadPoolExecutor(8) as pool:
         assert all(pool.map(call, arrays))
     check(shared_out, arrays[0])
+
+
+@pytest.mark.filterwarnings("ignore:you are shuffling")
+def test_a_shuffle_loses_no_rows(x):
+    before = x.copy()
+    with pytest.raises(TypeError, match=r"np\.asarray"):
+        pn.fuse(lambda x: np.random.default_rng(0).shuffle(x))(x)
+    assert_same_bits(x, before)
+    check(lambda x: np.random.default_rng(0).shuffle(np.asarray(x)), x)
+    check(lambda x: np.random.default_rng(0).shuffle(x[0]), x)
+
+    def copy_a_row(x):
+        x[0] = x[1]
+
+    check(copy_a_row, x)
+
+
+def test_a_count_repeats_a_sequence(x):
+    check(lambda x: ([7] * (x[0, :3] < 99).sum(), x.argmax() * (1,), x[0, :2] * [1, 2]), x)
+
+
+@pytest.mark.parametrize("dtype", ["complex64", "longdouble", ">f4", "bfloat16"])
+def test_every_function_of_a_rare_dtype(x, dtype):
+    x, reductions = x.astype(dtype), programs.EXACT_REDUCTIONS + programs.SUMS
+    forms = [*programs.EXACT_UNARY, *programs.FUNCTIONS, "{}**0.5", "{}.clip(None, 1)"]
+    for form in forms + [f"np.{name}({{}}, axis=0)" for name in reductions]:
+        function = eval(f"lambda x: {form.format('x')}", dict(programs.LIBRARIES))
+        with np.errstate(all="ignore"):
+            try:
+                expected = function(x)
+            except (TypeError, ValueError) as error:
+                with pytest.raises(type(error)):
+                    pn.fuse(function)(x)
+                continue
+            got = pn.fuse(function)(x)
+        assert (got.dtype, got.shape) == (expected.dtype, expected.shape), form
+        if dtype != "bfloat16":
+            np.testing.assert_allclose(got, expected, rtol=1e-5, err_msg=form)
+
+
+def test_attributes_and_other_dicts_get_plain_arrays(x):
+    @dataclasses.dataclass
+    class Layer:
+        kept: object = None
+
+        @pn.fuse
+        def forward(self, x):
+            self.kept = x * 2
+            return Layer(x.sum()), OrderedDict(a=x + 1), defaultdict(list, a=x - 1)
+
+    made, ordered, default = (layer := Layer()).forward(x)
+    assert [type(each) for each in (layer.kept, ordered["a"], default["a"])] == [np.ndarray] * 3
+    assert type(made.kept) is np.float32

@@ -117,7 +117,9 @@ def as_steps(post_ops: Any) -> Sequence[Step]:
 def _as_step(step: Any) -> Step:
     if isinstance(step, Step):
         return step
-    if callable(step) and getattr(step, "__module__", None) != "primnorm.post":
+    if callable(step) and getattr(step, "__module__", None) == "primnorm.post":
+        raise TypeError(f"post_ops must be steps; call post.{step.__name__}() to make one")
+    if callable(step):
         return traced_step(step, ())
     if not isinstance(step, str):
         raise TypeError(

@@ -49,7 +49,7 @@ _SYMBOLS = {
 }
 
 
-class _Refusal(TypeError):
+class UntraceableError(TypeError):
     def __init__(self, what: str) -> None:
         super().__init__(
             f"post.custom cannot trace {what}. A function may use numbers, arrays, operators and"
@@ -72,10 +72,13 @@ class _Element(Proxy):
     __complex__, __index__, __array__ = map(unfused, (float, int, np.asarray))
     __getitem__ = __iter__ = __len__ = unfused(operator.getitem)
 
+    def __repr__(self) -> str:
+        return "<a traced value>"
+
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_"):  # NumPy probes for its protocols
             raise AttributeError(name)
-        raise _Refusal(f"the attribute .{name}")
+        raise UntraceableError(f"the attribute .{name}")
 
 
 class _StepTracer(Tracer):
@@ -106,11 +109,11 @@ class _StepTracer(Tracer):
     def call(self, handler: Handler, plain: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
         try:
             result = handler(self, *args, **kwargs)
-        except _Refusal:
+        except UntraceableError:
             raise
         except REFUSALS as error:
             name = _SYMBOLS.get(plain) or _name_of(plain) + "".join(f" with {k}=" for k in kwargs)
-            raise _Refusal(
+            raise UntraceableError(
                 f"{name}: {error}" if str(error) and plain not in _SYMBOLS else name
             ) from None
         op = self.tape[-1][0]
@@ -130,7 +133,7 @@ class _StepTracer(Tracer):
 
     def place_of_array(self, value: Any) -> int:
         if type(value) is _Element:
-            raise _Refusal("a value that was kept from another function")
+            raise UntraceableError("a value that was kept from another function")
         if isinstance(value, numbers.Real):
             return self.place(float(value))
         if type(value) is np.ndarray and not value.ndim:
@@ -138,7 +141,7 @@ class _StepTracer(Tracer):
         if isinstance(value, np.generic) or not (
             hasattr(value, "__array__") or type(value) is list
         ):
-            raise _Refusal(f"the {type(value).__name__} {brief(value)}")
+            raise UntraceableError(f"the {type(value).__name__} {brief(value)}")
         if id(value) not in self._captured:
             place = self.place(self.operand(value, "an array that post.custom's function captures"))
             if self.operands[-1] is not value:  # which may not last, and so may lend its identity
@@ -149,7 +152,7 @@ class _StepTracer(Tracer):
     def write(self, target: Any, value: Any) -> None:
         is_input = type(target) is _Element and self.tape[self.place(target)][0].role is Role.INPUT
         if type(target) is not _Element or (is_input and target is not self.t):
-            raise _Refusal("a write to an operand, such as `m += g`; use pn.fuse for that")
+            raise UntraceableError("a write to an operand, such as `m += g`; use pn.fuse for that")
         dtype = target._type.dtype
         target._place = self.place(value if is_float(dtype) else self.astype(value, dtype))
 

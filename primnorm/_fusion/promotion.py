@@ -30,7 +30,10 @@ type_name: Callable[[Any], str] = functools.cache(lambda kind: np.dtype(kind).na
 
 
 def is_float(kind: Kind) -> bool:
-    return kind is float if is_weak(kind) else TYPES[type_name(kind.type)].is_float
+    """Whether it is a float that formulas have."""
+    if is_weak(kind):
+        return kind is float
+    return (name := type_name(kind.type)) in TYPES and TYPES[name].is_float
 
 
 def is_supported(dtype: Dtype) -> bool:
@@ -58,6 +61,8 @@ def _loop_types(name: str, *keys: Any) -> tuple[tuple[Dtype, ...], Dtype]:
         conditions = (BOOL,) * (name == "where")
         values = [each(0) if is_weak(each) else each for each in kinds[len(conditions) :]]
         common = np.result_type(*values)
+        if name == "clip" and common.name == "bfloat16":  # which has no loop of its own
+            common = FLOAT32
         return (*conditions, *(common for _ in values)), common
     if name in ("erf", "expit"):
         result = FLOAT32 if own[0] == FLOAT32 else FLOAT64

@@ -172,8 +172,8 @@ def _power(tracer: Tracer, base: Any, exponent: Any) -> Any:
     if not isinstance(base, Proxy) or type(exponent) not in (int, float):
         return tracer.apply("power", base, exponent)
     dtype = base._type.dtype
-    if dtype == BOOL:
-        raise Unfused("a power of bools")
+    if dtype == BOOL or not is_supported(dtype):
+        raise Unfused(f"a power of {dtype}")
     if not is_float(dtype) and type(exponent) is float:
         base = tracer.astype(base, dtype := np.dtype(np.float64))
     if not is_quick_exponent(exponent) or (exponent < 0 and not is_float(dtype)):
@@ -232,7 +232,7 @@ def clip(
     low, high = (min, max) if a_min is None and a_max is None else (a_min, a_max)
     if low is None and high is None:
         return written(tracer, out, tracer.apply("positive", a))
-    if isinstance(a, Proxy) and is_float(a._type.dtype):  # whose gradient is that of a clip
+    if isinstance(a, Proxy) and a._type.dtype.kind == "f":  # whose gradient is that of a clip
         low, high = -math.inf if low is None else low, math.inf if high is None else high
     if low is None or high is None:
         name, bound = ("minimum", high) if low is None else ("maximum", low)
@@ -295,9 +295,17 @@ def unfused(plain: Any) -> Any:
     return method(refusing, plain)
 
 
+def _times(tracer: Tracer, left: Any, right: Any) -> Any:
+    if type(left) in (list, tuple) or type(right) in (list, tuple):
+        other = right if isinstance(right, Proxy) else left
+        if other._is_scalar:
+            raise Unfused("a repeated sequence")
+    return tracer.apply("multiply", left, right)
+
+
 def _operators(name: str | None, plain_name: str) -> tuple[Any, Any, Any]:
     """An operator, its reflection, and its form that works in place."""
-    handler = refusing if name is None else _handler_of(name)
+    handler = refusing if name is None else _times if name == "multiply" else _handler_of(name)
     plain, plain_in_place = (getattr(operator, f"__{i}{plain_name}__") for i in ("", "i"))
 
     def in_place(tracer: Tracer, left: Any, right: Any) -> Any:

@@ -176,7 +176,8 @@ class Writer:
         is_defined = np.isfinite(value).all() and largest(value) < 2e9
         if dtype.kind in "iu" and is_float(value) and not is_defined:
             raise ValueError  # C leaves that open
-        is_signed = dtype.kind == "u" and dtype.itemsize >= 4 and is_float(value)
+        is_signed = dtype.kind == "u" and is_float(value)
+        is_signed = is_signed and (dtype.itemsize >= 4 or value.dtype.name == "bfloat16")
         self.let(f"{f'abs({name})' if is_signed else name}.astype('{dtype.name}')")
 
     def function(self):

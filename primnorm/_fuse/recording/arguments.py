@@ -73,17 +73,28 @@ class Arguments:
         return wrapped is self._wrapped(original)
 
     def restored(self, result: Any) -> Any:
-        """After the last flush: the result, and the copied containers, as plain values."""
+        """After the last flush: the result, the copied containers and what `self` has been given,
+        as plain values."""
         originals = {id(copy): original for copy, original in self._copies.values()}
         arrays: dict[int, Any] = {}
 
         def unwrapped(value: Any) -> Any:
+            if type(value) is not Lazy:
+                unwrap_attributes(value)
             if type(value) is not Lazy or value._tracer is not self._recorder:
                 return value
             if id(value) not in arrays:
                 arrays[id(value)] = value, plain(value)
             return arrays[id(value)][1]
 
+        def unwrap_attributes(holder: Any) -> None:
+            if type(attributes := getattr(holder, "__dict__", None)) is dict:
+                for name, value in [*attributes.items()][:_MOST_ITEMS]:
+                    if type(value) is Lazy:
+                        attributes[name] = unwrapped(value)
+
+        if self.args and not self.is_closed and type(self.args[0]) is not Lazy:
+            unwrap_attributes(self.args[0])  # of a method's `self`
         if not originals:
             return with_leaves(result, unwrapped, in_place=True)
         for copy, original in self._copies.values():

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
+import dis
 import math
 import operator
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +17,8 @@ from primnorm._call.execution import execute
 from primnorm._fuse.recording import calls, reductions, shaping
 from primnorm._fuse.views import Viewing
 from primnorm._fusion.tracing import FUNCTIONS, Proxy, clip, method, round_, unfused
+
+_PASSED_ON = "__dlpack__", "__dlpack_device__", "__array_namespace__"
 
 
 class Sharing:
@@ -74,9 +78,18 @@ class Lazy(Proxy):
     def __iter__(self) -> Iterator[Any]:
         return map(self.__getitem__, range(len(self)))
 
+    def __setitem__(self, key: Any, value: Any) -> None:
+        is_row = type(key) is int and type(value) is Lazy and value._base is not None
+        if is_row and not value._is_scalar and value._base is base_of(self):
+            # Compiled code takes us for a list, and swaps two rows as if they were no views.
+            caller = sys._getframe(1)
+            if dis.opname[caller.f_code.co_code[caller.f_lasti]] != "STORE_SUBSCR":
+                raise TypeError("shuffling would lose rows of a fused array; pass np.asarray(x)")
+        self._set_item(key, value)
+
     _length = unfused(len)
     __getitem__ = method(shaping.get_item, operator.getitem)
-    __setitem__ = method(shaping.set_item, operator.setitem)
+    _set_item = method(shaping.set_item, operator.setitem)
     __matmul__ = method(calls.matmul, operator.matmul)
 
     __bool__, __float__, __int__, __complex__ = map(unfused, (bool, float, int, complex))
@@ -86,10 +99,7 @@ class Lazy(Proxy):
     __contains__, __divmod__ = unfused(operator.contains), unfused(divmod)
     __rdivmod__ = unfused(lambda right, left: divmod(left, right))
     __copy__, __deepcopy__ = unfused(copy.copy), unfused(copy.deepcopy)
-    __dlpack__, __dlpack_device__, __array_namespace__, __reduce_ex__ = (
-        unfused(_calling(f"__{name}__"))
-        for name in ("dlpack", "dlpack_device", "array_namespace", "reduce_ex")
-    )
+    __reduce_ex__ = unfused(_calling("__reduce_ex__"))
 
     transpose = _array_method(shaping.transpose, "transpose")
     swapaxes = _array_method(shaping.FUNCTIONS[np.swapaxes], "swapaxes")
@@ -108,7 +118,7 @@ class Lazy(Proxy):
     )
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):  # NumPy probes for its protocols
+        if name.startswith("_") and name not in _PASSED_ON:  # NumPy probes for its protocols
             raise AttributeError(name)
         if callable(getattr(self.__class__, name)):
             return unfused(_calling(name)).__get__(self)
@@ -123,3 +133,7 @@ class Lazy(Proxy):
     def _record_call(self, operation: Any, arrays: tuple[Any, ...]) -> Any:
         """For one of primnorm's functions."""
         return self._tracer.call(calls.record, execute, (operation, arrays), {})
+
+
+def base_of(lazy: Lazy) -> Lazy:
+    return lazy if lazy._base is None else lazy._base

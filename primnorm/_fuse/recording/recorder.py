@@ -19,7 +19,7 @@ from primnorm._call.execution import execute
 from primnorm._fuse.log import Log
 from primnorm._fuse.program import Program, program_for
 from primnorm._fuse.recording import calls
-from primnorm._fuse.recording.lazy import Lazy, Sharing
+from primnorm._fuse.recording.lazy import Lazy, Sharing, base_of
 from primnorm._fuse.recording.trees import leaves_of, with_leaves
 from primnorm._fuse.views import Viewing, overlaps_itself, reshaping
 from primnorm._fusion.array_types import ArrayType, Shape, type_of
@@ -53,10 +53,6 @@ def _conversion_for_write(value: ArrayType, target: ArrayType, base: ArrayType) 
         raise ValueError
     dense = target.with_dtype(target.dtype)
     return None if value is dense else conversion_op(dense)
-
-
-def base_of(lazy: Lazy) -> Lazy:
-    return lazy if lazy._base is None else lazy._base
 
 
 def plain(lazy: Lazy) -> Any:

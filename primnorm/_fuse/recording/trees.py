@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import operator
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 _DEEPEST = 16  # a container may hold itself
+_DICTS = dict, OrderedDict, defaultdict
 
 
 def _items(value: Any) -> Any:
@@ -14,7 +17,7 @@ def _items(value: Any) -> Any:
     kind = type(value)
     if kind is tuple or kind is list or (issubclass(kind, tuple) and hasattr(kind, "_make")):
         return value
-    if kind is dict:
+    if kind in _DICTS:
         return value.values()
     return (value.start, value.stop, value.step) if kind is slice else None
 
@@ -46,8 +49,8 @@ def with_leaves(
     )
     if all(map(operator.is_, changed, items)):
         return value
-    if kind is dict:
-        result = value if in_place else {}
+    if kind in _DICTS:
+        result = value if in_place else copy.copy(value)
         result.update(zip(list(value), changed, strict=True))
         return result
     if kind is list and in_place:

@@ -16,7 +16,9 @@ Softmax and activations
     has a `..._backward`.
 Pools
     `max_pool`, `avg_pool`, `adaptive_max_pool` and `adaptive_avg_pool`, each with a `..._backward`.
-    `min_pool`, `lp_pool` and `var_pool`.
+    `min_pool`, `lp_pool`, `var_pool`, `median_pool` and `mode_pool`.
+Filters
+    `gaussian_filter` and `separable_filter`.
 Resizing
     `resize` and `resize_backward`: nearest, linear, cubic or Lanczos, with or without antialiasing.
 Reorders
@@ -71,10 +73,14 @@ from primnorm._pool.api import (
     adaptive_max_pool_backward,
     avg_pool,
     avg_pool_backward,
+    gaussian_filter,
     lp_pool,
     max_pool,
     max_pool_backward,
+    median_pool,
     min_pool,
+    mode_pool,
+    separable_filter,
     var_pool,
 )
 from primnorm._quant.api.computed import calibrate, dynamic_quantize, extrema
@@ -121,6 +127,7 @@ __all__ = [
     "fake_quantize",
     "free_memory",
     "fuse",
+    "gaussian_filter",
     "get_num_threads",
     "group_norm",
     "group_norm_backward",
@@ -133,7 +140,9 @@ __all__ = [
     "lp_pool",
     "max_pool",
     "max_pool_backward",
+    "median_pool",
     "min_pool",
+    "mode_pool",
     "moments",
     "pack_bits",
     "pack_weights",
@@ -145,6 +154,7 @@ __all__ = [
     "resize_backward",
     "rms_norm",
     "rms_norm_backward",
+    "separable_filter",
     "set_num_threads",
     "show_config",
     "softmax",

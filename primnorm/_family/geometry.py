@@ -14,6 +14,9 @@ from primnorm._simd.formats import UINT8, UINT32, Format
 
 Sizes = int | Sequence[int]
 Padding = int | str | Sequence[int | Sequence[int]]
+PaddingModes = PaddingMode | Sequence[PaddingMode | None] | None
+
+CENTERED: Any = object()  # the padding of a filter, whose middle tap is at `taps // 2`
 
 # Either may be as large as its axis, too.
 LARGEST_WINDOW_ARGUMENT, LARGEST_PADDING = 1 << 24, 1 << 16
@@ -39,11 +42,8 @@ class Geometry(NamedTuple):
     ceil_mode: bool = False
     count_include_pad: bool | None = None
     is_adaptive: bool = False
-    padding_mode: PaddingMode | None = None
-
-    @property
-    def name(self) -> str:
-        return "output_size" if self.is_adaptive else "kernel"
+    padding_mode: Any = None  # one, or one for each axis
+    name: str = "kernel"  # of the argument that gives `kernel`
 
     def check_default_layout(self, shape: tuple[Size, ...]) -> None:
         check_default_layout(shape, self.name, self.kernel, "pool")
@@ -73,13 +73,18 @@ class Geometry(NamedTuple):
             if self.ceil_mode:
                 raise ValueError(f"ceil_mode needs numbers for padding; got {self.padding!r}")
         paddings = per_axis(self.padding, "padding", len(sizes))
-        each = zip(sizes.values(), kernels, strides, dilations, paddings, strict=True)
+        modes = per_axis(self.padding_mode, "padding_mode", len(sizes))
+        each = zip(sizes.values(), kernels, strides, dilations, paddings, modes, strict=True)
         return {
             axis: self._sliding(*arguments) for axis, arguments in zip(sizes, each, strict=True)
         }
 
-    def _sliding(self, size: Size, taps: int, stride: int, dilation: int, padding: Any) -> Sliding:
+    def _sliding(
+        self, size: Size, taps: int, stride: int, dilation: int, padding: Any, mode: Any
+    ) -> Sliding:
         span = (taps - 1) * dilation + 1
+        if padding is CENTERED:
+            padding = taps // 2, (taps - 1) // 2
         if padding == "same":
             outputs = ceil_div(size, stride)
             total = span - 1 if stride == 1 else maximum((outputs - 1) * stride + span - size, 0)
@@ -115,8 +120,8 @@ class Geometry(NamedTuple):
         )
         if windows.is_identity:
             return identity(size)
-        if self.padding_mode and not windows.is_unpadded:
-            return replace(windows, counts_padding=True, mode=self.padding_mode)
+        if mode and not windows.is_unpadded:
+            return replace(windows, counts_padding=True, mode=mode)
         if not windows.is_unpadded and not _all_hold_an_element(windows):
             raise ValueError(f"{described} leaves a window with no real element")
         return windows
@@ -124,6 +129,7 @@ class Geometry(NamedTuple):
 
 def check_default_layout(shape: tuple[Size, ...], name: str, sizes: Any, verb: str) -> None:
     """`sizes` is the argument of that name, with one value or one for each spatial axis."""
+    shown = f"{name}={sizes}" if name not in ("weights", "sigma") else f"these {name}"
     if isinstance(sizes, tuple) and not 1 <= len(sizes) <= 3:
         raise ValueError(
             f"{name} must have one entry for each of 1 to 3 spatial axes, and none for the"
@@ -132,7 +138,7 @@ def check_default_layout(shape: tuple[Size, ...], name: str, sizes: Any, verb: s
     ranks = (len(sizes) + 2,) if isinstance(sizes, tuple) else (4, 5)
     if len(shape) not in ranks or not 3 <= len(shape) <= 5:
         raise ValueError(
-            f"x has shape {shape}, but with {name}={sizes} it must have"
+            f"x has shape {shape}, but with {shown} it must have"
             f" {' or '.join(map(str, ranks))} axes, as (N, C, 1 to 3 spatial axes);"
             f" say which to {verb} with axes=, or name them with layout=, such as layout='hwc'"
         )
@@ -183,11 +189,19 @@ def sliding(
         as_ints(dilation, "dilation"),
         as_flag(ceil_mode, "ceil_mode"),
         None if count_include_pad is None else as_flag(count_include_pad, "count_include_pad"),
-        padding_mode=None if padding_mode is None else _as_padding_mode(padding_mode, ceil_mode),
+        padding_mode=as_padding_modes(padding_mode, ceil_mode),
     )
 
 
+def as_padding_modes(modes: Any, ceil_mode: bool = False) -> Any:
+    if isinstance(modes, tuple | list):
+        return tuple(_as_padding_mode(mode, ceil_mode) for mode in modes)
+    return _as_padding_mode(modes, ceil_mode)
+
+
 def _as_padding_mode(mode: Any, ceil_mode: bool) -> Any:
+    if mode is None:
+        return None
     if not isinstance(mode, str) or mode not in get_args(PaddingMode):
         kind, hint = (
             (ValueError, _OTHER_NAMES.get(mode)) if isinstance(mode, str) else (TypeError, None)
@@ -207,13 +221,14 @@ def taps_format(taps: int) -> Format:
 
 
 def adapting(output_size: Any) -> Geometry:
-    return Geometry(as_ints(output_size, "output_size"), is_adaptive=True)
+    return Geometry(as_ints(output_size, "output_size"), is_adaptive=True, name="output_size")
 
 
 def per_axis(value: Any, name: str, rank: int) -> tuple[Any, ...]:
     if isinstance(value, tuple) and len(value) != rank:
         raise ValueError(
-            f"{name} must be one value, or one for each of {rank} spatial axes; got {brief(value)}"
+            f"{name} must be one value, or one for each of {rank} spatial axes; got "
+            + (str(len(value)) if name in ("weights", "sigma") else brief(value))
         )
     return value if isinstance(value, tuple) else (value,) * rank
 

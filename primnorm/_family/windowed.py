@@ -48,8 +48,12 @@ class WindowedCall(CheckedCall):
         spatial: SpatialAxes,
         rule: WindowRule | None,
         order: Sequence[int] | None = None,
+        may_be_global: bool = True,
     ) -> None:
-        """Without a `rule`, its windows adapt to the shape of dy."""
+        """Without a `rule`, its windows adapt to the shape of dy.
+
+        If they `may_be_global`, sliding windows that cover their axes become ones of any size.
+        """
         x, (layout, numbers) = required(builder, "x"), spatial
         if numbers is not None:
             if layout is not None:
@@ -74,7 +78,7 @@ class WindowedCall(CheckedCall):
         self.windows = (rule or self._adapting()).windows_over(axes)
         self.taps = math.prod(each.taps for each in self.windows.values())
         if not x.is_empty:
-            self._simplify()
+            self._simplify(may_be_global)
 
     @property
     def result_shape(self) -> list[Size]:
@@ -94,13 +98,14 @@ class WindowedCall(CheckedCall):
         size = tuple(int(dy.shape[axes.names.index(axis)]) for axis in axes.spatial)
         if 0 in size:
             raise ValueError(f"dy has shape {dy.shape}, but its spatial axes cannot be empty")
-        return Geometry(size, is_adaptive=True)
+        return Geometry(size, is_adaptive=True, name="output_size")
 
-    def _simplify(self) -> None:
+    def _simplify(self, may_be_global: bool) -> None:
         """Find sliding windows that are global, and an innermost axis that is not really there."""
         sizes, windows, size_class = self.axes.sizes, self.windows, self.builder.size_class
         sliding = {a: w for a, w in windows.items() if isinstance(w, Sliding) and not w.is_identity}
-        if sliding and all(w.is_unpadded and w.dilation == 1 for w in sliding.values()):
+        are_plain = all(w.is_unpadded and w.dilation == 1 for w in sliding.values())
+        if may_be_global and sliding and are_plain:
             are_global = functools.reduce(
                 lambda a, b: a & b, (w.inputs == w.taps for w in sliding.values())
             )

@@ -176,5 +176,7 @@ FORMULAS = {
     **_comparisons("lt"),
     **_comparisons("eq"),
     **_comparisons("ne"),
+    "is_number": Formula(lambda t: where(t == t, _like(t, 1), 0)),
+    "number_or_0": Formula(lambda t: where(t == t, t, 0)),
     "where": Formula(lambda t, condition, v: where(condition != 0, t, v), own_types=(0,)),
 }

@@ -249,6 +249,20 @@ SHORTEST_GRADIENT_ROW = 32  # pixels of dx, which repay the start of a row
 SPARSEST_GRADIENTS_IN_LANES = 4  # pixels of dx for each window
 SCATTER_WORK = 32  # adding a gradient lane by lane takes as long as moving so many bytes
 IN_LANES_WORK = 3  # times a plain pool's, with its two transpositions
+WEIGHED_ROWS = 4  # of outputs, that share each load of a filter's input
+TALLEST_WEIGHED_TILE = 32  # rows, down which the inputs of long windows stay in cache
+MOST_RANKED_TAPS = 729  # of a median or a mode, whose time grows with them
+MOST_SORTED_MODE_TAPS = 9  # with more, counting each label that is there is quicker
+
+
+def weighed_registers(target: Target) -> int:
+    """For the sums of a filter: half of all."""
+    return 16 if target.register == CACHE_LINE else 8
+
+
+def most_sorted_taps(size: int) -> int:
+    """Of a median. With more, searching the bits of keys of this size beats a network."""
+    return 27 if size <= 2 else 81
 
 
 def scatter_tile_elements(target: Target, total: Size) -> Size:

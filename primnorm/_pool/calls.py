@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from primnorm._args.coerce import as_flag, as_float, as_int, dtype_key, shape_of_x
-from primnorm._family.geometry import adapting, sliding
+from primnorm._family.geometry import CENTERED, Geometry, adapting, as_padding_modes, sliding
 from primnorm._family.windowed import spatial_axes
 from primnorm._fusion.arguments import gather
 from primnorm._pool import operations
@@ -18,7 +18,10 @@ from primnorm._pool.kinds.average import Average
 from primnorm._pool.kinds.base import Kind
 from primnorm._pool.kinds.lp import LpNorm
 from primnorm._pool.kinds.picking import Argmax, Pick
+from primnorm._pool.kinds.ranking import Median, Mode
 from primnorm._pool.kinds.variance import Variance
+from primnorm._pool.kinds.weighted import Weighted
+from primnorm._pool.weights import Weights, gaussian_weights, given_weights
 
 _LARGEST_COUNT = 1 << 47
 
@@ -44,7 +47,7 @@ def picking(
     argmax: Argmax | None = "indices" if indices else "taps" if taps else None
     if argmax and as_flag(others.get("skip_nan", False), "skip_nan"):
         raise ValueError(f"skip_nan=True cannot be combined with return_{argmax}")
-    if argmax and others.get("padding_mode") is not None:
+    if argmax and (modes := as_padding_modes(others.get("padding_mode"))) and any(modes):
         raise ValueError(f"padding_mode cannot be combined with return_{argmax}")
     return forward(Pick(is_largest=is_largest, argmax=argmax), **others)
 
@@ -64,10 +67,32 @@ def varying(*, ddof: Any, return_mean: Any, **others: Any) -> Any:
     return forward(Variance(ddof=ddof, returns_mean=return_mean), count_include_pad=False, **others)
 
 
+def ranking(kind: type[Median | Mode], **others: Any) -> Any:
+    return forward(kind(), count_include_pad=False, **others)
+
+
+def weighing(*, weights: Any, **others: Any) -> Any:
+    return _filtering(given_weights(weights), "weights", **others)
+
+
+def blurring(*, sigma: Any, truncate: Any, **others: Any) -> Any:
+    return _filtering(gaussian_weights(sigma, truncate), "sigma", **others)
+
+
+def _filtering(
+    weights: Weights, name: str, *, padding_mode: Any, padding: Any = CENTERED, **others: Any
+) -> Any:
+    """`name` is that of the argument which has given the weights."""
+    taps = tuple(map(len, weights)) if isinstance(weights, list) else len(weights)
+    geometry = Geometry(taps, 1, padding, padding_mode=as_padding_modes(padding_mode), name=name)
+    return forward(Weighted.of(weights), geometry=geometry, **others)
+
+
 def forward(
     kind: Kind,
     x: Any,
     *,
+    geometry: Geometry | None = None,
     skip_nan: Any = False,
     min_count: Any = None,
     axes: Any = None,
@@ -79,7 +104,8 @@ def forward(
     out: Any = None,
     **window: Any,
 ) -> Any:
-    geometry = adapting(**window) if "output_size" in window else sliding(**window)
+    if geometry is None:
+        geometry = adapting(**window) if "output_size" in window else sliding(**window)
     fusion, operands = gather(post_ops, src_quant, dst_quant)
     min_count = 0 if min_count is None else _as_count(min_count, "min_count", 1)
     if as_flag(skip_nan, "skip_nan"):

@@ -45,7 +45,9 @@ class PoolForward(Operation):
         kind = self.kind
         if not (required(builder, "x").format.is_float or kind.min_count > 1):
             kind = replace(kind, skips_nan=False)
-        call = WindowedCall(builder, self.fusion, self.spatial, self.geometry)
+        call = WindowedCall(
+            builder, self.fusion, self.spatial, self.geometry, may_be_global=kind.has_any_shape
+        )
         call.refuse_varying_source("pool", "pooled")
         others = kind.make_results(call, self.dtype)
         source, epilogue = call.source(), kind.epilogue(call)

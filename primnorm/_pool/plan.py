@@ -30,7 +30,8 @@ from primnorm._pool.stages.tile import compute_tile, into_partials, pool_tile, r
 
 
 def plan_pool(builder: Builder, kind: Kind, problem: PoolProblem) -> None:
-    problem = _with_streaming_stores(builder, _with_windows_merged(kind, problem))
+    problem = _with_windows_merged(kind, problem)
+    problem = _with_streaming_stores(builder, problem)
     if problem.source.scale:
         kind, problem = _with_dequantization(kind, problem)
     elif problem.source.steps:
@@ -38,7 +39,7 @@ def plan_pool(builder: Builder, kind: Kind, problem: PoolProblem) -> None:
     elif not problem.prologue and (pixels := _loose_pixels(builder, problem)):
         problem = replace(problem, prologue=partial(repack_tile, pixels))
     kind, problem = kind.with_arithmetic(builder, problem)  # for the elements that it now reads
-    if parts := parts_to_share(builder, problem.axes):
+    if kind.has_any_shape and (parts := parts_to_share(builder, problem.axes)):
         problem = _add_phase_for_parts(builder, kind, problem, parts)
         kind = kind.for_joining()
     _add_phase(builder, kind, problem)

@@ -22,9 +22,9 @@ from primnorm._plan.sizes import (
 from primnorm._plan.tiles import Loops, cut
 from primnorm._plan.views import Nest, volume
 from primnorm._pool.axes import Axes
-from primnorm._pool.kernels.reducer import Reducer
 from primnorm._pool.kernels.running import PoolRunning
 from primnorm._pool.kernels.scan import PoolScan
+from primnorm._pool.kinds.base import Kind
 from primnorm._pool.long_windows import segments_of
 from primnorm._pool.passes import Pass
 from primnorm._pool.problem import PoolProblem
@@ -35,14 +35,14 @@ from primnorm.dispatch import Target
 def cut_tiles(
     builder: Builder,
     problem: PoolProblem,
-    reducer: Reducer,
+    kind: Kind,
     passes: Sequence[Pass],
     moved: Size,
     tiles: Loops,
 ) -> tuple[PoolTile, Size]:
     """The current tile, and how many chunks of tiles there are."""
     axes, target, (kernel, pooled) = problem.axes, builder.target, passes[0]
-    partial_size = reducer.accumulator.size * len(reducer.formats)
+    partial_size = kind.accumulator.size * len(kind.formats)
     if kernel is PoolScan and not (problem.prologue or problem.source_others):
         return _scanned_tiles(builder, axes, pooled[0], partial_size, moved, tiles)
     if kernel is PoolRunning:
@@ -51,7 +51,8 @@ def cut_tiles(
         elements = _elements(target, axes, passes, partial_size)
         # What neighbouring tiles share along the first pass's axes is only read twice.
         free = pooled if len(passes) > 1 and not problem.prologue else ()
-        sizes = shared_evenly(target, axes, tile_sizes(target, axes, elements, free=free), moved)
+        chosen = kind.tile_sizes(axes, passes, tile_sizes(target, axes, elements, free=free))
+        sizes = shared_evenly(target, axes, chosen, moved)
     # A first pass that reads the array itself follows its own axes around the ends.
     unwrapped = () if problem.prologue else pooled
     return PoolTile(builder, axes, cut(axes.outputs, sizes, tiles), unwrapped), tiles.total

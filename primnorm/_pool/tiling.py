@@ -26,6 +26,8 @@ from primnorm._pool.axes import Axes
 from primnorm._simd.formats import Format
 from primnorm.dispatch import Target
 
+Margins = Mapping[str, tuple[Size, Size]]  # by axis
+
 
 class PoolTile(HaloTile):
     def __init__(
@@ -41,15 +43,16 @@ class PoolTile(HaloTile):
         self.builder, self.axes, self.continues = builder, axes, continues
 
     def scratch(
-        self, pooled: Collection[str], stored: Format, margins: tuple[Size, Size] = (0, 0)
+        self, pooled: Collection[str], stored: Format, margins: Margins | None = None
     ) -> View:
-        """For the tile after these axes are pooled, with `margins` of pixels around each row.
+        """For the tile after these axes are pooled, with `margins` before and after some others.
 
         Kernels fill it in address order, so a partial vector may spill into what comes later.
         """
         sizes = self.after(pooled).largest
-        sizes[self.axes.row] += margins[0] + margins[1]
-        view = self.builder.scratch(sizes, stored).at({self.axes.row: margins[0]})
+        for axis, (before, after) in (margins := margins or {}).items():
+            sizes[axis] += before + after
+        view = self.builder.scratch(sizes, stored).at({a: own[0] for a, own in margins.items()})
         return view if self.wrapping else view.but(slack="write")
 
     def levels(self, nest: Nest, spatial: Sequence[str], count: int) -> list[str | None]:

@@ -24,6 +24,7 @@ def resize(
     method: Method = "linear",
     antialias: bool = True,
     align_corners: bool = False,
+    skip_nan: bool = False,
     axes: Axis | None = None,
     layout: Layout | str | None = None,
     post_ops: PostOps = (),
@@ -52,6 +53,9 @@ def resize(
     align_corners : bool, default False
         Put the first and last outputs on the first and last inputs. Only for "linear" and "cubic"
         with ``antialias=False``.
+    skip_nan : bool, default False
+        Leave out NaN, and renormalize the weights of the rest. A window with nothing else gives
+        NaN. Only for "linear", whose weights are not negative.
     axes : int or tuple of int, optional
         The one to three axes to resize, in place of `layout`. Sizes follow their order.
     layout : Layout or str, optional

@@ -56,13 +56,16 @@ def forward(
     dst_quant: Any,
     dtype: Any,
     out: Any,
+    skip_nan: Any,
     regions: tuple[Region, ...] | None = None,
 ) -> Any:
     windows = sampling(method, antialias, align_corners)._replace(regions=regions)
     size, (fusion, operands) = checked_size(size), gather(post_ops, src_quant, dst_quant)
     options = windows, isinstance(size, int), spatial_axes(layout, axes), fusion, dtype_key(dtype)
+    if (skip_nan := as_flag(skip_nan, "skip_nan")) and method != "linear":
+        raise ValueError(f"skip_nan=True needs method 'linear'; got {method!r}")
     sizes = shape_only(size, "size", "that of a result of at most 2**44 bytes")
-    return operations.forward(*options).on(x, out, sizes, *operands)
+    return operations.forward(*options, skip_nan).on(x, out, sizes, *operands)
 
 
 def backward(

@@ -23,7 +23,7 @@ from primnorm._pool.kinds.average import Average
 from primnorm._pool.plan import plan_pool
 from primnorm._pool.problem import PoolProblem
 from primnorm._resize.kernels.filters import NEAREST, Filter
-from primnorm._resize.plan import plan_resize
+from primnorm._resize.plan import plan_resize, plan_without_nan
 from primnorm._resize.problem import ResizeProblem
 from primnorm._resize.windows import Placement, Region, Resampling, resampling, unchanged
 from primnorm._simd.formats import INT32, unsigned
@@ -96,6 +96,7 @@ class ResizeForward(Operation):
     spatial: SpatialAxes
     fusion: Fusion
     dtype: Any
+    skips_nan: bool = False
 
     names = "x", "out", "size", *scales.NAMES
 
@@ -113,7 +114,9 @@ class ResizeForward(Operation):
         is_fractional = bool(fusion.src or fusion.post_ops)
         call.make_result(self.dtype, call.result_shape, is_fractional=is_fractional, any_order=True)
         if call.needs_kernels and call.y.dtype.itemsize:
-            if self._halves(call):
+            if self.skips_nan and call.x.format.is_float:
+                plan_without_nan(builder, self._problem(call))
+            elif self._halves(call):
                 plan_pool(builder, Average(), self._as_pool(call))
             else:
                 plan_resize(builder, self._problem(call))

@@ -80,7 +80,7 @@ class Order(NamedTuple):
 def _picture_steps(builder: Builder, problem: ResizeProblem) -> PixelSteps | None:
     """If windows have few taps at any size, and the source's rows have at most small gaps."""
     x, windows = problem.source.x, problem.windows[problem.row]
-    if problem.is_backward or len(problem.windows) > 2 or problem.source.scale:
+    if problem.is_backward or len(problem.windows) > 2 or problem.source.is_computed:
         return None
     channels = merged({axis: problem.inputs[axis] for axis in problem.channel_axes}, [x])
     if (windows.filter.antialias and not problem.picks) or len(channels) > 1:

@@ -75,6 +75,28 @@ def plan_resize(builder: Builder, problem: ResizeProblem) -> None:
     _add_phase(builder, growing, second, headroom._replace(halvings=0), has_parts=False)
 
 
+def plan_without_nan(builder: Builder, problem: ResizeProblem) -> None:
+    """Resize 1 for each number and 0 for each NaN, and divide the resized numbers by that.
+
+    The result holds the divisors meanwhile, if it is of their type.
+    """
+    source, epilogue, y = problem.source, problem.epilogue, problem.epilogue.y
+    is_in_result = y.stored == problem.working and not problem.crossing
+    divisors = y if is_in_result else builder.table(problem.outputs, problem.working)
+    presence, numbers = (
+        replace(source, steps=(PostOp(formula=name, operands=()),))
+        for name in ("is_number", "number_or_0")
+    )
+    plan_resize(
+        builder, replace(problem, source=presence, epilogue=Epilogue(y=divisors), crossing=None)
+    )
+    dividing = PostOp(formula="div", operands=(divisors,)), *epilogue.post_ops
+    epilogue = replace(epilogue, post_ops=dividing)
+    plan_resize(
+        builder, replace(problem, source=numbers, epilogue=epilogue, reads_result=is_in_result)
+    )
+
+
 def _leaves_cores_idle(builder: Builder, problem: ResizeProblem) -> Size:
     """Whether the result has too few tiles, if they are those of long windows."""
     sides = dict.fromkeys(problem.outer_axes, 1) | dict.fromkeys(
@@ -272,7 +294,7 @@ class _TileStages:
             **later,
             gain=self._gain(working) if is_last and not self.tiling.has_parts else None,
             epilogue=epilogue,
-            may_repeat=not self.tiling.has_parts,
+            may_repeat=not (self.tiling.has_parts or problem.reads_result),
         )
         target, channels = self.target, volume(self.nest, problem.channel_axes)
         if problem.row in this.axes and is_fixed(channels):  # narrow registers, not partial ones

@@ -24,6 +24,7 @@ class ResizeProblem:
     picks: bool  # each result is one input, without a weight
     is_backward: bool
     crossing: str | None  # the result's innermost axis, if it lies across the source's order
+    reads_result: bool = False  # so that no element may be computed twice
 
     @property
     def outputs(self) -> Nest:

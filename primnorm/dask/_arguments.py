@@ -63,6 +63,12 @@ def check_call(function: Callable[..., Any], x: da.Array, **options: Any) -> lis
     ]
 
 
+def geometry_of(function: Callable[..., Any], x: da.Array, **options: Any) -> Any:
+    """Of a pool or a filter."""
+    stand_ins = {name: _stand_in(value, name) for name, value in options.items()}
+    return described(function, x._meta, **stand_ins)[0].geometry  # type: ignore[attr-defined]
+
+
 def result_dtype(function: Callable[..., Any], x: da.Array, **options: Any) -> np.dtype[Any]:
     """It checks the call too."""
     first = check_call(function, x, **options)[0]

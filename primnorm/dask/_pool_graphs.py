@@ -12,14 +12,15 @@ import numpy as np
 
 import primnorm as pn
 from primnorm._args.coerce import Array
-from primnorm._family.geometry import sliding
-from primnorm.dask._arguments import check_call, with_spatial_axes
+from primnorm._call.execution import execute
+from primnorm._pool import calls
+from primnorm.dask._arguments import check_call, geometry_of, with_spatial_axes
 from primnorm.dask._chunks import PerChunk, each_of, map_chunks, unzip
 from primnorm.dask._halos import with_halos
 from primnorm.dask._sources import as_chunked
 from primnorm.dask._tiling import inputs_of, ranges_of, result_chunks, tile_sizes
 
-_WINDOW = "kernel", "stride", "padding", "dilation", "ceil_mode"
+_FILTERS: dict[Any, Any] = {pn.separable_filter: calls.weighing, pn.gaussian_filter: calls.blurring}
 
 
 class _PaddedRange(NamedTuple):
@@ -31,20 +32,22 @@ class _PaddedRange(NamedTuple):
 
 
 def pool(function: Callable[..., Any], x: Any, **options: Any) -> Any:
+    """For a filter too."""
     results = check_call(function, x := as_chunked(x), **options)
     assert results[0]
+    geometry = geometry_of(function, x, **options)
     spatial, options = with_spatial_axes(x, options)
-    geometry = sliding(*map(options.get, (*_WINDOW, "count_include_pad", "padding_mode")))
     windows: Any = geometry.windows({str(axis): x.shape[axis] for axis in spatial})
     rates = {axis: Fraction(1, windows[str(axis)].stride) for axis in spatial}
     chunks = result_chunks(x, results[0].shape, rates)
     outputs = tile_sizes(chunks, spatial, options["dst_quant"])
     tiles = {axis: _tiles(windows[str(axis)], outputs[axis]) for axis in spatial}
-    del options["padding"]
+    options.pop("padding", None)
     for axis in spatial:
         x = _padded(x, axis, windows[str(axis)])
     if function is pn.avg_pool:  # the default depends on the padding, which is numbers from here on
-        options["count_include_pad"] = windows[str(spatial[0])].counts_padding
+        padded = (each for each in windows.values() if not (each.is_unpadded or each.mode))
+        options["count_include_pad"] = all(each.counts_padding for each in padded)
     options["places"] = each_of(
         PerChunk([(tile.inputs.start, tile.before, tile.after) for tile in each], axis)
         for axis, each in tiles.items()
@@ -105,7 +108,10 @@ def _pool(
     **options: Any,
 ) -> Any:
     """For each spatial axis, `places` has the chunk's start and padding, `sizes` the whole size."""
-    result = function(chunk, padding=[place[1:] for place in places], **options)
+    padding = tuple((int(place[1]), int(place[2])) for place in places)
+    if function in _FILTERS:  # whose public functions always pad to the same size
+        return execute(*_FILTERS[function](x=chunk, padding=padding, **options))
+    result = function(chunk, padding=padding, **options)
     if not options.get("return_indices"):
         return result
     y, within = result

@@ -27,6 +27,7 @@ class _ResizeKeywords(LayoutKeywords, total=False):
     method: Method
     antialias: bool
     align_corners: bool
+    skip_nan: bool
     axes: Axis | None
 
 

@@ -5,14 +5,17 @@ from typing import Literal, Unpack, overload
 from numpy.typing import ArrayLike
 
 from primnorm._args.coerce import Array, Axis
-from primnorm._family.geometry import Padding, Sizes
-from primnorm._family.windows import PaddingMode
+from primnorm._family.geometry import Padding, PaddingModes, Sizes
 from primnorm._fusion.keywords import LaidOut
 from primnorm._pool.api.adaptive import adaptive_avg_pool as adaptive_avg_pool
 from primnorm._pool.api.backward import adaptive_avg_pool_backward as adaptive_avg_pool_backward
 from primnorm._pool.api.backward import adaptive_max_pool_backward as adaptive_max_pool_backward
 from primnorm._pool.api.backward import avg_pool_backward as avg_pool_backward
 from primnorm._pool.api.backward import max_pool_backward as max_pool_backward
+from primnorm._pool.api.filters import gaussian_filter as gaussian_filter
+from primnorm._pool.api.filters import median_pool as median_pool
+from primnorm._pool.api.filters import mode_pool as mode_pool
+from primnorm._pool.api.filters import separable_filter as separable_filter
 from primnorm._pool.api.forward import avg_pool as avg_pool
 from primnorm._pool.api.forward import lp_pool as lp_pool
 
@@ -23,7 +26,7 @@ class _Pool(LaidOut, total=False):
 class _MaxPool(_Pool, total=False):
     dilation: Sizes
     ceil_mode: bool
-    padding_mode: PaddingMode | None
+    padding_mode: PaddingModes
     min_count: int | None
 
 class _VarPool(_MaxPool, total=False):

@@ -10,8 +10,7 @@ from primnorm._args.coerce import Array, Axis
 from primnorm._args.layout import Layout
 from primnorm._args.quant import Quant
 from primnorm._call.public import public
-from primnorm._family.geometry import Padding, Sizes
-from primnorm._family.windows import PaddingMode
+from primnorm._family.geometry import Padding, PaddingModes, Sizes
 from primnorm._fusion.arguments import PostOps
 from primnorm._pool import calls
 
@@ -25,7 +24,7 @@ def max_pool(
     *,
     dilation: Sizes = 1,
     ceil_mode: bool = False,
-    padding_mode: PaddingMode | None = None,
+    padding_mode: PaddingModes = None,
     return_indices: bool = False,
     return_taps: bool = False,
     skip_nan: bool = False,
@@ -50,7 +49,7 @@ def max_pool(
         Without `padding_mode`, every window must hold a real element.
     ceil_mode : bool, default False
         Also keep a last window that hangs over the end, as in PyTorch.
-    padding_mode : "edge", "reflect", "symmetric" or "wrap", optional
+    padding_mode : "edge", "reflect", "symmetric" or "wrap", or one for each axis, optional
         Pad with real elements, as `numpy.pad` does. Not with `ceil_mode`.
     return_indices : bool, default False
         Also return each first maximum's position in the flattened spatial axes, as int64.
@@ -99,7 +98,7 @@ def min_pool(
     *,
     dilation: Sizes = 1,
     ceil_mode: bool = False,
-    padding_mode: PaddingMode | None = None,
+    padding_mode: PaddingModes = None,
     return_indices: bool = False,
     return_taps: bool = False,
     skip_nan: bool = False,
@@ -124,7 +123,7 @@ def min_pool(
         Without `padding_mode`, every window must hold a real element.
     ceil_mode : bool, default False
         Also keep a last window that hangs over the end, as in PyTorch.
-    padding_mode : "edge", "reflect", "symmetric" or "wrap", optional
+    padding_mode : "edge", "reflect", "symmetric" or "wrap", or one for each axis, optional
         Pad with real elements, as `numpy.pad` does. Not with `ceil_mode`.
     return_indices : bool, default False
         Also return each first minimum's position in the flattened spatial axes, as int64.
@@ -173,7 +172,7 @@ def avg_pool(
     *,
     dilation: Sizes = 1,
     ceil_mode: bool = False,
-    padding_mode: PaddingMode | None = None,
+    padding_mode: PaddingModes = None,
     count_include_pad: bool | None = None,
     divisor: int | None = None,
     skip_nan: bool = False,
@@ -200,7 +199,7 @@ def avg_pool(
     dilation : int or one int for each spatial axis, default 1
     ceil_mode : bool, default False
         Also keep a last window that hangs over the end.
-    padding_mode : "edge", "reflect", "symmetric" or "wrap", optional
+    padding_mode : "edge", "reflect", "symmetric" or "wrap", or one for each axis, optional
         Pad with real elements, as `numpy.pad` does. Not with `ceil_mode`.
     count_include_pad : bool, optional
         Whether padding counts in the divisor. By default it does, except with ``padding="same"``.
@@ -247,7 +246,7 @@ def lp_pool(
     *,
     dilation: Sizes = 1,
     ceil_mode: bool = False,
-    padding_mode: PaddingMode | None = None,
+    padding_mode: PaddingModes = None,
     skip_nan: bool = False,
     min_count: int | None = None,
     axes: Axis | None = None,
@@ -274,7 +273,7 @@ def lp_pool(
     dilation : int or one int for each spatial axis, default 1
     ceil_mode : bool, default False
         Also keep a last window that hangs over the end.
-    padding_mode : "edge", "reflect", "symmetric" or "wrap", optional
+    padding_mode : "edge", "reflect", "symmetric" or "wrap", or one for each axis, optional
         Pad with real elements, as `numpy.pad` does. Not with `ceil_mode`.
     skip_nan : bool, default False
         Leave out NaN, and padding. A window with nothing else gives NaN.
@@ -316,7 +315,7 @@ def var_pool(
     *,
     dilation: Sizes = 1,
     ceil_mode: bool = False,
-    padding_mode: PaddingMode | None = None,
+    padding_mode: PaddingModes = None,
     ddof: int = 0,
     return_mean: bool = False,
     skip_nan: bool = False,
@@ -343,7 +342,7 @@ def var_pool(
     dilation : int or one int for each spatial axis, default 1
     ceil_mode : bool, default False
         Also keep a last window that hangs over the end.
-    padding_mode : "edge", "reflect", "symmetric" or "wrap", optional
+    padding_mode : "edge", "reflect", "symmetric" or "wrap", or one for each axis, optional
         Pad with real elements, as `numpy.pad` does. Not with `ceil_mode`.
     ddof : int, default 0
         The divisor is the number of elements less this. Where that leaves none, the result is NaN.

@@ -35,6 +35,7 @@ class Delivery(Record):
 class PoolKernel(InlineKernel):
     # Whether its positions count from the very start of a window, or from its first real element.
     counts_padding: ClassVar[bool] = False
+    pads_every_axis: ClassVar[bool] = False  # of the scratch that it reads
 
     reducer: Reducer
     x: Operand  # the elements; or the first part of an earlier pass's partials

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any, ClassVar, Self
 
@@ -12,6 +12,8 @@ from primnorm._fusion.epilogue import Epilogue, Source
 from primnorm._plan.arrays import ArrayInfo
 from primnorm._plan.builder import Builder
 from primnorm._plan.sizes import Size
+from primnorm._plan.views import Nest
+from primnorm._pool.axes import Axes
 from primnorm._pool.kernels.reducer import Reducer, last_pass_only, planner_only
 from primnorm._pool.passes import Pass, choose_passes
 from primnorm._pool.problem import PoolProblem
@@ -28,6 +30,8 @@ class Kind(Reducer):
 
     # Whether scaling its elements by a positive number scales its result by the same.
     commutes_with_scaling: ClassVar[bool] = False
+    # Whether all taps count alike, so that the planner may cut a window up, or join its axes.
+    has_any_shape: ClassVar[bool] = True
 
     skips_nan: bool = False
     min_count: int = planner_only(0)  # with fewer elements a window gives NaN
@@ -81,6 +85,10 @@ class Kind(Reducer):
 
     def passes(self, builder: Builder, problem: PoolProblem) -> list[Pass]:
         return choose_passes(builder, problem.axes, self, problem.has_dense_rows)
+
+    def tile_sizes(self, axes: Axes, passes: Sequence[Pass], sizes: Nest) -> Nest:
+        """Those that the planner has chosen, or others that suit its kernels better."""
+        return sizes
 
     def position_step(self, axis: str, windows: Windows) -> Size:
         """What one tap along an axis adds to a position."""

@@ -26,19 +26,19 @@ _FLOAT_LANES = 16  # in the widest register, which is as quick as a narrower one
 
 
 def copy_stage(plan: PassPlan) -> Stage:
-    nest, spatial, vector = _loops(plan)
+    nest, spatial, vector = loops_of(plan)
     levels = [*plan.tile.levels(nest, spatial, 2), vector]
     kernel = PoolCopy(**plan.fields, lookahead=plan.lookahead(tuning.COPY_LOOKAHEAD))
-    return make_stage(kernel, nest, levels, _row(plan, vector, plan.unroll))
+    return make_stage(kernel, nest, levels, row_across(plan, vector, plan.unroll))
 
 
 def across_stage(plan: PassPlan) -> Stage:
-    nest, spatial, vector = _loops(plan)
+    nest, spatial, vector = loops_of(plan)
     levels, x = [*plan.tile.levels(nest, spatial, 3), vector], plan.x
     pooled = {n: axis for n, axis in enumerate(levels[1:4]) if axis and axis in plan.axes}
     windows = [plan.tile.windows[pooled[n]] if n in pooled else None for n in range(3)]
     unrolling = _unrolling(plan, windows)
-    row = _row(plan, vector, _unroll(plan, unrolling))
+    row = row_across(plan, vector, _unroll(plan, unrolling))
     if unrolling and row.length and (last := windows[-1]):
         pitch = x.stride(levels[3]) * last.dilation
         if same(pitch, row.length * x.stored.size):
@@ -60,13 +60,9 @@ def scan_stage(plan: PassPlan) -> Stage:
     slots = segments.earlier + 1
     others = {a: size for a, size in tile.after(plan.pooled).largest.items() if a != axis}
     totals = tuple(builder.scratch({axis: slots} | others, stored) for stored in formats)
-    nest, spatial, vector = _loops(plan, totals)
-    row = _row(plan, vector, plan.unroll)
+    nest, spatial, vector = loops_of(plan, totals)
+    row = row_across(plan, vector, plan.unroll)
     lanes = {axis: segments.outputs, "lane": row.unrolled_width}
-
-    def down_columns(view: View) -> View:
-        """It goes down a few vectors at a time, so it can neither stream nor spill."""
-        return view.but(streams=None, slack="read" if view.is_scratch else view.slack)
 
     kernel = PoolScan(
         **replace(plan, delivery=map_views(plan.delivery, down_columns)).fields,
@@ -86,7 +82,12 @@ def scan_stage(plan: PassPlan) -> Stage:
     return make_stage(kernel, nest, [*tile.levels(nest, outer, 2), axis, vector], row)
 
 
-def _loops(plan: PassPlan, more: tuple[View, ...] = ()) -> tuple[Nest, list[str], str | None]:
+def down_columns(view: View) -> View:
+    """For a kernel that goes down a few vectors at a time, and so can neither stream nor spill."""
+    return view.but(streams=None, slack="read" if view.is_scratch else view.slack)
+
+
+def loops_of(plan: PassPlan, more: tuple[View, ...] = ()) -> tuple[Nest, list[str], str | None]:
     """The nest, merged inside the pooled axes; its spatial axes; and the axis of its vectors."""
     inner, nest = [*plan.tile.windows, *plan.tile.axes.channel], plan.nest
     split = inner.index(plan.axes[-1]) + 1 if plan.axes else 0
@@ -97,7 +98,7 @@ def _loops(plan: PassPlan, more: tuple[View, ...] = ()) -> tuple[Nest, list[str]
     return outer | run, [*inner[:split], *list(run)[:-1]], list(run)[-1] if run else None
 
 
-def _row(plan: PassPlan, axis: str | None, unroll: int) -> RowShape:
+def row_across(plan: PassPlan, axis: str | None, unroll: int) -> RowShape:
     """A row ends in a vector that overlaps the one before. Pick the width that wastes least."""
     tile, axes = plan.tile, plan.tile.axes
     row, channels = row_shape(tile, plan.kind, unroll), axes.channels

@@ -39,24 +39,24 @@ def blocks_stage(plan: PassPlan) -> Stage:
     # Bytes are summed before they are widened, which leaves registers for a line of results.
     halves_bytes = plan.kind.may_subtract and x.stored.size == 1 and taps[row] == 2
     if halves_bytes and plan.tile.builder.target.register < CACHE_LINE:
-        return _stage(plan, kernel, _unroll_for_narrowing(plan))
-    return _stage(plan, kernel, plan.unroll // 2)
+        return row_stage(plan, kernel, _unroll_for_narrowing(plan))
+    return row_stage(plan, kernel, plan.unroll // 2)
 
 
 def sliding_stage(plan: PassPlan) -> Stage:
-    kernel = PoolSliding(**_sliding_fields(plan))
-    return _stage(plan, kernel, plan.unroll // kernel.stride)
+    kernel = PoolSliding(**sliding_fields(plan))
+    return row_stage(plan, kernel, plan.unroll // kernel.stride)
 
 
 def radix_stage(plan: PassPlan) -> Stage:
     row = sliding_row(plan.tile)
     kernel = PoolRadix(
-        **_sliding_fields(plan),
+        **sliding_fields(plan),
         sparsest=sparsest_power(row.taps),
         gathers=row.stride > tuning.LONGEST_SLIDING_STRIDE,
         work=tuple(_work_rows(plan, stored, plan.unroll, 1)[0] for stored in plan.kind.formats),
     )
-    return _stage(plan, kernel, plan.unroll // row.stride)
+    return row_stage(plan, kernel, plan.unroll // row.stride)
 
 
 def prefixes_stage(plan: PassPlan) -> Stage:
@@ -74,7 +74,7 @@ def prefixes_stage(plan: PassPlan) -> Stage:
         run_length=run and run * width,
         suffixes=tuple(tile.builder.scratch(nest, stored) for stored in plan.kind.formats),
     )
-    return _stage(plan, kernel, unroll=1)
+    return row_stage(plan, kernel, unroll=1)
 
 
 def running_stage(plan: PassPlan) -> Stage:
@@ -100,21 +100,21 @@ def running_stage(plan: PassPlan) -> Stage:
         prefixes=tuple(sums[parts:]),
         zeros=zeros,
     )
-    return _stage(plan, kernel, unroll // along.stride)
+    return row_stage(plan, kernel, unroll // along.stride)
 
 
 def gathered_stage(plan: PassPlan) -> Stage:
     row = plan.tile.windows[plan.tile.axes.row]
     kernel = PoolGathered(**_tabled_fields(plan), taps=row.taps, dilation=row.dilation)
-    return _stage(plan, kernel, unroll=1)
+    return row_stage(plan, kernel, unroll=1)
 
 
 def runs_stage(plan: PassPlan) -> Stage:
     kernel = PoolRuns(**_tabled_fields(plan), lookahead=plan.lookahead(tuning.ROW_LOOKAHEAD))
-    return _stage(plan, kernel, plan.unroll)
+    return row_stage(plan, kernel, plan.unroll)
 
 
-def _stage(plan: PassPlan, kernel: RowByRow, unroll: int) -> Stage:
+def row_stage(plan: PassPlan, kernel: RowByRow, unroll: int) -> Stage:
     tile, axes = plan.tile, plan.tile.axes
     levels = tile.levels(plan.nest, list(axes.windows), 3)
     row = row_shape(tile, plan.kind, unroll, axes.channels)
@@ -136,7 +136,7 @@ def _margins(plan: PassPlan) -> Margins | None:
     return Margins(border=border, start=start, end=end)
 
 
-def _sliding_fields(plan: PassPlan) -> dict[str, Any]:
+def sliding_fields(plan: PassPlan) -> dict[str, Any]:
     axis, row = plan.tile.axes.row, sliding_row(plan.tile)
     return {
         **plan.fields,

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from primnorm._family.windows import Sliding
+from primnorm._family.windows import Sliding, Windows
 from primnorm._plan import tuning
 from primnorm._plan.sizes import Size, is_fixed, maximum, round_up
 from primnorm._plan.views import Nest, View, lookahead_of
@@ -17,7 +17,7 @@ from primnorm._pool.kernels.reducer import Reducer
 from primnorm._pool.kinds.base import Kind
 from primnorm._pool.passes import Pass
 from primnorm._pool.tables import TileTables
-from primnorm._pool.tiling import PoolTile
+from primnorm._pool.tiling import Margins, PoolTile
 from primnorm._simd.prefetch import Lookahead
 from primnorm._simd.spec import RowShape
 
@@ -77,15 +77,23 @@ def sliding_row(tile: PoolTile) -> Sliding:
     return row
 
 
-def row_margins(tile: PoolTile, kind: Kind, reader: Pass) -> tuple[Size, Size]:
-    """The pixels around a row of scratch, if the pass that reads it puts its padding there."""
+def scratch_margins(tile: PoolTile, kind: Kind, reader: Pass) -> Margins:
+    """Around a tile's scratch, if the pass that reads it puts its padding there."""
     axes = tile.axes
+    if reader.kernel.pads_every_axis:
+        return {axis: _all_padding(tile.windows[axis]) for axis in reader.axes}
     is_along = reader.axes == (axes.row,) and axes.has_few_channels(
         tile.builder.target, kind.accumulator.size
     )
     if issubclass(reader.kernel, PoolSliding) or (is_along and tile.windows[axes.row].mode):
-        return padding_margins(tile, kind)
-    return 0, 0
+        return {axes.row: padding_margins(tile, kind)}
+    return {}
+
+
+def _all_padding(windows: Windows) -> tuple[Size, Size]:
+    """With room for one more window: the overhang of `ceil_mode`, or a second row of results."""
+    assert isinstance(windows, Sliding)
+    return windows.before, windows.after + (windows.stride if windows.may_overhang else 1)
 
 
 def padding_margins(tile: PoolTile, kind: Kind) -> tuple[Size, Size]:

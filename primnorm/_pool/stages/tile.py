@@ -16,17 +16,19 @@ from primnorm._pool.kernels.along import PoolCopy, PoolGathered, PoolRadix, Pool
 from primnorm._pool.kernels.base import Delivery, PoolKernel
 from primnorm._pool.kernels.blocks import PoolBlocks
 from primnorm._pool.kernels.prefixes import PoolPrefixes
+from primnorm._pool.kernels.ranking import SearchWindows, SortWindows
 from primnorm._pool.kernels.running import PoolRunning
 from primnorm._pool.kernels.scan import PoolScan
+from primnorm._pool.kernels.weighing import WeighAcross, WeighAlong
 from primnorm._pool.kinds.base import Kind
 from primnorm._pool.passes import Pass
 from primnorm._pool.problem import PoolProblem
-from primnorm._pool.stages import across, along
-from primnorm._pool.stages.pass_plan import PassPlan, row_margins
+from primnorm._pool.stages import across, along, ranking, weighing
+from primnorm._pool.stages.pass_plan import PassPlan, scratch_margins
 from primnorm._pool.tables import TileTables
 from primnorm._pool.tiling import PoolTile
 
-STAGE_MAKERS: dict[type[PoolKernel], Callable[[PassPlan], Stage]] = {
+STAGE_MAKERS: dict[type[PoolKernel], Callable[[PassPlan], Stage | list[Stage]]] = {
     PoolCopy: across.copy_stage,
     PoolAcross: across.across_stage,
     PoolScan: across.scan_stage,
@@ -37,6 +39,10 @@ STAGE_MAKERS: dict[type[PoolKernel], Callable[[PassPlan], Stage]] = {
     PoolRunning: along.running_stage,
     PoolGathered: along.gathered_stage,
     PoolRuns: along.runs_stage,
+    WeighAcross: weighing.across_stage,
+    WeighAlong: weighing.along_stage,
+    SortWindows: ranking.sorting_stages,
+    SearchWindows: ranking.searching_stages,
 }
 
 
@@ -62,7 +68,7 @@ def pool_tile(
                 (kind.with_tables(tables), problem.delivery)
             )
         else:
-            margins = row_margins(tile, kind, passes[number + 1])
+            margins = scratch_margins(tile, kind, passes[number + 1])
             own_kind = kind
             delivery = into_partials([tile.scratch(pooled, f, margins) for f in kind.formats])
         unroll = _unroll(tile, kind, kernel, delivery if is_last_here else None)
@@ -83,7 +89,8 @@ def pool_tile(
                 delivery=box.target(delivery),
                 unroll=unroll,
             )
-            stages.append(STAGE_MAKERS[kernel](plan).only_if(box.exists))
+            made = STAGE_MAKERS[kernel](plan)
+            stages += [s.only_if(box.exists) for s in (made if isinstance(made, list) else [made])]
         inputs = delivery.targets
     return tables.stages() + stages
 

@@ -102,7 +102,7 @@ def test_post_ops_come_after_beta():
 def test_bad_arguments():
     x = np.ones((2, 3), F32)
     assert_refused(pn.apply, "step 0, add", x, pn.post.add([1, 2]), out=np.zeros_like(x))
-    assert_refused(pn.apply, "post_ops", x, np.tanh)
+    assert_refused(pn.apply, "post_ops", x, 3.0)
     assert_refused(pn.apply_backward, "dy", x[:1], x, "relu")
     assert_refused(pn.apply_backward, "div", x, x, pn.post.div(x))
     assert_refused(pn.reorder, "blocked", x, "nc", "nC8c", post_ops="relu")

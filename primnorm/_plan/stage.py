@@ -183,15 +183,17 @@ def with_known_end(
     return row._replace(tail=length % row.unrolled_width)
 
 
-def channel_axis_of(target: Target, nest: Nest, views: Sequence[View], size: int) -> str | None:
+def channel_axis_of(
+    target: Target, nest: Nest, views: Sequence[View], size: int, spreads: bool = True
+) -> str | None:
     """The innermost axis, if it has so few channels that one vector should span several pixels."""
     if len(nest) < 2:
         return None
     *_, outer, inner = nest
     if not tuning.fits_in_vectors(target, nest[inner], size):
         return None
-    is_regular = all(access_of(view, outer, inner, nest[inner]) != "strided" for view in views)
-    return inner if is_regular else None
+    accesses = {access_of(view, outer, inner, nest[inner]) for view in views}
+    return None if "strided" in accesses or ("spread" in accesses and not spreads) else inner
 
 
 def elementwise_stage(
@@ -209,7 +211,7 @@ def elementwise_stage(
     """
     views = list(views_in(kernel))
     nest = merged(nest, views)
-    channel = None if is_general else channel_axis_of(target, nest, views, size)
+    channel = None if is_general else channel_axis_of(target, nest, views, size, kernel.spreads)
     channels = nest[channel] if channel else 1
     pixels = {axis: count for axis, count in nest.items() if axis != channel}
     row = tuning.row_shape(target, size, channels, unroll)

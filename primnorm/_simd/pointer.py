@@ -79,6 +79,7 @@ class Pointer(Traced):
     @property
     def scalar(self) -> Scalar:
         """The one element here, which the kernel must not write."""
+        assert self.operand.access != "spread", "it differs between the pixels of a vector"
         raw = (
             memory.load(self.address, self._raw, unchanging=True)
             if self.held is None

@@ -100,6 +100,8 @@ class Kernel(Record):
     levels: ClassVar[int]
     # Along this level, it is compiled for which operands are constant, so their loads can leave it.
     hoisting_level: ClassVar[int | None] = None
+    # Whether it can take a "spread" operand. It cannot if it reads a pixel's one value as a scalar.
+    spreads: ClassVar[bool] = True
 
     @property
     def fastmath(self) -> frozenset[str]:

@@ -37,6 +37,7 @@ class ResizeAcross(Elementwise):
     """With `taps` it resizes one axis. Without, it picks one row, along any number of axes."""
 
     has_inner_loop = True
+    spreads = False
 
     source: Source
     starts: tuple[Start, ...]

@@ -39,6 +39,8 @@ _MAKERS: dict[Callable[[Source, str], Line], list[str]] = {
     windows.pool: [*_both("max_pool", "avg_pool"), "lp_pool"],
     windows.adaptive_pool: _both("adaptive_max_pool", "adaptive_avg_pool"),
     windows.image_filter: ["max_pool", "min_pool", "avg_pool"],
+    windows.smoothing: ["gaussian_filter", "separable_filter"],
+    windows.ranking: ["median_pool", "mode_pool"],
     windows.rolling: ["max_pool", "avg_pool", "var_pool"],
     windows.resize_picture: ["resize"] * 3,  # one for each method
     windows.resize_batch: _both("resize"),
@@ -88,7 +90,7 @@ def race_table(
 ) -> Results:
     """It prints each line as it finishes."""
     rows = []
-    with _one_thread():
+    with one_thread():
         for label, make in draw(seed, count):
             if is_wanted(label):
                 rows.append(row := race(make(), turns))
@@ -103,7 +105,7 @@ def race_table(
 
 
 @contextmanager
-def _one_thread() -> Iterator[None]:
+def one_thread() -> Iterator[None]:
     libraries: list[tuple[Any, Any]] = [(cv2.getNumThreads(), cv2.setNumThreads)]
     libraries += [(each.get_num_threads(), each.set_num_threads) for each in (pn, torch)]
     for _, set_threads in libraries:

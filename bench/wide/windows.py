@@ -79,6 +79,35 @@ def image_filter(draw: Source, name: str) -> Line:
     return Line(ours, {"opencv": partial(function, x, np.ones((side, side), np.uint8))})
 
 
+def smoothing(draw: Source, name: str) -> Line:
+    (x, layout), sigma = draw.picture(PIXELS), draw.between(7, 100) / 10
+    options: dict[str, Any] = {"padding_mode": "reflect", "layout": layout, "dtype": x.dtype.name}
+    side = 2 * int(4 * sigma + 0.5) + 1
+    if name == "gaussian_filter":
+        theirs = partial(cv2.GaussianBlur, x, (side, side), sigma)
+        return Line(partial(pn.gaussian_filter, x, sigma, **options), {"opencv": theirs})
+    weights = np.bartlett(side + 2)[1:-1] / (side // 2 + 1)
+    theirs = partial(cv2.sepFilter2D, x, -1, weights, weights)
+    return Line(partial(pn.separable_filter, x, [weights] * 2, **options), {"opencv": theirs})
+
+
+def ranking(draw: Source, name: str) -> Line:
+    if name == "mode_pool":  # a level of a pyramid of labels, against one-hot votes
+        (x, layout), count = draw.picture(["uint8", "uint16"]), draw.between(2, 12)
+        x = x[: len(x) // 2 * 2, : x.shape[1] // 2 * 2] % count
+
+        def vote() -> Any:
+            corners = [x[row::2, column::2] for row in range(2) for column in range(2)]
+            votes = [sum((c == label).view(np.uint8) for c in corners) for label in range(count)]
+            return np.argmax(votes, 0)
+
+        return Line(partial(pn.mode_pool, x, 2, layout=layout), {"numpy": vote})
+    x, layout = draw.picture(PIXELS)
+    side = draw.between(1, 7 if x.dtype == np.uint8 else 2) * 2 + 1  # OpenCV has no others
+    ours = partial(pn.median_pool, x, side, 1, side // 2, padding_mode="edge", layout=layout)
+    return Line(ours, {"opencv": partial(cv2.medianBlur, x, side)})
+
+
 def rolling(draw: Source, name: str) -> Line:
     dtype = draw.choice(["float32", "float64"])
     count, series = draw.elements(dtype), draw.choice([1, 1, draw.between(2, 500)])

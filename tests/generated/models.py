@@ -12,7 +12,7 @@ from collections import defaultdict
 import numpy as np
 from hypothesis import strategies as st
 
-from tests.safety.calls import RECIPES, make, norm_call, pool_call, resize_call
+from tests.safety.calls import RECIPES, filter_call, make, norm_call, pool_call, resize_call
 from tests.support import BF16, F16, F32, F64, I32, U8
 
 LARGEST_INPUT = 30_000  # elements
@@ -20,6 +20,7 @@ FLOATS = [F32] * 5 + [F64, F64, F16, BF16]
 ANY_TYPE = [*FLOATS, U8, I32, "int64", "bool"]
 # A recipe's data is of any type, but for these, whose `x` has a type or a range of its own.
 KEEP_THEIR_DATA = "gguf.quantize", "cast"
+PADDING_MODES = "edge", "reflect", "symmetric", "wrap"
 
 channel_counts = st.sampled_from([*range(1, 10), *range(1, 10), 12, 16, 17, 33, 70])
 lengths = st.sampled_from([1, 1, 1, 2, 2, 3]) | st.integers(1, 16) | st.integers(1, 70)
@@ -63,7 +64,7 @@ def window_options(draw, parameters, rank):
     extras = {
         "dilation": st.just(2),
         "ceil_mode": st.just(options["padding"] != "same"),
-        "padding_mode": st.sampled_from(["edge", "reflect", "symmetric", "wrap"]),
+        "padding_mode": st.sampled_from(PADDING_MODES),
         "return_indices": flags,
         "count_include_pad": flags,
         "divisor": st.integers(1, 6),
@@ -76,6 +77,15 @@ def window_options(draw, parameters, rank):
     return options | ({extra: draw(extras[extra])} if extra else {})
 
 
+def filter_options(draw, parameters, rank):
+    options = {"padding_mode": draw(st.sampled_from(PADDING_MODES))}
+    if "sigma" in parameters:
+        sigma = st.tuples(*[st.sampled_from([0, 0.2, 0.5, 1, 3, 10])] * rank)
+        return options | {"sigma": draw(sigma), "skip_nan": draw(flags)}
+    weights = st.lists(st.sampled_from([-2, -0.3, 0, 0.7, 1]), min_size=1, max_size=9).map(tuple)
+    return options | {"weights": [draw(weights) for _ in range(rank)]}
+
+
 def _laid_out_model(draw, example):
     """For a function like that of the `example`."""
     name, parameters = example.name, example.parameters
@@ -86,6 +96,10 @@ def _laid_out_model(draw, example):
     )
     if "kernel" in parameters:
         options |= window_options(draw, parameters, rank)
+    if name.endswith("filter"):
+        options |= filter_options(draw, parameters, rank)
+    if name == "mode_pool":
+        options["types"] = U8
     if "groups" in parameters:
         options["groups"] = draw(st.sampled_from([n for n in range(1, 71) if channels % n == 0]))
     if "stats" in parameters and draw(flags):
@@ -100,6 +114,8 @@ def _laid_out_model(draw, example):
         shape, sizes = shapes(draw, tag, channels, rank), shapes(draw, tag, channels, rank)[2:]
         if "method" in parameters:
             return lambda rng: resize_call(rng, name, shape, sizes, tag, **options)
+        if name.endswith("filter"):
+            return lambda rng: filter_call(rng, name, shape, tag, **options)
         if "eps" in parameters:
             return lambda rng: norm_call(rng, name, shape, tag, **options)
         adapted = {} if "kernel" in parameters else {"output_size": tuple(min(n, 9) for n in sizes)}
@@ -129,6 +145,8 @@ def draw_dtype(draw, name):
     """That of `x`, or None for the model's own."""
     if name in KEEP_THEIR_DATA:
         return None
+    if name == "mode_pool":
+        return draw(st.sampled_from([None, *ANY_TYPE[len(FLOATS) :]]))
     return draw(st.sampled_from([None] * 3 + (FLOATS if takes_only_floats(name) else ANY_TYPE)))
 
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from tests.reference import filters
 from tests.reference.narrowing import widen
 
 PADDING = -1  # counts in a divisor if the caller says so
@@ -128,6 +129,15 @@ def reduce_present(kind, x, table, skip_nan=False, p=None):
         initial = np.inf if kind == "min" else -np.inf
         y = getattr(values, kind)(axis=-1, where=present, initial=initial)
     return np.where(count, y, np.nan)
+
+
+def rank(kind, x, table, skip_nan=False):
+    """The "median" or "mode" of each window's real elements."""
+    values = _gather(x, table, 0)
+    is_real = np.broadcast_to(table >= 0, values.shape)
+    if kind == "mode":
+        return filters.mode(values, is_real)
+    return filters.median(values, is_real, skip_nan)
 
 
 def max_pool_backward(dy, shape, indices):

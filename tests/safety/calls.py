@@ -25,6 +25,7 @@ from tests.support import (
     SMALL_FLOATS,
     SMALL_INTEGERS,
     U8,
+    Case,
     NormCase,
     PoolCase,
     ResizeCase,
@@ -145,6 +146,10 @@ def pool_call(rng, name, shape, tag=None, types=F32, extra=(), **options):
     if "dy" in keys:
         options.pop("output_size", None)
     return _laid_out(name, case, arrays, **options)
+
+
+def filter_call(rng, name, shape, tag=None, types=F32, **options):
+    return _laid_out(name, Case(shape, tag), {"x": sample(rng, shape, types)}, **options)
 
 
 def resize_call(rng, name, shape, size, tag=None, types=F32, **options):
@@ -282,6 +287,9 @@ OTHER_KERNELS = {
     "wrapped_box_avg_pool": lambda r, m, n: pool_call(
         r, "avg_pool", (1, 1, m, n), "hw", U8, kernel=(5, 9), padding_mode="wrap", **BOX_FILTER
     ),
+    "gaussian_filter": lambda r, m, n: filter_call(r, "gaussian_filter", (1, 2, m, n), sigma=1.5),
+    "median_pool": partial(_planes, "median_pool", padding_mode="edge", **OVERLAPPING),
+    "mode_pool": partial(_planes, "mode_pool", types=U8, kernel=(3, 5), stride=1, padding="same"),
     "moments_skipping_nan": partial(_matrix, "moments", axis=1, skip_nan=True),
     "float64_norm_backward": lambda r, m, n: _with_stats(
         _rows("rms_norm_backward", r, m, n, types=F64)
@@ -348,6 +356,9 @@ OTHER_FUNCTIONS = {
     },
     "min_pool": partial(_pixels, "min_pool", **OVERLAPPING),
     "lp_pool": partial(_planes, "lp_pool", p=2, **OVERLAPPING),
+    "separable_filter": lambda r, m, n: filter_call(
+        r, "separable_filter", (1, 3, m, n), "hwc", U8, weights=[(1, 2, 1), (-1, 1)]
+    ),
     "log_softmax": partial(_softmax, "log_softmax", types=BF16, mask=F32),
     "apply": partial(_applied, "apply", types=F16),
     "small_planes_max_pool": lambda r, m, n: pool_call(r, "max_pool", (1, n, m, 6), kernel=2),

@@ -6,12 +6,13 @@ An argument named `operand` stands for `post_ops=pn.post.mul(operand)`.
 import numpy as np
 
 import primnorm as pn
-from tests.reference import blocks, calibration, layouts, narrowing, pool, post, softmax
+from tests.reference import blocks, calibration, filters, layouts, narrowing, pool, post, softmax
 from tests.reference.narrowing import along, is_integer, narrow, widen
 from tests.support import (
     F32,
     F64,
     I8,
+    Case,
     NormCase,
     PoolCase,
     ResizeCase,
@@ -57,6 +58,8 @@ def verify(name, arguments, result):
         _softmax(name, given, *results)
     elif name.startswith("resize"):
         _resize(name, given, *results)
+    elif name.endswith("filter"):
+        _filter(given, *results)
     elif name.startswith("apply"):
         _apply(name, given, *results)
     else:
@@ -220,6 +223,9 @@ def _pool(name, given, first, second=None):
         case.assert_stored(first, var, 2e-5 * var + _underflow(first), _steps(given))
         if second is not None:
             assert_close(case.read(second, case.result_shape), mean, 4e-7 * largest)
+    elif name in ("median_pool", "mode_pool"):
+        exact = pool.rank(name.removesuffix("_pool"), x, case.table, skips_nan)
+        case.assert_stored(first, exact, 2.0**-52 * abs(exact), _steps(given))
     elif name in ("min_pool", "lp_pool") or skips_nan:
         kind, divisor = name.split("_")[-2], given.get("divisor")
         exact, size = (
@@ -238,6 +244,19 @@ def _pool(name, given, first, second=None):
         if given.get("return_indices") or given.get("return_taps"):
             expected = maxima.taps if given.get("return_taps") else maxima.indices
             np.testing.assert_array_equal(case.read(second, case.result_shape), expected)
+
+
+def _filter(given, first):
+    x = widen(_logical(given["x"], given.get("layout")))
+    case, axes = Case(x.shape, _tag(given.get("layout"))), range(2, x.ndim)
+    mode = given.get("padding_mode", "symmetric")
+    if "sigma" in given:
+        options = given["sigma"], axes, mode, given.get("skip_nan")
+        exact, size = (filters.gaussian(a, *options) for a in (x, abs(x)))
+    else:
+        exact = filters.correlate(x, given["weights"], axes, mode)
+        size = filters.correlate(abs(x), list(map(np.abs, given["weights"])), axes, mode)
+    case.assert_stored(case.read(first, x.shape), exact, 4e-6 * size, _steps(given))
 
 
 def _pool_over_axes(name, given, *results):

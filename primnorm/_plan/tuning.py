@@ -252,12 +252,24 @@ IN_LANES_WORK = 3  # times a plain pool's, with its two transpositions
 WEIGHED_ROWS = 4  # of outputs, that share each load of a filter's input
 TALLEST_WEIGHED_TILE = 32  # rows, down which the inputs of long windows stay in cache
 MOST_RANKED_TAPS = 729  # of a median or a mode, whose time grows with them
+FEWEST_RANKED_ROWS = 16  # in a tile of a picture, which repay the copy of its halo
 MOST_SORTED_MODE_TAPS = 9  # with more, counting each label that is there is quicker
 
 
 def weighed_registers(target: Target) -> int:
     """For the sums of a filter: half of all."""
     return 16 if target.register == CACHE_LINE else 8
+
+
+def sorted_rows(taps: int) -> int:
+    """Of results, that share sorted taps. Only small windows leave registers for more than two."""
+    return 4 if taps <= 9 else 2
+
+
+def searched_vectors(target: Target, taps: int) -> int:
+    """Of windows, side by side. Their taps should stay in L1, but one alone waits for its count."""
+    fitting = max(2, 3 * target.l1 // (4 * taps * target.register))
+    return min(target.unroll, 1 << fitting.bit_length() - 1)
 
 
 def most_sorted_taps(size: int) -> int:

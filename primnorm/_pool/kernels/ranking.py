@@ -93,8 +93,13 @@ class _Ranking(PoolKernel):
 
             def rank_row(w: Vector) -> None:
                 here = self[plane, d, h, w]
+                prefetches = [
+                    self[plane, d, h, w + n].lookahead.along_row() for n in range(rows_at_once)
+                ]
 
                 def step(at: Span, _: State) -> State:
+                    for prefetch in prefetches:
+                        prefetch(at)
                     rank(here, at)
                     return ()
 
@@ -104,26 +109,40 @@ class _Ranking(PoolKernel):
 
 
 class SortWindows(_Ranking):
-    """Small windows, by a network. Two rows of results may share the sorting of common taps."""
+    """Small windows, by a network.
+
+    Rows of results share the sorting of each slice of taps, and in pairs the merging of slices.
+    """
 
     taps: tuple[int, ...]  # for each pooled axis
     paired_axis: int | None  # the one among them that the last spatial level steps along, by a tap
+    rows_at_once: int  # even, if there is such an axis
+    row_pitch: int | None  # the last of the `pitches`, if it is fixed, which spares registers
 
     def run(self) -> None:
-        self._each_row(1 if self.paired_axis is None else 2, lambda here, at: here._rank(at))
+        self._each_row(self.rows_at_once, lambda here, at: here._rank(at))
 
     def _slice(self, source: Pointer, at: Span, number: int) -> list[Vector]:
         """The taps that have this number along the paired axis, or the first."""
-        ranges: list[Sequence[int]] = [range(count) for count in self.taps]
-        ranges[self.paired_axis or 0] = [number]
-        offsets = (sum(map(operator.mul, self.pitches, tap)) for tap in itertools.product(*ranges))
+        ranges: list[Sequence[Any]] = [range(count) for count in self.taps]
+        axis, pitches = (
+            self.paired_axis or 0,
+            [*self.pitches[:-1], self.row_pitch or self.pitches[-1]],
+        )
+        # What lies beyond the tile's last window is not read.
+        last = self.sizes[3] - self.indices[3] + self.taps[axis] - 2
+        ranges[axis] = [number if number < self.taps[axis] else minimum(last, index(number))]
+        offsets = (sum(map(operator.mul, pitches, tap)) for tap in itertools.product(*ranges))
         return [self._load(source, at, offset) for offset in offsets]
 
     def _rank(self, at: Span) -> None:
-        length, is_paired = self.taps[self.paired_axis or 0], self.paired_axis is not None
-        slices = [networks.ordered(self._slice(self.x, at, n)) for n in range(length + is_paired)]
-        shared = networks.merged_all(slices[1:length])
-        for row, own in enumerate(slices[::length]):
+        length = self.taps[self.paired_axis or 0]
+        slices = [networks.ordered(self._slice(self.x, at, n)) for n in range(length - 1)]
+        for row in range(self.rows_at_once):
+            slices.append(networks.ordered(self._slice(self.x, at, row + length - 1)))
+            if row % 2 == 0:
+                shared = networks.merged_all(slices[row + 1 :])
+            own = slices[-1] if row % 2 else slices[row]
             presence = [
                 each
                 for source in self.x_others

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -11,6 +12,9 @@ from primnorm._fusion.epilogue import Epilogue
 from primnorm._plan import tuning
 from primnorm._plan.arrays import ArrayInfo
 from primnorm._plan.builder import Builder
+from primnorm._plan.sizes import maximum, minimum, round_up
+from primnorm._plan.views import Nest
+from primnorm._pool.axes import Axes
 from primnorm._pool.kernels.along import PoolCopy
 from primnorm._pool.kernels.ranking import Ranked, SearchWindows, SortWindows
 from primnorm._pool.kernels.reducer import Load, Partial, last_pass_only
@@ -72,6 +76,13 @@ class _Ranking(Kind):
         )
         kernel = SortWindows if axes.taps <= most else SearchWindows
         return [Pass(PoolCopy), Pass(kernel, pooled or (axes.row,))]
+
+    def tile_sizes(self, axes: Axes, passes: Sequence[Pass], sizes: Nest) -> Nest:
+        if len(axes.windows) != 2:
+            return sizes
+        column, windows = next(iter(axes.windows.items()))
+        rows = round_up(maximum(sizes[column], tuning.FEWEST_RANKED_ROWS), tuning.sorted_rows(1))
+        return {**sizes, column: minimum(rows, windows.outputs)}
 
     def most_unroll(self, loops_over_taps: bool) -> int | None:
         return None

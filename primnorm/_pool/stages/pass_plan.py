@@ -31,6 +31,7 @@ class PassPlan:
     pooled: Collection[str]  # once it has
     nest: Nest  # of what it delivers
     unroll: int
+    elements: View  # that the tile's first pass reads
     # The fields that all kernels have.
     reducer: Reducer  # the kind, with just what this pass needs
     x: View
@@ -91,9 +92,9 @@ def scratch_margins(tile: PoolTile, kind: Kind, reader: Pass) -> Margins:
 
 
 def _all_padding(windows: Windows) -> tuple[Size, Size]:
-    """With room for one more window: the overhang of `ceil_mode`, or a second row of results."""
+    """With room for the overhang of `ceil_mode`."""
     assert isinstance(windows, Sliding)
-    return windows.before, windows.after + (windows.stride if windows.may_overhang else 1)
+    return windows.before, windows.after + (windows.stride if windows.may_overhang else 0)
 
 
 def padding_margins(tile: PoolTile, kind: Kind) -> tuple[Size, Size]:

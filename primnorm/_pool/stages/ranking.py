@@ -6,13 +6,14 @@ import math
 from typing import Any
 
 from primnorm._plan import tuning
-from primnorm._plan.sizes import same
+from primnorm._plan.sizes import is_fixed, same
 from primnorm._plan.stage import Stage, make_stage
-from primnorm._plan.views import View, innermost, map_views, merged, views_in
+from primnorm._plan.views import View, innermost, lookahead_of, map_views, merged, views_in
 from primnorm._pool.kernels.ranking import FillPadding, SearchWindows, SortWindows
 from primnorm._pool.stages.across import down_columns, row_across
 from primnorm._pool.stages.pass_plan import PassPlan, row_shape
 from primnorm._simd.formats import UINT8, UINT16
+from primnorm._simd.prefetch import Lookahead
 from primnorm._simd.spec import RowShape
 
 
@@ -20,16 +21,29 @@ def sorting_stages(plan: PassPlan) -> list[Stage]:
     loops, windows = _Loops(plan, unroll=1), plan.tile.windows
     last = loops.levels[3]
     is_paired = last in plan.axes and windows[last].advance == windows[last].dilation == 1
+    fields = loops.fields(is_paired)
+    row_pitch = fields["pitches"][-1]
     kernel = SortWindows(
-        **loops.fields(is_paired),
+        **fields,
+        lookahead=_next_tile(plan, last) if is_paired and loops.step == 1 else Lookahead(),
+        rows_at_once=tuning.sorted_rows(math.prod(fields["taps"])) if is_paired else 1,
+        row_pitch=row_pitch if is_fixed(row_pitch) else None,
         paired_axis=plan.axes.index(last) if is_paired else None,
     )
     return [*_padding_stages(plan), loops.stage(kernel)]
 
 
+def _next_tile(plan: PassPlan, axis: str) -> Lookahead:
+    """Sorting takes about as long as the copy before it waits for memory, so the two overlap."""
+    x, tile = plan.elements, plan.tile
+    is_far = tile.axes.volume * x.stored.size > tile.builder.target.l2 // 2
+    return lookahead_of([x], is_far, tile.inputs.sizes[axis] * x.stride(axis))
+
+
 def searching_stages(plan: PassPlan) -> list[Stage]:
-    loops, key = _Loops(plan, min(plan.unroll, plan.tile.builder.target.unroll)), plan.x.stored
     taps = math.prod(plan.tile.windows[axis].taps for axis in plan.axes)
+    unroll = min(plan.unroll, tuning.searched_vectors(plan.tile.builder.target, taps))
+    loops, key = _Loops(plan, unroll), plan.x.stored
     lanes = loops.row.unrolled_width * loops.row.channels
     work = plan.tile.builder.scratch({"lane": taps * lanes}, key)
     kernel = SearchWindows(

@@ -54,7 +54,7 @@ def pool_tile(
     Either may be this tile's scratch, if other stages of the phase come before or after.
     """
     inputs = tile.inputs.of_arrays((problem.source.x, *problem.source_others))
-    stages = list[Stage]()
+    stages, elements = list[Stage](), inputs[0]
     if problem.prologue:
         stages, elements = problem.prologue(tile, problem.source)
         inputs = (elements,)
@@ -88,6 +88,7 @@ def pool_tile(
                 x_others=inputs[1:],
                 delivery=box.target(delivery),
                 unroll=unroll,
+                elements=elements,
             )
             made = STAGE_MAKERS[kernel](plan)
             stages += [s.only_if(box.exists) for s in (made if isinstance(made, list) else [made])]

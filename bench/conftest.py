@@ -25,7 +25,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--peers", help=f"'none', or some of {','.join(ALL_PEERS)} (default: those installed)")
     add("--baseline", type=Path, help="fail where primnorm is slower than in this --benchmark-json")
     add("--tolerance", type=float, default=DEFAULT_TOLERANCE, help="the slowdown that fails")
-    add("--publish", action="store_true", help="write the targets' figures to docs/results.md")
+    add("--publish", action="store_true", help="write the targets' figures to results.md")
     add("--slow-down", metavar="REGEX", help="do these workloads twice per call, as a drill")
 
 
@@ -77,9 +77,12 @@ def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
 
 def _publish(name: str, figures: Sequence[Figure]) -> None:
     """Each file has a section of its own, so that it can be measured alone."""
-    rows = [[each.label, f"{each.value:,.2f}"] for each in figures]
+    rows = [
+        [each.label, f"{each.value:,.2f}" if each.is_met else f"**{each.value:,.2f}**", each.target]
+        for each in figures
+    ]
     origin = f"`pytest bench/{name} --publish`. {machine.hardware()}."
-    text = f"### {name}\n\n{origin}\n\n{markdown.table(['Measure', 'Figure'], rows)}"
+    text = f"### {name}\n\n{origin}\n\n{markdown.table(['Measure', 'Figure', 'Target'], rows)}"
     markdown.replace_section(markdown.DOCS / "results.md", name, text)
 
 

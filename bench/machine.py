@@ -46,7 +46,8 @@ def hardware() -> str:
     cpuinfo = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
     cpu = model[1] if model else platform.processor() or "unknown CPU"
-    return f"{cpu} ({platform.machine()}), {usable_cores()} cores, {platform.system()}"
+    cores = f"{usable_cores()} core{'s' * (usable_cores() > 1)}"
+    return f"{cpu} ({platform.machine()}), {cores}, {platform.system()}"
 
 
 def version(library: str) -> str:

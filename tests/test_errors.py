@@ -272,3 +272,12 @@ def test_pack_weights():
     assert_refused(pn.pack_weights, r"src|dst|\bo\b", X, "nchw", "nhwc")
     assert_refused(pn.pack_weights, "zero.point", X, "oihw", "hwio", dst_quant=pn.Quant(1.0, 3))
     assert_refused(pn.pack_weights, "scale_adjust", X, "oihw", "hwio", scale_adjust=np.nan)
+
+
+def test_a_newcomer_is_shown_the_way():
+    volume = ones(4, 6, 8)
+    assert_refused(pn.max_pool, "did you mean 'dhw'", volume, 2, layout="zyx")
+    assert_refused(pn.resize, "space..? .*axes=", volume, 2, layout="hyx")
+    assert_refused(pn.gaussian_filter, "get_axis_num", volume, 2, axes=("y", "x"))
+    softmax = pn.prepare(pn.softmax, volume, mask=volume > 0)
+    assert_refused(softmax, r"primnorm.softmax\(..., mask=", volume, mask=volume > 0)

@@ -14,9 +14,8 @@ import statistics
 import sys
 from pathlib import Path
 
-from bench import machine
 from bench.chains import contenders
-from bench.chains.race import fits_the_cache, race
+from bench.chains.race import fits_the_cache, race, results_of
 from bench.cli import new_parser
 
 
@@ -36,8 +35,7 @@ def main() -> int:
         speedup = f"{row['speedup']:7.2f}" if "speedup" in row else ""
         print(f"{row['workload']:34}", *times, speedup, *row["faults"], flush=True)
     if args.json:
-        results = {"table": "chains", "machine": machine.hardware(), "rows": rows}
-        args.json.write_text(json.dumps(results, indent=1))
+        args.json.write_text(json.dumps(results_of(rows), indent=1))
     if speedups := {row["workload"]: row["speedup"] for row in rows if "speedup" in row}:
         cached = [each for line, each in speedups.items() if fits_the_cache(line)] or [float("nan")]
         print(

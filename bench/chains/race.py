@@ -8,15 +8,29 @@ from functools import partial
 
 import numpy as np
 
-from bench import timing
+from bench import machine, timing
 from bench.chains import contenders
 from bench.chains.contenders import PEERS
 from bench.race import worker
-from bench.race.scoreboard import HOPELESS, Row
+from bench.race.scoreboard import HOPELESS, Results, Row
+
+TITLE = "chains"
 
 
 def fits_the_cache(line: str) -> bool:
     return 4 * sum(map(math.prod, contenders.table()[line][1])) < 16e6
+
+
+def race_table(turns: int) -> Results:
+    rows = list(race(list(contenders.table()), turns, contenders.NAMES))
+    return results_of(rows)
+
+
+def results_of(rows: list[Row]) -> Results:
+    """In a report, our time is that of a call that allocates."""
+    for row in rows:
+        row["us"]["primnorm_new"] = row["us"].pop("primnorm")
+    return {"table": TITLE, "machine": f"{machine.hardware()}.", "rows": rows}
 
 
 def race(lines: Sequence[str], turns: int, names: Sequence[str]) -> Iterator[Row]:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from bench import markdown, streams
 from bench.race import random_workloads, workload
 from bench.race.scoreboard import Results
+from bench.report.tables import is_wide
 
 # What the program does, and whom it meets.
 _REPEATED = "Repeats one call", "The fastest of the seven"
@@ -15,7 +16,9 @@ _PAUSED = "Does 1 ms of other work between calls", "The same"
 _RANDOM = "Repeats a call of a random shape", "The same"
 _OTHERS = {
     streams.TITLE: ("Gives each call a new size", "PyTorch"),
-    "images": ("Filters an image", "OpenCV"),
+    "chains": ("Runs a function under `fuse`", "`torch.compile`, `jax.jit` and PyTorch"),
+    "wide": ("Calls any function, on one thread", "PyTorch, NumPy, OpenCV and bottleneck"),
+    "images": ("Pools an image", "OpenCV"),
     "resizes": ("Resizes an image", "Pillow, PyTorch and OpenCV"),
     "one_core": ("Runs on one core, in cache", "Hand-written C"),
 }
@@ -39,7 +42,7 @@ def _kind(race: Results) -> tuple[str, str]:
         return _PAUSED if race.get("gap") else _REPEATED
     if name.startswith(random_workloads.TITLE):
         return _RANDOM
-    return _OTHERS.get(name, (name, "The fastest peer"))
+    return _OTHERS.get("wide" if is_wide(race) else name, (name, "The fastest peer"))
 
 
 def _figures(speedups: Sequence[float]) -> list[str]:

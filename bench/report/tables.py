@@ -10,8 +10,9 @@ import numpy as np
 from bench import markdown
 from bench.machine import TITLES
 from bench.race import random_workloads
-from bench.race.contenders import PEERS, RIVALS
+from bench.race.contenders import PEERS
 from bench.race.scoreboard import Results, Row, by_family
+from bench.wide import TITLE as WIDE_TITLE
 
 HEADINGS = {
     "workloads": "Main workloads",
@@ -20,8 +21,14 @@ HEADINGS = {
     "images": "Images",
     "resizes": "Resizing",
     "one_core": "One core, against plain C",
+    "chains": "Fused functions",
 }
-_PEER_TITLES = TITLES | {"plain_c": "Plain C"}
+_PEER_TITLES = TITLES | {
+    "plain_c": "Plain C",
+    "inductor": "`torch.compile`",
+    "bottleneck": "bottleneck",
+    "rewritten": "Rewritten into post-ops",
+}
 _OUR_TITLES = {"primnorm": "`out=`", "primnorm_new": "Allocating"}
 # Only oneDNN names its kernels. Another peer counts as tuned if it beats oneDNN's fallback by this.
 TUNED_MARGIN = 2
@@ -47,6 +54,9 @@ def section(races: Sequence[Results]) -> str:
         parts += [f"### {heading(race)}", race["machine"]]
         if race["table"].startswith(random_workloads.TITLE):
             parts += _distribution(race["rows"])
+        elif is_wide(race):
+            lost = [row for row in race["rows"] if row["speedup"] < 1]
+            parts += [_summary("Speedup over the fastest peer", race["rows"]), *_lost(lost)]
         else:
             parts += _every_line(race["rows"], paused.get(race["table"], []))
     return "\n\n".join(parts)
@@ -74,7 +84,15 @@ def _distribution(rows: Sequence[Row]) -> list[str]:
         for family, speedups in by_family(rows).items()
     ]
     lost = [row for row in rows if row.get("speedup", 1) < 1]
-    return [markdown.table(header, families), *(["The lost lines:", _table(lost)] if lost else [])]
+    return [markdown.table(header, families), *_lost(lost)]
+
+
+def _lost(rows: Sequence[Row]) -> list[str]:
+    return ["The lost lines:", _table(rows)] if rows else []
+
+
+def is_wide(race: Results) -> bool:
+    return race["table"].startswith(WIDE_TITLE)
 
 
 def _table(rows: Sequence[Row], paused: Sequence[Row] = ()) -> str:
@@ -119,7 +137,11 @@ def _summary(title: str, rows: Sequence[Row]) -> str:
 
 
 def _cells(row: Row, with_pauses: float | None) -> dict[str, str]:
-    peers = {_PEER_TITLES[peer]: _speedup(row["speedups"].get(peer)) for peer in RIVALS}
+    peers = {
+        title: _speedup(row["speedups"].get(peer))
+        for peer, title in _PEER_TITLES.items()
+        if peer != "primnorm"
+    }
     if not row.get("onednn_tuned", True):
         peers[TITLES["onednn"]] += " †"
     return {

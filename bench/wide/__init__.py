@@ -1,1 +1,3 @@
 """Every public function, beside the call that a user would otherwise make."""
+
+TITLE = "Every function, seed "

@@ -15,10 +15,9 @@ import torch
 import primnorm as pn
 from bench import machine, timing
 from bench.race.scoreboard import HOPELESS, Results, Row
-from bench.wide import conversions, norms, windows
+from bench.wide import TITLE, conversions, norms, windows
 from bench.wide.source import Line, Source
 
-TITLE = "Every function, seed "
 COUNT = 200
 _SAMPLE = 4096  # values
 _TOLERANCE = 0.03  # enough to tell that both sides do the same job

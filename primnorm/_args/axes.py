@@ -75,11 +75,16 @@ class NamedAxes:
 
     def _read(self, layout: Layout, shape: tuple[int, ...]) -> list[str]:
         blocked = [letter for letter, _ in layout._blocks]
-        if not set(layout._letters) <= set("ncdhw") or blocked not in ([], ["c"]):
+        if not set(layout._letters) <= set("ncdhw"):
+            renamed = layout.tag.translate(str.maketrans("zyxt", "dhwn"))
+            fits = set(renamed) <= set("ncdhw") and len(set(renamed)) == len(renamed)
             raise ValueError(
-                f"layout {layout.tag!r} must have only the letters n, c, d, h and w,"
-                " and at most one block, of c"
+                f"layout {layout.tag!r} must have only the letters n (batch), c (channels), and d, h"
+                f" and w (space){f'; did you mean {renamed!r}?' if fits else '.'}"
+                " A pool, filter or resize can take the numbers of its axes as axes= instead"
             )
+        if blocked not in ([], ["c"]):
+            raise ValueError(f"layout {layout.tag!r} must have at most one block, of c")
         self.true_sizes.read(layout, "x", shape)
         self.block = layout._block("c") if blocked else 0
         return [*layout._letters, *[LANE] * len(blocked)]

@@ -220,13 +220,20 @@ def dtype_key(value: Any, name: str = "dtype") -> Any:
     return value if is_plain else as_dtype(value, name)
 
 
+_AXIS_BY_NAME = (
+    ". Axes go by number: xarray's x.get_axis_num(names) gives those of named dimensions,"
+    " and letters such as 'hwc' go in layout=, where a function has it"
+)
+
+
 def as_int(value: Any, name: str) -> int:
     if not isinstance(value, bool | np.bool_):
         try:
             return operator.index(value)
         except TypeError:
             pass
-    raise TypeError(f"{name} must be an integer; got {brief(value)}")
+    hint = _AXIS_BY_NAME if isinstance(value, str) and name in ("axis", "axes") else ""
+    raise TypeError(f"{name} must be an integer; got {brief(value)}{hint}")
 
 
 def as_ints(value: Any, name: str, depth: int = 1) -> Any:

@@ -106,7 +106,14 @@ class PreparedCall:
         has_sum_out = self._arguments.get("sum_out") is not None
         self._is_direct = not has_sum_out and not _reads_an_array(self._arguments, held)
 
-    def __call__(self, *arrays: Any, out: Any = None, sum_out: Any = None) -> Any:
+    def __call__(self, *arrays: Any, out: Any = None, sum_out: Any = None, **others: Any) -> Any:
+        if others:
+            name, keyword = self._function.__name__, next(iter(others))
+            raise TypeError(
+                f"this prepared {name} keeps the options that it was made with, and takes no"
+                f" {keyword}=. Call primnorm.{name}(..., {keyword}=...) itself, which finds its"
+                " kernels ready if a call of that kind has been prepared"
+            )
         if len(arrays) >= len(self._others):
             raise TypeError(
                 f"this prepared {self._function.__name__} takes at most {len(self._leading)}"

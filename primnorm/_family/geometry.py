@@ -129,7 +129,7 @@ class Geometry(NamedTuple):
 
 def check_default_layout(shape: tuple[Size, ...], name: str, sizes: Any, verb: str) -> None:
     """`sizes` is the argument of that name, with one value or one for each spatial axis."""
-    shown = f"{name}={sizes}" if name not in ("weights", "sigma") else f"these {name}"
+    shown = {"weights": "these weights", "sigma": "this sigma"}.get(name, f"{name}={sizes}")
     if isinstance(sizes, tuple) and not 1 <= len(sizes) <= 3:
         raise ValueError(
             f"{name} must have one entry for each of 1 to 3 spatial axes, and none for the"

@@ -1,1 +1,1 @@
-"""Benchmarks of primnorm. Run them from the repository root: see docs/benchmarks.md."""
+"""Benchmarks of primnorm. See docs/how-it-works/benchmarks.md."""

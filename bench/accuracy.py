@@ -1,4 +1,4 @@
-"""Regenerate the table in docs/accuracy.md: each library's norms on data that is hard for them."""
+"""Regenerate the table in accuracy.md: each library's norms on data that is hard for them."""
 
 from __future__ import annotations
 

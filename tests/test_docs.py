@@ -14,7 +14,7 @@ import primnorm as pn
 from tests.support import need
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*/*.md"))]
 # The optional modules, each named after its page, and what they import.
 OPTIONAL = {"torch": "torch", "dask": "dask.array"}
 PUBLIC_MODULES = [
@@ -106,5 +106,27 @@ def test_public_functions_have_examples_and_parameters(module):
 
 @pytest.mark.parametrize("module", PUBLIC_MODULES)
 def test_the_reference_has_every_public_name(module):
-    text = (ROOT / "docs/reference.md").read_text(encoding="utf-8")
+    text = (ROOT / "docs/reference/functions.md").read_text(encoding="utf-8")
     assert not [name for name in load(module).__all__ if not re.search(rf"\b{name}\b", text)]
+
+
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), flags=re.MULTILINE)
+    return {re.sub(r"\]\(.*?\)|[^\w -]", "", each).lower().replace(" ", "-") for each in headings}
+
+
+def test_links_lead_somewhere():
+    broken = []
+    for page in [*PAGES, ROOT / "CHANGELOG.md", *ROOT.glob("notebooks/*.ipynb")]:
+        for link in re.findall(r"\]\(([\w./#-]+)\)", page.read_text(encoding="utf-8")):
+            path, _, anchor = link.partition("#")
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {link}")
+    assert not broken
+
+
+def test_the_readme_lists_every_page():
+    text = PAGES[0].read_text(encoding="utf-8")
+    assert not [page for page in PAGES[1:] if page.relative_to(ROOT).as_posix() not in text]

@@ -1,4 +1,4 @@
-"""The recipes of docs/architecture.md work, and a kernel's record is held to its declaration."""
+"""The recipes of architecture.md work, and a kernel's record is held to its declaration."""
 
 import math
 import re
@@ -195,7 +195,9 @@ def test_the_manual_shows_this_code():
     def words(text):
         return re.sub(r"\s+", "", text)
 
-    manual = (Path(__file__).parents[1] / "docs/architecture.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parents[1] / "docs/how-it-works/architecture.md").read_text(
+        encoding="utf-8"
+    )
     blocks = re.findall(r"```python\n(.*?)```", manual.partition("## Adding to it")[2], re.DOTALL)
     assert len(blocks) == 4
     assert all(

@@ -79,8 +79,8 @@ class NamedAxes:
             renamed = layout.tag.translate(str.maketrans("zyxt", "dhwn"))
             fits = set(renamed) <= set("ncdhw") and len(set(renamed)) == len(renamed)
             raise ValueError(
-                f"layout {layout.tag!r} must have only the letters n (batch), c (channels), and d, h"
-                f" and w (space){f'; did you mean {renamed!r}?' if fits else '.'}"
+                f"layout {layout.tag!r} must have only the letters n (batch), c (channels), and"
+                f" d, h and w (space){f'; did you mean {renamed!r}?' if fits else '.'}"
                 " A pool, filter or resize can take the numbers of its axes as axes= instead"
             )
         if blocked not in ([], ["c"]):

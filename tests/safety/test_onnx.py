@@ -89,7 +89,7 @@ def cast(x, *, like, to, saturate=1):
 
 
 def resize(x, *others, like, mode=b"nearest", antialias=0, axes=None, **attributes):
-    """None if primnorm has no arguments for it. docs/porting.md lists these."""
+    """None if primnorm has no arguments for it. docs/reference/porting.md lists these."""
     size = like[0].shape[2:]
     mapping = attributes.get("coordinate_transformation_mode", b"half_pixel").decode()
     if mapping not in ("half_pixel", "pytorch_half_pixel", "align_corners"):

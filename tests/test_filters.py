@@ -147,6 +147,17 @@ def test_extreme_values_in_medians_and_modes(taps):
     assert of(pn.mode_pool, [2**64 - 1, 2**64 - 2], "uint64") == 2**64 - 2
 
 
+@pytest.mark.parametrize("dtype", [F32, F64])
+def test_sums_of_fill_values_do_not_overflow(dtype):
+    x = np.full((9, 40), lowest := np.finfo(dtype).min, dtype)
+    for skip_nan in (False, True):
+        np.testing.assert_allclose(
+            pn.gaussian_filter(x, 2.3, layout="hw", skip_nan=skip_nan), x, 4e-6
+        )
+    got = pn.separable_filter(x, [(1, 2, 1), (1, 1, -1.875)], layout="hw")
+    np.testing.assert_allclose(got, lowest / 2, 1e-4)
+
+
 def test_post_ops_scales_and_fusing(rng):
     x, gain = sample(rng, (50, 60, 3), U8), sample(rng, 3)
     for function, argument in (pn.gaussian_filter, 1.5), (pn.median_pool, 3):

@@ -94,6 +94,8 @@ def _row(stage: Stage) -> tuple[str, ...]:
     ends = [(n, value) for n, value in fields if n in ("x", "y") and type(value) is OperandSpec]
     sizes = [*map(value_of, stage.args[: spec.kernel.levels]), spec.row.channels]
     notes = [value.partition(" ")[0] for name, value in fields if name == "formula"]
+    if "fused" in notes and not ends:
+        ends = [(n, value) for n, value in fields if n == "targets" and type(value) is OperandSpec]
     notes += [f"strided {name}" for name, operand in ends if operand.access == "strided"]
     if streams(stage):
         notes.append("streaming stores")

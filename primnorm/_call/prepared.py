@@ -38,6 +38,8 @@ def _rehearsed(function: Any, args: Any, kwargs: Any) -> tuple[Explanation, list
         return _rehearsed(function.func, function.args + args, function.keywords | kwargs)
     if inspect.ismethod(function):
         return _rehearsed(function.__func__, (function.__self__, *args), kwargs)
+    if isinstance(call := inspect.getattr_static(type(function), "__call__", None), Composite):
+        return call.rehearse((function, *args), kwargs)
     return function.rehearse(args, kwargs) if isinstance(function, Composite) else None
 
 

@@ -57,7 +57,7 @@ class Fused(Wrapper, Composite):
             if log:
                 log.in_numpy("the whole call", reason)
             return function(*args, **kwargs)
-        recorder = Recorder(log)
+        recorder = Recorder(log, may_replay=bool(found))
         arguments = Arguments(recorder, args, kwargs, closure.is_closed)
         try:
             result = function(*arguments.args, **arguments.kwargs)

@@ -9,6 +9,8 @@ from primnorm._call.explanation import Explanation, rows_of
 from primnorm._call.operation import Call
 from primnorm._fuse.program import Step
 
+SMALL = "too small to fuse"
+
 
 class Log:
     def __init__(self) -> None:
@@ -22,12 +24,21 @@ class Log:
             return
         for names in step.passes:
             self._passes += 1
-            self._rows.append((f"pass {self._passes}: {', '.join(names) or 'copy'}",))
+            self._rows.append(
+                (f"pass {self._passes}: {', '.join(dict.fromkeys(names)) or 'copy'}",)
+            )
         self.calls.append((step.operation, usable := step.operation.usable(arrays)))
         self._rows += rows_of(step.operation.plan(usable), indent="  ")
 
-    def in_numpy(self, name: str, reason: str) -> None:
-        self._rows.append((f"not fused: {name}" + (f", because of {reason}" if reason else ""),))
+    def in_numpy(self, name: str, reason: str = "") -> None:
+        if reason != SMALL:
+            self._rows.append(
+                (f"not fused: {name}" + (f", because of {reason}" if reason else ""),)
+            )
+        elif self._rows and self._rows[-1][0].startswith(SMALL):
+            self._rows[-1] = (f"{self._rows[-1][0]}, {name}",)
+        else:
+            self._rows.append((f"{SMALL}: {name}",))
 
     def explanation(self, name: str) -> Explanation:
         return Explanation.of_rows(name, dispatch.target(), self._rows)

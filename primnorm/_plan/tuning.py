@@ -191,6 +191,9 @@ MOST_CHUNK_SUMS = 8 << 20  # of all chunks of tiles together, for sums over the 
 # Elements. Unless it can be replayed, a call with no larger argument runs in NumPy. Recording pays
 # only from about 10,000, but two small arrays may broadcast to a large one.
 LARGEST_UNRECORDED = 1024
+# Elements. Nor does so small an operation start a tape. That keeps the steps of a decoder,
+# whose shapes are new each time, from being grouped over and over.
+LARGEST_UNFUSED = 8192
 MOST_PROGRAMS = 512  # for tapes, that are remembered
 
 

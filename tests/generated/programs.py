@@ -59,7 +59,12 @@ EXACT_REDUCTIONS = ["min", "max", "nanmin", "nanmax", "any", "all", "argmin", "a
 SUMS = ["sum", "mean", "var", "std", "nansum", "nanmean", "nanvar", "nanstd", "linalg.norm"]
 SCALARS = """2 -3 0.5 0.1 1e-3 300 True np.float32(1.5) np.float64(0.3) np.int8(3)""".split()
 
-ALWAYS_RECORDING = mock.patch.object(tuning, "LARGEST_UNRECORDED", -1)
+
+def recording_small_arrays(seed):
+    """All of them, or for some seeds all but the smallest."""
+    return mock.patch.multiple(
+        tuning, LARGEST_UNRECORDED=-1, LARGEST_UNFUSED=-1 if seed % 4 else 60
+    )
 
 
 def is_float(value):
@@ -330,7 +335,11 @@ def assert_alike(got, expected, error, name):
 
 def check(seed):
     """For every other seed the program is recorded with other values first, and may be replayed."""
-    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"), ALWAYS_RECORDING:
+    with (
+        np.errstate(all="ignore"),
+        warnings.catch_warnings(action="ignore"),
+        recording_small_arrays(seed),
+    ):
         writer = Writer(seed)
         exec(source := writer.source, scope := LIBRARIES | {"calls": []})
         plain, fused = scope["program"], pn.fuse(scope["program"])
@@ -369,13 +378,13 @@ def main():
     parser.add_argument("--processes", type=int, default=1)
     options, failures = parser.parse_args(), 0
     seeds = range(options.seed, options.seed + options.count)
-    # A process keeps all its kernels, so each takes only some programs.
     spawning = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(options.processes, spawning, max_tasks_per_child=20) as pool:
-        for done, failure in enumerate(pool.map(failure_of, seeds, chunksize=50), 1):
-            failures += failure is not None
-            if failure or done % 1000 == 0:
-                print(failure or f"{done} programs", flush=True)
+    for start in range(0, len(seeds), 2000):  # a process keeps all its kernels, so it is replaced
+        with ProcessPoolExecutor(options.processes, spawning) as pool:
+            for failure in filter(None, pool.map(failure_of, seeds[start:][:2000], chunksize=20)):
+                failures += 1
+                print(failure, flush=True)
+        print(f"{min(start + 2000, len(seeds))} programs", flush=True)
     print(f"{options.count} programs, {failures} failed")
     return bool(failures)
 

@@ -69,7 +69,8 @@ class Formulas:
         if node.role is Role.VIEW:
             return self.of_view(node, index)
         terms = [self.term(arg, self.index_of(arg, index)) for arg in node.args]
-        self.names[node.op.name.removeprefix("step ")] = None
+        is_copy = node.op.name.startswith("as ") and node.args[0].type.dtype == node.type.dtype
+        self.names["copy" if is_copy else node.op.name.removeprefix("step ")] = None
         return self.builder.apply(node.op.name, terms, node.op.detail)
 
     def typed(self, results: Sequence[Term], core: Node | None = None) -> tuple[Typed, list[Any]]:

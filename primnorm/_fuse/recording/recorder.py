@@ -7,6 +7,9 @@ computed, and all writes are made. So nothing that is pending ever depends on wh
 from __future__ import annotations
 
 import functools
+import itertools
+import math
+import operator
 import threading
 import weakref
 from collections.abc import Callable
@@ -16,7 +19,7 @@ import numpy as np
 
 from primnorm._args.coerce import Array
 from primnorm._call.execution import execute
-from primnorm._fuse.log import Log
+from primnorm._fuse.log import SMALL, Log
 from primnorm._fuse.program import Program, program_for
 from primnorm._fuse.recording import calls
 from primnorm._fuse.recording.lazy import Lazy, Sharing, base_of
@@ -37,6 +40,8 @@ from primnorm._fusion.tracing import (
     remembered,
 )
 from primnorm._plan import tuning
+
+_ARRAYS = Lazy, np.ndarray
 
 
 @remembered
@@ -79,9 +84,22 @@ def _share(base: Lazy) -> Sharing:
     return base._sharing
 
 
+def _is_small(function: Any, args: tuple[Any, ...]) -> bool:
+    """Whether NumPy is done with an operation before it would have been recorded and grouped."""
+    if function is execute or type(args[0] if args else None) in (list, tuple):
+        args = args[function is execute]
+    arrays = [each for each in args[function is operator.setitem :] if type(each) in _ARRAYS]
+    if function is operator.matmul or function is np.matmul:
+        return min((each.size for each in arrays), default=0) <= tuning.LARGEST_UNFUSED
+    sides = itertools.zip_longest(*(each.shape[::-1] for each in arrays), fillvalue=1)
+    return math.prod(map(max, sides)) <= tuning.LARGEST_UNFUSED
+
+
 class Recorder(Tracer):
-    def __init__(self, log: Log | None = None) -> None:
+    def __init__(self, log: Log | None, may_replay: bool) -> None:
         super().__init__()
+        self._may_replay = may_replay  # until the first flush
+        self._declines = False  # to start a tape with the operation at hand
         self.log, self.is_open = log, True
         self.inputs: list[Array] = []
         self.flushes = 0
@@ -163,6 +181,11 @@ class Recorder(Tracer):
 
     # The tape.
 
+    def add(self, *node: Any) -> int:
+        if self._declines:
+            raise Unfused(SMALL)
+        return super().add(*node)
+
     def place_of_array(self, value: Any) -> int:
         lazy = self.lazy(value)
         if lazy._base is not None:
@@ -210,13 +233,18 @@ class Recorder(Tracer):
         with self._lock:
             if not self.is_open:
                 return self._in_numpy(plain, args, kwargs)
+            if not (self._depth or self.tape or (self._may_replay and not self.flushes)):
+                self._declines = _is_small(plain, args)
             self._depth += 1
             try:
+                if self._declines and plain is execute:  # its handler would plan the call first
+                    raise Unfused(SMALL)
                 result, refusal = handler(self, *args, **kwargs), None
             except REFUSALS as error:
                 refusal = str(error) if type(error) is Unfused else "these arguments"
             finally:
                 self._depth -= 1
+                self._declines &= self._depth > 0
             if refusal is None:
                 is_due = self._write or self._captured or len(self.tape) > tuning.LONGEST_TAPE
                 if is_due and not self._depth:
@@ -228,7 +256,7 @@ class Recorder(Tracer):
             if self.log is not None:
                 name = calls.name_of(args[0]) if plain is execute else plain.__name__
                 self.log.in_numpy(name, refusal)
-        return self._in_numpy(plain, args, kwargs)
+        return self._in_numpy(plain, args, kwargs, is_small=refusal == SMALL)
 
     def flush(self) -> None:
         self.flushes += 1
@@ -296,13 +324,16 @@ class Recorder(Tracer):
             if self.is_open:
                 self.flush()
             if self.is_open and self.log is not None:
-                self.log.in_numpy("asarray", "what follows from a plain array is not recorded")
+                self.log.in_numpy("a conversion to a plain array, as for assigning to one")
             array = np.array(own := plain(lazy), dtype, copy=copy)
             if array is own:
                 _share(base_of(lazy)).is_exposed = True
             return array
 
-    def _in_numpy(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def _in_numpy(
+        self, function: Callable[..., Any], args: Any, kwargs: Any, is_small: bool = False
+    ) -> Any:
+        """If the operation `is_small` and so is its result, that stays plain and costs no more."""
         given: list[tuple[Any, Any]] = []  # each array, and what the function passed for it
         has_foreign_code = False
 
@@ -326,7 +357,10 @@ class Recorder(Tracer):
 
         def adopted(value: Any) -> Any:
             if type(value) is np.ndarray:
-                return self._adopted(value, given, self.is_open and not has_foreign_code)
+                stays_plain = has_foreign_code or (
+                    is_small and value.size <= tuning.LARGEST_UNFUSED
+                )
+                return self._adopted(value, given, self.is_open and not stays_plain)
             for base in ours if function is not execute and not is_immutable(value) else ():
                 _share(base).is_exposed = True  # such as an iterator, which has a view
             return value

@@ -9,6 +9,7 @@ from typing import Self
 
 import numpy as np
 
+from primnorm._args.coerce import Array
 from primnorm._family.windowed import WindowedCall
 from primnorm._family.windows import Windows
 from primnorm._fusion.epilogue import Epilogue
@@ -25,11 +26,17 @@ from primnorm._pool.kinds.summing import Summing
 from primnorm._pool.passes import Pass
 from primnorm._pool.problem import PoolProblem
 from primnorm._pool.weights import Weights
+from primnorm._simd.convert import regained
 from primnorm._simd.formats import FLOAT64
 from primnorm._simd.spans import Span
 from primnorm._simd.spec import Operand
 
-_MODEST = 2.0**40  # weights within this factor of 1 leave float32 room for three passes
+_MODEST = 2.0**30  # weights within this factor of 1 leave float32 room for three passes
+
+
+def _headroom(weights: Array) -> float:
+    """A power of two that brings the sum of their sizes under 1, if one can."""
+    return 2.0 ** min(max(math.frexp(1.01 * sum(abs(weights).tolist()))[1], 0), 300)
 
 
 class Weighted(Summing):
@@ -40,7 +47,7 @@ class Weighted(Summing):
     given: bytes | tuple[bytes, ...] = planner_only(b"")  # float64, for all axes or for each
     values: Mapping[str, bytes] | None = planner_only()  # by axis
     weights: Mapping[str, View] | None = planner_only()
-    gain: Operand | None = last_pass_only()  # of the axes that have a single weight
+    gain: Operand | None = last_pass_only()  # for headroom, and axes with a single weight
 
     @classmethod
     def of(cls, weights: Weights) -> Self:
@@ -61,7 +68,12 @@ class Weighted(Summing):
         is_modest = ((sizes == 0) | (sizes > 1 / _MODEST) & (sizes < _MODEST)).all()
         is_short = max(map(len, arrays.values())) <= RUN * RUN
         stored = problem.arithmetic if is_modest and is_short else FLOAT64
-        gain = math.prod(each[0] for each in arrays.values() if len(each) == 1)
+        gain = math.prod(float(each[0]) for each in arrays.values() if len(each) == 1)
+        if problem.elements.in_registers.is_float:  # whose sums could overflow on the way
+            factors = {axis: _headroom(each) for axis, each in arrays.items() if len(each) > 1}
+            arrays |= {axis: arrays[axis] / factor for axis, factor in factors.items()}
+            gain *= math.prod(factors.values())
+        gain = 2 if self.skips_nan else gain
         kind = replace(
             self,
             accumulator=stored,
@@ -97,5 +109,5 @@ class Weighted(Summing):
         return None
 
     def finish(self, at: Span, partial: Partial) -> Partial:
-        total = partial[0] / partial[1] if self.counts else partial[0]
-        return (total if self.gain is None else total * self.gain[at],)
+        total = partial[0] / (2 * partial[1]) if self.counts else partial[0]
+        return (total if self.gain is None else regained(total, self.gain[at]),)

@@ -14,11 +14,17 @@ import numpy as np
 import pytest
 
 import primnorm as pn
+from primnorm._plan import tuning
 from tests.generated import programs
 from tests.safety.pages import no_compiling
 from tests.support import F32, assert_same_bits, sample
 
 SHAPE = 40, 70
+
+
+@pytest.fixture(autouse=True)
+def fusing_small_arrays(monkeypatch):
+    monkeypatch.setattr(tuning, "LARGEST_UNFUSED", -1)
 
 
 @pytest.fixture
@@ -378,3 +384,22 @@ def test_attributes_and_other_dicts_get_plain_arrays(x):
     made, ordered, default = (layer := Layer()).forward(x)
     assert [type(each) for each in (layer.kept, ordered["a"], default["a"])] == [np.ndarray] * 3
     assert type(made.kept) is np.float32
+
+
+def test_a_decoding_step_makes_no_pass(rng, monkeypatch):
+    monkeypatch.undo()
+
+    class Attention:
+        @pn.fuse
+        def __call__(self, token, keys, count):
+            keys[count] = pn.rms_norm(token * 2)
+            return pn.softmax(keys[: count + 1] @ token + 1), np.tanh(token[:, None] * token) * 2
+
+    token, keys, layer = sample(rng, 100), sample(rng, (500, 100)), Attention()
+    own = keys.copy()
+    expected = Attention.__call__.__wrapped__(layer, token, own, 7)
+    for got, wanted in zip((*layer(token, keys, 7), keys), (*expected, own), strict=True):
+        np.testing.assert_allclose(got, wanted, atol=1e-5)
+    first, *others = passes(layer, token, keys, 8)
+    assert first.startswith("too small to fuse: mul")
+    assert [each for each in others if each.startswith("pass")] == ["pass 1: multiply, tanh"]

@@ -400,6 +400,6 @@ def test_a_decoding_step_makes_no_pass(rng, monkeypatch):
     expected = Attention.__call__.__wrapped__(layer, token, own, 7)
     for got, wanted in zip((*layer(token, keys, 7), keys), (*expected, own), strict=True):
         np.testing.assert_allclose(got, wanted, atol=1e-5)
-    first, *others = passes(layer, token, keys, 8)
+    _, first, *others = str(pn.explain(layer, token, keys, 8)).splitlines()
     assert first.startswith("too small to fuse: mul")
     assert [each for each in others if each.startswith("pass")] == ["pass 1: multiply, tanh"]

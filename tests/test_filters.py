@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -191,6 +192,35 @@ def test_resizing_skips_nan(rng, size, antialias, dtype):
     np.testing.assert_allclose(got, exact**2, rtol=1e-5 if dtype == F32 else 2e-3, atol=1e-6)
 
 
+@pytest.mark.parametrize("shape", [(4, 400, 3), (7030, 40, 3), (501, 703, 4), (300, 900, 19)])
+def test_long_windows_of_a_resize_skip_nan(rng, shape):
+    x = np.where(rng.random(shape) < 0.3, np.nan, 50).astype(F32)
+    for size in (2, 3), (3, 97), (97, 3), (32, 4):
+        np.testing.assert_allclose(pn.resize(x, size, layout="hwc", skip_nan=True), 50, 1e-5)
+
+
+def test_integers_skip_empty_padding():
+    y = pn.gaussian_filter(
+        np.full((9, 13), 17, U8), 1, axes=(0, 1), skip_nan=True, padding_mode=None
+    )
+    np.testing.assert_allclose(y, 17, 1e-6)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_mode_for_each_axis_of_a_pool(seed):
+    rng = np.random.default_rng([seed, 3])
+    with on_some_machine(seed):
+        x, axes, _ = drawn(rng, ["float32", "uint8"], most=5000)
+        x, modes = np.nan_to_num(x), [MODES[n] for n in rng.integers(1, 5, len(axes))]
+        modes[rng.integers(len(axes))] = None
+        window, _ = drawn_window(rng, x, axes, modes)
+        for pool, reduce in (pn.max_pool, np.nanmax), (partial(pn.avg_pool, divisor=1), np.nansum):
+            got = pool(x, **window, axes=axes, padding_mode=modes)
+            values, is_real = filters.windows(x, axes, got.shape, **window, modes=modes)
+            exact = reduce(np.where(is_real, values.astype(F64), np.nan), -1)
+            np.testing.assert_allclose(got, exact, rtol=1e-5, atol=1e-3)
+
+
 def test_only_longitude_wraps(rng):
     x = sample(rng, (20, 30))
     got = pn.avg_pool(x, 3, 1, "same", layout="hw", padding_mode=(None, "wrap"))
@@ -233,6 +263,8 @@ def test_in_dask(rng, name, arguments, options):
         ("gaussian_filter", [1], {"padding_mode": ["wrap"] * 3}, "padding_mode"),
         ("separable_filter", [[[], [1]]], {}, "weights"),
         ("separable_filter", [[]], {}, "weights"),
+        ("gaussian_filter", [(1, None)], {}, "0 to leave"),
+        ("separable_filter", [np.eye(2)], {}, "not a kernel"),
         ("separable_filter", [3], {}, "weights"),
         ("median_pool", [28, 1, "same"], {}, "at most 729"),
         ("mode_pool", [1], {}, "integers or bools"),

@@ -58,7 +58,7 @@ def as_array(value: Any, name: str) -> Array:
 
 def _refuse_masks(value: Any, name: str, depth: int = 0) -> None:
     if "numpy.ma" in sys.modules and isinstance(value, np.ma.MaskedArray):
-        raise TypeError(f"{name} is a masked array; pass {name}.filled(...) or {name}.data")
+        raise TypeError(f"{name} is a masked array; pass {name}.filled(...), with NaN for skip_nan")
     if not isinstance(value, list | tuple) or depth > _MOST_AXES:
         return
     if not set(map(type, value)) <= {float, int, np.ndarray}:

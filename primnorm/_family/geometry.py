@@ -53,10 +53,10 @@ class Geometry(NamedTuple):
 
     def windows(self, sizes: dict[str, Size]) -> dict[str, Windows]:
         if not sizes:
-            raise ValueError("layout must have a spatial axis to pool: d, h or w")
+            raise ValueError("layout must have a spatial axis: d, h or w")
         if any(same(size, 0) for size in sizes.values()):
             raise ValueError(
-                f"x has the empty spatial shape {tuple(sizes.values())}; nothing to pool"
+                f"x has the empty spatial shape {tuple(sizes.values())}, which has no window"
             )
         kernels = _positive(self.kernel, self.name, sizes)
         if self.is_adaptive:
@@ -68,7 +68,8 @@ class Geometry(NamedTuple):
         if isinstance(self.padding, str):
             if self.padding not in ("valid", "same"):
                 raise ValueError(
-                    f"padding must be numbers, 'valid' or 'same'; got {brief(self.padding)}"
+                    f"padding must be numbers, 'valid' or 'same'; got {brief(self.padding)}."
+                    " What it is filled with is the padding_mode"
                 )
             if self.ceil_mode:
                 raise ValueError(f"ceil_mode needs numbers for padding; got {self.padding!r}")
@@ -129,6 +130,7 @@ class Geometry(NamedTuple):
 
 def check_default_layout(shape: tuple[Size, ...], name: str, sizes: Any, verb: str) -> None:
     """`sizes` is the argument of that name, with one value or one for each spatial axis."""
+    verb = "filter" if name in ("weights", "sigma") else verb
     shown = {"weights": "these weights", "sigma": "this sigma"}.get(name, f"{name}={sizes}")
     if isinstance(sizes, tuple) and not 1 <= len(sizes) <= 3:
         raise ValueError(
@@ -137,10 +139,11 @@ def check_default_layout(shape: tuple[Size, ...], name: str, sizes: Any, verb: s
         )
     ranks = (len(sizes) + 2,) if isinstance(sizes, tuple) else (4, 5)
     if len(shape) not in ranks or not 3 <= len(shape) <= 5:
+        layouts = {1: "'w'", 2: "'hw'", 3: "'dhw' or 'hwc'"}.get(len(shape), "'nhwc'")
         raise ValueError(
             f"x has shape {shape}, but with {shown} it must have"
             f" {' or '.join(map(str, ranks))} axes, as (N, C, 1 to 3 spatial axes);"
-            f" say which to {verb} with axes=, or name them with layout=, such as layout='hwc'"
+            f" say which to {verb} with axes=, or name them, such as with layout={layouts}"
         )
 
 
@@ -228,7 +231,7 @@ def per_axis(value: Any, name: str, rank: int) -> tuple[Any, ...]:
     if isinstance(value, tuple) and len(value) != rank:
         raise ValueError(
             f"{name} must be one value, or one for each of {rank} spatial axes; got "
-            + (str(len(value)) if name in ("weights", "sigma") else brief(value))
+            + (f"{len(value)} of them" if name in ("weights", "sigma") else brief(value))
         )
     return value if isinstance(value, tuple) else (value,) * rank
 

@@ -43,7 +43,7 @@ class PoolForward(Operation):
 
     def build(self, builder: Builder) -> None:
         kind = self.kind
-        if not (required(builder, "x").format.is_float or kind.min_count > 1):
+        if not (required(builder, "x").format.is_float or kind.skips_more_than_nan):
             kind = replace(kind, skips_nan=False)
         call = WindowedCall(
             builder, self.fusion, self.spatial, self.geometry, may_be_global=kind.has_any_shape

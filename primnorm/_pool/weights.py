@@ -25,6 +25,11 @@ def given_weights(weights: Any) -> Weights:
         raise TypeError(
             f"weights must have a 1-D array or None for each axis; got {brief(weights)}"
         )
+    if getattr(weights, "ndim", 1) > 1:  # which its caller may take for a 2-D kernel
+        raise ValueError(
+            "weights must be a list of 1-D arrays, one for each axis, and not a kernel of shape"
+            f" {weights.shape}"
+        )
     if not any(each is None or _is_sequence(each) for each in weights):
         return _checked(weights)
     return [_ALONE if each is None else _checked(each) for each in weights]
@@ -44,14 +49,17 @@ def gaussian_weights(sigma: Any, truncate: Any) -> Weights:
     if not 0 <= (truncate := as_float(truncate, "truncate")) < math.inf:
         raise ValueError(f"truncate must be finite and not negative; got {truncate}")
     if _is_sequence(sigma):
-        return [_bell(as_float(each, "sigma"), truncate) for each in sigma]
-    return _bell(as_float(sigma, "sigma"), truncate)
+        return [_bell(each, truncate) for each in sigma]
+    return _bell(sigma, truncate)
 
 
-def _bell(sigma: float, truncate: float) -> Array:
+def _bell(given: Any, truncate: float) -> Array:
+    if given is None:
+        raise TypeError("sigma must be a number, which is 0 to leave an axis alone; got None")
+    sigma = as_float(given, "sigma")
     if not 0 <= sigma * max(truncate, 1e-300) <= LARGEST_PADDING or sigma < 0:
         raise ValueError(
-            f"sigma must not be negative, and times truncate at most {LARGEST_PADDING}; got {sigma}"
+            f"sigma must be 0 or more, and sigma * truncate at most {LARGEST_PADDING}; got {sigma}"
         )
     if not (radius := int(truncate * sigma + 0.5)):
         return _ALONE

@@ -207,6 +207,8 @@ class _TileStages:
 
         def copy(source: Source, epilogue: Epilogue, gain: View | None = None) -> Stage:
             kernel = CopySums(source=source, gain=gain, epilogue=epilogue)
+            if self.problem.reads_result:
+                kernel = replace(kernel, may_repeat=False)
             return elementwise_stage(self.target, kernel, self.nest, FLOAT64.size, unroll=1)
 
         sums, working = self._scratch(FLOAT64), self.problem.working

@@ -54,6 +54,12 @@ def shapes(draw, tag, channels, rank):
     return tuple(shape)
 
 
+def padding_modes(rank):
+    return st.sampled_from(PADDING_MODES) | st.tuples(
+        *[st.sampled_from([None, *PADDING_MODES])] * rank
+    )
+
+
 def window_options(draw, parameters, rank):
     def each_axis(values):
         return draw(st.tuples(*[st.sampled_from(values)] * rank) | st.sampled_from(values))
@@ -64,7 +70,7 @@ def window_options(draw, parameters, rank):
     extras = {
         "dilation": st.just(2),
         "ceil_mode": st.just(options["padding"] != "same"),
-        "padding_mode": st.sampled_from(PADDING_MODES),
+        "padding_mode": padding_modes(rank),
         "return_indices": flags,
         "count_include_pad": flags,
         "divisor": st.integers(1, 6),
@@ -78,7 +84,7 @@ def window_options(draw, parameters, rank):
 
 
 def filter_options(draw, parameters, rank):
-    options = {"padding_mode": draw(st.sampled_from(PADDING_MODES))}
+    options = {"padding_mode": draw(padding_modes(rank))}
     if "sigma" in parameters:
         sigma = st.tuples(*[st.sampled_from([0, 0.2, 0.5, 1, 3, 10])] * rank)
         return options | {"sigma": draw(sigma), "skip_nan": draw(flags)}

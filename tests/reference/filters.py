@@ -33,7 +33,7 @@ def bell(sigma, truncate=4):
 @np.errstate(invalid="ignore")
 def gaussian(x, sigma, axes, modes, skip_nan=False):
     weights, is_nan = list(map(bell, each_axis(sigma, len(axes)))), x != x
-    if not skip_nan or x.dtype.kind in "iub":
+    if not skip_nan:
         return correlate(x, weights, axes, modes)
     total, weight = (correlate(a, weights, axes, modes) for a in (np.where(is_nan, 0, x), ~is_nan))
     return total / weight

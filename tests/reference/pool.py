@@ -62,11 +62,15 @@ def windows(spatial, *window, **options):
 
 
 def padded(x, mode, kernel, stride=None, padding=0, dilation=1, **_):
+    """Along the axes that have a mode; and the padding that is left for the others."""
     spans = (np.broadcast_to(kernel, x.ndim - 2) - 1) * dilation + 1
     pairs = _padding_pairs(
         padding, np.array(x.shape[2:]), spans, np.array(kernel if stride is None else stride)
     )
-    return np.pad(x, [(0, 0), (0, 0), *pairs], mode)
+    modes = filters.each_axis(mode, x.ndim - 2)
+    for axis, (sides, own) in enumerate(zip(pairs, modes, strict=True), 2):
+        x = filters.padded(x, axis, sides, own) if own else x
+    return x, [(0, 0) if own else tuple(sides) for sides, own in zip(pairs, modes, strict=True)]
 
 
 def adaptive_windows(spatial, output_size):

@@ -197,8 +197,8 @@ def _pool(name, given, first, second=None):
     x = _logical(np.zeros(given["x"]) if isinstance(given["x"], tuple) else given["x"], layout)
     geometry = _some(given, *WINDOW, "count_include_pad", "divisor")
     if mode := given.get("padding_mode"):
-        x = pool.padded(x, mode, **_some(given, *WINDOW))
-        geometry["padding"] = 0
+        geometry.setdefault("count_include_pad", given.get("padding") != "same")
+        x, geometry["padding"] = pool.padded(x, mode, **_some(given, *WINDOW))
     dy = _logical(given["dy"], layout) if is_backward else None
     if is_backward and "adaptive" in name:
         geometry["output_size"] = dy.shape[2:]

@@ -183,6 +183,7 @@ class Recorder(Tracer):
 
     def add(self, *node: Any) -> int:
         if self._declines:
+            self.numbers.clear()
             raise Unfused(SMALL)
         return super().add(*node)
 

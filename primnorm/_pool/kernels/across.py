@@ -171,7 +171,8 @@ def _pool_padded(p: PoolAcross, window: Window, nan_sums: State) -> State:
     def take(at: Span, places: Iterable[Vector]) -> Partial:
         return p[window.corner[0], *places].take(lambda x: x[at], 0)
 
-    if p.unrolling is None:
+    if p.unrolling is None or len(borders) < sum(own is not None for own in p.windows):
+        # Empty padding on another level may cut the window short.
         return _pool_looping(p, window, nan_sums, take, place)
     places = [[place(n, k) for k in range(taps)] for n, taps in enumerate(p.unrolling.taps, 1)]
 

@@ -73,6 +73,11 @@ class Kind(Reducer):
         """A copy with its `position_units`, if it has any. The axes are in the array's order."""
         return self
 
+    @property
+    def skips_more_than_nan(self) -> bool:
+        """Whether `skips_nan` matters for integers too."""
+        return self.min_count > 1
+
     def takes_codes(self, source: Source) -> bool:
         """Whether it can pool quantized values as they are, and dequantize in `finish`."""
         if source.x.stored.is_float:

@@ -55,6 +55,10 @@ class Weighted(Summing):
             return cls(given=tuple(each.tobytes() for each in weights))
         return cls(given=weights.tobytes())
 
+    @property
+    def skips_more_than_nan(self) -> bool:
+        return True  # empty padding
+
     def epilogue(self, call: WindowedCall) -> Epilogue:
         return call.epilogue(averages=True)
 

@@ -106,6 +106,8 @@ def _laid_out_model(draw, example):
         options |= filter_options(draw, parameters, rank)
     if name == "mode_pool":
         options["types"] = U8
+    if name in ("median_pool", "mode_pool"):  # whose windows have a limit
+        options["kernel"] = tuple(np.minimum(np.broadcast_to(options["kernel"], rank), 27).tolist())
     if "groups" in parameters:
         options["groups"] = draw(st.sampled_from([n for n in range(1, 71) if channels % n == 0]))
     if "stats" in parameters and draw(flags):

@@ -16,7 +16,7 @@ def padded(x, axis, sides, mode, fill=0):
 
 
 def correlate(x, weights, axes, modes):
-    y = x.astype(np.float64)
+    y = x.astype(np.result_type(x, np.float64))
     for axis, own, mode in zip(axes, weights, each_axis(modes, len(axes)), strict=True):
         own = np.ones(1) if own is None else np.asarray(own, np.float64)
         around = padded(y, axis, (len(own) // 2, (len(own) - 1) // 2), mode)
@@ -55,7 +55,7 @@ def windows(x, axes, shape, kernel, stride, padding, dilation, modes):
 
 
 def median(values, is_real, skip_nan=False):
-    values = values.astype(np.float64)
+    values = values.astype(np.result_type(values, np.float64))
     with warnings.catch_warnings(action="ignore"):
         middle = np.nanmedian(np.where(is_real, values, np.nan), -1)
     return middle if skip_nan else np.where((np.isnan(values) & is_real).any(-1), np.nan, middle)

@@ -97,7 +97,7 @@ def test_norms_and_pools_take_less_time(time_ratios, target):
 
 def test_matmuls_are_no_slower(time_ratios, target):
     case, ratios = time_ratios
-    target.at_most(MATMUL_NOISE, ratios[MATMULS], f"{case}: matmul time with primnorm over without")
+    target.at_most(MATMUL_NOISE, ratios[MATMULS], f"{case}: matmul time with primnorm / without")
 
 
 @functools.cache
@@ -142,5 +142,5 @@ def test_smollm2_outside_its_matmuls(generation_ratios, target, part, bound):
 
 @pytest.mark.parametrize("part", ["prompt", "decoding"])
 def test_smollm2_matmuls_are_no_slower(generation_ratios, target, part):
-    label = f"SmolLM2 {part}: matmul time with primnorm over without"
+    label = f"SmolLM2 {part}: matmul time with primnorm / without"
     target.at_most(MATMUL_NOISE, generation_ratios[part][0], label)

@@ -116,7 +116,7 @@ def test_converted_model(pair, work, target):
     ]
     (whole_before, before), (whole_after, after) = map(medians, zip(*turns, strict=True))
     worst = max(before, key=lambda layer: after[layer] / before[layer])
-    label = f"{name}, {work.__name__.replace('_', ' ')}: time after over before, of"
+    label = f"{name}, {work.__name__.replace('_', ' ')}: converted time / original time, of"
     together = sum(after.values()) / sum(before.values())
     with target.together():
         target.at_most(1.15 if work is decoding else 2 / 3, together, f"{label} the layers")
@@ -132,7 +132,9 @@ def test_a_small_model_trains_no_slower(target):
     speedup = target.speedup(
         *(lambda m=m: m(x).sum().backward() for m in (after, before)), turns=21
     )
-    target.at_most(NOISE, 1 / speedup, "Linear and LayerNorm on 32×64: time after over before")
+    target.at_most(
+        NOISE, 1 / speedup, "Linear and LayerNorm on 32×64: converted time / original time"
+    )
 
 
 LAYERS = [
@@ -173,7 +175,8 @@ def test_a_converted_layer_is_no_slower(target, layer, mode, memory_format):
 
     sides = {"before": functools.partial(turn, before), "after": functools.partial(turn, after)}
     seconds = target.interleave(sides, 25)
-    label = f"{type(layer).__name__}, {mode}{', channels-last' * is_last}: time after over before"
+    label = f"{type(layer).__name__}, {mode}{', channels-last' * is_last}"
+    label += ": converted time / original time"
     target.at_most(1.1, seconds["after"] / seconds["before"], label)
 
 

@@ -23,7 +23,7 @@ class Capability(enum.Enum):
     BYTE_MASKS = ("avx512bw",)  # masked loads and stores of elements of any size
     SCALING = ("avx512f",)  # of floats by powers of two
     WIDE_LOOKUP = ("avx512vbmi",)  # a shuffle of 64 bytes by a pattern in a register
-    X86_LOOKUP = ("ssse3",)  # of 16 bytes
+    X86_LOOKUP = "ssse3", "sse4.1", "avx2"  # of 16 bytes. The others imply the first
     ARM_LOOKUP = ("neon",)
     BFLOAT16 = ("avx512bf16",)  # rounding to it
 

@@ -11,7 +11,7 @@ from primnorm._args.quant import Quant, QuantKind, unpack
 from primnorm._call.operation import operand_name
 from primnorm._fusion import exact
 from primnorm._fusion.custom import PREFIX, custom_of
-from primnorm._fusion.custom_tracing import traced_step
+from primnorm._fusion.custom_tracing import UntraceableError, traced_step
 from primnorm._fusion.epilogue import Epilogue, PostOp
 from primnorm._fusion.formulas import FORMULAS, ROUNDINGS, WEAK
 from primnorm._fusion.steps import BY_NAME, MOST_STEPS, Step, StepKind
@@ -120,7 +120,10 @@ def _as_step(step: Any) -> Step:
     if callable(step) and getattr(step, "__module__", None) == "primnorm.post":
         raise TypeError(f"post_ops must be steps; call post.{step.__name__}() to make one")
     if callable(step):
-        return traced_step(step, ())
+        try:
+            return traced_step(step, ())
+        except UntraceableError as error:
+            raise TypeError(f"post_ops has the function {brief(step)}: {error}") from error
     if not isinstance(step, str):
         raise TypeError(
             "post_ops must be steps from primnorm.post, their names, or functions of `t`;"

@@ -24,15 +24,15 @@ def correlate(x, weights, axes, modes):
     return y
 
 
-def bell(sigma, truncate=4):
+def bell(sigma, truncate):
     radius = int(truncate * sigma + 0.5)
     weights = np.exp(-0.5 * (np.arange(-radius, radius + 1) / (sigma or 1)) ** 2)
     return weights / weights.sum()
 
 
 @np.errstate(invalid="ignore")
-def gaussian(x, sigma, axes, modes, skip_nan=False):
-    weights, is_nan = list(map(bell, each_axis(sigma, len(axes)))), x != x
+def gaussian(x, sigma, axes, modes, skip_nan=False, truncate=4):
+    weights, is_nan = [bell(each, truncate) for each in each_axis(sigma, len(axes))], x != x
     if not skip_nan:
         return correlate(x, weights, axes, modes)
     total, weight = (correlate(a, weights, axes, modes) for a in (np.where(is_nan, 0, x), ~is_nan))

@@ -59,7 +59,7 @@ def verify(name, arguments, result):
     elif name.startswith("resize"):
         _resize(name, given, *results)
     elif name.endswith("filter"):
-        _filter(given, *results)
+        _filter(given, arguments.get("padding_mode", "symmetric"), *results)
     elif name.startswith("apply"):
         _apply(name, given, *results)
     else:
@@ -246,16 +246,19 @@ def _pool(name, given, first, second=None):
             np.testing.assert_array_equal(case.read(second, case.result_shape), expected)
 
 
-def _filter(given, first):
+def _filter(given, mode, first):
     x = widen(_logical(given["x"], given.get("layout")))
-    case, axes = Case(x.shape, _tag(given.get("layout"))), range(2, x.ndim)
-    mode = given.get("padding_mode", "symmetric")
+    case = Case(x.shape, _tag(given.get("layout")))
+    axes = np.atleast_1d(given.get("axes", range(2, x.ndim))).tolist()
     if "sigma" in given:
-        options = given["sigma"], axes, mode, given.get("skip_nan")
+        sigma = np.asarray(given["sigma"]).tolist()
+        options = sigma, axes, mode, given.get("skip_nan"), given.get("truncate", 4)
         exact, size = (filters.gaussian(a, *options) for a in (x, abs(x)))
     else:
-        exact = filters.correlate(x, given["weights"], axes, mode)
-        size = filters.correlate(abs(x), list(map(np.abs, given["weights"])), axes, mode)
+        weights = given["weights"]
+        weights = [weights] * len(axes) if np.isscalar(weights[0]) else weights
+        exact = filters.correlate(x, weights, axes, mode)
+        size = filters.correlate(abs(x), list(map(np.abs, weights)), axes, mode)
     case.assert_stored(case.read(first, x.shape), exact, 4e-6 * size, _steps(given))
 
 

@@ -33,7 +33,7 @@ X86 = {
     "UnpackBits": r"v?(p?and|psrl|pternlog)\w*",
     "PackBits": r"v?(p?or|p?and|psll|pternlog)\w*",
     "StoreExtrema": r"v?p(min|max|cmpgt)\w+",
-    "SortWindows": r"v?p(min|max)u\w",
+    "SortWindows": r"v?p(minu|maxu|cmpgt)\w",
     "SearchWindows": r"v?p(min|max)u\w",
     "FillPadding": r"v?mov(up[sd]|dqu\d*)",
     "Zero": r"v?mov(up[sd]|dqu\d*)",
@@ -72,21 +72,24 @@ AVX2 = "+avx,+avx2,+fma,+f16c,+sse4.1"
 AVX512 = AVX2 + ",+avx512f,+avx512bw,+avx512vl,+avx512dq,-prefer-256-bit"
 
 
-def one_spec_of_each_kernel():
-    specs = {}
-    for n in (257, 9):
-        # The quantizer goes first, as the `Convert` with arithmetic in it.
-        for recipe in ("quantize", *EVERY_KERNEL):
-            specs = {spec.name: spec for spec in make(recipe, 5, n).specs()} | specs
-    return specs
+def calls_of_every_kernel():
+    """The quantizer goes first, as the `Convert` with arithmetic in it."""
+    return [make(recipe, 5, n) for n in (257, 9) for recipe in ("quantize", *EVERY_KERNEL)]
+
+
+def one_spec_of_each_kernel(calls):
+    return {spec.name: spec for call in reversed(calls) for spec in call.specs()}
 
 
 def own_assembly():
-    listings = {name: assembly(spec) for name, spec in one_spec_of_each_kernel().items()}
+    specs = one_spec_of_each_kernel(calls_of_every_kernel())
+    listings = {name: assembly(spec) for name, spec in specs.items()}
     return dispatch.target().isa, listings
 
 
 def aarch64_assembly():
+    calls = calls_of_every_kernel()  # some of which run a kernel
+    dispatch.target.cache_clear()
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     triple, listings = "aarch64-unknown-linux-gnu", {}
@@ -95,9 +98,9 @@ def aarch64_assembly():
         mock.patch.object(cpu, "features", lambda: frozenset({"neon"})),
         # This machine's compiler cannot finish ARM's own instructions.
         mock.patch("numba.core.codegen.JITCodeLibrary._finalize_specific"),
-        mock.patch("numba.core.cpu.CPUContext.get_executable"),
+        mock.patch("numba.core.cpu.CPUContext.get_executable", return_value=len),
     ):
-        for name, spec in one_spec_of_each_kernel().items():
+        for name, spec in one_spec_of_each_kernel(calls).items():
             compiled = jit._compile("retargeted", spec.kernel.build(spec), {})
             source = compiled.library.get_llvm_str()
             assert "llvm.x86" not in source

@@ -29,7 +29,7 @@ from primnorm._simd.spec import Parameter
 from primnorm._simd.vector import Vector, constant, where
 
 
-class _Ranking(Kind):
+class _RankingKind(Kind):
     has_any_shape = False
     is_mode: ClassVar[bool]
 
@@ -134,14 +134,14 @@ class _Ranking(Kind):
         return where(abs(mean) < math.inf, mean, a * 0.5 + b * 0.5)
 
 
-class Median(_Ranking):
+class Median(_RankingKind):
     is_mode = False
 
 
-class Mode(_Ranking):
+class Mode(_RankingKind):
     is_mode = True
 
     def make_results(self, call: WindowedCall, dtype: Any) -> list[ArrayInfo]:
         if call.x.format.is_float:
             raise TypeError(f"x must hold integers or bools for a mode; got dtype {call.x.dtype}")
-        return _Ranking.make_results(self, call, dtype)
+        return _RankingKind.make_results(self, call, dtype)

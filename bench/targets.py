@@ -18,8 +18,8 @@ Call = Callable[[], object]
 class Figure(NamedTuple):
     label: str
     value: float
-    target: str
-    is_met: bool
+    target: str = "none"
+    is_met: bool = True
 
     def __str__(self) -> str:
         verdict = "met   " if self.is_met else "MISSED"

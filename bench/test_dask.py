@@ -7,7 +7,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from bench.targets import FIGURE
+from bench.targets import FIGURE, Figure
 
 dask = pytest.importorskip("dask")
 distributed = pytest.importorskip("distributed")
@@ -87,7 +87,7 @@ def test_norm_and_pool_larger_than_memory(source, client, target, tmp_path):
         np.testing.assert_allclose(np.load(band_file(results, number)), exact, 4e-6, 4e-6)
     shutil.rmtree(results)
     if target.timed:
-        figure = f"       Dask, {x.nbytes / 1e9:.1f} GB, norm and pool: {seconds:.1f} s"
+        figure = Figure(f"seconds for a norm and a pool of {x.nbytes / 1e9:.1f} GB", seconds)
         target.properties.append((FIGURE, figure))
 
 
@@ -149,5 +149,5 @@ def test_pyramid_of_a_volume_larger_than_memory(client, target, tmp_path):
             np.testing.assert_array_equal(stored[own, own, own], block)
     shutil.rmtree(tmp_path / "volume")
     if target.timed:
-        figure = f"       Dask, a pyramid of {noise.nbytes / 1e9:.1f} GB: {seconds:.1f} s"
+        figure = Figure(f"seconds for a pyramid of {noise.nbytes / 1e9:.1f} GB", seconds)
         target.properties.append((FIGURE, figure))

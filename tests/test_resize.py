@@ -335,7 +335,7 @@ def test_bad_shapes():
     x = np.ones((1, 2, 6, 6), F32)
     assert_refused(pn.resize, "absurdly large", x, 2**30)
     assert_refused(pn.resize, "empty spatial", x[:, :, :0], 4)
-    assert_refused(pn.resize, "layout='hwc'", x[0], (4, 4))
+    assert_refused(pn.resize, "layout='dhw' or 'hwc'", x[0], (4, 4))
     assert_refused(pn.resize, "real numbers", x.astype(complex), 4)
     assert_refused(pn.resize_backward, "as many axes", x, (2, 6, 6))
     assert_refused(pn.resize_backward, "dy has shape", x, (1, 3, 4, 4))

@@ -99,7 +99,11 @@ class Sums(Reduction):
                 cast(Any, terms.inputs), self._schedule.is_beyond_cache & (1 - is_fetched)
             )
             kernel = SumsAcross(
-                terms=terms, partials=tables, lookahead=lookahead, later_rows=later_rows
+                terms=terms,
+                partials=tables,
+                lookahead=lookahead,
+                later_rows=later_rows,
+                planes_at_once=self._planes_at_once(),
             )
             return kernel, *self._across()
         if not self._channel:

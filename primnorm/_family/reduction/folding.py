@@ -65,7 +65,8 @@ class _Folding(Reduction):
         continues = self._spans_tiles and self._schedule.follows_a_tile | (self._part > 0)
         fields = {"fold": terms, "lookahead": lookahead, "continues": continues}
         if self._is_across:
-            return FoldAcross(partials=tables, **fields), *self._across()
+            kernel = FoldAcross(partials=tables, planes_at_once=self._planes_at_once(), **fields)
+            return kernel, *self._across()
         levels = [*innermost(self._kept, 2), *innermost(self._reduced, 2)]
         row, group = self._row, 1
         if not self._channel:

@@ -138,6 +138,16 @@ class Reduction:
             row = row._replace(tail=None if length % row.unrolled_width else 0)
         return [*innermost(kept[:-1], 1), *innermost(self._reduced, 1), kept[-1]], row
 
+    def _planes_at_once(self, columns: Size = tuning.MOST_COLUMNS) -> Size:
+        """How many planes a kernel across memory takes down the rows together.
+
+        After a crop, the planes are short pieces of each row. One alone would take a few bytes
+        from each page, so there are enough of them to make up `columns`.
+        """
+        if not self._is_across or len(self._kept) < 2 or list(self._nest)[-2] != self._kept[-2]:
+            return 1
+        return maximum(1, columns // self._length)
+
     def _chunk_sizes(self) -> dict[str, Size]:
         """How the reduced axes are cut. Those that the kernel has no level for go one by one."""
         levels = self._reduced[-1:] if self._is_across or self._is_by_rows else self._reduced[-2:]
@@ -166,22 +176,21 @@ class Reduction:
             * size
             * self._row.channels
         )
+        share = volume(nest) * size // each // self._target.cores
+        columns = clamp(share, tuning.FEWEST_SHARED_COLUMNS, tuning.MOST_COLUMNS)
         if self._is_across:
             *outer, last = self._kept
-            tile_sizes[last] = self._columns_of_tile(
-                nest[last], volume(nest) * size // each // nest[last]
-            )
+            tile_sizes[last] = self._columns_of_tile(nest[last], columns)
             each *= minimum(tile_sizes[last], nest[last])
         for axis in outer[-1:]:
+            fitting = tuning.tile_bytes(self._target, volume(nest) * size) // each
             tile_sizes[axis] = even_tile(
-                nest[axis], tuning.tile_bytes(self._target, volume(nest) * size) // each
+                nest[axis], maximum(fitting, self._planes_at_once(columns))
             )
         return tile_sizes
 
-    def _columns_of_tile(self, columns: Size, other_tiles: Size) -> Size:
+    def _columns_of_tile(self, columns: Size, most: Size) -> Size:
         """A kernel may be compiled for a short row, which therefore stays whole."""
-        share = columns * other_tiles // self._target.cores
-        most = clamp(share, tuning.FEWEST_SHARED_COLUMNS, tuning.MOST_COLUMNS)
         if is_fixed(columns) and _stays_whole(columns):
             return columns
         return round_up(

@@ -23,7 +23,7 @@ from primnorm._simd.pointer import Pointer
 from primnorm._simd.prefetch import Lookahead, Walk, prefetcher
 from primnorm._simd.shuffles import tree
 from primnorm._simd.spans import Span, over_unrolled, span, unrolled_part, whole
-from primnorm._simd.spec import Function, Kernel, KernelSpec
+from primnorm._simd.spec import Function, Kernel, KernelSpec, Parameter
 from primnorm._simd.vector import Vector, clamp, constant, index, maximum, minimum, where
 
 _SAMPLES = 8  # elements whose mean is the pivot
@@ -141,6 +141,7 @@ class SumsAcross(_Sums):
     hoisting_level = 1
 
     later_rows: Lookahead  # at the inputs themselves: the kernel knows how far ahead to go
+    planes_at_once: Parameter  # that lie side by side in memory, as parts of the same rows
 
     @staticmethod
     def build(spec: KernelSpec) -> Function:
@@ -149,10 +150,13 @@ class SumsAcross(_Sums):
         def kernel(address: int) -> int:
             args = open_args()
             planes, rows, _ = args.sizes
-            for plane in range(planes):
+            for first in range(0, planes, args.planes_at_once):
+                end = minimum(first + args.planes_at_once, planes)
                 for top in range(0, rows, RUN):  # a few at a time, to walk memory nearly in order
-                    _sum_run(args[plane], top)
-                _redo_unsound_columns(args[plane])
+                    for plane in range(first, end):
+                        _sum_run(args[plane], top)
+                for plane in range(first, end):
+                    _redo_unsound_columns(args[plane])
             return 0
 
         return kernel

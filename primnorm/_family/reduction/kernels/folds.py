@@ -168,6 +168,8 @@ class FoldAcross(_Folding):
 
     levels = 3
 
+    planes_at_once: Parameter  # that lie side by side in memory, as parts of the same rows
+
     @staticmethod
     def build(spec: KernelSpec) -> Function:
         open_args, width = opener(spec), spec.row.unrolled_width
@@ -176,10 +178,11 @@ class FoldAcross(_Folding):
         def kernel(address: int) -> int:
             args = open_args()
             planes, rows, cells = args.sizes
-            for plane in range(planes):
+            for first in range(0, planes, args.planes_at_once):
                 for top in range(0, rows, rows_at_once):
-                    for start in range(0, cells, width):
-                        _fold_rows(args[plane], top, start)
+                    for plane in range(first, minimum(first + args.planes_at_once, planes)):
+                        for start in range(0, cells, width):
+                            _fold_rows(args[plane], top, start)
             return 0
 
         return kernel

@@ -29,6 +29,8 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=1, help="of random workloads and streams")
     parser.add_argument("--save", type=Path, help="a folder for each race's rows")
     args = parser.parse_args()
+    if args.save:
+        args.save.mkdir(parents=True, exist_ok=True)
     races: list[Results] = [json.loads(path.read_text()) for path in args.saved]
     for number, race in enumerate([] if races else _race_all(args.turns, args.seed, tables.GAP)):
         races.append(race)
